@@ -1,0 +1,1 @@
+"""Benchmarks and reproductions, one command each."""

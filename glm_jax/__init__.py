@@ -1,0 +1,1 @@
+"""The GLM-5 model: config, modules, kernels, checkpoints and sampling."""

@@ -1,0 +1,1 @@
+"""The operations that decide the model's speed."""

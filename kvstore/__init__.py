@@ -1,0 +1,1 @@
+"""Pages of the cache, and who may touch them. Knows nothing of the model's maths or of HTTP."""

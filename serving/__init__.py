@@ -1,0 +1,1 @@
+"""The gateway and the prefill and decode workers."""

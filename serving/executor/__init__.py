@@ -1,0 +1,1 @@
+"""Runs a scheduler's commands on a mesh."""

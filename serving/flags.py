@@ -1,0 +1,42 @@
+"""The flags that every command has, and how a command starts."""
+
+import os
+import sys
+from collections.abc import Callable
+
+from absl import app, flags
+
+from glm_jax.checkpoint.files import BUNDLED
+from glm_jax.errors import SetupError
+
+MODEL_PATH = flags.DEFINE_string("model_path", BUNDLED, "A checkpoint's folder or Hugging Face Hub id.")
+HOST = flags.DEFINE_string("host", "127.0.0.1", "Where to listen. Any address but loopback needs a key.")
+PORT = flags.DEFINE_integer("port", 30000, "The port to listen on; 0 picks a free one.", 0, 65535)
+API_KEY = flags.DEFINE_multi_string("api_key", [], "A key that callers must present; repeats. Also GLM_JAX_API_KEY.")
+WORKER_API_KEY = flags.DEFINE_string(
+    "worker_api_key", None, "The key that the gateway and the workers share. Also GLM_JAX_WORKER_API_KEY."
+)
+
+
+def api_keys() -> list[str]:
+    return [key for key in (*API_KEY.value, os.environ.get("GLM_JAX_API_KEY")) if key]
+
+
+def worker_key() -> str | None:
+    return WORKER_API_KEY.value or os.environ.get("GLM_JAX_WORKER_API_KEY") or None
+
+
+def start(main: Callable[[], None]) -> None:
+    """Parses the flags and runs `main`. A set-up error is one line on stderr, and exit status 1."""
+
+    def checked(argv: list[str]) -> None:
+        if argv[1:]:
+            raise app.UsageError(f"unexpected argument {argv[1]}")
+        try:
+            main()
+        except SetupError as error:
+            sys.exit(f"error: {error}")
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+    app.run(checked)

@@ -1,0 +1,61 @@
+"""The body of a worker's `POST /generate`, in SGLang's form."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+MAX_TOP_LOGPROBS = 20
+TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+
+# Options that would change the result and that the engine lacks, each with its neutral value.
+UNSUPPORTED = {
+    "n": 1, "min_p": 0, "min_new_tokens": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1,
+    "stop": None, "stop_regex": None, "logit_bias": None, "json_schema": None, "regex": None, "ebnf": None,
+    "structural_tag": None, "lora_path": None, "image_data": None, "custom_logit_processor": None,
+    "token_ids_logprob": None,
+}  # fmt: skip
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_what_is_supported(cls, body: Any) -> Any:
+        """Also reads null as the default, which routers send for what their client left out."""
+        if not isinstance(body, dict):
+            return body
+        for name, neutral in UNSUPPORTED.items():
+            if body.get(name) not in (None, neutral, "", [], {}):
+                raise ValueError(f"{name} is not supported")
+        return {name: value for name, value in body.items() if value is not None}
+
+
+class SamplingParams(_Body):
+    max_new_tokens: int = Field(128, ge=0)
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(-1, ge=-1)  # -1 and 0 both mean no limit.
+    sampling_seed: int | None = Field(None, validation_alias=AliasChoices("sampling_seed", "seed"))
+    stop_token_ids: list[TokenId] = []
+    ignore_eos: bool = False
+
+
+class GenerateRequest(_Body):
+    input_ids: list[TokenId] = Field(min_length=1)
+    sampling_params: SamplingParams = Field(default_factory=lambda: SamplingParams.model_validate({}))
+    stream: bool = False
+    incremental: bool = False  # Each event holds only what is new, instead of everything so far.
+    return_logprob: bool = False
+    logprob_start_len: int = Field(-1, ge=-1)  # With 0 or more, the prompt's log-probabilities from there on.
+    top_logprobs_num: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    bootstrap_host: str = Field(pattern=r"^[\w.:\[\]-]+$")
+    bootstrap_port: int = Field(gt=0, lt=65536)
+    bootstrap_room: int
+    cache_salt: str = ""  # Requests share cached pages only under the same salt.
+    rid: str = ""
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        self.rid = self.rid or str(self.bootstrap_room)
+        return self
