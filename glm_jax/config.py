@@ -1,0 +1,155 @@
+"""A checkpoint's config.json, checked."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, PositiveInt
+
+from glm_jax.checkpoint.files import read_json
+from glm_jax.errors import SetupError
+from kvstore.layout import PageLayout, Part
+
+LATENT, INDEX = "latent", "index"
+DTYPES = ("bfloat16", "float32")
+
+
+def _at(*paths: str) -> AliasChoices:
+    return AliasChoices(*(AliasPath(*path.split(".")) for path in paths))
+
+
+class Config(pydantic.BaseModel, frozen=True):
+    """Fields have the Hub's names. One with a single allowed value is something that the model cannot do otherwise."""
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_nextn_predict_layers: NonNegativeInt = 0
+    max_position_embeddings: PositiveInt
+    rms_norm_eps: float = 1e-5
+    hidden_act: Literal["silu"] = "silu"
+    tie_word_embeddings: bool = False
+
+    num_attention_heads: PositiveInt
+    q_lora_rank: PositiveInt
+    kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: Annotated[PositiveInt, Field(multiple_of=2)]
+    v_head_dim: PositiveInt
+    attention_bias: Literal[False] = False
+    rope_theta: float = Field(validation_alias=_at("rope_parameters.rope_theta", "rope_theta"))
+    rope_type: Literal["default"] = Field(
+        "default", validation_alias=_at("rope_scaling.rope_type", "rope_scaling.type", "rope_parameters.rope_type")
+    )
+    rope_interleave: bool = True
+
+    index_topk: PositiveInt
+    index_n_heads: PositiveInt
+    index_head_dim: PositiveInt
+    indexer_rope_interleave: bool = True
+    indexer_types: tuple[Literal["full", "shared"], ...] | None = None
+    index_topk_pattern: Annotated[str, Field(pattern="^[FS]+$")] | None = None
+    index_topk_freq: PositiveInt = 1
+    index_skip_topk_offset: int = 2
+
+    intermediate_size: PositiveInt
+    first_k_dense_replace: NonNegativeInt = 3
+    moe_layer_freq: Literal[1] = 1
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] | None = None
+    moe_intermediate_size: PositiveInt
+    n_routed_experts: PositiveInt
+    n_shared_experts: NonNegativeInt = 1
+    num_experts_per_tok: PositiveInt
+    n_group: PositiveInt = 1
+    topk_group: PositiveInt = 1
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 2.5
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+
+    dtype: str = Field("bfloat16", validation_alias=_at("dtype", "torch_dtype"))  # Of compute and cache.
+    quant_method: Literal["fp8"] | None = Field(None, validation_alias=_at("quantization_config.quant_method"))
+    fp8_block: tuple[PositiveInt, PositiveInt] | None = Field(
+        None, validation_alias=_at("quantization_config.weight_block_size")
+    )
+
+    @pydantic.field_validator("dtype")
+    @classmethod
+    def _computable(cls, dtype: str) -> str:
+        return dtype if dtype in DTYPES else "bfloat16"
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in ("indexer_types", "index_topk_pattern", "mlp_layer_types"):
+            if (kinds := getattr(self, name)) and len(kinds) != self.num_hidden_layers:
+                raise ValueError(f"{name} has {len(kinds)} entries for {self.num_hidden_layers} layers")
+        if 0 not in self.indexed_layers:
+            raise ValueError("layer 0 has no indexer, and no earlier layer to share one with")
+        if self.index_head_dim < self.qk_rope_head_dim:
+            raise ValueError("index_head_dim is smaller than qk_rope_head_dim")
+        if self.n_routed_experts % self.n_group or self.topk_group > self.n_group:
+            raise ValueError("n_group must divide n_routed_experts, and be at least topk_group")
+        if self.num_experts_per_tok > self.n_routed_experts // self.n_group * self.topk_group:
+            raise ValueError("num_experts_per_tok is more than the experts that a token may choose from")
+        return self
+
+    @classmethod
+    def read(cls, folder: Path) -> "Config":
+        path = folder / "config.json"
+        body = {name: value for name, value in read_json(path).items() if value is not None}
+        if body.get("model_type") != "glm_moe_dsa":
+            raise SetupError(f"{path} has model_type {body.get('model_type')!r}; only GLM-5's 'glm_moe_dsa' is served")
+        try:
+            return cls.model_validate(body)
+        except pydantic.ValidationError as error:
+            causes = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}".removeprefix(": ") for e in error.errors())
+            raise SetupError(f"{path}: {'; '.join(causes)}") from error
+
+    def replace(self, **fields: Any) -> "Config":
+        return self.model_copy(update=fields)
+
+    @property
+    def mtp_layers(self) -> tuple[int, ...]:
+        """The MTP layer's number, after the others, if there is one."""
+        return (self.num_hidden_layers,) if self.num_nextn_predict_layers else ()
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return (*range(self.num_hidden_layers), *self.mtp_layers)
+
+    @property
+    def indexed_layers(self) -> tuple[int, ...]:
+        """The layers with an indexer of their own. The others attend to what the nearest earlier one chose."""
+        numbers = range(self.num_hidden_layers)
+        if kinds := self.indexer_types or self.index_topk_pattern:
+            own = [i for i in numbers if kinds[i] in ("full", "F")]
+        else:
+            own = [i for i in numbers if max(i - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0]
+        return (*own, *self.mtp_layers)
+
+    @property
+    def dense_layers(self) -> tuple[int, ...]:
+        if self.mlp_layer_types:
+            return tuple(i for i, kind in enumerate(self.mlp_layer_types) if kind == "dense")
+        return tuple(range(min(self.first_k_dense_replace, self.num_hidden_layers)))
+
+    @property
+    def expert_layers(self) -> tuple[int, ...]:
+        dense = self.dense_layers
+        return tuple(i for i in self.layers if i not in dense)
+
+    def page_layout(self, page_size: int) -> PageLayout:
+        latent = Part(LATENT, len(self.layers), self.kv_lora_rank + self.qk_rope_head_dim)
+        return PageLayout((latent, Part(INDEX, len(self.indexed_layers), self.index_head_dim)), page_size, self.dtype)
+
+    def check_mesh(self, data: int, tp: int) -> None:
+        widths = {"num_attention_heads": self.num_attention_heads, "vocab_size": self.vocab_size}
+        if self.dense_layers:
+            widths["intermediate_size"] = self.intermediate_size
+        if self.expert_layers:
+            widths["the shared experts' width"] = self.moe_intermediate_size * self.n_shared_experts
+        for name, width in widths.items():
+            if width % tp:
+                raise SetupError(f"tp size {tp} does not divide {name}, which is {width}")
+        if self.expert_layers and self.n_routed_experts % (data * tp):
+            raise SetupError(f"a {data} x {tp} mesh does not divide n_routed_experts, which is {self.n_routed_experts}")

@@ -1,0 +1,82 @@
+"""Weights, stacked over the layers that have them, so that one program with a traced layer number serves them all."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from glm_jax.config import Config
+from glm_jax.kernels.numerics import dequantize, einsum
+from sharding.partition import Split
+
+FP8 = jnp.float8_e4m3fn
+type Index = jax.Array | int
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The checkpoint's tensors that make up one array [layers, (experts,) *shape]."""
+
+    name: str  # With {layer} and {expert} to fill in.
+    layers: tuple[int, ...]
+    shape: tuple[int, ...]
+    split: Split = Split.NONE
+    precision: Literal["float32", "compute", "fp8"] = "fp8"  # The lowest that a released checkpoint gives it.
+    experts: int = 0
+
+    @property
+    def stacked_shape(self) -> tuple[int, ...]:
+        return (len(self.layers), self.experts, *self.shape) if self.experts else (len(self.layers), *self.shape)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name.format(layer=i, expert=e) for i in self.layers for e in range(self.experts or 1)]
+
+
+class Weight(nnx.Module):
+    """A stack on the mesh: its values and, if they are FP8, a scale for each block."""
+
+    def __init__(self, stack: Stack, value: jax.Array, scale: jax.Array | None) -> None:
+        self.stack = stack
+        self.value = nnx.Param(value)
+        self.scale = nnx.data(None if scale is None else nnx.Param(scale))
+
+    @property
+    def arrays(self) -> tuple[jax.Array, jax.Array | None]:
+        return self.value.get_value(), None if self.scale is None else self.scale.get_value()
+
+    def at(self, index: Index, dtype: jnp.dtype) -> jax.Array:
+        """One layer's tensor."""
+        value, scale = self.arrays
+        return dequantize(value[index], None if scale is None else scale[index], dtype)
+
+    def __call__(self, x: jax.Array, index: Index = 0) -> jax.Array:
+        """[tokens, in] -> [tokens, out], in float32."""
+        return einsum("ti,oi->to", x, self.at(index, x.dtype))
+
+
+type MakeWeight = Callable[[Stack], Weight]
+
+
+def abstract_weight(stack: Stack, config: Config, mesh: Mesh | AbstractMesh, fp8: bool | None = None) -> Weight:
+    """The shapes, types and shardings of a weight on `mesh`, with nothing allocated.
+
+    `fp8` says how a checkpoint stores it; by default, as the released ones with this config do.
+    """
+    sharding, shape = NamedSharding(mesh, stack.split.value), stack.stacked_shape
+    if not (config.fp8_block and stack.precision == "fp8" and fp8 is not False):
+        dtype = "float32" if stack.precision == "float32" else config.dtype
+        return Weight(stack, jax.ShapeDtypeStruct(shape, dtype, sharding=sharding), None)  # type: ignore[arg-type]
+    # Blocks are cut smaller, with their scale repeated, until no shard's edge or partial block falls inside one.
+    rows, columns = map(math.gcd, config.fp8_block, sharding.shard_shape(shape)[-2:])
+    scale = jax.ShapeDtypeStruct((*shape[:-2], shape[-2] // rows, shape[-1] // columns), "float32", sharding=sharding)
+    return Weight(stack, jax.ShapeDtypeStruct(shape, FP8, sharding=sharding), scale)  # type: ignore[arg-type]
+
+
+def weights_of(module: nnx.Module) -> list[Weight]:
+    return jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, Weight))

@@ -1,0 +1,44 @@
+"""A worker's mesh, and how programs and host data get onto it.
+
+Both roles have the same two axes. `DATA` splits tokens: it is prefill's cp and decode's dp. `TP` splits heads and
+dense widths. Experts are split over both.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+DATA, TP = "data", "tp"
+BY_RANK, EVERYWHERE = PartitionSpec(DATA), PartitionSpec()
+
+
+def make_mesh(data: int = 1, tp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
+    """A `data` x `tp` mesh on the first of `devices`."""
+    chosen = list(jax.devices() if devices is None else devices)[: data * tp]
+    if len(chosen) < data * tp:
+        raise ValueError(f"a {data} x {tp} mesh needs {data * tp} devices, and there are {len(chosen)}")
+    return Mesh(np.array(chosen).reshape(data, tp), (DATA, TP))
+
+
+def program(body: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any, donate: Sequence[int] = ()) -> Any:
+    """`body` as a jitted program that sees each device's own shards, and names its collectives itself."""
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+    return jax.jit(mapped, donate_argnums=tuple(donate))
+
+
+def put(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
+    """Places NumPy arrays that every host has in full. Unlike `device_put`, it never talks to the other hosts."""
+    sharding = NamedSharding(mesh, spec)
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)
+
+
+def zeros(shape: tuple[int, ...], dtype: Any, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
+    return jax.numpy.zeros(shape, dtype, device=NamedSharding(mesh, spec))
+
+
+def local_ranks(mesh: Mesh) -> dict[Any, int]:
+    """Each device of this process, with its place on the `DATA` axis."""
+    return {d: rank for (rank, _), d in np.ndenumerate(mesh.devices) if d.process_index == jax.process_index()}
