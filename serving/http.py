@@ -5,6 +5,7 @@ import contextlib
 import hmac
 import ipaddress
 import json
+import logging
 import signal
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator, Sequence
@@ -23,6 +24,8 @@ from glm_jax.errors import SetupError
 from serving.errors import RequestError, invalid
 from serving.metrics import Metrics
 
+log = logging.getLogger(__name__)
+
 
 def listen(host: str, port: int, keys: Sequence[str], key_flag: str) -> socket.socket:
     """Binds at once, so that a taken port fails before the weights load. Connections are refused until `serve`."""
@@ -32,11 +35,17 @@ def listen(host: str, port: int, keys: Sequence[str], key_flag: str) -> socket.s
             raise SetupError(f"--host {host} is reachable from other machines, so it needs {key_flag}")
         with contextlib.ExitStack() as on_failure:
             sock = on_failure.enter_context(socket.socket(family, kind, protocol))
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            sock.bind(address)
+            # Two sockets with SO_REUSEADDR may share a port until one listens, so set it only to get past TIME_WAIT.
+            try:
+                sock.bind(address)
+            except OSError:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                sock.bind(address)
             on_failure.pop_all()
     except OSError as error:
         raise SetupError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise SetupError(f"cannot listen on {host}:{port}: not a host name") from error
     return sock
 
 
@@ -131,12 +140,16 @@ class _EventStream(StreamingResponse):
                 yield f"data: {json.dumps(event)}\n\n"
         except RequestError as error:
             yield f"data: {json.dumps(error_body(error))}\n\n"
+        except Exception:  # Clients keep what a stream said if it just ends, so even a bug must be announced.
+            log.exception("a stream failed")
+            yield f"data: {json.dumps(error_body(RequestError(500, 'internal error')))}\n\n"
         yield "data: [DONE]\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Starlette may notice a hang-up only at its next write, and leaves the generator to the garbage collector.
         async with contextlib.aclosing(self._rest):
-            await while_connected(Request(scope, receive), self.stream_response(send))
+            with contextlib.suppress(ClientDisconnect):  # Too late for a status, so there is nothing to handle.
+                await while_connected(Request(scope, receive), self.stream_response(send))
 
 
 class _Server(uvicorn.Server):
@@ -147,24 +160,33 @@ class _Server(uvicorn.Server):
 
 async def serve(app: FastAPI, sock: socket.socket) -> None:
     """Serves until cancelled. Requests still in progress then lose their connection, which aborts them."""
-    server = _Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=75))
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Connections inherit it, for the next start.
+        sock.listen()
+    except OSError as error:
+        raise SetupError(f"cannot listen on port {sock.getsockname()[1]}: {error.strerror}") from error
+    # Uvicorn's own logging set-up would close the process's handlers.
+    config = uvicorn.Config(
+        app, log_config=None, log_level="warning", lifespan="off", timeout_keep_alive=75, timeout_graceful_shutdown=2
+    )
+    server = _Server(config)
     task = asyncio.create_task(server.serve([sock]))
     try:
         await asyncio.shield(task)
     finally:
         server.should_exit = True
-        for connection in list(server.server_state.connections):
-            connection.transport.abort()
-        await task
+        while not task.done():  # The server still accepts connections until it next looks at `should_exit`.
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await asyncio.wait([task], timeout=0.02)
 
 
 def run(*parts: Awaitable[None]) -> None:
     """Runs the parts until SIGINT or SIGTERM arrives or one of them ends, then stops them all."""
 
+    stop = asyncio.Event()
+
     async def main() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
         tasks = [asyncio.ensure_future(part) for part in (*parts, stop.wait())]
         done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
@@ -173,6 +195,9 @@ def run(*parts: Awaitable[None]) -> None:
         for task in done:
             task.result()
 
-    with asyncio.Runner() as runner:
+    with asyncio.Runner() as runner, contextlib.ExitStack() as handlers:
         loop = runner.get_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous = signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
+            handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
         runner.run(main())
