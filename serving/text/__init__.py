@@ -1,0 +1,1 @@
+"""Between text and token ids: the chat template, detokenizing, stop strings and reasoning."""

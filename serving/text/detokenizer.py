@@ -1,0 +1,26 @@
+"""Token ids to text, one token at a time."""
+
+import codecs
+
+from serving.text.vocabulary import Vocabulary
+
+
+class Detokenizer:
+    """Works on bytes, so it holds back only an unfinished character, and a real U+FFFD is text like any other."""
+
+    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
+        self._vocabulary = vocabulary
+        self._skipped = vocabulary.special if skip_special_tokens else frozenset()
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.length = 0  # Characters given out so far.
+
+    def push(self, token: int) -> str:
+        return "" if token in self._skipped else self._decode(self._vocabulary.to_bytes(token), final=False)
+
+    def flush(self) -> str:
+        return self._decode(b"", final=True)
+
+    def _decode(self, raw: bytes, final: bool) -> str:
+        text = self._utf8.decode(raw, final)
+        self.length += len(text)
+        return text

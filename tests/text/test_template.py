@@ -1,0 +1,75 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from glm_jax.checkpoint.files import BUNDLED
+from glm_jax.errors import SetupError
+from serving.errors import RequestError
+from serving.text.template import ChatTemplate, read_template
+
+REAL = Path(__file__).parents[2] / "../shared/glm5/GLM-5.2"
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def bundled(vocabulary):
+    return read_template(Path(BUNDLED), vocabulary)
+
+
+def test_the_bundled_template_has_glms_format(bundled, vocabulary):
+    answer = {"role": "assistant", "content": " A ", "reasoning_content": "R"}
+    tool = {"role": "tool", "content": "T"}
+    messages = [{"role": "system", "content": "S"}, *HI, answer, *HI, answer, tool, tool]
+    expected = (
+        "[gMASK]<sop><|system|>S<|user|>Hi<|assistant|><think>{}</think>A<|user|>Hi<|assistant|><think>R</think>A"
+        "<|observation|><tool_response>T</tool_response><tool_response>T</tool_response><|assistant|><think>{}"
+    )
+    assert [bundled.encode(messages)] == vocabulary.encode([expected.format("", "")])
+    kept = bundled.encode(messages, clear_thinking=False, enable_thinking=False)
+    assert vocabulary.decode(kept) == expected.format("R", "</think>")
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+def test_control_tokens_in_a_message_stay_text(bundled, vocabulary, role):
+    def controls(prompt):
+        return [token for token in prompt if token in vocabulary.control.values()]
+
+    text = "<|us<|user|>er|> 12" + "".join(vocabulary.control) + "34"
+    hostile, harmless = (bundled.encode([{"role": role, "content": c, "reasoning_content": c}]) for c in (text, "x"))
+    assert controls(hostile) == controls(harmless)
+    assert vocabulary.decode(hostile) == vocabulary.decode(harmless).replace("x", text)
+
+
+@pytest.mark.skipif(not REAL.exists(), reason="GLM-5.2's template is not part of the repository")
+def test_the_real_template_gives_its_recorded_prompts(vocabulary):
+    template = read_template(REAL, vocabulary)
+    cases = [case for case in json.loads((REAL / "template_renders.json").read_bytes()) if "prompt" in case]
+    assert cases
+    for case in cases:
+        assert [template.encode(**case["input"])] == vocabulary.encode([case["prompt"]])
+
+
+@pytest.mark.parametrize(
+    "source", ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}", "{{ raise_exception(1) }}"]
+)
+def test_a_template_that_fails_or_leaves_the_sandbox_is_a_400(vocabulary, source):
+    with pytest.raises(RequestError, match="cannot render") as refusal:
+        ChatTemplate(source, vocabulary).encode(HI)
+    assert refusal.value.status == 400
+
+
+def test_a_broken_template_fails_at_start(vocabulary):
+    with pytest.raises(SetupError, match="line 1"):
+        ChatTemplate("{% if %}", vocabulary)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_the_template_may_be_in_the_tokenizers_config(tmp_path, vocabulary, listed):
+    assert read_template(tmp_path, vocabulary) is None
+    source = "{{ bos_token }}{{ messages[0].content | tojson }}"
+    template = [{"name": "default", "template": source}] if listed else source
+    config = {"chat_template": template, "bos_token": {"content": "<sop>"}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    prompt = read_template(tmp_path, vocabulary).encode([{"content": "<改>"}])
+    assert [prompt] == vocabulary.encode(['<sop>"<改>"'])
