@@ -1,0 +1,98 @@
+"""The gateway's routes, and its life from start to stop."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from glm_jax.errors import SetupError
+from serving import http
+from serving.api import chat, completions, tokens
+from serving.api.meter import Meter
+from serving.api.model import read_model
+from serving.api.pool import Pool
+from serving.api.service import Service
+from serving.api.tasks import Tasks
+from serving.api.worker import Worker
+from serving.metrics import Metrics
+
+type Adapter = Callable[[Service, Request], Awaitable[Response]]
+
+ADAPTERS: dict[str, Adapter] = {
+    "/v1/completions": completions.complete,
+    "/v1/chat/completions": chat.chat,
+    "/tokenize": tokens.tokenize,
+    "/detokenize": tokens.detokenize,
+}
+
+
+@dataclass(frozen=True)
+class GatewayConfig:
+    model_path: str
+    prefill: tuple[str, ...]
+    decode: tuple[str, ...]
+    api_keys: tuple[str, ...] = ()
+    worker_key: str | None = None
+    worker_timeout: float = 10.0  # Seconds of failed health polls after which a worker's requests end.
+
+
+class Gateway:
+    def __init__(self, config: GatewayConfig, metrics: Metrics) -> None:
+        if not (config.prefill and config.decode):
+            raise SetupError("the gateway needs at least one --prefill URL and one --decode URL")
+        workers = [
+            Worker(role, url, config.worker_key, config.worker_timeout)
+            for role, urls in (("prefill", config.prefill), ("decode", config.decode))
+            for url in urls
+        ]
+        self._service = Service(read_model(config.model_path), Pool(workers), Meter(metrics))
+        self._app = http.make_app(config.api_keys, metrics)
+        _add_routes(self._app, self._service)
+
+    async def run(self, sock: socket.socket) -> None:
+        """Serves until cancelled."""
+        usable = asyncio.Event()
+        async with Tasks() as tasks:
+            for worker in self._service.pool.workers:
+                tasks.start(worker.watch(usable.set))
+            tasks.start(self._announce(http.url(*sock.getsockname()[:2]), usable))
+            await http.serve(self._app, sock)
+
+    async def _announce(self, url: str, usable: asyncio.Event) -> None:
+        while self._service.pool.context_length() is None:
+            await usable.wait()
+            usable.clear()
+        note = " (the bundled model's weights are random, so its output is noise)"
+        print(f"glm-jax is ready on {url}{note if self._service.model.bundled else ''}", flush=True)
+
+
+def _add_routes(app: FastAPI, service: Service) -> None:
+    card = {"id": service.model.name, "object": "model", "created": int(time.time()), "owned_by": "glm-jax"}
+
+    @app.get("/health")
+    async def health() -> Response:
+        service.pool.pairs()
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card | {"max_model_len": service.pool.context_length()}]})
+
+    @app.post("/flush_cache")
+    async def flush_cache() -> Response:
+        await service.pool.flush_cache()
+        return JSONResponse({"status": "ok"})
+
+    for path, adapter in ADAPTERS.items():
+        app.post(path)(_bind(adapter, service))
+
+
+def _bind(adapter: Adapter, service: Service) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        return await adapter(service, request)
+
+    return endpoint

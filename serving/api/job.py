@@ -1,0 +1,68 @@
+"""The internal request and its events. Each public API is an adapter over these."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from serving.generate import SamplingParams
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    key: str  # The caller's API key. Callers share cached pages only under the same one.
+    prompt: list[int]
+    sampling: SamplingParams  # `max_new_tokens` may exceed the room left in the context.
+    stops: Sequence[str] = ()
+    thinking: bool = False  # The output starts inside reasoning.
+    skip_special_tokens: bool = True
+    top_logprobs: int | None = None  # Alternatives for each token; None for no log-probabilities at all.
+    score_prompt: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    logprob: float | None = None
+    top: Sequence[tuple[int, float]] = ()
+    offset: int = 0  # Characters of output before this token's.
+
+
+@dataclass(frozen=True)
+class Finish:
+    reason: Literal["stop", "length"]
+    matched: int | str | None = None  # The stop token or the stop string.
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+    accepted_drafts: int
+    rejected_drafts: int
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What is new in a job's output. The text may lag behind the tokens, until the last delta."""
+
+    reasoning: str
+    text: str
+    tokens: Sequence[Token]
+    prompt_scores: Sequence[Token]  # In the first delta, if the job asks for them.
+    usage: Usage  # So far.
+    finish: Finish | None  # In the last delta.
+
+
+def join(deltas: Iterable[Delta]) -> Delta:
+    """A whole reply is its stream in one delta."""
+    parts = list(deltas)
+    return replace(
+        parts[-1],
+        reasoning="".join(part.reasoning for part in parts),
+        text="".join(part.text for part in parts),
+        tokens=[token for part in parts for token in part.tokens],
+        prompt_scores=parts[0].prompt_scores,
+    )

@@ -1,0 +1,44 @@
+"""What the gateway knows of the model: its name, tokenizer, template and sampling defaults."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from glm_jax.checkpoint import files
+from glm_jax.errors import SetupError
+from serving import http
+from serving.generate import SamplingParams
+from serving.text.template import ChatTemplate, read_template
+from serving.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    bundled: bool
+    vocabulary: Vocabulary
+    template: ChatTemplate | None
+    sampling_defaults: dict[str, Any]
+
+
+def read_model(model_path: str) -> Model:
+    folder = files.metadata_folder(model_path)
+    bundled = folder.resolve() == Path(files.BUNDLED).resolve()
+    local = folder == Path(model_path).expanduser()
+    name = "glm5-mini" if bundled else Path(os.path.abspath(folder)).name if local else model_path
+    vocabulary = Vocabulary(files.read_tokenizer(folder))
+    return Model(name, bundled, vocabulary, read_template(folder, vocabulary), _sampling_defaults(folder))
+
+
+def _sampling_defaults(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    config = files.read_json(path) if path.exists() else {}
+    defaults: dict[str, Any] = {name: config[name] for name in ("temperature", "top_p", "top_k") if name in config}
+    try:
+        SamplingParams.model_validate(defaults)
+    except pydantic.ValidationError as error:
+        raise SetupError(f"{path}: {http.describe(error)}") from error
+    return defaults
