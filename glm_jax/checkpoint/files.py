@@ -85,3 +85,10 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         return Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # tokenizers raises a bare Exception.
         raise SetupError(f"cannot read {path}: {error}") from error
+
+
+def read_stop_tokens(folder: Path) -> frozenset[int]:
+    """The ids that end a generation: those of the config and of the generation config together."""
+    paths = [folder / name for name in ("config.json", "generation_config.json") if (folder / name).exists()]
+    listed = [read_json(path).get("eos_token_id") for path in paths]
+    return frozenset(id for ids in listed if ids is not None for id in (ids if isinstance(ids, list) else [ids]))

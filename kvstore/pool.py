@@ -1,0 +1,98 @@
+"""The pages on a mesh, and the programs that copy them in and out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from kvstore import parcels
+from kvstore.layout import PageLayout, Part
+from kvstore.paged import NOWHERE, Paged
+from sharding.collectives import sum_over_tp
+from sharding.layer_split import LayerSplit
+from sharding.mesh import BY_RANK, DATA, EVERYWHERE, TP, local_ranks, program, put, zeros
+
+type Arrays = dict[str, jax.Array]
+
+
+def pool_shape(layout: PageLayout, part: Part, split: LayerSplit, ranks: int, pages: int) -> tuple[int, ...]:
+    return ranks * split.shelves(part.layers), *layout.block(part, pages)
+
+
+class DevicePool:
+    """An array for each part, of which each rank has [shelves, pages, page_size, width], replicated over tp.
+
+    Every write donates `arrays` and replaces them, so only one thread may use a pool.
+    """
+
+    def __init__(self, layout: PageLayout, split: LayerSplit, mesh: Mesh, pages: int) -> None:
+        self.layout, self.split, self.mesh, self.ranks = layout, split, mesh, mesh.shape[DATA]
+        self.arrays: Arrays = {
+            part.name: zeros(pool_shape(layout, part, split, self.ranks, pages), layout.dtype, mesh, BY_RANK)
+            for part in layout.parts
+        }
+        self._read = program(_read, mesh, (BY_RANK, EVERYWHERE), BY_RANK)
+        self._load = program(_load, mesh, (BY_RANK, EVERYWHERE, EVERYWHERE, BY_RANK), BY_RANK, donate=[0])
+        self._by_device = NamedSharding(mesh, PartitionSpec((DATA, TP)))
+        self._commit = program(_commit, mesh, (BY_RANK, BY_RANK, self._by_device.spec), BY_RANK, donate=[0])
+        self._blanks: dict[tuple[int, ...], dict[Any, jax.Array]] = {}
+
+    @property
+    def bytes_per_device(self) -> int:
+        return sum(max(shard.data.nbytes for shard in array.addressable_shards) for array in self.arrays.values())
+
+    def read(self, pages: Sequence[int]) -> dict[str, list[jax.Array]]:
+        """A copy of whole pages: for each part and shelf, an array of which each rank has [pages, page_size, width]."""
+        return self._read(self.arrays, put(np.array(pages, np.int32), self.mesh, EVERYWHERE))
+
+    def load(self, part: Part, shelf: int, pages: np.ndarray, contents: jax.Array) -> None:
+        """Writes one shelf of some pages. `contents` is laid out as `read` gives it."""
+        where = put((np.array(shelf, np.int32), pages), self.mesh, EVERYWHERE)
+        self.arrays[part.name] = self._load(self.arrays[part.name], *where, contents)
+
+    def staging_device(self, rank: int) -> Any:
+        """Where a rank's parcels arrive. The commit passes them on to its other devices."""
+        return self.mesh.devices[rank, 0]
+
+    def commit(self, rank: int, pages: Sequence[int], layers: Sequence[jax.Array] | None) -> None:
+        """Writes whole pages on one rank. `layers` follow `layout.layers`; only the staging device's host has them."""
+        targets = np.full((self.ranks, len(pages)), NOWHERE, np.int32)
+        targets[rank] = pages
+        staged: dict[str, list[jax.Array]] = {part.name: [] for part in self.layout.parts}
+        for i, (part, _) in enumerate(self.layout.layers):
+            shape = self.layout.block(part, len(pages))
+            shards = self._blank(shape) | ({self.staging_device(rank): layers[i]} if layers else {})
+            whole = (self.mesh.size * shape[0], *shape[1:])
+            staged[part.name].append(jax.make_array_from_single_device_arrays(whole, self._by_device, [*shards.values()]))
+        self.arrays = self._commit(self.arrays, put(targets.ravel(), self.mesh, BY_RANK), staged)
+
+    def warm_up_commits(self) -> None:
+        for size in parcels.SIZES:
+            self.commit(0, [NOWHERE] * size, None)
+
+    def _blank(self, shape: tuple[int, ...]) -> dict[Any, jax.Array]:
+        if shape not in self._blanks:
+            self._blanks[shape] = {d: jax.device_put(np.zeros(shape, self.layout.dtype), d) for d in local_ranks(self.mesh)}
+        return self._blanks[shape]
+
+
+def shards_by_rank(array: jax.Array, ranks: Mapping[Any, int]) -> dict[int, jax.Array]:
+    """This process's part of what `read` gave. `ranks` says which devices to take it from."""
+    return {ranks[shard.device]: shard.data for shard in array.addressable_shards if shard.device in ranks}
+
+
+def _read(pool: Arrays, pages: jax.Array) -> dict[str, list[jax.Array]]:
+    return {name: list(array.at[:, pages].get(mode="clip")) for name, array in pool.items()}
+
+
+def _load(array: jax.Array, shelf: jax.Array, pages: jax.Array, contents: jax.Array) -> jax.Array:
+    return Paged(array, shelf).with_pages(pages, contents).pool
+
+
+def _commit(pool: Arrays, pages: jax.Array, staged: dict[str, list[jax.Array]]) -> Arrays:
+    return {
+        name: array.at[:, pages].set(sum_over_tp(jax.numpy.stack(staged[name])), mode="drop")
+        for name, array in pool.items()
+    }

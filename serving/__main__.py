@@ -1,0 +1,43 @@
+"""The gateway and both workers on this machine, in one process: python -m serving.
+
+One process, because a TPU belongs to the first process that opens it. The workers still have a mesh each, and talk
+over the same HTTP and the same transfer as they do on separate slices.
+"""
+
+import secrets
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+
+from serving import flags, http
+from serving.api.app import Gateway, GatewayConfig
+from serving.metrics import Metrics
+from serving.worker import launch
+from serving.worker.decode import DecodeWorker
+from serving.worker.prefill import PrefillWorker
+
+LOOPBACK = "127.0.0.1"
+
+
+def main() -> None:
+    keys, key, metrics = flags.api_keys(), secrets.token_urlsafe(), Metrics()
+    public = http.listen(flags.HOST.value, flags.PORT.value, keys, "--api_key")
+    sockets = [http.listen(LOOPBACK, 0, [key], "") for _ in range(2)]
+
+    cp, dp, tp = launch.CP_SIZE.value, launch.DP_SIZE.value, launch.TP_SIZE.value
+    devices, config = launch.devices(cp, dp), launch.worker_config([key], LOOPBACK)
+    if len(devices) == 1:
+        devices, config = devices * 2, replace(config, memory_share=0.5)
+    cut = cp * tp if cp else max(len(devices) - dp * tp, 0) if dp else len(devices) // 2
+    meshes = launch.mesh_on(devices[:cut], cp), launch.mesh_on(devices[cut:], dp)
+
+    threads = ThreadPoolExecutor(2)
+    workers = [threads.submit(kind, config, mesh, metrics) for kind, mesh in zip((PrefillWorker, DecodeWorker), meshes, strict=True)]
+    for worker in as_completed(workers):
+        worker.result()
+    prefill, decode = ((http.url(*sock.getsockname()),) for sock in sockets)
+    gateway = Gateway(GatewayConfig(config.model_path, prefill, decode, tuple(keys), key), metrics)
+    http.run(*(worker.result().run(sock) for worker, sock in zip(workers, sockets, strict=True)), gateway.run(public))
+
+
+if __name__ == "__main__":
+    launch.start(main)

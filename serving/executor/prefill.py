@@ -1,0 +1,116 @@
+"""Runs prefill's commands."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from glm_jax.model import Glm
+from glm_jax.prefill import PrefillPrograms, cached_layers
+from kvstore import parcels
+from kvstore.arena import Arena, Load
+from kvstore.host_tier import Copy
+from kvstore.layout import Part
+from kvstore.paged import NOWHERE
+from kvstore.pool import DevicePool
+from kvstore.transfer import Transfer
+from serving.executor.base import token_at
+from serving.executor.packing import pack, tiles_of
+from serving.executor.sizing import Sizes
+from serving.scheduler.commands import Command, Export, PrefillStep, Source, Token, WriteBack
+from sharding.mesh import BY_RANK, EVERYWHERE, put, zeros
+
+LAYERS_AHEAD = 2  # Of the device, while loading. A load's blocks stay in memory until their write has run.
+
+
+class PrefillExecutor:
+    load_type: type[Load] = Load
+
+    def __init__(self, model: Glm, mesh: Mesh, sizes: Sizes, vocabulary: int, transfer: Transfer) -> None:
+        config, layout = model.config, sizes.layout
+        self.sizes, self.transfer, self.leaves = sizes, transfer, jax.tree.leaves(model)
+        self.pool = DevicePool(layout, sizes.split, mesh, sizes.pages)
+        self.arena = Arena(self.pool, sizes.host_pages)
+        self.programs = PrefillPrograms(model, mesh, sizes.split, vocabulary)
+        self.numbers = [put(self.programs.numbers(i), mesh, EVERYWHERE) for i in range(config.num_hidden_layers)]
+        self.scratch = [
+            {p.name: zeros((1, *layout.block(p, sizes.scratch_pages)), layout.dtype, mesh, EVERYWHERE) for p in layout.parts}
+            for _ in range(2)
+        ]
+        # What each program is the first to read: `begin`, each layer's, and then whatever copies the finished pages.
+        numbered = [cached_layers(config, i) for i in range(config.num_hidden_layers + 1)]
+        self._reads = [[(p, n[p.name]) for p in layout.parts if n[p.name] != NOWHERE] for n in numbered]
+        self._reads.append([layer for layer in layout.layers if not any(layer in read for read in self._reads)])
+        # Without LayerSplit every rank has every layer, and the ranks share the sending in the same way.
+        self._senders = [mesh.devices[layer % self.pool.ranks, 0] for _, layer in layout.layers]
+
+    def sources(self, addresses: Sequence[str]) -> tuple[Source, ...]:
+        """Given each process's transfer address, who sends which layers."""
+        sources = (Source(address, self._sent_by(process)) for process, address in enumerate(addresses))
+        return tuple(source for source in sources if source.layers)
+
+    def warm_up(self) -> None:
+        for tiles in self.sizes.buckets:
+            self._step(PrefillStep((), Copy((NOWHERE,), (0,)) if self.sizes.host_pages else Copy()), tiles)
+        for size in parcels.SIZES:
+            self.pool.read([0] * size)
+
+    def run(self, command: Command) -> Any:
+        match command:
+            case PrefillStep():
+                return self._step(command, self.sizes.bucket(-(-sum(map(tiles_of, command.chunks)) // self.pool.ranks)))
+            case WriteBack():
+                return self.arena.write_back(command.copy)
+            case Export():
+                return self._export(command)
+        raise TypeError(f"a prefill worker cannot run {type(command).__name__}")
+
+    def _step(self, step: PrefillStep, tiles: int) -> list[list[Token]]:
+        pool, programs, leaves = self.pool, self.programs, self.leaves
+        load = self.load_type(self.arena, step.load, [layer for read in self._reads for layer in read])
+        packed = pack(step.chunks, pool.ranks, tiles, self.sizes)
+        batch, (paging, ends) = put(packed.batch, pool.mesh, BY_RANK), put(packed[1:3], pool.mesh, EVERYWHERE)
+
+        def await_loads(read: list[tuple[Part, int]]) -> None:
+            for part, layer in read:
+                load.await_layer(part, layer)
+
+        current, spare = self.scratch
+        await_loads(self._reads[0])
+        current, stream, rows = programs.begin(leaves, pool.arrays, current, batch, paging)
+        dispatched: deque[Any] = deque()
+        for layer, numbers, read in zip(programs.layers, self.numbers, self._reads[1:], strict=False):
+            await_loads(read)
+            outputs = layer(leaves, pool.arrays, current, spare, stream, rows, batch, paging, numbers)
+            pool.arrays, spare, current, stream, rows = outputs
+            if step.load.host:
+                dispatched.append(rows)
+                if len(dispatched) > LAYERS_AHEAD:
+                    jax.block_until_ready(dispatched.popleft())
+        self.scratch = [current, spare]
+        await_loads(self._reads[-1])
+        pool.arrays, *scores = programs.end(leaves, pool.arrays, stream[0], rows, batch, paging, ends)
+
+        (sampled, scored), results = jax.device_get(scores), []
+        for i, (chunk, at) in enumerate(zip(step.chunks, packed.rows, strict=True)):
+            samples = chunk.next_token is None
+            prompt = at[: len(at) - samples] if chunk.scores_prompt else np.arange(0)
+            results.append([token_at(scored, row, chunk.sampling) for row in prompt])
+            results[-1] += [token_at(sampled, i, chunk.sampling)] * samples
+        return results
+
+    def _export(self, export: Export) -> None:
+        parts, layers, arrays = self.pool.read(export.pages), self.pool.layout.layers, []
+        labels = self._sent_by(jax.process_index())
+        for i in labels:
+            part, layer = layers[i]
+            shards = parts[part.name][self.pool.split.shelf(layer)].addressable_shards
+            arrays.append(next(shard.data for shard in shards if shard.device == self._senders[i]))
+        if arrays:
+            self.transfer.offer(export.parcel, labels, arrays, export.seconds)
+
+    def _sent_by(self, process: int) -> tuple[int, ...]:
+        return tuple(i for i, device in enumerate(self._senders) if device.process_index == process)

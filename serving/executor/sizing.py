@@ -1,0 +1,149 @@
+"""How large a worker's pools and steps are, from its options, its model's config and its machine. Nothing is allocated."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import AbstractMesh
+
+from glm_jax.config import Config
+from glm_jax.errors import SetupError
+from glm_jax.forward import QUERY_TILE
+from glm_jax.model import abstract_model
+from kvstore import parcels
+from kvstore.layout import PageLayout
+from sharding.layer_split import LayerSplit
+from sharding.mesh import DATA, TP
+
+CPU_POOL_TOKENS = 32768
+WORKING_SHARE = 0.1  # Of a device's memory, for a step's activations and the compiler's own buffers.
+PARCEL_SHARE = 0.01  # Of a device's memory, for offers or staging.
+CGROUP_LIMITS = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
+type Role = Literal["prefill", "decode"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of the same names. None is for what suits the machine."""
+
+    page_size: int = 64
+    context_length: int | None = None
+    max_total_tokens: int | None = None
+    chunked_prefill_size: int | None = None
+    max_running_requests: int | None = None
+    hicache_ratio: float | None = None
+    layer_split: bool = True
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a worker may use. A CPU's devices have no memory of their own."""
+
+    host_bytes: int
+    device_bytes: int | None = None
+    local_ranks: int = 1  # Of the mesh's first axis, on one host.
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layout: PageLayout
+    split: LayerSplit
+    pages: int
+    context_length: int
+    step: int  # Prefill's tokens or decode's requests, over all ranks.
+    buckets: tuple[int, ...]  # Prefill's tiles or decode's requests on one rank, ascending.
+    parcel_pages: int
+    weight_bytes: int  # On one device.
+    scratch_pages: int = 0
+    host_pages: int = 0
+    host_bytes: int = 0  # Of the host tier, on one host.
+
+    @property
+    def context_pages(self) -> int:
+        return -(-self.context_length // self.layout.page_size)
+
+    @property
+    def pool_bytes(self) -> int:
+        """On one device."""
+        return self.pages * self.layout.page_bytes(self.split)
+
+    def bucket(self, needed: int) -> int:
+        return next(size for size in self.buckets if size >= needed)
+
+
+def host_memory() -> int:
+    """The machine's memory, or its container's limit."""
+    limits = [path.read_text().strip() for path in CGROUP_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def weight_bytes(config: Config, data: int, tp: int) -> int:
+    """On one device."""
+    leaves = jax.tree.leaves(abstract_model(config, AbstractMesh((data, tp), (DATA, TP))))
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+
+
+def size(role: Role, config: Config, data: int, tp: int, options: Options, machine: Machine) -> Sizes:
+    """Raises `SetupError`, with the numbers, if the worker cannot fit."""
+    config.check_mesh(data, tp)
+    prefill, on_cpu, page_size = role == "prefill", machine.device_bytes is None, options.page_size
+    layout, split = config.page_layout(page_size), LayerSplit(data if prefill and options.layer_split else 1)
+    longest = options.context_length or config.max_position_embeddings
+    if longest > config.max_position_embeddings:
+        raise SetupError(f"--context_length {longest} is more than the model's {config.max_position_embeddings}")
+
+    memory = machine.device_bytes or machine.host_bytes // (machine.local_ranks * tp)
+    page, weights, context_pages = layout.page_bytes(split), weight_bytes(config, data, tp), -(-longest // page_size)
+    parcel_pages = max(4 * max(parcels.SIZES), int(PARCEL_SHARE * memory) // page)
+    fixed = weights + int(WORKING_SHARE * memory) + parcel_pages * page
+    # Prefill's scratch is two layers of the pages of one step: a quarter of the pool's, or the longest request's.
+    scratch = 2 * page_size * sum(part.width for part in layout.parts) * np.dtype(layout.dtype).itemsize * prefill
+
+    def scratch_pages(pages: int) -> int:
+        return min(pages, max(context_pages, pages // 4)) * prefill
+
+    if options.max_total_tokens:
+        pages = options.max_total_tokens // page_size
+    elif on_cpu:
+        pages = -(-max(CPU_POOL_TOKENS, options.context_length or 0) // page_size)
+    else:
+        free = memory - fixed
+        pages = max(free // (page + scratch), (free - context_pages * scratch) // (page + -(-scratch // 4)))
+        pages = max(pages, context_pages if options.context_length else 1)
+    if not pages:
+        raise SetupError(f"--max_total_tokens {options.max_total_tokens} is less than one page of {page_size} tokens")
+    if options.context_length and pages < context_pages:
+        raise SetupError(f"--context_length {longest} is more than the {pages * page_size} tokens that the pool holds")
+    if (needed := fixed + pages * page + scratch_pages(pages) * scratch) > memory:
+        raise SetupError(
+            f"{role} on a {data} x {tp} mesh needs {needed / 1e9:.1f} GB a device ({weights / 1e9:.1f} GB of weights, a "
+            f"cache of {pages * page_size} tokens, and room to work), and a device has {memory / 1e9:.1f} GB"
+        )
+
+    common = (layout, split, pages, min(longest, pages * page_size))
+    if not prefill:
+        step = options.max_running_requests or (16 if on_cpu else 16 * data)
+        return Sizes(*common, step, _buckets(-(-step // data)), parcel_pages, weights)
+    step = options.chunked_prefill_size or (512 if on_cpu else 512 * data)
+    host_page = page * min(machine.local_ranks, split.ways)
+    spare = machine.host_bytes - (needed * machine.local_ranks * tp if on_cpu else 0)
+    host_pages = _host_pages(pages, host_page, options.hicache_ratio, spare)
+    buckets = _buckets(-(-step // (QUERY_TILE * data)))
+    return Sizes(*common, step, buckets, parcel_pages, weights, scratch_pages(pages), host_pages, host_pages * host_page)
+
+
+def _host_pages(device_pages: int, page_bytes: int, ratio: float | None, memory: int) -> int:
+    if ratio is None:
+        return min(2 * device_pages, int(0.7 * memory) // page_bytes)
+    if (needed := int(ratio * device_pages) * page_bytes) > memory:
+        raise SetupError(f"--hicache_ratio {ratio:g} needs {needed / 1e9:.1f} GB, and the host has {memory / 1e9:.1f} GB")
+    return int(ratio * device_pages)
+
+
+def _buckets(largest: int) -> tuple[int, ...]:
+    """Attention and experts skip padding, so a few sizes do."""
+    return tuple(sorted({-(-largest // 4**i) for i in range(3)}))

@@ -1,0 +1,93 @@
+"""What a scheduler tells its executor. Commands are plain data, and one thread starts them in the order given."""
+
+from dataclasses import dataclass
+
+from kvstore.host_tier import Copy
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    top_logprobs: int = 0
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A run of one request's tokens, from position `start`."""
+
+    tokens: tuple[int, ...]
+    start: int
+    pages: tuple[int, ...]  # The request's, as far as this chunk reaches.
+    sampling: Sampling
+    next_token: int | None = None  # None if it is to be sampled.
+    scores_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class PrefillStep:
+    """Gives a list of tokens for each chunk: the prompt's next ones if it `scores_prompt`, then any sampled one."""
+
+    chunks: tuple[Chunk, ...]
+    load: Copy  # From the host tier, layer by layer, each before it is read.
+
+
+@dataclass(frozen=True)
+class DecodeStep:
+    """A chunk of one token for each request of each rank. Gives a list of tokens for each rank."""
+
+    ranks: tuple[tuple[Chunk, ...], ...]
+
+
+@dataclass(frozen=True)
+class WriteBack:
+    copy: Copy
+
+
+@dataclass(frozen=True)
+class Export:
+    """Makes a copy of pages available to a peer, under the id `parcel`, for `seconds`."""
+
+    parcel: int
+    pages: tuple[int, ...]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Source:
+    """One prefill host's transfer address, and the layers of a parcel that it has, as places in `PageLayout.layers`."""
+
+    address: str
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pull:
+    """Fetches a parcel into `rank`'s staging, and gives whether it came. With a frozen peer it may never end."""
+
+    parcel: int
+    pages: int
+    sources: tuple[Source, ...]
+    rank: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Writes a staged parcel into `pages`. With no pages, drops it."""
+
+    parcel: int
+    rank: int
+    pages: tuple[int, ...]
+
+
+type Command = PrefillStep | DecodeStep | WriteBack | Export | Pull | Commit

@@ -1,0 +1,109 @@
+"""The hand-off protocol: its messages, states and deadlines. docs/cache.md has the diagram.
+
+Any message may be lost, late or repeated. So each side repeats where it stands at every heartbeat, and a message that
+was seen before changes nothing. Messages name an attempt by its random ticket, and never name a slot.
+"""
+
+import enum
+from dataclasses import dataclass
+
+from serving.scheduler.commands import Sampling, Source, Token
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    heartbeat: float = 1
+    silence: float = 10  # A peer that says nothing of an attempt for this long is given up.
+    lease: float = 10  # The longest quarantine.
+    offer: float = 20  # How long a parcel waits to be pulled.
+    tombstone: float = 120  # How long prefill remembers an attempt that has ended.
+
+
+class State(enum.Enum):
+    OPEN = enum.auto()  # Pages are being computed and moved.
+    ABORTED = enum.auto()  # Nothing more is offered, and what was offered is still pulled. On decode: the quarantine.
+    CLOSED = enum.auto()  # The ticket means nothing any more.
+
+
+TRANSITIONS = {State.OPEN: {State.ABORTED, State.CLOSED}, State.ABORTED: {State.CLOSED}, State.CLOSED: set()}
+
+
+def move(state: State, to: State) -> State:
+    if to not in TRANSITIONS[state]:
+        raise RuntimeError(f"an attempt cannot go from {state.name} to {to.name}")
+    return to
+
+
+@dataclass(frozen=True)
+class Open:
+    """Decode has reserved its slots. It lacks the pages from `first_page` on."""
+
+    ticket: int
+    worker: str  # Decode's process: a restarted one is another.
+    fingerprint: str
+    room: int | None  # The /generate call that waits on prefill. None once the request has been preempted.
+    tokens: tuple[int, ...]
+    salt: str
+    sampling: Sampling
+    scores_prompt: bool
+    first_page: int
+    seconds: float  # How much longer decode will wait.
+
+
+@dataclass(frozen=True)
+class Ack:
+    """Decode's heartbeat."""
+
+    ticket: int
+    landed: tuple[int, ...]  # The parcels whose write has ended.
+    has_first: bool
+
+
+@dataclass(frozen=True)
+class Abort:
+    ticket: int
+    landed: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Alive:
+    """Prefill's heartbeat."""
+
+    ticket: int
+
+
+@dataclass(frozen=True)
+class Offer:
+    ticket: int
+    parcel: int
+    first_page: int
+    pages: int
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class First:
+    """The token after the attempt's, and the scores of the prompt from its second token on, if they were asked for."""
+
+    ticket: int
+    token: Token
+    prompt: tuple[Token, ...]
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Closed:
+    """Prefill's abort, and its answer to decode's. It is `safe` to release if no write began, or all have ended."""
+
+    ticket: int
+    safe: bool
+    reason: str
+    status: int = 503
+
+
+type ToPrefill = Open | Ack | Abort
+type ToDecode = Alive | Offer | First | Closed

@@ -1,0 +1,209 @@
+"""Prefill's scheduler: matches both cache tiers, and packs chunks of several requests into a step."""
+
+import bisect
+import functools
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from kvstore.host_tier import Copy, HostTier
+from kvstore.prefix_tree import Chain, PrefixTree, extend_keys
+from kvstore.slots import Slots
+from serving.errors import RequestError, invalid, too_long, unavailable
+from serving.scheduler.base import Commands, Limits, World
+from serving.scheduler.commands import Chunk, PrefillStep, Source, Token, WriteBack
+from serving.scheduler.handoff import First, Open, State, ToPrefill
+from serving.scheduler.rooms import Rooms
+from serving.scheduler.sender import Attempt, Sender
+
+HUNG_UP = unavailable("the request was aborted on the prefill worker")
+
+
+@dataclass(frozen=True)
+class PrefillLimits:
+    step_tokens: int
+    step_tiles: int  # A chunk takes whole tiles.
+    step_requests: int
+    step_pages: int  # The most that a step's requests may have between them.
+    tile: int
+    host_pages: int
+    room_timeout: float
+
+
+@dataclass(eq=False)
+class Task:
+    """An attempt's work. It holds pages from its admission until it has offered the last."""
+
+    attempt: Attempt
+    keys: list[bytes]
+    deadline: float
+    chain: Chain
+    load: Copy = field(default_factory=Copy)
+    cached: int = 0
+    computed: int = 0  # Tokens whose rows are on the device, or will be once `load` is done.
+    scores: list[Token] = field(default_factory=list)
+
+    @property
+    def remaining(self) -> int:
+        return len(self.attempt.opening.tokens) - self.computed
+
+
+class PrefillScheduler:
+    """Call `plan` after any other method."""
+
+    def __init__(self, limits: Limits, own: PrefillLimits, world: World, sources: tuple[Source, ...]) -> None:
+        self.limits, self.own, self.world, self.commands = limits, own, world, Commands(world)
+        self.tree = PrefixTree(Slots(limits.pages))
+        self.host = HostTier(self.tree, own.host_pages)
+        self.sender = Sender(limits, world, self.commands, sources)
+        self.rooms = Rooms(world, 8 * limits.queue, own.room_timeout)
+        self.queue: list[Task] = []
+        self.running: list[Task] = []
+        self._stepping: list[Task] = []
+        self._best_speed = 0.0  # Tokens a second, in the fastest full step so far.
+        self._counts = Counter[str]()
+
+    def receive(self, peer: str, message: ToPrefill) -> None:
+        if not isinstance(message, Open):
+            self.sender.receive(peer, message)
+        elif attempt := self.sender.open(peer, message, lambda error: self._end(task, error)):
+            self._counts["num_requests_total"] += 1
+            keys = extend_keys([], message.salt, message.tokens, self.limits.page_size)
+            task = Task(attempt, keys, self.world.now() + message.seconds, Chain(self.tree, [], 0))
+            refusal = self._refusal(message)
+            # A request that was preempted has no room, and goes before new work.
+            bisect.insort(self.queue, task, key=lambda t: t.attempt.opening.room is not None)
+            if refusal:
+                self.sender.abort(attempt, refusal)
+
+    def hang_up(self, room: int) -> None:
+        if self.rooms.abandon(room):
+            for task in [t for t in (*self.queue, *self.running) if t.attempt.opening.room == room]:
+                self.sender.abort(task.attempt, HUNG_UP)
+
+    def tick(self) -> None:
+        self.sender.tick()
+        now, tasks = self.world.now(), [*self.queue, *self.running]
+        self.rooms.expire({task.attempt.opening.room for task in tasks})
+        for task in tasks:
+            if now >= task.deadline:
+                self.sender.abort(task.attempt, unavailable("timed out on the prefill worker"))
+
+    def plan(self) -> None:
+        for task in list(self.running):
+            self.sender.offer(task.attempt, self.tree, task.chain.pages[: task.chain.shared if task.remaining else None])
+            if task.attempt.first and self.sender.offered_all(task.attempt):
+                self._end(task, replace(task.attempt.first, prompt=()))
+        for copy in self.host.begin_saves():
+            self.commands.issue(WriteBack(copy), lambda _, copy=copy: self.host.end_save(copy))  # type: ignore[misc]
+        if not self._stepping:
+            self._step()
+        if not (self.commands or self.running):
+            self.tree.check_idle()
+            self.host.tree.check_idle()
+
+    def flush(self) -> None:
+        self.tree.flush()
+        self.host.tree.flush()
+
+    def stats(self) -> dict[str, float]:
+        counted = ("num_requests", "num_aborted_requests", "prompt_tokens", "cached_tokens", "load_back_tokens")
+        return {f"{name}_total": self._counts[f"{name}_total"] for name in counted} | {
+            "num_running_reqs": len(self.running),
+            "num_queue_reqs": len(self.queue),
+            "kv_pages_in_use": self.tree.in_use,
+            "kv_host_pages_in_use": self.host.tree.in_use,
+            "token_usage": self.tree.in_use / self.limits.pages,
+            "cache_hit_rate": self._counts["cached_tokens_total"] / max(self._counts["prompt_tokens_total"], 1),
+        }
+
+    def _refusal(self, opening: Open) -> RequestError | None:
+        limits, tokens = self.limits, opening.tokens
+        if opening.fingerprint != limits.fingerprint:
+            return unavailable("the prefill and decode workers differ in weights, dtype, page size or version")
+        if len(tokens) > limits.context_length:
+            return too_long(len(tokens), limits.context_length)
+        in_vocabulary = tokens and min(tokens) >= 0 and max(tokens) < limits.vocab_size
+        if not in_vocabulary or not 0 <= opening.first_page < limits.pages_for(len(tokens)):
+            return invalid("the attempt's tokens or pages are out of range")
+        if self.rooms.is_abandoned(opening.room):
+            return HUNG_UP
+        if len(self.queue) >= limits.queue and opening.room is not None:
+            return unavailable(f"overloaded: {len(self.queue)} requests are waiting")
+        return None
+
+    def _step(self) -> None:
+        tokens, tiles, pages = self.own.step_tokens, self.own.step_tiles, set[int]()
+        chunks: dict[Task, Chunk] = {}
+        for task in [*(t for t in self.running if t.remaining), *self.queue]:
+            opening = task.attempt.opening
+            full = not tokens or not tiles or len(chunks) == self.own.step_requests
+            if full or (chunks and len(pages) + len(task.keys) + 1 > self.own.step_pages):
+                break
+            if not task.chain.pages and not self._admit(task):
+                if task.attempt.state is State.OPEN and not self._awaits_another(task):
+                    break  # It waits for pages, and nothing may overtake it.
+                continue
+            start, end = task.computed, task.computed + min(task.remaining, tokens, tiles * self.own.tile)
+            reach = tuple(task.chain.pages[: self.limits.pages_for(end)])
+            next_token = opening.tokens[end] if end < len(opening.tokens) else None
+            chunks[task] = Chunk(opening.tokens[start:end], start, reach, opening.sampling, next_token, opening.scores_prompt)
+            tokens, tiles = tokens - (end - start), tiles - -(-(end - start) // self.own.tile)
+            pages.update(reach)
+        if chunks:
+            self._stepping = list(chunks)
+            load = Copy(*(sum((getattr(t.load, side) for t in chunks), ()) for side in ("device", "host")))
+            then = functools.partial(self._stepped, chunks, self.world.now())
+            self.commands.issue(PrefillStep(tuple(chunks.values()), load), then)
+
+    def _usable_keys(self, task: Task) -> list[bytes]:
+        """Scores need every position's logits, which no cache holds."""
+        return [] if task.attempt.opening.scores_prompt else task.keys
+
+    def _awaits_another(self, task: Task) -> bool:
+        """Whether a running task is about to share this one's next missing page."""
+        keys = self._usable_keys(task)
+        i = len(self.tree.match(keys))
+        return i < len(keys) and any(other.keys[i : i + 1] == [keys[i]] for other in self.running)
+
+    def _admit(self, task: Task) -> bool:
+        keys, size, length = self._usable_keys(task), self.limits.page_size, len(task.attempt.opening.tokens)
+        cached, total = self.tree.match(keys), self.limits.pages_for(length)
+        if self._awaits_another(task) or not self.tree.fits(cached, total - len(cached)):
+            return False
+        task.cached = size * max(len(cached), len(self.host.tree.match(keys)))
+        if self._best_speed and (length - task.cached) / self._best_speed > task.deadline - self.world.now():
+            self.sender.abort(task.attempt, unavailable("the prompt cannot be prefilled within the prefill timeout"))
+            return False
+        task.chain, task.computed = Chain.reserve(self.tree, cached, total), task.cached
+        task.load = self.host.begin_load(task.chain, keys)
+        self.queue.remove(task)
+        self.running.append(task)
+        self._counts.update(
+            prompt_tokens_total=length, cached_tokens_total=task.cached, load_back_tokens_total=size * len(task.load.host)
+        )
+        return True
+
+    def _stepped(self, chunks: dict[Task, Chunk], began: float, results: list[list[Token]]) -> None:
+        self._stepping = []
+        if sum(len(chunk.tokens) for chunk in chunks.values()) == self.own.step_tokens:
+            self._best_speed = max(self._best_speed, self.own.step_tokens / max(self.world.now() - began, 1e-6))
+        for (task, chunk), tokens in zip(chunks.items(), results, strict=True):
+            self.host.end_load(task.load)
+            task.load, task.computed = Copy(), task.computed + len(chunk.tokens)
+            task.scores += tokens
+            task.chain.publish(task.keys, task.computed // self.limits.page_size)
+            self.host.save(task.chain, task.keys)
+            if task not in self.running:  # Aborted during the step. What it finished stays in the cache.
+                task.chain.release()
+            elif not task.remaining:
+                *prompt, token = task.scores
+                self.sender.hand_over(task.attempt, First(task.attempt.opening.ticket, token, tuple(prompt), task.cached))
+
+    def _end(self, task: Task, outcome: First | RequestError) -> None:
+        if task not in (held := self.running if task in self.running else self.queue):
+            return  # Its attempt was aborted after the last offer.
+        held.remove(task)
+        self._counts["num_aborted_requests_total"] += isinstance(outcome, RequestError)
+        if task not in self._stepping:
+            task.chain.release()
+        self.rooms.settle(task.attempt.opening.room, outcome)

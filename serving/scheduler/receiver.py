@@ -1,0 +1,172 @@
+"""Decode's side of the hand-off: pulls parcels, commits them, and keeps aborted slots in quarantine."""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvstore.parcels import SIZES, Budget
+from kvstore.prefix_tree import Chain
+from kvstore.slots import Handle
+from serving.errors import RequestError, unavailable
+from serving.scheduler.base import Commands, Limits, World
+from serving.scheduler.commands import Commit, Pull
+from serving.scheduler.handoff import Abort, Ack, Closed, First, Offer, Open, State, ToDecode, move
+
+
+@dataclass(eq=False)
+class Attempt:
+    opening: Open
+    peer: str
+    rank: int
+    chain: Chain  # The attempt's until it succeeds. One that is aborted releases it.
+    keys: list[bytes]
+    on_end: Callable[[First | RequestError], None]  # Not called after the caller's own abort.
+
+    state: State = State.OPEN
+    heard: float = 0
+    spoke: float = 0
+    lease: float = 0
+    answered: bool = False
+    first: First | None = None
+    unoffered: dict[int, Handle] = field(default_factory=dict)
+    missing: set[int] = field(default_factory=set)
+    offered: set[int] = field(default_factory=set)
+    landed: list[int] = field(default_factory=list)
+    writing: int = 0  # Commits that the executor has not finished.
+
+
+@dataclass(frozen=True)
+class Write:
+    """A parcel on its way into slots. It outlives its attempt if the copy is slow, and so names their generations."""
+
+    attempt: Attempt
+    offer: Offer
+    handles: tuple[Handle, ...]
+
+    @property
+    def source(self) -> str:
+        return self.offer.sources[0].address
+
+
+class Receiver:
+    def __init__(self, limits: Limits, world: World, commands: Commands) -> None:
+        self.limits, self.world, self.commands = limits, world, commands
+        self.attempts: dict[int, Attempt] = {}
+        self.staging = Budget(limits.parcel_pages)  # A pull that hangs counts for as long as it does.
+        self.stale_writes = self.tokens_received = 0
+        self._waiting: deque[Write] = deque()
+
+    def open(self, attempt: Attempt) -> None:
+        chain = attempt.chain
+        attempt.missing = set(range(chain.shared, len(chain.pages)))
+        attempt.unoffered = {i: chain.tree.slots.handle(chain.pages[i]) for i in attempt.missing}
+        attempt.heard = self.world.now()
+        self.attempts[attempt.opening.ticket] = attempt
+        self._speak(attempt)
+
+    def abort(self, attempt: Attempt) -> None:
+        attempt.state, attempt.lease = move(attempt.state, State.ABORTED), self.world.now() + self.limits.timing.lease
+        self._speak(attempt)
+
+    def in_quarantine(self, rank: int) -> bool:
+        return any(a.state is State.ABORTED and a.rank == rank for a in self.attempts.values())
+
+    def receive(self, message: ToDecode) -> None:
+        if (attempt := self.attempts.get(message.ticket)) is None:
+            return
+        attempt.heard, attempt.answered = self.world.now(), True
+        match message:
+            case Offer() if message.parcel not in attempt.offered:
+                self._accept(attempt, message)
+            case First() if attempt.state is State.OPEN:
+                attempt.first = message
+                self._advance(attempt)
+            case Closed():
+                self._fail(attempt, RequestError(message.status, message.reason))
+                if message.safe and attempt.state is State.ABORTED:
+                    self.end_quarantine(attempt)
+
+    def tick(self) -> None:
+        now, timing = self.world.now(), self.limits.timing
+        for attempt in list(self.attempts.values()):
+            if attempt.state is State.ABORTED and now >= attempt.lease:
+                self.end_quarantine(attempt)
+            elif attempt.state is State.OPEN and now - attempt.heard >= timing.silence:
+                self._fail(attempt, unavailable(f"prefill worker {attempt.peer} does not answer"))
+            elif now - attempt.spoke >= timing.heartbeat:
+                self._speak(attempt)
+
+    def start_pulls(self) -> None:
+        for _ in range(len(self._waiting)):
+            write = self._waiting.popleft()
+            offer, attempt = write.offer, write.attempt
+            if attempt.state is State.CLOSED:
+                continue
+            if self.staging.take(write.source, offer.pages):
+                pull = Pull(offer.parcel, offer.pages, offer.sources, attempt.rank, self.limits.timing.offer)
+                self.commands.issue(pull, functools.partial(self._pulled, write))
+            else:
+                self._waiting.append(write)
+
+    def end_quarantine(self, attempt: Attempt) -> None:
+        self._close(attempt)
+        if not attempt.writing:
+            attempt.chain.release()
+
+    def may_write(self, write: Write) -> bool:
+        """Commits run in the order issued, so what holds here still holds when the write happens."""
+        return write.attempt.chain.tree.slots.are_current(write.handles)
+
+    def _accept(self, attempt: Attempt, offer: Offer) -> None:
+        attempt.offered.add(offer.parcel)
+        pages = range(offer.first_page, offer.first_page + offer.pages)
+        if offer.pages in SIZES and offer.sources and all(i in attempt.unoffered for i in pages):
+            self._waiting.append(Write(attempt, offer, tuple(attempt.unoffered.pop(i) for i in pages)))
+        else:  # A page is written once: it may be shared by now.
+            self._fail(attempt, unavailable("prefill offered pages that were not asked for"))
+
+    def _pulled(self, write: Write, arrived: bool) -> None:
+        attempt, allowed = write.attempt, arrived and self.may_write(write)
+        if not arrived:
+            self._fail(attempt, unavailable(f"the cache could not be fetched from prefill worker {attempt.peer}"))
+        self.stale_writes += arrived and not allowed
+        attempt.writing += allowed
+        commit = Commit(write.offer.parcel, attempt.rank, tuple(h.slot for h in write.handles) if allowed else ())
+        self.commands.issue(commit, lambda _: self._committed(write, allowed))
+
+    def _committed(self, write: Write, written: bool) -> None:
+        attempt, offer, size = write.attempt, write.offer, self.limits.page_size
+        self.staging.give_back(write.source, offer.pages)
+        attempt.writing -= written
+        if attempt.state is State.CLOSED and not attempt.writing:
+            attempt.chain.release()
+        elif attempt.state is not State.CLOSED and written:
+            self.tokens_received += min(offer.pages * size, len(attempt.opening.tokens) - offer.first_page * size)
+            attempt.landed.append(offer.parcel)
+            attempt.missing -= set(range(offer.first_page, offer.first_page + offer.pages))
+            attempt.chain.publish(attempt.keys, min(attempt.missing, default=len(attempt.chain.pages)))
+            self._advance(attempt)
+
+    def _advance(self, attempt: Attempt) -> None:
+        self._speak(attempt)
+        if attempt.state is State.OPEN and attempt.first and not attempt.missing:
+            self._close(attempt)
+            attempt.on_end(attempt.first)
+
+    def _fail(self, attempt: Attempt, error: RequestError) -> None:
+        if attempt.state is State.OPEN:
+            self.abort(attempt)
+            attempt.on_end(error)
+
+    def _close(self, attempt: Attempt) -> None:
+        attempt.state = move(attempt.state, State.CLOSED)
+        del self.attempts[attempt.opening.ticket]
+
+    def _speak(self, attempt: Attempt) -> None:
+        ticket, landed = attempt.opening.ticket, tuple(attempt.landed)
+        attempt.spoke = self.world.now()
+        if attempt.state is State.ABORTED:
+            self.world.send(attempt.peer, Abort(ticket, landed))
+        else:
+            self.world.send(attempt.peer, Ack(ticket, landed, bool(attempt.first)) if attempt.answered else attempt.opening)

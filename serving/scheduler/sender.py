@@ -1,0 +1,162 @@
+"""Prefill's side of the hand-off: offers pages, and says when an aborted attempt's slots are safe to release."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from kvstore import parcels
+from kvstore.prefix_tree import PrefixTree
+from serving.errors import RequestError, unavailable
+from serving.scheduler.base import Commands, Limits, World
+from serving.scheduler.commands import Export, Source
+from serving.scheduler.handoff import Abort, Ack, Alive, Closed, First, Offer, Open, State, move
+
+DECODE_ABORTED = RequestError(499, "the decode worker aborted the attempt")
+
+
+class Recent[Key, Value]:
+    """A table whose entries expire, and that never has more than `LIMIT` of them."""
+
+    LIMIT = 65536
+
+    def __init__(self, world: World, seconds: float) -> None:
+        self._world, self._seconds = world, seconds
+        self._entries: OrderedDict[Key, tuple[float, Value]] = OrderedDict()
+
+    def put(self, key: Key, value: Value) -> None:
+        now = self._world.now()
+        self._entries.pop(key, None)
+        self._entries[key] = now + self._seconds, value
+        while len(self._entries) > self.LIMIT or next(iter(self._entries.values()))[0] < now:
+            self._entries.popitem(last=False)
+
+    def get(self, key: Key, remove: bool = False) -> Value | None:
+        entry = self._entries.pop(key, None) if remove else self._entries.get(key)
+        return entry[1] if entry and entry[0] >= self._world.now() else None
+
+
+@dataclass
+class Parcel:
+    offer: Offer
+    expires: float | None = None  # None until it has been exported.
+
+
+@dataclass(eq=False)
+class Attempt:
+    opening: Open
+    peer: str
+    on_abort: Callable[[RequestError], None]
+    next_page: int  # The first that has not been offered.
+    heard: float
+    spoke: float
+
+    state: State = State.OPEN
+    parcels: dict[int, Parcel] = field(default_factory=dict)  # Those that decode has not said have landed.
+    unaccounted: bool = False  # A parcel expired: its write may yet happen.
+    first: First | None = None
+    error: RequestError = DECODE_ABORTED
+
+    @property
+    def answer(self) -> Closed:
+        safe = not self.parcels and not self.unaccounted
+        return Closed(self.opening.ticket, safe, self.error.message, self.error.status)
+
+
+class Sender:
+    def __init__(self, limits: Limits, world: World, commands: Commands, sources: tuple[Source, ...]) -> None:
+        self.limits, self.world, self.commands, self.sources = limits, world, commands, sources
+        self.attempts: dict[int, Attempt] = {}
+        self.budget = parcels.Budget(limits.parcel_pages)  # A parcel that nobody pulls counts until it expires.
+        self._tombstones = Recent[int, Closed](world, limits.timing.tombstone)
+
+    def open(self, peer: str, opening: Open, on_abort: Callable[[RequestError], None]) -> Attempt | None:
+        """None if the message is a repeat, or its abort overtook it."""
+        ticket, now = opening.ticket, self.world.now()
+        if ticket in self.attempts or self._tombstones.get(ticket):
+            self.receive(peer, Ack(ticket, (), has_first=False))
+            return None
+        attempt = self.attempts[ticket] = Attempt(opening, peer, on_abort, opening.first_page, now, now)
+        self.world.send(peer, Alive(ticket))
+        return attempt
+
+    def receive(self, peer: str, message: Ack | Abort) -> None:
+        ticket = message.ticket
+        if (attempt := self.attempts.get(ticket)) is None:
+            answer = self._tombstones.get(ticket) or Closed(ticket, True, "the prefill worker has lost the request")
+            self._tombstones.put(ticket, answer)
+            self.world.send(peer, answer)
+            return
+        attempt.heard = self.world.now()
+        for parcel in message.landed:
+            self._forget(attempt, parcel)
+        if isinstance(message, Abort) or attempt.state is State.ABORTED:
+            self.abort(attempt, DECODE_ABORTED)
+        elif message.has_first and not attempt.parcels and self.offered_all(attempt):
+            self._close(attempt)
+
+    def abort(self, attempt: Attempt, error: RequestError) -> None:
+        """Stops offering. Called again, it closes the attempt once no parcel is under way."""
+        newly = attempt.state is State.OPEN
+        if newly:
+            attempt.state, attempt.error = move(attempt.state, State.ABORTED), error
+            attempt.on_abort(error)
+        if not attempt.parcels:
+            self._close(attempt)
+        if newly or not attempt.parcels:
+            self.world.send(attempt.peer, attempt.answer)
+
+    def offer(self, attempt: Attempt, tree: PrefixTree, pages: Sequence[int]) -> None:
+        """Exports those of the finished `pages` that decode lacks, as far as the budget allows."""
+        for part in parcels.cut(attempt.next_page, len(pages)):
+            if not self.budget.take(attempt.opening.worker, len(part)):
+                return
+            attempt.next_page = part.stop
+            self._export(attempt, tree, part.start, tuple(pages[part.start : part.stop]))
+
+    def offered_all(self, attempt: Attempt) -> bool:
+        return attempt.next_page == self.limits.pages_for(len(attempt.opening.tokens))
+
+    def hand_over(self, attempt: Attempt, first: First) -> None:
+        attempt.first = first
+        self.world.send(attempt.peer, first)
+
+    def tick(self) -> None:
+        now, timing = self.world.now(), self.limits.timing
+        for attempt in list(self.attempts.values()):
+            expired = [id for id, parcel in attempt.parcels.items() if parcel.expires and now >= parcel.expires]
+            for parcel in expired:
+                self._forget(attempt, parcel)
+                attempt.unaccounted = True
+            if expired or (attempt.state is State.OPEN and now - attempt.heard >= timing.silence):
+                self.abort(attempt, unavailable(f"decode worker {attempt.peer} did not fetch the cache in time"))
+            elif now - attempt.spoke >= timing.heartbeat:
+                self._repeat(attempt)
+
+    def _export(self, attempt: Attempt, tree: PrefixTree, first_page: int, pages: tuple[int, ...]) -> None:
+        offer = Offer(attempt.opening.ticket, self.world.random_id(), first_page, len(pages), self.sources)
+        parcel = attempt.parcels[offer.parcel] = Parcel(offer)
+
+        def exported(_: None) -> None:
+            tree.unlock(pages)
+            parcel.expires = self.world.now() + self.limits.timing.offer
+            self.world.send(attempt.peer, offer)
+
+        tree.lock(pages)
+        self.commands.issue(Export(offer.parcel, pages, self.limits.timing.offer), exported)
+
+    def _repeat(self, attempt: Attempt) -> None:
+        attempt.spoke = self.world.now()
+        for parcel in attempt.parcels.values():
+            if parcel.expires:
+                self.world.send(attempt.peer, parcel.offer)
+        standing = attempt.first or Alive(attempt.opening.ticket)
+        self.world.send(attempt.peer, standing if attempt.state is State.OPEN else attempt.answer)
+
+    def _forget(self, attempt: Attempt, parcel: int) -> None:
+        if gone := attempt.parcels.pop(parcel, None):
+            self.budget.give_back(attempt.opening.worker, gone.offer.pages)
+
+    def _close(self, attempt: Attempt) -> None:
+        attempt.state = move(attempt.state, State.CLOSED)
+        del self.attempts[attempt.opening.ticket]
+        self._tombstones.put(attempt.opening.ticket, attempt.answer)

@@ -1,0 +1,203 @@
+"""What both workers are: a scheduler on the event loop, an executor on its thread, and the routes that they share."""
+
+import asyncio
+import contextlib
+import hashlib
+import ipaddress
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from fastapi import FastAPI, Request, Response
+from jax.sharding import Mesh
+
+from glm_jax.checkpoint.files import metadata_folder, read_tokenizer
+from glm_jax.checkpoint.load import digest, load, read_config
+from kvstore.transfer import Transfer
+from serving import http
+from serving.errors import RequestError, invalid
+from serving.executor.base import CommandThread, Compilations
+from serving.executor.sizing import Machine, Options, Role, host_memory, size
+from serving.metrics import Metrics
+from serving.scheduler.base import Limits
+from serving.scheduler.commands import Command
+from serving.scheduler.handoff import VERSION, Timing, ToDecode, ToPrefill
+from serving.worker.codec import Codec
+from serving.worker.peers import REPLY_HOST, REPLY_PORT, Peers
+from sharding.mesh import local_ranks
+
+TICK = 0.05
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    model_path: str
+    dtype: str | None = None
+    options: Options = field(default_factory=Options)
+    keys: tuple[str, ...] = ()  # The first is also what it presents to other workers.
+    transfer_host: str = "127.0.0.1"
+    prefill_timeout: float = 300
+    max_queued_requests: int = 1024
+    timing: Timing = field(default_factory=Timing)
+    memory_share: float = 1  # Of each device, where two workers have to share one.
+
+
+class Worker:
+    """Making one loads the weights and compiles every program. It is its scheduler's `World`."""
+
+    role: ClassVar[Role]
+    executor_type: ClassVar[Any]
+    incoming: ClassVar[Codec]
+    outgoing: ClassVar[Codec]
+    scheduler: Any
+
+    def __init__(self, config: WorkerConfig, mesh: Mesh, metrics: Metrics) -> None:
+        self.config, self.mesh, self.metrics = config, mesh, metrics
+        self.folder, shape, machine = metadata_folder(config.model_path), mesh.devices.shape, _machine(mesh, config)
+        size(self.role, read_config(config.model_path, config.dtype), *shape, config.options, machine)
+        tokens = read_tokenizer(self.folder).get_vocab_size()
+        self.model = load(config.model_path, dtype=config.dtype, mesh=mesh)
+        # Again, because only the weights say whether there is an MTP layer.
+        self.sizes = sizes = size(self.role, self.model.config, *shape, config.options, machine)
+        vocabulary = min(tokens, self.model.config.vocab_size)
+        identity = f"{VERSION} {digest(self.model)} {sizes.layout} {vocabulary}"
+        self.limits = Limits(
+            fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
+            page_size=sizes.layout.page_size,
+            pages=sizes.pages,
+            context_length=sizes.context_length,
+            vocab_size=vocabulary,
+            queue=config.max_queued_requests,
+            parcel_pages=sizes.parcel_pages,
+            timing=config.timing,
+        )
+        self.transfer = Transfer(config.transfer_host, next(iter(local_ranks(mesh))))
+        self.executor = self.executor_type(self.model, mesh, sizes, vocabulary, self.transfer)
+        self.executor.warm_up()
+        self._pool_bytes = self.executor.pool.bytes_per_device
+
+    def make_scheduler(self) -> Any: ...
+
+    def add_routes(self, app: FastAPI) -> None: ...
+
+    async def run(self, sock: socket.socket) -> None:
+        """Serves until cancelled. If a program or a check fails it raises: the pool can no longer be trusted."""
+        loop, compiled = asyncio.get_running_loop(), Compilations.total
+        self._failure: asyncio.Future[None] = loop.create_future()
+
+        def on_loop(function: Any, *arguments: Any) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(function, *arguments)
+
+        host, port = sock.getsockname()[:2]
+        self._peers = Peers(self.outgoing, next(iter(self.config.keys), None), host, port)
+        self._thread = CommandThread(
+            self.executor.run, lambda *done: on_loop(self._complete, *done), lambda error: on_loop(self._fail, error)
+        )
+        self.scheduler = self.make_scheduler()
+        self.metrics.sources[self.role] = lambda: self.scheduler.stats() | {
+            "kv_bytes_per_device": self._pool_bytes,
+            "compilations_after_ready_total": Compilations.total - compiled,
+        }
+        server = asyncio.create_task(http.serve(self._app(), sock))
+        try:
+            while not (self._failure.done() or server.done()):
+                with self.scheduling():
+                    self.scheduler.tick()
+                await asyncio.sleep(TICK)
+            (self._failure if self._failure.done() else server).result()
+        finally:
+            server.cancel()
+            await asyncio.wait([server])
+            self._thread.close()
+            await self._peers.close()
+
+    @contextlib.contextmanager
+    def scheduling(self) -> Iterator[None]:
+        """Every use of the scheduler is inside this, and is followed by its next plan."""
+        try:
+            yield
+            self.scheduler.plan()
+        except RequestError:
+            raise
+        except Exception as error:
+            self._fail(error)
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def random_id(self) -> int:
+        return secrets.randbits(63)
+
+    def execute(self, number: int, command: Command) -> None:
+        self._thread.submit(number, command)
+
+    def send(self, peer: str, message: ToPrefill | ToDecode) -> None:
+        self._peers.send(peer, message)
+
+    def _complete(self, number: int, result: Any) -> None:
+        with self.scheduling():
+            self.scheduler.commands.complete(number, result)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._failure.done():
+            self._failure.set_exception(error)
+
+    def _app(self) -> FastAPI:
+        app = http.make_app(self.config.keys, self.metrics)
+        self.add_routes(app)
+        (data, tp), sizes, path = self.mesh.devices.shape, self.sizes, self.config.model_path
+
+        @app.get("/health")
+        async def health() -> Response:
+            return Response()
+
+        @app.get("/server_info")
+        @app.get("/model_info")
+        async def info() -> dict[str, Any]:
+            return {
+                "disaggregation_mode": self.role,
+                "model_path": path,
+                "served_model_name": path,
+                "is_generation": True,
+                "fingerprint": self.limits.fingerprint,
+                "dtype": sizes.layout.dtype,
+                "page_size": sizes.layout.page_size,
+                "context_length": sizes.context_length,
+                "max_total_tokens": sizes.pages * sizes.layout.page_size,
+                "host_cache_tokens": sizes.host_pages * sizes.layout.page_size,
+                "cp_size" if self.role == "prefill" else "dp_size": data,
+                "tp_size": tp,
+            }
+
+        @app.post("/flush_cache")
+        async def flush() -> dict[str, Any]:
+            with self.scheduling():
+                self.scheduler.flush()
+            return {"success": True}
+
+        @app.post("/handoff")
+        async def handoff(request: Request) -> Response:
+            try:
+                host, port = request.headers[REPLY_HOST], int(request.headers[REPLY_PORT])
+                if ipaddress.ip_address(host).is_unspecified and request.client:
+                    host = request.client.host
+                messages = [self.incoming.decode(line) for line in (await request.body()).splitlines()]
+            except (KeyError, ValueError) as error:
+                raise invalid(f"not hand-off messages for a {self.role} worker of protocol {VERSION}") from error
+            with self.scheduling():
+                for message in messages:
+                    self.scheduler.receive(http.url(host, port), message)
+            return Response()
+
+        return app
+
+
+def _machine(mesh: Mesh, config: WorkerConfig) -> Machine:
+    ranks = local_ranks(mesh)
+    device = next(iter(ranks))
+    memory = None if device.platform == "cpu" else int(device.memory_stats()["bytes_limit"] * config.memory_share)
+    return Machine(host_memory(), memory, len(set(ranks.values())))

@@ -1,0 +1,117 @@
+"""The decode worker."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, ClassVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from glm_jax.checkpoint.files import read_stop_tokens
+from serving import http
+from serving.errors import RequestError
+from serving.executor.decode import DecodeExecutor
+from serving.generate import GenerateRequest
+from serving.scheduler.commands import Sampling, Token
+from serving.scheduler.decode import DecodeLimits, DecodeScheduler, Job, Output
+from serving.scheduler.handoff import ToDecode, ToPrefill
+from serving.scheduler.receiver import Receiver
+from serving.worker.base import Worker
+from serving.worker.codec import Codec
+
+
+class DecodeWorker(Worker):
+    role, executor_type, incoming, outgoing = "decode", DecodeExecutor, Codec(ToDecode), Codec(ToPrefill)
+    receiver_type: ClassVar[type[Receiver]] = Receiver
+    scheduler: DecodeScheduler
+
+    def make_scheduler(self) -> DecodeScheduler:
+        self._stop_tokens = read_stop_tokens(self.folder)
+        own = DecodeLimits(self.executor.pool.ranks, self.sizes.step, self.config.prefill_timeout)
+        return DecodeScheduler(self.limits, own, self, self.receiver_type)
+
+    def add_routes(self, app: FastAPI) -> None:
+        @app.post("/generate")
+        async def generate(request: Request) -> Response:
+            body = await http.parse(request, GenerateRequest)
+            if body.stream:
+                return await http.event_stream(request, self._replies(body))
+            async with contextlib.aclosing(self._replies(body)) as replies:
+                return JSONResponse(await http.while_connected(request, anext(replies)))
+
+    def _job(self, body: GenerateRequest) -> Job:
+        given = body.sampling_params
+        seed = self.random_id() if given.sampling_seed is None else given.sampling_seed % 2**64
+        top = body.top_logprobs_num * body.return_logprob
+        return Job(
+            prompt=tuple(body.input_ids),
+            max_tokens=given.max_new_tokens,
+            prefill=http.url(body.bootstrap_host, body.bootstrap_port),
+            room=body.bootstrap_room,
+            sampling=Sampling(given.temperature, given.top_p, max(given.top_k, 0), seed, top),
+            stop_tokens=frozenset(given.stop_token_ids) | (frozenset() if given.ignore_eos else self._stop_tokens),
+            salt=body.cache_salt,
+            scores_prompt=body.return_logprob and 0 <= body.logprob_start_len < len(body.input_ids),
+        )
+
+    async def _replies(self, body: GenerateRequest) -> AsyncGenerator[dict[str, Any]]:
+        """One reply for each burst of tokens if it streams, else just the last. Closing it aborts the request."""
+        outputs, reply = asyncio.Queue[Output | RequestError](), Reply(body)
+        with self.scheduling():
+            request = self.scheduler.submit(self._job(body), outputs.put_nowait)
+        try:
+            while not reply.finish:
+                if isinstance(output := await outputs.get(), RequestError):
+                    raise output
+                reply.add(output)
+                if output.finish or (body.stream and outputs.empty()):
+                    yield reply.take()
+        finally:
+            with self.scheduling():
+                self.scheduler.cancel(request)
+
+
+class Reply:
+    """Outputs in SGLang's form."""
+
+    def __init__(self, body: GenerateRequest) -> None:
+        self._body, self._count, self._cached = body, 0, 0
+        self._tokens: list[Token] = []
+        self._prompt: dict[str, list[Any]] = {}
+        self.finish: dict[str, Any] | None = None
+
+    def add(self, output: Output) -> None:
+        body = self._body
+        if not self._count and body.return_logprob and 0 <= body.logprob_start_len < len(body.input_ids):
+            # The first token follows nothing, so it has no log-probability.
+            first = {"input_token_logprobs": [None, body.input_ids[0], None], "input_top_logprobs": None}
+            scores = self._scores("input", output.prompt)
+            self._prompt = {name: [first[name], *rest][body.logprob_start_len :] for name, rest in scores.items()}
+        self._tokens += output.tokens
+        self._count, self._cached = self._count + len(output.tokens), output.cached_tokens
+        if output.finish == "stop":
+            self.finish = {"type": "stop", "matched": output.tokens[-1].id}
+        elif output.finish:
+            self.finish = {"type": "length", "length": self._count}
+
+    def take(self) -> dict[str, Any]:
+        body, tokens = self._body, self._tokens
+        meta = {
+            "id": body.rid,
+            "prompt_tokens": len(body.input_ids),
+            "completion_tokens": self._count,
+            "cached_tokens": self._cached,
+            "finish_reason": self.finish,
+        } | self._prompt
+        if body.return_logprob:
+            meta |= self._scores("output", tokens)
+        if body.incremental:
+            self._tokens, self._prompt = [], {}
+        return {"text": "", "output_ids": [token.id for token in tokens], "meta_info": meta}
+
+    def _scores(self, side: str, tokens: Sequence[Token]) -> dict[str, list[Any]]:
+        scores: dict[str, list[Any]] = {f"{side}_token_logprobs": [[token.logprob, token.id, None] for token in tokens]}
+        if self._body.top_logprobs_num:
+            scores[f"{side}_top_logprobs"] = [[[logprob, id, None] for id, logprob in token.top] for token in tokens]
+        return scores
