@@ -104,4 +104,6 @@ class Indexer(nnx.Module):
         """The indexer rotates its first dimensions, where attention rotates its last."""
         c = self.config
         first, rest = jnp.split(x, [c.qk_rope_head_dim], -1)
-        return jnp.concatenate([rope(first, batch.positions.ravel(), c.rope_theta, c.indexer_rope_interleave), rest], -1)
+        return jnp.concatenate(
+            [rope(first, batch.positions.ravel(), c.rope_theta, c.indexer_rope_interleave), rest], -1
+        )

@@ -43,7 +43,9 @@ class Layer(NamedTuple):
 def describe_layer(config: Config, number: int) -> Layer:
     indexed, sparse = number in config.indexed_layers, number in config.expert_layers
     indexer = config.indexed_layers.index(number) if indexed else NOWHERE
-    return Layer(number, indexer, (config.expert_layers if sparse else config.dense_layers).index(number), indexed, sparse)
+    return Layer(
+        number, indexer, (config.expert_layers if sparse else config.dense_layers).index(number), indexed, sparse
+    )
 
 
 class Mtp(nnx.Module):
@@ -70,7 +72,9 @@ class Glm(nnx.Module):
         self.attention_norm = RmsNorm(c, make, LAYER + "input_layernorm", c.layers, hidden)
         self.attention, self.indexer = Attention(c, make), Indexer(c, make)
         self.feed_forward_norm = RmsNorm(c, make, LAYER + "post_attention_layernorm", c.layers, hidden)
-        self.dense = nnx.data(Mlp(make, PREFIX, c.dense_layers, hidden, c.intermediate_size) if c.dense_layers else None)
+        self.dense = nnx.data(
+            Mlp(make, PREFIX, c.dense_layers, hidden, c.intermediate_size) if c.dense_layers else None
+        )
         self.experts = nnx.data(Experts(c, make, experts.for_platform(platform)) if c.expert_layers else None)
         self.final_norm = RmsNorm(c, make, "model.norm", (0,), hidden)
         head = Stack("lm_head.weight", (0,), table, Split.OUT, "compute")

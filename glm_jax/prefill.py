@@ -120,9 +120,14 @@ class PrefillPrograms:
         config = self.config = model.config
 
         self.begin = program(self._begin, mesh, (weights, ranked, same, ranked, same), (same, ranked, same), donate=[2])
-        inputs, outputs = (weights, ranked, same, same, ranked, same, ranked, same, same), (ranked, same, same, ranked, same)
+        inputs, outputs = (
+            (weights, ranked, same, same, ranked, same, ranked, same, same),
+            (ranked, same, same, ranked, same),
+        )
         kinds = [describe_layer(config, number)[-2:] for number in range(config.num_hidden_layers)]
-        programs = {kind: program(self._layer_of(*kind), mesh, inputs, outputs, donate=[1, 2, 3, 4]) for kind in set(kinds)}
+        programs = {
+            kind: program(self._layer_of(*kind), mesh, inputs, outputs, donate=[1, 2, 3, 4]) for kind in set(kinds)
+        }
         self.layers = [programs[kind] for kind in kinds]
         inputs_of_end = (weights, ranked, ranked, same, ranked, same, same)
         self.end = program(self._end, mesh, inputs_of_end, (ranked, same, same), donate=[1])
@@ -154,7 +159,10 @@ class PrefillPrograms:
             owner = OwnerCache(pools, paging.in_pool, self._split)
             owner.store(before, rows)
             spare = send_pages(owner.pools, spare, after, paging, self._split)
-            at, cache = Layer(number, indexer, feed_forward, has_indexer, has_experts), ScratchCache(current, paging.in_scratch)
+            at, cache = (
+                Layer(number, indexer, feed_forward, has_indexer, has_experts),
+                ScratchCache(current, paging.in_scratch),
+            )
             stream = jax.tree.unflatten(self._structure, leaves).layer(*stream, at, batch, cache)
             return owner.pools, cache.pools, spare, stream, cache.rows
 
@@ -179,5 +187,7 @@ class PrefillPrograms:
         def score_tile(_: jax.Array, final: jax.Array, next_tokens: jax.Array) -> Scores:
             return score(logits(final), next_tokens, jnp.any(ends.settings.wants_top))
 
-        scored = batch.map_tiles(score_tile, final, next_tokens, live=jnp.where(ends.scores_prompt, batch.live_tiles, 0))
+        scored = batch.map_tiles(
+            score_tile, final, next_tokens, live=jnp.where(ends.scores_prompt, batch.live_tiles, 0)
+        )
         return owner.pools, sampled, jax.tree.map(all_tokens, scored)

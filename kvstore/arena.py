@@ -14,7 +14,6 @@ from kvstore.pool import DevicePool, shards_by_rank
 from sharding.mesh import BY_RANK, local_ranks
 
 LOAD_PAGES = 32  # In each write of a load.
-LOOK_AHEAD = 2  # Shelves being fetched ahead of the one that is needed.
 type Blocks = list[tuple[np.ndarray, jax.Array]]
 
 
@@ -52,7 +51,9 @@ class Arena:
         shape = self.pool.layout.block(part, self.pool.ranks * LOAD_PAGES)
         with jax.profiler.TraceAnnotation("load", part=part.name, shelf=shelf):
             for start in range(0, len(copy.host), LOAD_PAGES):
-                host, device = (np.array(side[start : start + LOAD_PAGES], np.int32) for side in (copy.host, copy.device))
+                host, device = (
+                    np.array(side[start : start + LOAD_PAGES], np.int32) for side in (copy.host, copy.device)
+                )
                 padding = (0, LOAD_PAGES - len(host))
                 # `take` copies. On a CPU `device_put` does not, and a view would change when its page is reused.
                 taken = {
@@ -68,23 +69,33 @@ class Arena:
 class Load:
     """Brings pages back from the host a shelf at a time, while the layers before it are computed."""
 
+    look_ahead = 4  # Shelves being fetched at once. Each has device memory until it is written.
+
     def __init__(self, arena: Arena, copy: Copy, order: list[tuple[Part, int]]) -> None:
         """`order` has every layer of every part, in the order in which they will be read."""
-        self.arena, self.copy = arena, copy
+        self.arena, self.copy, self._order = arena, copy, order
         shelves = dict.fromkeys((part, arena.pool.split.shelf(layer)) for part, layer in order)
         self._unstarted = deque(shelves if copy.host else ())
         self.fetching: dict[tuple[Part, int], Future[Blocks]] = {}
-        self._start_more()
+        self.start_more()
 
     def await_layer(self, part: Part, layer: int) -> None:
         """Returns once the layer's write is dispatched. Any program dispatched after that reads it whole."""
-        shelf = self.arena.pool.split.shelf(layer)
-        if fetch := self.fetching.pop((part, shelf), None):
-            self._start_more()
-            for pages, contents in fetch.result():
-                self.arena.pool.load(part, shelf, pages, contents)
+        self._write(part, layer)
 
-    def _start_more(self) -> None:
-        while self._unstarted and len(self.fetching) < LOOK_AHEAD * len(self.arena.pool.layout.parts):
+    def finish(self) -> None:
+        """Awaits what no layer read, such as the MTP layer's rows: a page is one unit."""
+        for part, layer in self._order:
+            self._write(part, layer)
+
+    def start_more(self) -> None:
+        while self._unstarted and len(self.fetching) < self.look_ahead:
             part, shelf = self._unstarted.popleft()
             self.fetching[part, shelf] = self.arena.loader.submit(self.arena.fetch, part, shelf, self.copy)
+
+    def _write(self, part: Part, layer: int) -> None:
+        shelf = self.arena.pool.split.shelf(layer)
+        if fetch := self.fetching.pop((part, shelf), None):
+            self.start_more()
+            for pages, contents in fetch.result():
+                self.arena.pool.load(part, shelf, pages, contents)

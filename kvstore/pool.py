@@ -65,7 +65,9 @@ class DevicePool:
             shape = self.layout.block(part, len(pages))
             shards = self._blank(shape) | ({self.staging_device(rank): layers[i]} if layers else {})
             whole = (self.mesh.size * shape[0], *shape[1:])
-            staged[part.name].append(jax.make_array_from_single_device_arrays(whole, self._by_device, [*shards.values()]))
+            staged[part.name].append(
+                jax.make_array_from_single_device_arrays(whole, self._by_device, [*shards.values()])
+            )
         self.arrays = self._commit(self.arrays, put(targets.ravel(), self.mesh, BY_RANK), staged)
 
     def warm_up_commits(self) -> None:
@@ -74,7 +76,9 @@ class DevicePool:
 
     def _blank(self, shape: tuple[int, ...]) -> dict[Any, jax.Array]:
         if shape not in self._blanks:
-            self._blanks[shape] = {d: jax.device_put(np.zeros(shape, self.layout.dtype), d) for d in local_ranks(self.mesh)}
+            self._blanks[shape] = {
+                d: jax.device_put(np.zeros(shape, self.layout.dtype), d) for d in local_ranks(self.mesh)
+            }
         return self._blanks[shape]
 
 

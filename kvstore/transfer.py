@@ -66,7 +66,10 @@ class Transfer:
         self._new.put(None)
 
     def _pull(self, sources: dict[str, Manifest], device: Any, seconds: float) -> Polling[list[jax.Array]]:
-        sharding, deadline = NamedSharding(Mesh(np.array([device]), "device"), PartitionSpec()), time.monotonic() + seconds
+        sharding, deadline = (
+            NamedSharding(Mesh(np.array([device]), "device"), PartitionSpec()),
+            time.monotonic() + seconds,
+        )
 
         def start(address: str, number: int, shapes: Sequence[tuple[int, ...]], dtype: Any) -> list[jax.Array]:
             if address not in self._connections:
@@ -114,7 +117,7 @@ class Transfer:
             new = pull = None  # type: ignore[assignment]  # Or the last parcel would stay in memory.
 
 
-def _until_ready(arrays: list[jax.Array], deadline: float) -> Polling[None]:
+def _until_ready(arrays: list[Any], deadline: float) -> Polling[None]:
     for array in arrays:
         while not array.is_ready():
             if time.monotonic() > deadline:

@@ -31,7 +31,10 @@ def main() -> None:
     meshes = launch.mesh_on(devices[:cut], cp), launch.mesh_on(devices[cut:], dp)
 
     threads = ThreadPoolExecutor(2)
-    workers = [threads.submit(kind, config, mesh, metrics) for kind, mesh in zip((PrefillWorker, DecodeWorker), meshes, strict=True)]
+    workers = [
+        threads.submit(kind, config, mesh, metrics)
+        for kind, mesh in zip((PrefillWorker, DecodeWorker), meshes, strict=True)
+    ]
     for worker in as_completed(workers):
         worker.result()
     prefill, decode = ((http.url(*sock.getsockname()),) for sock in sockets)

@@ -1,5 +1,6 @@
 """The flags that every command has, and how a command starts."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -32,6 +33,7 @@ def start(main: Callable[[], None]) -> None:
     def checked(argv: list[str]) -> None:
         if argv[1:]:
             raise app.UsageError(f"unexpected argument {argv[1]}")
+        logging.getLogger().setLevel(logging.WARNING)  # At INFO, libraries log every HTTP call.
         try:
             main()
         except SetupError as error:

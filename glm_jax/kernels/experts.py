@@ -40,7 +40,7 @@ def tiled(x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: jax
 
     `lax.ragged_dot` would say this in one line, but off TPU it multiplies every token by every expert.
     """
-    size = min(max(load // 2, min(len(x), 2)), 256)
+    size = min(load + load // 4 + 1, len(x), 256)
     tiles = -(-jnp.diff(routes.bounds) // size)
     ends = jnp.cumsum(tiles)
 

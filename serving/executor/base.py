@@ -21,13 +21,17 @@ class CommandThread:
     ) -> None:
         self._run, self._done, self._failed = run, done, failed
         self._queue: queue.SimpleQueue[tuple[int, Command] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._loop, name="executor", daemon=True).start()
+        self._thread = threading.Thread(target=self._loop, name="executor", daemon=True)
+        self._thread.start()
 
     def submit(self, number: int, command: Command) -> None:
         self._queue.put((number, command))
 
     def close(self) -> None:
         self._queue.put(None)
+
+    def join(self) -> None:
+        self._thread.join()
 
     def _loop(self) -> None:
         try:
@@ -38,7 +42,9 @@ class CommandThread:
 
     def _report(self, number: int, result: Any) -> None:
         if isinstance(result, Future):
-            result.add_done_callback(lambda f: self._failed(e) if (e := f.exception()) else self._done(number, f.result()))
+            result.add_done_callback(
+                lambda f: self._failed(e) if (e := f.exception()) else self._done(number, f.result())
+            )
         else:
             self._done(number, result)
 

@@ -60,7 +60,10 @@ class DecodeExecutor:
             return True
         manifests = {
             source.address: Manifest(
-                pull.parcel, source.layers, tuple(layout.block(layers[i][0], pull.pages) for i in source.layers), layout.dtype
+                pull.parcel,
+                source.layers,
+                tuple(layout.block(layers[i][0], pull.pages) for i in source.layers),
+                layout.dtype,
             )
             for source in pull.sources
         }

@@ -28,7 +28,7 @@ def tiles_of(chunk: Chunk) -> int:
 
 
 def pack(chunks: Sequence[Chunk], ranks: int, tiles: int, sizes: Sizes) -> Packed:
-    """Each rank has `tiles` tiles. They are dealt round-robin, so that every rank gets early and late positions alike."""
+    """Each rank has `tiles` tiles. They are dealt round-robin, so that the ranks' causal work is even."""
     size, total, requests = sizes.layout.page_size, ranks * tiles * QUERY_TILE, min(STEP_REQUESTS, ranks * tiles)
 
     def filled(shape: Any, value: int) -> Any:
@@ -49,7 +49,11 @@ def pack(chunks: Sequence[Chunk], ranks: int, tiles: int, sizes: Sizes) -> Packe
         rows = (own[:, None] * QUERY_TILE + np.arange(QUERY_TILE)).ravel()[: len(chunk.tokens)]
         at, table = chunk.start + np.arange(len(rows)), np.array([scratch[page] for page in chunk.pages])
         tokens[rows], next_tokens[rows], positions[rows] = chunk.tokens, (*chunk.tokens[1:], chunk.next_token or 0), at
-        in_pool[rows], in_scratch[rows], tables[own, : len(table)] = np.array(chunk.pages)[at // size], table[at // size], table
+        in_pool[rows], in_scratch[rows], tables[own, : len(table)] = (
+            np.array(chunk.pages)[at // size],
+            table[at // size],
+            table,
+        )
         if chunk.next_token is None:
             last[i], first_positions[i] = rows[-1], at[-1] + 1
         all_rows.append(rows)

@@ -1,11 +1,11 @@
 """Runs prefill's commands."""
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from glm_jax.model import Glm
@@ -37,13 +37,15 @@ class PrefillExecutor:
         self.programs = PrefillPrograms(model, mesh, sizes.split, vocabulary)
         self.numbers = [put(self.programs.numbers(i), mesh, EVERYWHERE) for i in range(config.num_hidden_layers)]
         self.scratch = [
-            {p.name: zeros((1, *layout.block(p, sizes.scratch_pages)), layout.dtype, mesh, EVERYWHERE) for p in layout.parts}
+            {
+                p.name: zeros((1, *layout.block(p, sizes.scratch_pages)), layout.dtype, mesh, EVERYWHERE)
+                for p in layout.parts
+            }
             for _ in range(2)
         ]
-        # What each program is the first to read: `begin`, each layer's, and then whatever copies the finished pages.
+        # What each program is the first to read: `begin`, then each layer's.
         numbered = [cached_layers(config, i) for i in range(config.num_hidden_layers + 1)]
         self._reads = [[(p, n[p.name]) for p in layout.parts if n[p.name] != NOWHERE] for n in numbered]
-        self._reads.append([layer for layer in layout.layers if not any(layer in read for read in self._reads)])
         # Without LayerSplit every rank has every layer, and the ranks share the sending in the same way.
         self._senders = [mesh.devices[layer % self.pool.ranks, 0] for _, layer in layout.layers]
 
@@ -70,7 +72,7 @@ class PrefillExecutor:
 
     def _step(self, step: PrefillStep, tiles: int) -> list[list[Token]]:
         pool, programs, leaves = self.pool, self.programs, self.leaves
-        load = self.load_type(self.arena, step.load, [layer for read in self._reads for layer in read])
+        load = self.load_type(self.arena, step.load, [*itertools.chain(*self._reads), *pool.layout.layers])
         packed = pack(step.chunks, pool.ranks, tiles, self.sizes)
         batch, (paging, ends) = put(packed.batch, pool.mesh, BY_RANK), put(packed[1:3], pool.mesh, EVERYWHERE)
 
@@ -82,7 +84,7 @@ class PrefillExecutor:
         await_loads(self._reads[0])
         current, stream, rows = programs.begin(leaves, pool.arrays, current, batch, paging)
         dispatched: deque[Any] = deque()
-        for layer, numbers, read in zip(programs.layers, self.numbers, self._reads[1:], strict=False):
+        for layer, numbers, read in zip(programs.layers, self.numbers, self._reads[1:], strict=True):
             await_loads(read)
             outputs = layer(leaves, pool.arrays, current, spare, stream, rows, batch, paging, numbers)
             pool.arrays, spare, current, stream, rows = outputs
@@ -91,13 +93,13 @@ class PrefillExecutor:
                 if len(dispatched) > LAYERS_AHEAD:
                     jax.block_until_ready(dispatched.popleft())
         self.scratch = [current, spare]
-        await_loads(self._reads[-1])
+        load.finish()
         pool.arrays, *scores = programs.end(leaves, pool.arrays, stream[0], rows, batch, paging, ends)
 
         (sampled, scored), results = jax.device_get(scores), []
         for i, (chunk, at) in enumerate(zip(step.chunks, packed.rows, strict=True)):
             samples = chunk.next_token is None
-            prompt = at[: len(at) - samples] if chunk.scores_prompt else np.arange(0)
+            prompt = at[: len(at) - samples].tolist() if chunk.scores_prompt else []
             results.append([token_at(scored, row, chunk.sampling) for row in prompt])
             results[-1] += [token_at(sampled, i, chunk.sampling)] * samples
         return results

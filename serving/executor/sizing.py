@@ -1,4 +1,4 @@
-"""How large a worker's pools and steps are, from its options, its model's config and its machine. Nothing is allocated."""
+"""How large a worker's pools and steps are, from its options, config and machine. Nothing is allocated."""
 
 import math
 from dataclasses import dataclass
@@ -120,30 +120,36 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
         raise SetupError(f"--context_length {longest} is more than the {pages * page_size} tokens that the pool holds")
     if (needed := fixed + pages * page + scratch_pages(pages) * scratch) > memory:
         raise SetupError(
-            f"{role} on a {data} x {tp} mesh needs {needed / 1e9:.1f} GB a device ({weights / 1e9:.1f} GB of weights, a "
-            f"cache of {pages * page_size} tokens, and room to work), and a device has {memory / 1e9:.1f} GB"
+            f"{role} on a {data} x {tp} mesh needs {needed / 1e9:.1f} GB a device ({weights / 1e9:.1f} GB of weights, "
+            f"a cache of {pages * page_size} tokens, and room to work), and a device has {memory / 1e9:.1f} GB"
         )
 
     common = (layout, split, pages, min(longest, pages * page_size))
     if not prefill:
         step = options.max_running_requests or (16 if on_cpu else 16 * data)
-        return Sizes(*common, step, _buckets(-(-step // data)), parcel_pages, weights)
+        return Sizes(
+            *common, step, _buckets(-(-step // data), (1, 16) if on_cpu else (1, 2, 4, 16)), parcel_pages, weights
+        )
     step = options.chunked_prefill_size or (512 if on_cpu else 512 * data)
     host_page = page * min(machine.local_ranks, split.ways)
     spare = machine.host_bytes - (needed * machine.local_ranks * tp if on_cpu else 0)
     host_pages = _host_pages(pages, host_page, options.hicache_ratio, spare)
-    buckets = _buckets(-(-step // (QUERY_TILE * data)))
-    return Sizes(*common, step, buckets, parcel_pages, weights, scratch_pages(pages), host_pages, host_pages * host_page)
+    buckets = _buckets(-(-step // (QUERY_TILE * data)), (1, 8) if on_cpu else (1, 2, 4, 16))
+    return Sizes(
+        *common, step, buckets, parcel_pages, weights, scratch_pages(pages), host_pages, host_pages * host_page
+    )
 
 
 def _host_pages(device_pages: int, page_bytes: int, ratio: float | None, memory: int) -> int:
     if ratio is None:
         return min(2 * device_pages, int(0.7 * memory) // page_bytes)
     if (needed := int(ratio * device_pages) * page_bytes) > memory:
-        raise SetupError(f"--hicache_ratio {ratio:g} needs {needed / 1e9:.1f} GB, and the host has {memory / 1e9:.1f} GB")
+        raise SetupError(
+            f"--hicache_ratio {ratio:g} needs {needed / 1e9:.1f} GB, and the host has {memory / 1e9:.1f} GB"
+        )
     return int(ratio * device_pages)
 
 
-def _buckets(largest: int) -> tuple[int, ...]:
-    """Attention and experts skip padding, so a few sizes do."""
-    return tuple(sorted({-(-largest // 4**i) for i in range(3)}))
+def _buckets(largest: int, fractions: tuple[int, ...]) -> tuple[int, ...]:
+    """Attention and experts skip padding, so a few sizes do. A CPU has fewer, because it compiles slowly."""
+    return tuple(sorted({-(-largest // fraction) for fraction in fractions}))

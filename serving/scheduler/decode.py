@@ -109,7 +109,9 @@ class DecodeScheduler:
         for request in [*self.queue, *(r for rank in self.seated for r in rank if r.attempt)]:
             if now >= request.deadline:
                 waited = "the prompt's cache" if request.attempt else "room on the decode worker"
-                self.cancel(request, unavailable(f"timed out after {self.own.prefill_timeout:g} s waiting for {waited}"))
+                self.cancel(
+                    request, unavailable(f"timed out after {self.own.prefill_timeout:g} s waiting for {waited}")
+                )
 
     def plan(self) -> None:
         self.receiver.start_pulls()
@@ -146,7 +148,9 @@ class DecodeScheduler:
             cached = tree.match(request.keys)
             if len(seated) < self.own.seats and tree.fits(cached, total - len(cached) + len(seated)):
                 # A short common prefix must not draw every request to one rank.
-                choices.append((-len(cached) if 2 * len(cached) >= total else 0, len(seated), -len(cached), rank, cached))
+                choices.append(
+                    (-len(cached) if 2 * len(cached) >= total else 0, len(seated), -len(cached), rank, cached)
+                )
         if not choices:
             return False
         *_, request.rank, cached = min(choices)

@@ -90,7 +90,9 @@ class PrefillScheduler:
 
     def plan(self) -> None:
         for task in list(self.running):
-            self.sender.offer(task.attempt, self.tree, task.chain.pages[: task.chain.shared if task.remaining else None])
+            self.sender.offer(
+                task.attempt, self.tree, task.chain.pages[: task.chain.shared if task.remaining else None]
+            )
             if task.attempt.first and self.sender.offered_all(task.attempt):
                 self._end(task, replace(task.attempt.first, prompt=()))
         for copy in self.host.begin_saves():
@@ -146,7 +148,9 @@ class PrefillScheduler:
             start, end = task.computed, task.computed + min(task.remaining, tokens, tiles * self.own.tile)
             reach = tuple(task.chain.pages[: self.limits.pages_for(end)])
             next_token = opening.tokens[end] if end < len(opening.tokens) else None
-            chunks[task] = Chunk(opening.tokens[start:end], start, reach, opening.sampling, next_token, opening.scores_prompt)
+            chunks[task] = Chunk(
+                opening.tokens[start:end], start, reach, opening.sampling, next_token, opening.scores_prompt
+            )
             tokens, tiles = tokens - (end - start), tiles - -(-(end - start) // self.own.tile)
             pages.update(reach)
         if chunks:
@@ -179,7 +183,9 @@ class PrefillScheduler:
         self.queue.remove(task)
         self.running.append(task)
         self._counts.update(
-            prompt_tokens_total=length, cached_tokens_total=task.cached, load_back_tokens_total=size * len(task.load.host)
+            prompt_tokens_total=length,
+            cached_tokens_total=task.cached,
+            load_back_tokens_total=size * len(task.load.host),
         )
         return True
 
@@ -197,7 +203,9 @@ class PrefillScheduler:
                 task.chain.release()
             elif not task.remaining:
                 *prompt, token = task.scores
-                self.sender.hand_over(task.attempt, First(task.attempt.opening.ticket, token, tuple(prompt), task.cached))
+                self.sender.hand_over(
+                    task.attempt, First(task.attempt.opening.ticket, token, tuple(prompt), task.cached)
+                )
 
     def _end(self, task: Task, outcome: First | RequestError) -> None:
         if task not in (held := self.running if task in self.running else self.queue):

@@ -169,4 +169,6 @@ class Receiver:
         if attempt.state is State.ABORTED:
             self.world.send(attempt.peer, Abort(ticket, landed))
         else:
-            self.world.send(attempt.peer, Ack(ticket, landed, bool(attempt.first)) if attempt.answered else attempt.opening)
+            self.world.send(
+                attempt.peer, Ack(ticket, landed, bool(attempt.first)) if attempt.answered else attempt.opening
+            )

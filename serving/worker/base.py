@@ -56,12 +56,16 @@ class Worker:
 
     def __init__(self, config: WorkerConfig, mesh: Mesh, metrics: Metrics) -> None:
         self.config, self.mesh, self.metrics = config, mesh, metrics
-        self.folder, shape, machine = metadata_folder(config.model_path), mesh.devices.shape, _machine(mesh, config)
-        size(self.role, read_config(config.model_path, config.dtype), *shape, config.options, machine)
+        self.folder, (data, tp), machine = (
+            metadata_folder(config.model_path),
+            mesh.devices.shape,
+            _machine(mesh, config),
+        )
+        size(self.role, read_config(config.model_path, config.dtype), data, tp, config.options, machine)
         tokens = read_tokenizer(self.folder).get_vocab_size()
         self.model = load(config.model_path, dtype=config.dtype, mesh=mesh)
         # Again, because only the weights say whether there is an MTP layer.
-        self.sizes = sizes = size(self.role, self.model.config, *shape, config.options, machine)
+        self.sizes = sizes = size(self.role, self.model.config, data, tp, config.options, machine)
         vocabulary = min(tokens, self.model.config.vocab_size)
         identity = f"{VERSION} {digest(self.model)} {sizes.layout} {vocabulary}"
         self.limits = Limits(
@@ -94,14 +98,17 @@ class Worker:
 
         host, port = sock.getsockname()[:2]
         self._peers = Peers(self.outgoing, next(iter(self.config.keys), None), host, port)
-        self._thread = CommandThread(
+        self.commands = CommandThread(
             self.executor.run, lambda *done: on_loop(self._complete, *done), lambda error: on_loop(self._fail, error)
         )
         self.scheduler = self.make_scheduler()
-        self.metrics.sources[self.role] = lambda: self.scheduler.stats() | {
-            "kv_bytes_per_device": self._pool_bytes,
-            "compilations_after_ready_total": Compilations.total - compiled,
-        }
+        self.metrics.sources[self.role] = lambda: (
+            self.scheduler.stats()
+            | {
+                "kv_bytes_per_device": self._pool_bytes,
+                "compilations_after_ready_total": Compilations.total - compiled,
+            }
+        )
         server = asyncio.create_task(http.serve(self._app(), sock))
         try:
             while not (self._failure.done() or server.done()):
@@ -112,7 +119,7 @@ class Worker:
         finally:
             server.cancel()
             await asyncio.wait([server])
-            self._thread.close()
+            self.commands.close()
             await self._peers.close()
 
     @contextlib.contextmanager
@@ -133,7 +140,7 @@ class Worker:
         return secrets.randbits(63)
 
     def execute(self, number: int, command: Command) -> None:
-        self._thread.submit(number, command)
+        self.commands.submit(number, command)
 
     def send(self, peer: str, message: ToPrefill | ToDecode) -> None:
         self._peers.send(peer, message)

@@ -76,10 +76,11 @@ def mesh_on(available: Sequence[Any], first_axis: int | None) -> Mesh:
 
 
 def worker_config(keys: Sequence[str], transfer_host: str) -> WorkerConfig:
+    options: dict[str, Any] = {field.name: flags.FLAGS[field.name].value for field in fields(Options)}
     return WorkerConfig(
         model_path=common.MODEL_PATH.value,
         dtype=DTYPE.value,
-        options=Options(**{field.name: flags.FLAGS[field.name].value for field in fields(Options)}),
+        options=Options(**options),
         keys=tuple(keys),
         transfer_host=transfer_host,
         prefill_timeout=PREFILL_TIMEOUT.value,

@@ -1,4 +1,4 @@
-"""Carries hand-off messages to other workers. It never waits for a peer, and may lose messages: heartbeats repeat them."""
+"""Carries hand-off messages to other workers. It never waits, and may lose one: heartbeats repeat it."""
 
 import asyncio
 import contextlib
@@ -39,6 +39,8 @@ class Peers:
             while messages := self._outboxes[peer]:
                 self._outboxes[peer] = {}
                 with contextlib.suppress(httpx.HTTPError, httpx.InvalidURL):
-                    await self._client.post(f"{peer}/handoff", content=b"".join(map(self._codec.encode, messages.values())))
+                    await self._client.post(
+                        f"{peer}/handoff", content=b"".join(map(self._codec.encode, messages.values()))
+                    )
         finally:
             del self._outboxes[peer]

@@ -62,9 +62,17 @@ class PrefillWorker(Worker):
             raise
         meta: dict[str, Any] = {"id": body.rid, "prompt_tokens": len(body.input_ids)}
         if not isinstance(outcome, RequestError):
-            ids, meta["cached_tokens"], finish = [outcome.token.id], outcome.cached_tokens, {"type": "length", "length": 1}
+            ids, meta["cached_tokens"], finish = (
+                [outcome.token.id],
+                outcome.cached_tokens,
+                {"type": "length", "length": 1},
+            )
         elif outcome is DECODE_ABORTED:  # Not a failure here: decode may yet resume it, and its reply will say.
             ids, finish = [], {"type": "abort", "message": outcome.message}
         else:
             raise RequestError(outcome.status, outcome.message)
-        return {"text": "", "output_ids": ids, "meta_info": meta | {"completion_tokens": len(ids), "finish_reason": finish}}
+        return {
+            "text": "",
+            "output_ids": ids,
+            "meta_info": meta | {"completion_tokens": len(ids), "finish_reason": finish},
+        }

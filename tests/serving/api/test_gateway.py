@@ -9,7 +9,7 @@ from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.errors import SetupError
 from serving.api.app import Gateway, GatewayConfig
 from serving.metrics import Metrics
-from tests.api.scripted import EOS, WORKER_KEY, deploy, ids
+from tests.serving.api.scripted import EOS, WORKER_KEY, deploy, ids
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
 

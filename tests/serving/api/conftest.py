@@ -1,6 +1,6 @@
 import pytest
 
-from tests.api.scripted import deploy
+from tests.serving.api.scripted import deploy
 
 
 @pytest.fixture

@@ -4,11 +4,12 @@ import pytest
 
 from glm_jax.checkpoint import files
 from serving.text.vocabulary import Vocabulary
+from tests.models import GLM5
 
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    return files.read_tokenizer(Path(__file__).parents[1] / "reference/glm5-mini")
+    return files.read_tokenizer(Path(GLM5))
 
 
 @pytest.fixture(scope="session")

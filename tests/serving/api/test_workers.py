@@ -5,7 +5,7 @@ import pytest
 
 from serving.api.tasks import Tasks
 from serving.errors import invalid, unavailable
-from tests.api.scripted import Worker, deploy, events_of, until
+from tests.serving.api.scripted import Worker, deploy, events_of, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
 

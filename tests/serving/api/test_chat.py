@@ -1,6 +1,6 @@
 import pytest
 
-from tests.api.scripted import EOS, TOKENIZER, events_of, ids
+from tests.serving.api.scripted import EOS, TOKENIZER, events_of, ids
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
 

@@ -8,7 +8,7 @@ from glm_jax.errors import SetupError
 from serving.errors import RequestError
 from serving.text.template import ChatTemplate, read_template
 
-REAL = Path(__file__).parents[2] / "../shared/glm5/GLM-5.2"
+REAL = Path(__file__).parents[3] / "../shared/glm5/GLM-5.2"
 HI = [{"role": "user", "content": "Hi"}]
 
 

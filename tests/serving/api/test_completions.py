@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.api.scripted import EOS, TOKENIZER, Worker, deploy, events_of, ids, until
+from tests.serving.api.scripted import EOS, TOKENIZER, Worker, deploy, events_of, ids, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
 

@@ -1,0 +1,36 @@
+"""Parts with a guard taken out, to reproduce Z.ai's two races. No server flag reaches them."""
+
+from glm_jax.config import INDEX
+from kvstore.arena import Load
+from kvstore.layout import Part
+from serving.scheduler.receiver import Attempt, Receiver, Write
+
+
+class NoAnswer(Receiver):
+    """Race 1: releases an aborted attempt's slots at once, without waiting to hear that it is safe."""
+
+    def abort(self, attempt: Attempt) -> None:
+        super().abort(attempt)
+        self.end_quarantine(attempt)
+
+
+class NoGeneration(Receiver):
+    """Race 1: commits a parcel to its slots, whoever has them by now."""
+
+    def may_write(self, write: Write) -> bool:
+        return True
+
+
+class NoAnswerNoGeneration(NoAnswer, NoGeneration):
+    """Race 1 as Z.ai had it."""
+
+
+class NoIndexWait(Load):
+    """Race 2: lets the indexer run before its keys have loaded. Late ones are written at the step's end."""
+
+    look_ahead = 1 << 20
+
+    def await_layer(self, part: Part, layer: int) -> None:
+        fetch = self.fetching.get((part, self.arena.pool.split.shelf(layer)))
+        if part.name != INDEX or (fetch and fetch.done()):
+            super().await_layer(part, layer)

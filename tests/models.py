@@ -1,0 +1,47 @@
+"""The checkpoints that tests use, and what they must give."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from experiments import random_checkpoint
+
+ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT / "tests" / "reference"
+GLM5, GLM52 = str(REFERENCE / "glm5-mini"), str(REFERENCE / "glm52-mini-fp8")
+TOLERANCE = 1e-3
+
+
+def shared(path):
+    """A third-party file from the folder beside the repository. The test is skipped without it."""
+    if not (found := ROOT.parent / "shared" / path).exists():
+        pytest.skip(f"needs the third-party file {path}")
+    return found
+
+
+@functools.cache
+def cases(model):
+    """Prompts of 1, 20, 63, 64, 65, 300 and 1100 tokens, by length, each with its 32 greedy tokens."""
+    return {len(case["prompt"]): case for case in json.loads(Path(model, "expected.json").read_text())["cases"]}
+
+
+def assert_matches(response, case):
+    assert response.status_code == 200, response.text
+    choice = response.json()["choices"][0]
+    count = len(choice["token_ids"])
+    assert count and choice["token_ids"] == case["tokens"][:count]
+    np.testing.assert_allclose(choice["logprobs"]["token_logprobs"], case["logprobs"][:count], rtol=0, atol=TOLERANCE)
+
+
+def random_prompt(seed, length):
+    return np.random.default_rng(seed).integers(367, size=length).tolist()
+
+
+def write_variant(folder, base="glm5-mini", **config):
+    """A random checkpoint like a reference one, with other settings."""
+    spec = json.loads((REFERENCE / "specs" / f"{base}.json").read_text())
+    random_checkpoint.write(spec | {"config": spec["config"] | config}, folder)
+    return str(folder)

@@ -1,0 +1,137 @@
+"""Real workers in the test's process. Compiling one is slow, so they are kept and deployed again."""
+
+import contextlib
+import copy
+import functools
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from experiments.deployment import Deployment, wait_until
+from serving.executor.sizing import Options
+from serving.metrics import Metrics
+from serving.worker.base import WorkerConfig
+from serving.worker.decode import DecodeWorker
+from serving.worker.prefill import PrefillWorker
+from sharding.mesh import make_mesh
+from tests.models import GLM52, assert_matches, cases
+
+PAGE = 16
+
+
+@functools.cache
+def _worker(kind, model, shape, dtype, options):
+    devices = jax.devices()[:8] if kind is PrefillWorker else jax.devices()[8:]
+    return kind(WorkerConfig(model, dtype, options), make_mesh(*shape, devices), Metrics())
+
+
+def prefill_worker(model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, chunked_prefill_size=128, **options):
+    options = {"max_total_tokens": 2048, "chunked_prefill_size": chunked_prefill_size} | options
+    return copy.copy(_worker(PrefillWorker, model, mesh, dtype, Options(page_size, **options)))
+
+
+def decode_worker(model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, **options):
+    options = {"max_total_tokens": 2048, "max_running_requests": 8} | options
+    return copy.copy(_worker(DecodeWorker, model, mesh, dtype, Options(page_size, **options)))
+
+
+def limited(worker, **limits):
+    """A worker whose scheduler has other limits, such as fewer pages than its pool."""
+    worker.limits = replace(worker.limits, **limits)
+    return worker
+
+
+@contextlib.contextmanager
+def deploy(prefill=None, decode=None):
+    """Every page starts as NaN, so a read of a row that nobody wrote shows. At the end nothing may be held."""
+    prefill, decode = prefill or prefill_worker(), decode or decode_worker()
+    spoil(prefill.executor.pool.arrays, decode.executor.pool.arrays, *prefill.executor.scratch)
+    for array in prefill.executor.arena._arrays.values():
+        array.fill(np.nan)
+    with Deployment(prefill, decode) as server:
+        yield server
+        wait_until(lambda: is_idle(server))
+
+
+def is_idle(server):
+    prefill, decode = server.prefill.scheduler, server.decode.scheduler
+    series = [
+        (name, role)
+        for name in ("kv_pages_in_use", "num_running_reqs", "num_queue_reqs")
+        for role in ("prefill", "decode")
+    ]
+    return not any(server.metric(*s) for s in [*series, ("kv_host_pages_in_use", "prefill")]) and not (
+        prefill.commands or decode.commands or decode.receiver.attempts or decode.receiver.staging.used
+    )
+
+
+def together(function, items):
+    with ThreadPoolExecutor(len(items)) as threads:
+        return list(threads.map(function, items))
+
+
+def check_reference(server, model, batched):
+    def check(case):
+        response = server.complete(case["prompt"], 32)
+        assert_matches(response, case)
+        assert response.json()["usage"]["completion_tokens"] == 32
+        return cached_tokens(response)
+
+    all_cases = list(cases(model).values())
+    return together(check, all_cases) if batched else [check(case) for case in all_cases]
+
+
+def cached_tokens(response):
+    return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def as_case(response):
+    assert response.status_code == 200, response.text
+    choice = response.json()["choices"][0]
+    return {"tokens": choice["token_ids"], "logprobs": choice["logprobs"]["token_logprobs"]}
+
+
+def evict_device_tiers(server):
+    """Leaves only the host tier, with NaN where the evicted pages were."""
+    wait_until(lambda: is_idle(server))
+    for tree in (server.prefill.scheduler.tree, *server.decode.scheduler.trees):
+        tree.flush()
+    spoil(server.prefill.executor.pool.arrays, server.decode.executor.pool.arrays)
+
+
+def spoil(*pools):
+    for arrays in pools:
+        arrays.update(
+            {name: jax.device_put(np.full(a.shape, np.nan, a.dtype), a.sharding) for name, a in arrays.items()}
+        )
+
+
+class Stall:
+    """Holds back the end of a worker's copies of one kind, from now until `pass_new` or `resume`."""
+
+    def __init__(self, worker, kind):
+        self.held, self._holding, self._lock = [], True, threading.Lock()
+        run = worker.executor.run
+
+        def stalled(command):
+            result = run(command)
+            with self._lock:
+                if not (self._holding and isinstance(command, kind)):
+                    return result
+                self.held.append((result, late := Future()))
+                return late
+
+        worker.executor = copy.copy(worker.executor)
+        worker.executor.run = stalled
+
+    def pass_new(self):
+        with self._lock:
+            self._holding = False
+
+    def resume(self):
+        self.pass_new()
+        for result, late in self.held:
+            late.set_result(result.result())

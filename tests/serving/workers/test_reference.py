@@ -1,0 +1,82 @@
+"""What transformers computes for the reference checkpoints, through the HTTP API."""
+
+import numpy as np
+import pytest
+
+from tests.models import GLM5, GLM52, cases
+from tests.serving.workers.harness import (
+    check_reference,
+    decode_worker,
+    deploy,
+    evict_device_tiers,
+    prefill_worker,
+    together,
+)
+
+slow = pytest.mark.slow
+
+
+def setting(model, prefill, decode, page, chunk, marks=(), **options):
+    name = "-".join([model.rpartition("/")[2], "{}x{}-{}x{}".format(*prefill, *decode), f"page{page}-chunk{chunk}"])
+    return pytest.param(
+        model, prefill, decode, page, chunk, options, marks=marks, id=name + "-replicated" * bool(options)
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "prefill", "decode", "page", "chunk", "options"),
+    [
+        setting(GLM52, (1, 1), (1, 1), 16, 128),
+        setting(GLM5, (4, 1), (2, 2), 64, 50),
+        setting(GLM5, (1, 1), (1, 1), 5, 13, slow),
+        setting(GLM5, (1, 1), (1, 1), 64, 2048, slow),
+        setting(GLM52, (1, 1), (1, 1), 1, 16, slow),
+        setting(GLM52, (4, 1), (2, 2), 64, 256, slow),
+        setting(GLM52, (2, 4), (4, 1), 16, 32, slow),
+        *(
+            setting(model, (cp, 1), (1, 1), 16, 16 * cp, slow, **options)
+            for model in (GLM5, GLM52)
+            for cp in (2, 4, 8)
+            for options in ({}, {"layer_split": False})
+        ),
+    ],
+)
+def test_every_expected_token_alone_batched_and_from_both_tiers(model, prefill, decode, page, chunk, options):
+    workers = (
+        prefill_worker(model, prefill, page_size=page, chunked_prefill_size=chunk, **options),
+        decode_worker(model, decode, page_size=page),
+    )
+    reusable = [(length - 1) // page * page for length in cases(model)]
+    with deploy(*workers) as server:
+        assert not any(check_reference(server, model, batched=False))
+        server.http.post("/flush_cache").raise_for_status()
+        assert not any(check_reference(server, model, batched=True))
+
+        for tree in server.decode.scheduler.trees:
+            tree.flush()
+        assert check_reference(server, model, batched=True) == reusable
+        assert server.metric("load_back_tokens_total", "prefill") == 0
+
+        evict_device_tiers(server)
+        assert check_reference(server, model, batched=True) == reusable
+        assert server.metric("load_back_tokens_total", "prefill") == sum(reusable)
+        assert server.metric("compilations_after_ready_total", "decode") == 0
+
+
+@pytest.mark.parametrize("model", [GLM5, pytest.param(GLM52, marks=slow)], ids=["glm5-mini", "glm52-mini-fp8"])
+def test_bfloat16_is_within_twice_the_error_of_transformers(model):
+    def errors(case):
+        """Scored on the expected tokens, so that one that flips does not change the rest."""
+        reply = server.complete(case["prompt"] + case["tokens"], 0, echo=True).json()["choices"][0]
+        return np.abs(np.array(reply["logprobs"]["token_logprobs"][-32:]) - case["logprobs"])
+
+    def decoded_errors(case):
+        reply = server.complete(case["prompt"], 32).json()["choices"][0]
+        same = np.cumprod(np.equal(reply["token_ids"], case["tokens"])) == 1
+        return np.abs(np.array(reply["logprobs"]["token_logprobs"]) - case["logprobs"])[same]
+
+    workers = prefill_worker(model, dtype="bfloat16", chunked_prefill_size=16), decode_worker(model, dtype="bfloat16")
+    with deploy(*workers) as server:
+        for measure in (errors, decoded_errors):
+            median = np.median(np.concatenate(together(measure, list(cases(model).values()))))
+            assert median <= 2 * 0.03
