@@ -1,0 +1,40 @@
+"""The TPUs that a deployment can be planned for, or a program lowered for, without having one."""
+
+from dataclasses import dataclass
+
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from sharding.mesh import DATA, TP
+
+
+@dataclass(frozen=True)
+class Chip:
+    """Figures are for one JAX device, which on v7x is half a chip. Rates are peaks, a second."""
+
+    device_kind: str
+    cores_per_device: int
+    devices_per_chip: int
+    hbm_bytes: float
+    hbm_bandwidth: float
+    bf16_flops: float
+    fp8_flops: float  # 0 where there is no FP8 matmul.
+    # JAX knows the figures above, and a test compares them. These are from Cloud TPU's documentation.
+    ici_bandwidth: float  # Bytes sent, over all links.
+    host_bytes: float
+    chips_per_host: int = 4
+
+    @property
+    def devices_per_host(self) -> int:
+        return self.chips_per_host * self.devices_per_chip
+
+    def mesh(self, data: int = 1, tp: int = 1) -> AbstractMesh:
+        """Under `jax.sharding.use_abstract_mesh`, kernels are traced as they would be on this chip."""
+        device = AbstractDevice(device_kind=self.device_kind, num_cores=self.cores_per_device, platform="tpu")
+        return AbstractMesh((data, tp), (DATA, TP), abstract_device=device)
+
+
+CHIPS = {
+    "v5p": Chip("TPU v5p", 2, 1, 103e9, 2.46e12, 459e12, 0, ici_bandwidth=600e9, host_bytes=448e9),
+    "v6e": Chip("TPU v6 lite", 1, 1, 34.4e9, 1.64e12, 920e12, 920e12, ici_bandwidth=400e9, host_bytes=720e9),
+    "v7x": Chip("TPU7x", 1, 2, 103e9, 3.7e12, 1155e12, 2300e12, ici_bandwidth=300e9, host_bytes=960e9),
+}
