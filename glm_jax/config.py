@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, PositiveInt
+from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from glm_jax.checkpoint.files import read_json
 from glm_jax.errors import SetupError
@@ -18,7 +18,7 @@ def _at(*paths: str) -> AliasChoices:
     return AliasChoices(*(AliasPath(*path.split(".")) for path in paths))
 
 
-class Config(pydantic.BaseModel, frozen=True):
+class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     """Fields have the Hub's names. One with a single allowed value is something that the model cannot do otherwise."""
 
     vocab_size: PositiveInt
@@ -26,7 +26,7 @@ class Config(pydantic.BaseModel, frozen=True):
     num_hidden_layers: PositiveInt
     num_nextn_predict_layers: NonNegativeInt = 0
     max_position_embeddings: PositiveInt
-    rms_norm_eps: float = 1e-5
+    rms_norm_eps: PositiveFloat = 1e-5
     hidden_act: Literal["silu"] = "silu"
     tie_word_embeddings: bool = False
 
@@ -37,9 +37,12 @@ class Config(pydantic.BaseModel, frozen=True):
     qk_rope_head_dim: Annotated[PositiveInt, Field(multiple_of=2)]
     v_head_dim: PositiveInt
     attention_bias: Literal[False] = False
-    rope_theta: float = Field(validation_alias=_at("rope_parameters.rope_theta", "rope_theta"))
+    rope_theta: PositiveFloat = Field(validation_alias=_at("rope_parameters.rope_theta", "rope_theta"))
     rope_type: Literal["default"] = Field(
-        "default", validation_alias=_at("rope_scaling.rope_type", "rope_scaling.type", "rope_parameters.rope_type")
+        "default",
+        validation_alias=_at(
+            "rope_scaling.rope_type", "rope_scaling.type", "rope_parameters.rope_type", "rope_parameters.type"
+        ),
     )
     rope_interleave: bool = True
 
@@ -72,6 +75,8 @@ class Config(pydantic.BaseModel, frozen=True):
     fp8_block: tuple[PositiveInt, PositiveInt] | None = Field(
         None, validation_alias=_at("quantization_config.weight_block_size")
     )
+    # Set by the loader: the stacks that an FP8 checkpoint has only partly in FP8, or not at all. They take `dtype`.
+    expanded_stacks: tuple[str, ...] = ()
 
     @pydantic.field_validator("dtype")
     @classmethod
@@ -94,13 +99,17 @@ class Config(pydantic.BaseModel, frozen=True):
         return self
 
     @classmethod
-    def read(cls, folder: Path) -> "Config":
+    def read(cls, folder: Path, dtype: str | None = None) -> "Config":
+        """`dtype` replaces the checkpoint's."""
+        if dtype not in (None, *DTYPES):
+            raise SetupError(f"dtype is {dtype!r}; it must be {' or '.join(DTYPES)}")
         path = folder / "config.json"
         body = {name: value for name, value in read_json(path).items() if value is not None}
-        if body.get("model_type") != "glm_moe_dsa":
-            raise SetupError(f"{path} has model_type {body.get('model_type')!r}; only GLM-5's 'glm_moe_dsa' is served")
+        if (kind := body.get("model_type")) != "glm_moe_dsa":
+            note = " (GLM-5.3-Flash, which is another architecture)" * (kind == "glm5_next")
+            raise SetupError(f"{path} has model_type {kind!r}{note}; only GLM-5's 'glm_moe_dsa' is served")
         try:
-            return cls.model_validate(body)
+            return cls.model_validate(body | ({"dtype": dtype} if dtype else {}))
         except pydantic.ValidationError as error:
             causes = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}".removeprefix(": ") for e in error.errors())
             raise SetupError(f"{path}: {'; '.join(causes)}") from error

@@ -63,13 +63,10 @@ class Weight(nnx.Module):
 type MakeWeight = Callable[[Stack], Weight]
 
 
-def abstract_weight(stack: Stack, config: Config, mesh: Mesh | AbstractMesh, fp8: bool | None = None) -> Weight:
-    """The shapes, types and shardings of a weight on `mesh`, with nothing allocated.
-
-    `fp8` says how a checkpoint stores it; by default, as the released ones with this config do.
-    """
+def abstract_weight(stack: Stack, config: Config, mesh: Mesh | AbstractMesh) -> Weight:
+    """The shapes, types and shardings of a weight on `mesh`, with nothing allocated."""
     sharding, shape = NamedSharding(mesh, stack.split.value), stack.stacked_shape
-    if not (config.fp8_block and stack.precision == "fp8" and fp8 is not False):
+    if not (config.fp8_block and stack.precision == "fp8" and stack.name not in config.expanded_stacks):
         dtype = "float32" if stack.precision == "float32" else config.dtype
         return Weight(stack, jax.ShapeDtypeStruct(shape, dtype, sharding=sharding), None)  # type: ignore[arg-type]
     # Blocks are cut smaller, with their scale repeated, until no shard's edge or partial block falls inside one.

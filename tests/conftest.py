@@ -6,6 +6,8 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 import jax
 
+from tests.mock_hub import hub  # noqa: F401 - a fixture
+
 jax.config.update("jax_num_cpu_devices", 16)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

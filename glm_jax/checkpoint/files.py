@@ -1,68 +1,81 @@
-"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
+"""Finds a checkpoint's files: in a folder, in a bucket or on the Hugging Face Hub. The gateway uses it too."""
 
+import hashlib
 import json
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 from tokenizers import Tokenizer
 
-from glm_jax.errors import SetupError
+from glm_jax.errors import SetupError, one_line
 
 BUNDLED = str(Path(__file__).parents[1] / "bundled")
-INDEX = "model.safetensors.index.json"
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 METADATA = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+# Of a converted checkpoint. `UNFINISHED` is the first file that a conversion writes, and removing it is the last step.
+MANIFEST, UNFINISHED, FORMAT_VERSION = "glm_jax.json", "UNFINISHED", 1
+SCHEMES = ("gs://", "file://")
 
 
 def metadata_folder(model_path: str) -> Path:
-    """The folder with the config, tokenizer and template. For a Hub id, only these are downloaded."""
-    if (folder := Path(model_path).expanduser()).is_dir():
-        return folder
-    from huggingface_hub import snapshot_download  # A local model should not pay for this import.
+    """A local folder with the config, tokenizer and template. For a Hub id or a URL, only these are downloaded."""
+    if is_hub_id(model_path):
+        from glm_jax.checkpoint import hub  # A local model should not pay for this import.
 
-    with _hub_errors(model_path):
-        return Path(snapshot_download(model_path, allow_patterns=[*METADATA, INDEX]))
-
-
-def fetch_weights(model_path: str, folder: Path) -> None:
-    """Downloads the shards that a Hub model's `metadata_folder` lacks, if the disk has room for them."""
-    if Path(model_path).expanduser().is_dir():
-        return
-    missing = [name for name in shard_names(folder) if not (folder / name).exists()]
-    if not missing:
-        return
-    from huggingface_hub import HfApi, snapshot_download
-
-    # The Hub's cache names a snapshot after its commit: the weights must come from the same one as the config.
-    revision = folder.name
-    with _hub_errors(model_path):
-        files = HfApi().model_info(model_path, revision=revision, files_metadata=True).siblings or []
-    needed, free = sum(f.size or 0 for f in files if f.rfilename in missing), shutil.disk_usage(folder).free
-    if needed > free:
-        raise SetupError(
-            f"{model_path} needs {needed / 1e9:.1f} GB of disk, and {folder.parents[2]} has {free / 1e9:.1f} GB free; "
-            "set HF_HOME to a folder on a larger disk"
-        )
-    with _hub_errors(model_path):
-        snapshot_download(model_path, revision=revision, allow_patterns=missing)
+        return hub.fetch_small_files(model_path, [*METADATA, INDEX])
+    if model_path.startswith(SCHEMES):
+        folder = _copy_metadata(model_path)
+    elif not (model_path and (folder := Path(model_path).expanduser()).is_dir()):
+        raise SetupError(f"model path {model_path!r} is not a folder, a gs:// URL or a Hub id (owner/name)")
+    if (folder / UNFINISHED).exists():
+        raise SetupError(f"{model_path} is a conversion that has not finished; run python -m glm_jax.convert again")
+    if (folder / MANIFEST).exists():
+        if (version := read_json(folder / MANIFEST).get("format_version")) != FORMAT_VERSION:
+            raise SetupError(f"{model_path} has format version {version!r}, and this release reads {FORMAT_VERSION}")
+    elif model_path.startswith(SCHEMES):
+        raise SetupError(f"{model_path} has no {MANIFEST}: a URL must name what python -m glm_jax.convert wrote")
+    return folder
 
 
-@contextmanager
-def _hub_errors(model_path: str) -> Iterator[None]:
+def is_hub_id(model_path: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model_path)) and not Path(model_path).exists()
+
+
+def store_of(model_path: str, subfolder: str = "") -> Any:
+    """TensorStore's spec for a folder or a URL."""
+    if model_path.startswith(SCHEMES):
+        return f"{model_path.rstrip('/')}/{subfolder}".rstrip("/") + "/"
+    return {"driver": "file", "path": f"{Path(model_path).expanduser().resolve() / subfolder}/"}
+
+
+def _copy_metadata(url: str) -> Path:
+    """The copy is named after its contents, so it is never stale, and any number of workers can make it at once."""
+    import tensorstore
+
     try:
-        yield
-    except Exception as error:  # The Hub client raises its own errors, its HTTP library's and the file system's.
-        cause = " ".join(str(error).split())
-        raise SetupError(f"{model_path} is not a folder, and could not be fetched from the Hub: {cause}") from error
+        store = tensorstore.KvStore.open(store_of(url)).result()
+        reads = {name: store.read(name).result() for name in (*METADATA, MANIFEST, UNFINISHED)}
+        files = {name: read.value for name, read in reads.items() if read.state == "value"}
+        hashes = {name: hashlib.sha256(contents).hexdigest() for name, contents in files.items()}
+        folder = platformdirs.user_cache_path("glm-jax") / "models" / hashlib.sha256(repr(hashes).encode()).hexdigest()
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+            for name, contents in files.items():
+                Path(staging, name).write_bytes(contents)
+                Path(staging, name).replace(folder / name)
+    except (ValueError, OSError) as error:
+        raise SetupError(f"cannot fetch {url}: {one_line(error)}") from error
+    return folder
 
 
 def shard_names(folder: Path) -> list[str]:
     if not (folder / INDEX).exists():
-        return ["model.safetensors"]
+        return [SINGLE_FILE]
     weight_map = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
+    if not (weight_map and isinstance(weight_map, dict)):
         raise SetupError(f"{folder / INDEX} has no weight_map")
     return sorted({str(name) for name in weight_map.values()})
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,36 +13,53 @@ from jax import lax
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from glm_jax.checkpoint.files import fetch_weights, metadata_folder
-from glm_jax.checkpoint.hugging_face import HubCheckpoint, Shard
-from glm_jax.config import DTYPES, Config
-from glm_jax.errors import SetupError
-from glm_jax.model import Glm
+from glm_jax.checkpoint.files import MANIFEST, is_hub_id, metadata_folder, shard_names
+from glm_jax.checkpoint.safetensors import read_headers
+from glm_jax.checkpoint.stacks import Checkpoint, Shard
+from glm_jax.config import Config
+from glm_jax.model import Glm, abstract_model
 from glm_jax.weights import Stack, Weight, abstract_weight, weights_of
 from sharding.mesh import make_mesh
 
 
 def read_config(model_path: str, dtype: str | None = None) -> Config:
-    if dtype not in (None, *DTYPES):
-        raise SetupError(f"dtype is {dtype!r}; it must be {' or '.join(DTYPES)}")
-    config = Config.read(metadata_folder(model_path))
-    return config.replace(dtype=dtype or config.dtype)
+    return Config.read(metadata_folder(model_path), dtype)
 
 
-def load(model_path: str, *, dtype: str | None = None, mesh: Mesh | None = None) -> Glm:
-    """The model in a folder or under a Hub id, on `mesh` or on one device. Raises `SetupError` before it allocates."""
-    mesh = mesh or make_mesh()
-    config, folder = read_config(model_path, dtype), metadata_folder(model_path)
+def open_checkpoint(model_path: str, folder: Path, config: Config) -> Checkpoint:
+    """Downloads a Hub model's weights, and reads only their headers. `folder` is the model's `metadata_folder`."""
+    if (folder / MANIFEST).exists():
+        from glm_jax.checkpoint.converted import read_arrays  # Each format imports only the library that it needs.
+
+        return Checkpoint(read_arrays(model_path, folder), config, model_path)
+    if is_hub_id(model_path):
+        from glm_jax.checkpoint.hub import fetch_shards
+
+        fetch_shards(model_path, folder, shard_names(folder))
+    return Checkpoint(read_headers(folder), config, model_path)
+
+
+def load(
+    model_path: str,
+    *,
+    dtype: str | None = None,
+    mesh: Mesh | None = None,
+    check: Callable[[Config], object] = lambda _: None,
+) -> Glm:
+    """The model in a folder, a bucket or on the Hub, on `mesh` or on one device. Bad input raises `SetupError`.
+
+    `check` can refuse the model by raising. It sees the config before any weight is downloaded, and again, with what
+    the tensors' headers add to it, before any is allocated.
+    """
+    mesh, folder = mesh or make_mesh(), metadata_folder(model_path)
+    config = Config.read(folder, dtype)
     config.check_mesh(*mesh.devices.shape)
-    fetch_weights(model_path, folder)
-    checkpoint = HubCheckpoint(folder, config)
+    check(config)
+    checkpoint = open_checkpoint(model_path, folder, config)
     config, platform = checkpoint.config, mesh.devices.flat[0].platform
+    check(config)
 
-    @functools.cache
-    def plan(stack: Stack) -> Weight:
-        return abstract_weight(stack, config, mesh, checkpoint.is_fp8(stack))
-
-    total = sum(_local_bytes(array) for array in jax.tree.leaves(Glm(config, plan, platform)))
+    total = sum(_local_bytes(array) for array in jax.tree.leaves(abstract_model(config, mesh)))
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True) as progress:
 
         def place(array: Any, read: Callable[..., np.ndarray]) -> jax.Array:
@@ -54,7 +72,10 @@ def load(model_path: str, *, dtype: str | None = None, mesh: Mesh | None = None)
             return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
         def make(stack: Stack) -> Weight:
-            (value, scale), read = plan(stack).arrays, functools.partial(checkpoint.read, stack)
+            (value, scale), read = (
+                abstract_weight(stack, config, mesh).arrays,
+                functools.partial(checkpoint.read, stack),
+            )
             if scale is not None:
                 scale = place(scale, functools.partial(read, steps=_block(value, scale)))
             return Weight(stack, place(value, read), scale)

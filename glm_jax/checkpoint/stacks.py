@@ -1,17 +1,20 @@
-"""Finds a stack's tensors in a checkpoint in the Hub's layout, and reads any shard of it."""
+"""Finds each stack among a checkpoint's tensors, which have the Hub's names, and reads any shard of it."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
+from jax.sharding import AbstractMesh
 
-from glm_jax.checkpoint.safetensors import Stored, read_headers
+from glm_jax.checkpoint.tensor import Stored
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
-from glm_jax.weights import Stack
+from glm_jax.model import abstract_model
+from glm_jax.weights import Stack, weights_of
+from sharding.mesh import DATA, TP
 
 SCALE = "_scale_inv"  # Despite its name, it multiplies.
+READERS = 32  # Threads. A bucket or a network disk needs many reads in flight.
 type Shard = tuple[slice, ...]
 
 
@@ -38,17 +41,22 @@ class Matrix:
         return values if self.scale is None else values.astype(np.float32) * self.scales(shard, (1, 1))
 
 
-class HubCheckpoint:
-    def __init__(self, folder: Path, config: Config) -> None:
-        self._folder, self._tensors = folder, read_headers(folder)
-        mtp = f"model.layers.{config.num_hidden_layers}."
-        # transformers and some converters drop the MTP layer, and leave the config as it was.
-        has_mtp = any(name.startswith(mtp) for name in self._tensors)
-        self.config = config if has_mtp else config.replace(num_nextn_predict_layers=0)
+class Checkpoint:
+    """Making one checks that every tensor is there. Its `config` also has what only the tensors can say."""
 
-    def is_fp8(self, stack: Stack) -> bool:
-        """Also checks that all of the stack is there. One that is only partly FP8 is expanded as it is read."""
-        return all([matrix.scale for layer in self._matrices(stack) for matrix in layer])  # noqa: C419
+    def __init__(self, tensors: dict[str, Stored], config: Config, where: str) -> None:
+        self.tensors, self._where, self._block = tensors, where, config.fp8_block
+        # transformers and some converters drop the MTP layer, and leave the config as it was.
+        if not any(name.startswith(f"model.layers.{config.num_hidden_layers}.") for name in tensors):
+            config = config.replace(num_nextn_predict_layers=0)
+        stacks = [weight.stack for weight in weights_of(abstract_model(config, AbstractMesh((1, 1), (DATA, TP))))]
+        self._matrices = {stack: [self._layer(stack, layer) for layer in stack.layers] for stack in stacks}
+        expanded = tuple(
+            stack.name
+            for stack, layers in self._matrices.items()
+            if self._block and stack.precision == "fp8" and any(m.scale is None for layer in layers for m in layer)
+        )
+        self.config = config.replace(expanded_stacks=expanded)
 
     def read(self, stack: Stack, shard: Shard, dtype: np.dtype, steps: tuple[int, int] | None = None) -> np.ndarray:
         """A shard of the stack's values or, with their block size `steps`, of its scales."""
@@ -64,20 +72,17 @@ class HubCheckpoint:
                 else:
                     target[i] = matrix.values(inner) if dtype.itemsize == 1 else matrix.expanded(inner)
 
-        with ThreadPoolExecutor(16) as threads:
-            list(threads.map(read_layer, targets, self._matrices(stack)[shard[0]]))
+        with ThreadPoolExecutor(READERS) as threads:
+            list(threads.map(read_layer, targets, self._matrices[stack][shard[0]]))
         return out
 
-    def _matrices(self, stack: Stack) -> list[list[Matrix]]:
-        """[layers][experts, or 1]."""
-        return [self._layer(stack, layer) for layer in stack.layers]
-
     def _layer(self, stack: Stack, layer: int) -> list[Matrix]:
-        block = self.config.fp8_block
+        """One matrix for each expert, or just one."""
+        block = self._block
         if stack.experts:
             prefix, _, projection = stack.name.format(layer=layer, expert=0).removesuffix(".weight").rpartition(".0.")
             halves = 1 if projection == "down_proj" else 2
-            if (fused := f"{prefix}.{projection if halves == 1 else 'gate_up_proj'}") in self._tensors:
+            if (fused := f"{prefix}.{projection if halves == 1 else 'gate_up_proj'}") in self.tensors:
                 rows, columns = stack.shape
                 value, scale = self._find(fused, (stack.experts, halves * rows, columns))
                 first_row = rows if projection == "up_proj" else 0
@@ -89,11 +94,11 @@ class HubCheckpoint:
         value = self._tensor(name, shape)
         if value.dtype != "F8_E4M3":
             return value, None
-        if not (block := self.config.fp8_block) or len(shape) < 2:
+        if not (block := self._block) or len(shape) < 2:
             raise SetupError(f"tensor {name} is FP8, and the config has no weight_block_size for it")
         return value, self._tensor(name + SCALE, (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])))
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Stored:
-        if name not in self._tensors:
-            raise SetupError(f"tensor {name} is missing from {self._folder}")
-        return self._tensors[name].check(shape)
+        if name not in self.tensors:
+            raise SetupError(f"tensor {name} is missing from {self._where}")
+        return self.tensors[name].check(shape)

@@ -1,0 +1,50 @@
+"""Downloads from the Hugging Face Hub, into its usual cache."""
+
+import shutil
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import HfApi, snapshot_download
+
+from glm_jax.errors import SetupError, one_line
+
+# A second worker in this process would count the first one's download both as still needed and as disk in use.
+_DOWNLOADING = threading.Lock()
+
+
+def fetch_small_files(model_id: str, names: Sequence[str]) -> Path:
+    """The snapshot's folder, with those of `names` that the model has."""
+    with _errors(f"{model_id} is not a folder, and could not be fetched from the Hub"):
+        return Path(snapshot_download(model_id, allow_patterns=list(names)))
+
+
+def fetch_shards(model_id: str, folder: Path, names: Sequence[str]) -> None:
+    """Adds the shards that a snapshot lacks, if the Hub has them all and the disk has room for them."""
+    with _DOWNLOADING:
+        if not (missing := [name for name in names if not (folder / name).exists()]):
+            return
+        # The cache names a snapshot after its commit: the weights must come from the same one as the config.
+        revision, failure = folder.name, f"the weights of {model_id} could not be fetched from the Hub"
+        with _errors(failure):
+            files = HfApi().model_info(model_id, revision=revision, files_metadata=True).siblings or []
+        sizes = {file.rfilename: file.size or 0 for file in files}
+        if absent := [name for name in missing if name not in sizes]:
+            raise SetupError(f"shard {absent[0]} is missing from {model_id}")
+        needed, free = sum(sizes[name] for name in missing), shutil.disk_usage(folder).free
+        if needed > free:
+            raise SetupError(
+                f"{model_id} needs {needed / 1e9:.1f} GB of disk, and {folder.parents[2]} has {free / 1e9:.1f} GB "
+                "free; set HF_HOME to a folder on a larger disk"
+            )
+        with _errors(failure):
+            snapshot_download(model_id, revision=revision, allow_patterns=missing)
+
+
+@contextmanager
+def _errors(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The Hub client raises its own errors, its HTTP library's and the file system's.
+        raise SetupError(f"{failure}: {one_line(error)}") from error

@@ -1,0 +1,66 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from glm_jax.checkpoint.files import metadata_folder
+from glm_jax.checkpoint.load import load
+from sharding.mesh import make_mesh
+from tests.glm_jax.checkpoints import assert_same, copy_of, refusal, tensors_of
+from tests.mock_hub import MODEL_ID
+from tests.models import GLM5
+
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+
+
+def test_each_shard_is_downloaded_once_for_two_workers_and_a_later_load(hub):
+    with ThreadPoolExecutor(2) as threads:
+        models = [*threads.map(load, [MODEL_ID] * 2), load(MODEL_ID)]
+    for model in models:
+        assert_same(model, load(GLM5))
+    assert hub.shard_downloads == SHARDS
+    assert "expected.json" not in hub.downloads
+
+
+def test_a_single_file_model(hub, tmp_path):
+    copy_of(GLM5, tmp_path / "m", tensors_of(GLM5))
+    hub.files = {path.name: path.read_bytes() for path in (tmp_path / "m").iterdir()}
+    assert_same(load(MODEL_ID), load(GLM5))
+
+
+def test_a_full_cache_loads_without_the_hub(hub):
+    first = load(MODEL_ID)
+    hub.stop()
+    assert_same(load(MODEL_ID), first)
+
+
+def test_a_cache_without_the_weights_does_not(hub):
+    metadata_folder(MODEL_ID)
+    hub.stop()
+    assert f"the weights of {MODEL_ID} could not be fetched" in refusal(MODEL_ID)
+
+
+def test_a_model_too_large_for_the_disk_is_refused_before_it_downloads(hub):
+    hub.claimed_sizes = dict.fromkeys(SHARDS, 10**15)
+    assert "needs 2000000.0 GB of disk" in refusal(MODEL_ID)
+    assert not hub.shard_downloads
+
+
+def test_a_bad_mesh_is_refused_before_it_downloads(hub):
+    assert "does not divide" in refusal(MODEL_ID, mesh=make_mesh(3, 1))
+    assert not hub.shard_downloads
+
+
+def test_a_shard_that_the_hub_lacks_is_named_before_the_others_download(hub):
+    del hub.files[SHARDS[1]]
+    assert refusal(MODEL_ID) == f"shard {SHARDS[1]} is missing from {MODEL_ID}"
+    assert not hub.shard_downloads
+
+
+def test_a_name_that_could_be_either_says_that_it_is_neither(hub):
+    assert "models/glm is not a folder, and could not be fetched from the Hub" in refusal("models/glm")
+
+
+@pytest.mark.parametrize("path", ["/no/such", "./glm", "~/no-such-glm", "a/b/c", "glm", "", "s3://a/b", __file__])
+def test_a_mistyped_local_path_is_not_sent_to_the_hub(hub, path):
+    assert f"{path!r} is not a folder" in refusal(path)
+    assert not hub.requests

@@ -1,0 +1,121 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+from jax.sharding import AbstractMesh
+
+from glm_jax.config import Config
+from glm_jax.errors import SetupError
+from glm_jax.model import abstract_model
+from glm_jax.weights import weights_of
+from sharding.mesh import DATA, TP
+from tests.models import GLM5, shared
+
+
+@pytest.fixture
+def read(tmp_path):
+    def changed(encoding="utf-8", **changes):
+        body = json.loads(Path(GLM5, "config.json").read_text()) | {"num_hidden_layers": 8} | changes
+        (tmp_path / "config.json").write_text(json.dumps(body), encoding)
+        return Config.read(tmp_path)
+
+    return changed
+
+
+def stored_sizes(weight, block):
+    """The bytes of each tensor that a release has for one of the weight's names."""
+    stack, count = weight.stack, math.prod(weight.stack.shape)
+    if weight.arrays[1] is not None:
+        return [count, 4 * math.prod(-(-side // step) for side, step in zip(stack.shape, block, strict=True))]
+    return [count * (4 if stack.name.endswith("correction_bias") else 2)]
+
+
+@pytest.mark.parametrize(
+    ("release", "parameters", "without_mtp", "tensors", "size"),
+    [
+        ("GLM-5", 753_864_139_008, 743_911_218_432, 59_870, 1_507_728_316_928),
+        ("GLM-5-FP8", 753_864_139_008, 743_911_218_432, 119_028, 756_162_687_872),
+        ("GLM-5.2", 753_329_940_480, 743_377_019_904, 59_585, 1_506_659_919_872),
+        ("GLM-5.2-FP8", 753_329_940_480, 743_377_019_904, 118_629, 755_617_140_416),
+    ],
+)
+def test_the_real_configs_give_the_published_counts(release, parameters, without_mtp, tensors, size):
+    def weights(config):
+        return weights_of(abstract_model(config, AbstractMesh((16, 1), (DATA, TP))))
+
+    def count(config):
+        return sum(weight.arrays[0].size for weight in weights(config))
+
+    config = Config.read(shared(f"glm5/{release}"))
+    assert (count(config), count(config.replace(num_nextn_predict_layers=0))) == (parameters, without_mtp)
+    sizes = [size for w in weights(config) for size in stored_sizes(w, config.fp8_block) * len(set(w.stack.names))]
+    assert (len(sizes), sum(sizes)) == (tensors, size)
+
+
+def test_glm52s_list_of_indexers_and_its_rule_agree():
+    config = Config.read(shared("glm5/GLM-5.2"))
+    assert config.indexed_layers == config.replace(indexer_types=None).indexed_layers == (0, 1, *range(2, 79, 4))
+
+
+RULE, PATTERN = {"index_topk_freq": 4, "index_skip_topk_offset": 3}, {"index_topk_pattern": "FSSFSSFS"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "layers"),
+    [
+        ({}, tuple(range(8))),
+        ({"index_topk_freq": 3}, (0, 1, 4, 7)),
+        (RULE | {"index_topk_pattern": None}, (0, 1, 2, 6)),
+        (RULE | PATTERN, (0, 3, 6)),
+        (RULE | PATTERN | {"indexer_types": ["full"] + ["shared"] * 7}, (0,)),
+    ],
+)
+def test_the_list_beats_the_pattern_which_beats_the_rule_and_the_mtp_layer_always_has_an_indexer(read, changes, layers):
+    assert read(**changes).indexed_layers == (*layers, 8)
+
+
+def test_listed_layer_types_beat_the_count_of_dense_layers(read):
+    config = read(mlp_layer_types=["sparse", "dense"] * 4)
+    assert (config.dense_layers, config.expert_layers) == ((1, 3, 5, 7), (0, 2, 4, 6, 8))
+
+
+def test_older_spellings_and_windows_encodings_give_the_same_config(read):
+    older = {"rope_parameters": None, "rope_theta": 1e6, "rope_scaling": None, "dtype": None, "torch_dtype": "float32"}
+    assert read(dtype="float32") == read("utf-8-sig", **older) == read("utf-16", **older)
+
+
+def test_float16_is_computed_in_bfloat16_unless_a_dtype_is_asked_for(read, tmp_path):
+    assert read(dtype="float16").dtype == "bfloat16"
+    assert Config.read(tmp_path, "float32").dtype == "float32"
+    with pytest.raises(SetupError, match="must be bfloat16 or float32"):
+        Config.read(tmp_path, "float16")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "glm5_next"}, "GLM-5.3-Flash"),
+        ({"model_type": "llama"}, "model_type 'llama'"),
+        ({"model_type": None}, "model_type None"),
+        ({"kv_lora_rank": None}, "kv_lora_rank: Field required"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"rms_norm_eps": -1}, "rms_norm_eps"),
+        ({"routed_scaling_factor": math.nan}, "routed_scaling_factor"),
+        ({"rope_parameters": {"rope_theta": 1e6, "rope_type": "yarn"}}, "rope_parameters.rope_type"),
+        ({"rope_parameters": {"rope_theta": 1e6, "type": "yarn"}}, "rope_parameters.type"),
+        ({"rope_scaling": {"type": "yarn"}}, "rope_scaling.type"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method"),
+        ({"scoring_func": "softmax"}, "scoring_func"),
+        ({"index_topk_pattern": "SFFFFFFF"}, "layer 0 has no indexer"),
+        ({"index_topk_pattern": "FS"}, "index_topk_pattern has 2 entries for 8 layers"),
+        ({"indexer_types": ["full"] * 9}, "indexer_types has 9 entries for 8 layers"),
+        ({"n_group": 3}, "n_group must divide"),
+        ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"index_head_dim": 4}, "index_head_dim"),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_refused_in_one_line(read, changes, cause):
+    with pytest.raises(SetupError, match=cause) as caught:
+        read(**changes)
+    assert "config.json" in str(caught.value) and "\n" not in str(caught.value)
