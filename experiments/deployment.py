@@ -79,14 +79,12 @@ class Deployment(Client):
             raise self._failures[0]
 
     async def _run(self) -> None:
-        tasks = [asyncio.create_task(part.run(sock)) for part, sock in zip(self._parts, self._sockets, strict=True)]
-        stop = asyncio.create_task(asyncio.to_thread(self._stop.wait))
-        await asyncio.wait([*tasks, stop], return_when=asyncio.FIRST_COMPLETED)
+        parts = [part.run(sock) for part, sock in zip(self._parts, self._sockets, strict=True)]
+        try:
+            await http.until_one_ends(*parts, asyncio.to_thread(self._stop.wait))
+        except Exception as error:
+            self._failures.append(error)
         self._stop.set()
-        for task in reversed(tasks):
-            task.cancel()
-        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
-        self._failures += [outcome for outcome in outcomes if isinstance(outcome, Exception)]
         for worker in (self.prefill, self.decode):
             worker.commands.join()
 

@@ -8,6 +8,7 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
+from glm_jax.errors import SetupError
 from serving import flags, http
 from serving.api.app import Gateway, GatewayConfig
 from serving.metrics import Metrics
@@ -19,6 +20,8 @@ LOOPBACK = "127.0.0.1"
 
 
 def main() -> None:
+    if (launch.NNODES.value or 1) > 1:
+        raise SetupError("this command runs on one machine; on several, run serving.prefill and serving.decode")
     keys, key, metrics = flags.api_keys(), secrets.token_urlsafe(), Metrics()
     public = http.listen(flags.HOST.value, flags.PORT.value, keys, "--api_key")
     sockets = [http.listen(LOOPBACK, 0, [key], "") for _ in range(2)]

@@ -1,4 +1,8 @@
-"""How a request fails."""
+"""How a request or a worker fails."""
+
+
+class WorkerError(Exception):
+    """A worker that cannot go on. The message is one line and names the cause."""
 
 
 class RequestError(Exception):

@@ -9,6 +9,7 @@ from absl import app, flags
 
 from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.errors import SetupError
+from serving.errors import WorkerError
 
 MODEL_PATH = flags.DEFINE_string("model_path", BUNDLED, "A checkpoint's folder or Hugging Face Hub id.")
 HOST = flags.DEFINE_string("host", "127.0.0.1", "Where to listen. Any address but loopback needs a key.")
@@ -28,7 +29,7 @@ def worker_key() -> str | None:
 
 
 def start(main: Callable[[], None]) -> None:
-    """Parses the flags and runs `main`. A set-up error is one line on stderr, and exit status 1."""
+    """Parses the flags and runs `main`. An error that a user can act on is one line on stderr, and exit status 1."""
 
     def checked(argv: list[str]) -> None:
         if argv[1:]:
@@ -36,7 +37,7 @@ def start(main: Callable[[], None]) -> None:
         logging.getLogger().setLevel(logging.WARNING)  # At INFO, libraries log every HTTP call.
         try:
             main()
-        except SetupError as error:
+        except (SetupError, WorkerError) as error:
             sys.exit(f"error: {error}")
         except KeyboardInterrupt:
             sys.exit(130)

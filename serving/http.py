@@ -181,23 +181,25 @@ async def serve(app: FastAPI, sock: socket.socket) -> None:
             await asyncio.wait([task], timeout=0.02)
 
 
-def run(*parts: Awaitable[None]) -> None:
-    """Runs the parts until SIGINT or SIGTERM arrives or one of them ends, then stops them all."""
-
-    stop = asyncio.Event()
-
-    async def main() -> None:
-        tasks = [asyncio.ensure_future(part) for part in (*parts, stop.wait())]
-        done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in pending:
+async def until_one_ends(*parts: Awaitable[Any]) -> None:
+    """Runs the parts until one ends or fails, then stops the others and waits for them."""
+    tasks = [asyncio.ensure_future(part) for part in parts]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-        for task in done:
-            task.result()
+    for task in done:
+        task.result()
 
+
+def run(*parts: Awaitable[None]) -> None:
+    """`until_one_ends`, or until SIGINT or SIGTERM arrives."""
+    stop = asyncio.Event()
     with asyncio.Runner() as runner, contextlib.ExitStack() as handlers:
         loop = runner.get_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             previous = signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
             handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
-        runner.run(main())
+        runner.run(until_one_ends(*parts, stop.wait()))

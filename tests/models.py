@@ -11,7 +11,7 @@ from experiments import random_checkpoint
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
-GLM5, GLM52 = str(REFERENCE / "glm5-mini"), str(REFERENCE / "glm52-mini-fp8")
+GLM5, GLM52, ODD = (str(REFERENCE / name) for name in ("glm5-mini", "glm52-mini-fp8", "odd"))
 TOLERANCE = 1e-3
 
 
@@ -24,7 +24,7 @@ def shared(path):
 
 @functools.cache
 def cases(model):
-    """Prompts of 1, 20, 63, 64, 65, 300 and 1100 tokens, by length, each with its 32 greedy tokens."""
+    """Prompts by their length, each with its 32 greedy tokens."""
     return {len(case["prompt"]): case for case in json.loads(Path(model, "expected.json").read_text())["cases"]}
 
 

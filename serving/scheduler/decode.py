@@ -101,7 +101,7 @@ class DecodeScheduler:
                 request.emit(error)
 
     def receive(self, peer: str, message: ToDecode) -> None:
-        self.receiver.receive(message)
+        self.receiver.receive(peer, message)
 
     def tick(self) -> None:
         self.receiver.tick()

@@ -11,7 +11,7 @@ from kvstore.slots import Handle
 from serving.errors import RequestError, unavailable
 from serving.scheduler.base import Commands, Limits, World
 from serving.scheduler.commands import Commit, Pull
-from serving.scheduler.handoff import Abort, Ack, Closed, First, Offer, Open, State, ToDecode, move
+from serving.scheduler.handoff import Abort, Ack, Alive, Closed, First, Offer, Open, State, ToDecode, move
 
 
 @dataclass(eq=False)
@@ -72,8 +72,10 @@ class Receiver:
     def in_quarantine(self, rank: int) -> bool:
         return any(a.state is State.ABORTED and a.rank == rank for a in self.attempts.values())
 
-    def receive(self, message: ToDecode) -> None:
+    def receive(self, peer: str, message: ToDecode) -> None:
         if (attempt := self.attempts.get(message.ticket)) is None:
+            if isinstance(message, Alive):  # Prefill is working for nobody.
+                self.world.send(peer, Abort(message.ticket, ()))
             return
         attempt.heard, attempt.answered = self.world.now(), True
         match message:

@@ -7,7 +7,7 @@ import ipaddress
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 
 from glm_jax.checkpoint.files import metadata_folder, read_tokenizer
 from glm_jax.checkpoint.load import digest, load, read_config
+from glm_jax.errors import SetupError
 from kvstore.transfer import Transfer
 from serving import http
 from serving.errors import RequestError, invalid
@@ -26,6 +27,7 @@ from serving.scheduler.base import Limits
 from serving.scheduler.commands import Command
 from serving.scheduler.handoff import VERSION, Timing, ToDecode, ToPrefill
 from serving.worker.codec import Codec
+from serving.worker.hosts import Done, Hosts, exchange
 from serving.worker.peers import REPLY_HOST, REPLY_PORT, Peers
 from sharding.mesh import local_ranks
 
@@ -42,6 +44,7 @@ class WorkerConfig:
     prefill_timeout: float = 300
     max_queued_requests: int = 1024
     timing: Timing = field(default_factory=Timing)
+    node_rank: int = 0
     memory_share: float = 1  # Of each device, where two workers have to share one.
 
 
@@ -59,7 +62,7 @@ class Worker:
         self.folder, (data, tp), machine = (
             metadata_folder(config.model_path),
             mesh.devices.shape,
-            _machine(mesh, config),
+            _machine(self.role, mesh, config),
         )
         size(self.role, read_config(config.model_path, config.dtype), data, tp, config.options, machine)
         tokens = read_tokenizer(self.folder).get_vocab_size()
@@ -81,6 +84,8 @@ class Worker:
         self.transfer = Transfer(config.transfer_host, next(iter(local_ranks(mesh))))
         self.executor = self.executor_type(self.model, mesh, sizes, vocabulary, self.transfer)
         self.executor.warm_up()
+        self.transfer_addresses = exchange(self.transfer.address)
+        self.hosts = Hosts(config.node_rank, config.transfer_host)
         self._pool_bytes = self.executor.pool.bytes_per_device
 
     def make_scheduler(self) -> Any: ...
@@ -88,19 +93,10 @@ class Worker:
     def add_routes(self, app: FastAPI) -> None: ...
 
     async def run(self, sock: socket.socket) -> None:
-        """Serves until cancelled. If a program or a check fails it raises: the pool can no longer be trusted."""
-        loop, compiled = asyncio.get_running_loop(), Compilations.total
-        self._failure: asyncio.Future[None] = loop.create_future()
-
-        def on_loop(function: Any, *arguments: Any) -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(function, *arguments)
-
-        host, port = sock.getsockname()[:2]
+        """On the leader: serves until cancelled. A failed program or check raises: the pool cannot be trusted."""
+        compiled, (host, port) = Compilations.total, sock.getsockname()[:2]
+        await self.hosts.gather_followers()
         self._peers = Peers(self.outgoing, next(iter(self.config.keys), None), host, port)
-        self.commands = CommandThread(
-            self.executor.run, lambda *done: on_loop(self._complete, *done), lambda error: on_loop(self._fail, error)
-        )
         self.scheduler = self.make_scheduler()
         self.metrics.sources[self.role] = lambda: (
             self.scheduler.stats()
@@ -109,18 +105,38 @@ class Worker:
                 "compilations_after_ready_total": Compilations.total - compiled,
             }
         )
-        server = asyncio.create_task(http.serve(self._app(), sock))
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._start_commands(lambda number, result: self.hosts.report(number, result, self._complete))
+        parts = http.serve(self._app(), sock), self._tick(), self.hosts.lead(self._complete)
         try:
-            while not (self._failure.done() or server.done()):
-                with self.scheduling():
-                    self.scheduler.tick()
-                await asyncio.sleep(TICK)
-            (self._failure if self._failure.done() else server).result()
+            await http.until_one_ends(*parts, self._failure)
         finally:
-            server.cancel()
-            await asyncio.wait([server])
             self.commands.close()
             await self._peers.close()
+
+    async def follow(self) -> None:
+        """On every other host."""
+        self._failure = asyncio.get_running_loop().create_future()
+        await http.until_one_ends(self.hosts.follow(self._start_commands), self._failure)
+
+    def _start_commands(self, done: Done) -> CommandThread:
+        loop = asyncio.get_running_loop()
+
+        def on_loop(function: Callable[..., None]) -> Callable[..., None]:
+            def call(*arguments: Any) -> None:
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(function, *arguments)
+
+            return call
+
+        self.commands = CommandThread(self.executor.run, on_loop(done), on_loop(self._fail))
+        return self.commands
+
+    async def _tick(self) -> None:
+        while True:
+            with self.scheduling():
+                self.scheduler.tick()
+            await asyncio.sleep(TICK)
 
     @contextlib.contextmanager
     def scheduling(self) -> Iterator[None]:
@@ -140,6 +156,7 @@ class Worker:
         return secrets.randbits(63)
 
     def execute(self, number: int, command: Command) -> None:
+        self.hosts.broadcast(number, command)
         self.commands.submit(number, command)
 
     def send(self, peer: str, message: ToPrefill | ToDecode) -> None:
@@ -203,8 +220,14 @@ class Worker:
         return app
 
 
-def _machine(mesh: Mesh, config: WorkerConfig) -> Machine:
+def _machine(role: Role, mesh: Mesh, config: WorkerConfig) -> Machine:
+    """The least that any of the worker's hosts has, so that all choose the same sizes."""
     ranks = local_ranks(mesh)
     device = next(iter(ranks))
     memory = None if device.platform == "cpu" else int(device.memory_stats()["bytes_limit"] * config.memory_share)
-    return Machine(host_memory(), memory, len(set(ranks.values())))
+    own = {"flags": repr((role, config.dtype, config.options, mesh.shape)), "host": host_memory(), "device": memory}
+    hosts = exchange(own)
+    if other := next((host["flags"] for host in hosts if host["flags"] != own["flags"]), None):
+        raise SetupError(f"the hosts were started with different flags: {own['flags']} here, {other} on another")
+    smallest = memory and min(host["device"] for host in hosts)
+    return Machine(min(host["host"] for host in hosts), smallest, len(set(ranks.values())))

@@ -1,12 +1,13 @@
 """The workers' flags, and what their commands do before a worker exists."""
 
+import importlib.util
 import ipaddress
 import os
 import socket
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, NoReturn
 
 import jax
@@ -21,6 +22,7 @@ from serving import http
 from serving.executor.sizing import Options
 from serving.metrics import Metrics
 from serving.worker.base import Worker, WorkerConfig
+from serving.worker.hosts import SILENCE
 from sharding.mesh import make_mesh
 
 DTYPE = flags.DEFINE_enum("dtype", None, DTYPES, "Of compute and cache. By default, the checkpoint's.")
@@ -38,6 +40,9 @@ TP_SIZE = flags.DEFINE_integer("tp_size", 1, "Devices that share a request's hea
 MAX_QUEUED = flags.DEFINE_integer("max_queued_requests", 1024, "Requests that may wait; more get a 503.", 1)
 PREFILL_TIMEOUT = flags.DEFINE_float("prefill_timeout", 300, "Seconds that a request may wait for its cache.", 1e-3)
 TRANSFER_HOST = flags.DEFINE_string("transfer_host", None, "This host's address for pages. By default, from --host.")
+NNODES = flags.DEFINE_integer("nnodes", None, "The hosts of this worker. Found by itself on Cloud TPU.", 1)
+NODE_RANK = flags.DEFINE_integer("node_rank", None, "This host's number. Rank 0 leads, and serves HTTP.", 0)
+DIST_INIT_ADDR = flags.DEFINE_string("dist_init_addr", None, "HOST:PORT on rank 0, where the hosts meet.")
 CACHE_DIR = flags.DEFINE_string(
     "compilation_cache_dir", platformdirs.user_cache_dir("glm-jax"), "For compiled programs: local or gs://."
 )
@@ -45,6 +50,9 @@ CACHE_DIR = flags.DEFINE_string(
 
 def start(main: Callable[[], None]) -> NoReturn:
     """Runs a command, and then leaves at once: JAX's threads may be in a compile, or in a pull that never ends."""
+    for name in (common.__name__, __name__):  # So that --help lists them.
+        for flag in flags.FLAGS.get_flags_for_module(name):
+            flags.FLAGS.register_key_flag_for_module(sys.argv[0], flag)
     status: Any = 1
     try:
         common.start(main)
@@ -59,9 +67,9 @@ def start(main: Callable[[], None]) -> NoReturn:
     os._exit(1 if isinstance(status, str) else status or 0)
 
 
-def devices(*first_axes: int | None) -> list[Any]:
+def devices(*first_axes: int | None, hosts: int = 1) -> list[Any]:
     """Starts JAX for meshes with these first axes, and gives its devices. On a CPU it makes as many as they need."""
-    jax.config.update("jax_num_cpu_devices", sum(size or 1 for size in first_axes) * TP_SIZE.value)
+    jax.config.update("jax_num_cpu_devices", -(-sum(size or 1 for size in first_axes) * TP_SIZE.value // hosts))
     jax.config.update("jax_compilation_cache_dir", CACHE_DIR.value)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     return jax.devices()
@@ -88,12 +96,52 @@ def worker_config(keys: Sequence[str], transfer_host: str) -> WorkerConfig:
     )
 
 
+def join_hosts() -> None:
+    """Starts `jax.distributed`, if the worker may span hosts."""
+    count, rank, address = given = NNODES.value, NODE_RANK.value, DIST_INIT_ADDR.value
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    if given == (None, None, None) and importlib.util.find_spec("libtpu") and jax.config.jax_platforms != "cpu":
+        jax.distributed.initialize(heartbeat_timeout_seconds=2 * SILENCE)
+        return
+    if (count or 1) == 1 and not rank:
+        return
+    if count is None or rank is None or address is None or rank >= count:
+        raise SetupError(
+            "several hosts need --nnodes, a --node_rank below it, and --dist_init_addr HOST:PORT of rank 0"
+        )
+    jax.distributed.initialize(
+        address,
+        count,
+        rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        heartbeat_timeout_seconds=2 * SILENCE,
+    )
+
+
 def serve_worker(kind: type[Worker], first_axis: int | None) -> None:
     keys = [key for key in (common.worker_key(), *common.api_keys()) if key]
-    sock = http.listen(common.HOST.value, common.PORT.value, keys, "--worker_api_key")
+    join_hosts()
+    mesh = mesh_on(devices(first_axis, hosts=NNODES.value or 1), first_axis)
+    if (hosts := jax.process_count()) > 1 and mesh.size != jax.device_count():
+        shape = " x ".join(map(str, mesh.devices.shape))
+        raise SetupError(
+            f"a {shape} mesh does not cover the {jax.device_count()} devices of the worker's {hosts} hosts"
+        )
+    # On Cloud TPU, JAX numbers processes by their place in the slice, and operators by TPU_WORKER_ID.
+    found = int(os.environ.get("TPU_WORKER_ID", jax.process_index())) if hosts > 1 else 0
+    rank = found if NODE_RANK.value is None else NODE_RANK.value
+    # Every host resolves --host, and checks that a key guards it. Only the leader needs the port.
+    sock = http.listen(common.HOST.value, 0 if rank else common.PORT.value, keys, "--worker_api_key")
     host, port = sock.getsockname()[:2]
     own = socket.gethostbyname(socket.gethostname()) if ipaddress.ip_address(host).is_unspecified else host
-    worker = kind(worker_config(keys, TRANSFER_HOST.value or own), mesh_on(devices(first_axis), first_axis), Metrics())
-    sock.listen()
-    print(f"glm-jax {kind.role} is ready on {http.url(host, port)}", flush=True)
-    http.run(worker.run(sock))
+    config = replace(worker_config(keys, TRANSFER_HOST.value or own), node_rank=rank)
+    worker = kind(config, mesh, Metrics())
+    if rank:
+        sock.close()
+        print(f"glm-jax {kind.role} host {rank} is ready", flush=True)
+        http.run(worker.follow())
+    else:
+        sock.listen()
+        print(f"glm-jax {kind.role} is ready on {http.url(host, port)}", flush=True)
+        http.run(worker.run(sock))

@@ -36,7 +36,7 @@ class PrefillWorker(Worker):
             host_pages=sizes.host_pages,
             room_timeout=self.config.prefill_timeout,
         )
-        return PrefillScheduler(self.limits, own, self, self.executor.sources([self.transfer.address]))
+        return PrefillScheduler(self.limits, own, self, self.executor.sources(self.transfer_addresses))
 
     def add_routes(self, app: FastAPI) -> None:
         @app.post("/generate")

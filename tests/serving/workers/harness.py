@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import http.client
+import json
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -109,23 +111,45 @@ def spoil(*pools):
         )
 
 
-class Stall:
-    """Holds back the end of a worker's copies of one kind, from now until `pass_new` or `resume`."""
+def hang_up_when(server, prompt, condition, stream=False):
+    body = json.dumps({"prompt": prompt, "max_tokens": 300, "ignore_eos": True, "stream": stream})
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    connection.request("POST", "/v1/completions", body)
+    wait_until(condition)
+    connection.close()
 
-    def __init__(self, worker, kind):
-        self.held, self._holding, self._lock = [], True, threading.Lock()
+
+class Wrapped:
+    """An executor with another `run`."""
+
+    def __init__(self, executor, run):
+        self._executor, self.run = executor, run
+
+    def __getattr__(self, name):
+        return getattr(self._executor, name)
+
+
+class Stall:
+    """Holds back a worker's copies of one kind, from now until `pass_new` or `resume`.
+
+    It holds back their end or, with `before_it_reads`, all of them. Those then run on the thread that resumes them,
+    so the worker must have nothing else to do.
+    """
+
+    def __init__(self, worker, kind, before_it_reads=False):
+        self.commands, self._held, self._holding, self._lock = [], [], True, threading.Lock()
         run = worker.executor.run
 
         def stalled(command):
-            result = run(command)
             with self._lock:
-                if not (self._holding and isinstance(command, kind)):
-                    return result
-                self.held.append((result, late := Future()))
-                return late
+                if self._holding and isinstance(command, kind):
+                    started = None if before_it_reads else run(command)
+                    self._held.append((lambda: started or run(command), late := Future()))
+                    self.commands.append(command)
+                    return late
+            return run(command)
 
-        worker.executor = copy.copy(worker.executor)
-        worker.executor.run = stalled
+        worker.executor = Wrapped(worker.executor, stalled)
 
     def pass_new(self):
         with self._lock:
@@ -133,5 +157,6 @@ class Stall:
 
     def resume(self):
         self.pass_new()
-        for result, late in self.held:
-            late.set_result(result.result())
+        results = [(start(), late) for start, late in self._held]
+        for result, late in [(r.result() if isinstance(r, Future) else r, late) for r, late in results]:
+            late.set_result(result)

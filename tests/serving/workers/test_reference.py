@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.models import GLM5, GLM52, cases
+from tests.models import GLM5, GLM52, ODD, cases
 from tests.serving.workers.harness import (
     check_reference,
     decode_worker,
@@ -28,6 +28,7 @@ def setting(model, prefill, decode, page, chunk, marks=(), **options):
     [
         setting(GLM52, (1, 1), (1, 1), 16, 128),
         setting(GLM5, (4, 1), (2, 2), 64, 50),
+        setting(ODD, (2, 3), (3, 1), 7, 23, slow),
         setting(GLM5, (1, 1), (1, 1), 5, 13, slow),
         setting(GLM5, (1, 1), (1, 1), 64, 2048, slow),
         setting(GLM52, (1, 1), (1, 1), 1, 16, slow),

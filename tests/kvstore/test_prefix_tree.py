@@ -1,0 +1,69 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvstore import parcels
+from kvstore.prefix_tree import Chain, PrefixTree, extend_keys
+from kvstore.slots import Slots
+
+
+def keys_of(tokens, salt=""):
+    return extend_keys([], salt, tokens, 2)
+
+
+def cache(tree, tokens):
+    keys = keys_of(tokens)
+    chain = Chain.reserve(tree, tree.match(keys), len(keys))
+    chain.publish(keys, len(keys))
+    return chain
+
+
+def test_a_key_depends_on_the_salt_the_parent_the_tokens_and_the_next_token():
+    variants = [
+        keys_of([1, 2, 3, 4, 5], "salt"),
+        *map(keys_of, ([1, 2, 3, 4, 5], [0, 2, 3, 4, 5], [1, 2, 3, 0, 5], [1, 2, 3, 4, 0])),
+    ]
+    assert len({keys[1] for keys in variants}) == 5
+    assert (
+        keys_of([1, 2, 3, 4]) == variants[1][:1]
+        and extend_keys(keys_of([1, 2, 3]), "", [1, 2, 3, 4, 5], 2) == variants[1]
+    )
+
+
+def test_the_least_recently_used_leaf_goes_first():
+    tree, old, new = PrefixTree(Slots(4)), [1] * 5, [2] * 5
+    for tokens in (new, old, new):
+        cache(tree, tokens).release()
+    tree.allocate()
+    assert [len(tree.match(keys_of(tokens))) for tokens in (old, new)] == [1, 2]
+
+
+def test_a_locked_page_keeps_its_ancestors():
+    tree = PrefixTree(Slots(4))
+    chain = cache(tree, [1] * 9)
+    tree.lock([chain.pages[2]])
+    chain.release()
+    tree.flush()
+    assert len(tree.match(keys_of([1] * 9))) == tree.in_use == 3 and not tree.fits([], 2)
+
+
+def test_a_page_computed_twice_is_kept_once():
+    tree, keys = PrefixTree(Slots(4)), keys_of([1] * 5)
+    chains = [Chain.reserve(tree, [], 2) for _ in range(2)]
+    for chain in chains:
+        chain.publish(keys, 2)
+    assert chains[0].pages == chains[1].pages and tree.available == 2
+
+
+def test_a_handle_dies_with_its_release_even_if_the_slot_is_taken_again():
+    slots = Slots(1)
+    handle = slots.handle(slots.take())
+    assert slots.are_current([handle])
+    slots.release(handle.slot)
+    assert slots.take() == handle.slot and not slots.are_current([handle])
+
+
+@given(st.integers(0, 100), st.integers(0, 100))
+def test_parcels_cover_their_pages_exactly(start, count):
+    parts = list(parcels.cut(start, start + count))
+    assert [page for part in parts for page in part] == list(range(start, start + count))
+    assert all(len(part) in parcels.SIZES for part in parts)

@@ -1,0 +1,251 @@
+"""Single stories on the simulated workers: deadlines, bounds and what is cached. Time here is exact."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from serving.scheduler.handoff import Abort, Ack, Closed, First, Offer, Open, State, Timing
+from tests.serving.scheduler.simulation import PAGE, Setup, Simulation
+
+ROOMY = Setup(
+    workers=1, ranks=1, prefill_pages=400, decode_pages=400, context_length=400, queue=256, prefill_timeout=300
+)
+
+
+def start(**changes):
+    sim = Simulation(0, replace(ROOMY, **changes))
+    return sim, sim.nodes["Prefill0"], sim.nodes["Decode0"]
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(3), k=length)
+
+
+def finish(sim, *calls):
+    sim.run_until(lambda: all(call.ending for call in calls))
+    assert [call.ending for call in calls] == ["finished"] * len(calls)
+    return calls[0]
+
+
+def in_use(*nodes):
+    return [node.scheduler.stats()["kv_pages_in_use"] for node in nodes]
+
+
+def test_when_most_of_a_backlog_times_out_both_sides_are_free_within_a_second():
+    sim, prefill, decode = start(prefill_timeout=1, running=200, decode_pages=8000)
+    calls = [sim.submit(prompt(i, 60), 1) for i in range(200)]
+    sim.run_until(lambda: all(call.ending for call in calls))
+    assert sim.counts["failed"] >= 180 and max(call.ended_at for call in calls) < 1.3
+    sim.run_for(0.5)
+    assert in_use(prefill, decode) == [0, 0] and prefill.is_idle() and decode.is_idle()
+    finish(sim, sim.submit(prompt(-1, 60), 5))
+
+
+def test_an_abort_on_prefill_reaches_decode_at_once():
+    sim, prefill, decode = start(step_tokens=1)
+    call = sim.submit(prompt(0, 300), 5)
+    sim.run_for(0.2)
+    sim.hang_up(call, on_decode=False)
+    sim.run_for(0.2)
+    assert call.ending.status == 503 and in_use(prefill, decode) == [0, 0]
+
+
+STATES = {
+    "before it hears of the attempt": lambda sim: sim.counts["Open"],
+    "queued": lambda sim: sim.counts["Alive"],
+    "computing": lambda sim: sim.counts["PrefillStep"] == 2,
+    "exporting": lambda sim: sim.counts["Export"],
+    "offered": lambda sim: sim.counts["Offer"],
+    "being pulled": lambda sim: sim.counts["Pull"] == 2,
+    "partly landed": lambda sim: sim.counts["Commit"] == 2,
+    "first token sent": lambda sim: sim.counts["First"],
+}
+
+
+@pytest.mark.parametrize("restarts", [True, False], ids=["restarted", "gone"])
+@pytest.mark.parametrize("state", STATES)
+def test_prefill_dying_in_any_state_ends_the_request_in_time_and_leaks_nothing(state, restarts):
+    sim, prefill, decode = start()
+    call = sim.submit(prompt(0, 60), 5)
+    sim.run_until(lambda: STATES[state](sim))
+    died, prefill.dead, timing = sim.time, True, ROOMY.timing
+    if restarts:
+        sim.crash("Prefill0")
+    sim.run_until(lambda: call.ending, timing.silence + 1)
+    # A restarted prefill can still serve an attempt that decode has not yet heard the old one take.
+    assert (
+        call.ending == "finished"
+        if restarts and state == "before it hears of the attempt"
+        else call.ending.status == 503
+    )
+    sim.run_until(lambda: in_use(decode) == [0], timing.lease + 1)
+    assert sim.time - died < 30
+    sim.crash("Prefill0")
+    finish(sim, sim.submit(prompt(0, 60), 5))
+    sim.settle()
+
+
+def test_aborted_slots_stay_in_quarantine_until_the_lease_ends_if_no_answer_comes():
+    sim, _, decode = start(always_lose=(Closed,), step_tokens=1)
+    call = sim.submit(prompt(0, 300), 5)
+    sim.run_for(0.1)
+    sim.hang_up(call, on_prefill=False)
+    sim.run_for(ROOMY.timing.lease - 0.5)
+    assert in_use(decode) == [300 // PAGE] and ROOMY.timing.lease <= 30
+    sim.run_for(1)
+    assert in_use(decode) == [0]
+
+
+def test_an_abort_that_overtakes_its_attempt_leaves_a_tombstone():
+    sim, prefill, decode = start(always_lose=(Open,))
+    call = sim.submit(prompt(0, 20), 5)
+    sim.run_for(0.1)
+    opening = call.request.attempt.opening
+    sim.hang_up(call, on_prefill=False)
+    sim.run_for(0.1)
+    prefill.later(0, lambda: prefill.scheduler.receive(decode.name, opening))
+    sim.run_for(0.1)
+    assert not sim.counts["PrefillStep"] and in_use(prefill, decode) == [0, 0]
+
+
+def test_a_hang_up_on_prefill_that_overtakes_the_attempt_refuses_it():
+    sim, _, _ = start(always_lose=(Open,))
+    call = sim.submit(prompt(0, 20), 5)
+    sim.run_for(0.1)
+    sim.hang_up(call, on_decode=False)
+    sim.setup = ROOMY
+    sim.run_until(lambda: call.ending)
+    assert call.ending.status == 503 and not sim.counts["PrefillStep"]
+
+
+@pytest.mark.parametrize("kind", [Open, Offer, First, Ack, Abort])
+def test_a_lost_message_is_repeated(kind):
+    sim, prefill, decode = start(always_lose=(kind,), step_tokens=1)
+    calls = [sim.submit(prompt(i, 40), 5) for i in range(2)]
+    sim.run_for(0.1)
+    sim.hang_up(calls[1], on_prefill=False)
+    sim.run_for(2)
+    sim.setup = ROOMY
+    finish(sim, calls[0])
+    sim.run_until(lambda: in_use(prefill, decode) == [0, 0])
+    assert sim.time < 5
+    sim.settle()
+
+
+def test_prefill_holds_nothing_for_a_job_until_decode_asks():
+    sim, prefill, _ = start(always_lose=(Open,))
+    sim.submit(prompt(0, 40), 5)
+    sim.run_for(5)
+    assert in_use(prefill) == [0] and not sim.counts["PrefillStep"]
+
+
+def test_workers_that_differ_do_not_pair():
+    sim, prefill, _ = start()
+    prefill.scheduler.limits = replace(prefill.limits, fingerprint="other weights")
+    call = sim.submit(prompt(0, 40), 5)
+    sim.settle()
+    assert "differ" in call.ending.message and not sim.counts["PrefillStep"]
+
+
+def test_an_offer_of_pages_that_have_already_come_ends_the_attempt():
+    sim, _, decode = start(step_tokens=1)
+    call = sim.submit(prompt(0, 300), 5)
+    sim.run_until(lambda: sim.counts["Commit"])
+    attempt = call.request.attempt
+    decode.scheduler.receive(
+        "Prefill0", Offer(attempt.opening.ticket, 1, 0, 1, sim.nodes["Prefill0"].scheduler.sender.sources)
+    )
+    assert attempt.state is State.ABORTED and "not asked for" in call.ending.message
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    sim, prefill, _ = start()
+    calls = [sim.submit([*prompt(0, 101), *prompt(i, 10)], 2) for i in range(1, 7)]
+    finish(sim, *calls)
+    stats = prefill.scheduler.stats()
+    assert stats["prompt_tokens_total"] - stats["cached_tokens_total"] <= 111 + 5 * 11
+
+
+def test_pages_move_while_prefill_goes_on():
+    sim, prefill, _ = start()
+    sim.submit(prompt(0, 300), 1)
+    sim.run_until(lambda: sim.counts["Commit"])
+    assert prefill.scheduler.running[0].remaining > 150
+
+
+def test_finished_pages_outlive_an_abort():
+    sim, _, _ = start()
+    call = sim.submit(prompt(0, 300), 1)
+    sim.run_until(lambda: sim.counts["PrefillStep"] == 10)
+    sim.hang_up(call)
+    sim.settle()
+    assert 80 <= finish(sim, sim.submit(prompt(0, 300), 1)).cached < 200
+
+
+def test_a_salt_shares_nothing_with_another():
+    sim, _, _ = start()
+    assert [finish(sim, sim.submit(prompt(0, 41), 1, salt=salt)).cached for salt in "aba"] == [0, 0, 40]
+
+
+def test_decode_takes_pages_as_it_grows():
+    sim, _, decode = start()
+    call = sim.submit(prompt(0, 10), 380)
+    sim.run_until(lambda: len(call.output) == 10)
+    assert in_use(decode) == [20 // PAGE]
+
+
+def test_the_youngest_is_preempted_and_resumes_before_new_work():
+    sim, _, decode = start(decode_pages=30, context_length=60)
+    old = sim.submit(prompt(0, 10), 45)
+    sim.run_for(0.02)
+    young = sim.submit(prompt(1, 10), 45)
+    sim.run_until(lambda: decode.scheduler.stats()["num_retracted_requests_total"])
+    new = sim.submit(prompt(2, 2), 1)
+    sim.run_until(lambda: new.request)
+    assert decode.scheduler.queue == [young.request, new.request] and not old.request.preempted
+    finish(sim, old, young, new)
+
+
+def test_a_preempted_request_that_hangs_up_leaks_nothing():
+    sim, _, decode = start(decode_pages=30, context_length=60)
+    calls = [sim.submit(prompt(i, 10), 45) for i in range(2)]
+    sim.run_until(lambda: decode.scheduler.stats()["num_retracted_requests_total"])
+    sim.hang_up(next(call for call in calls if call.request.preempted))
+    sim.settle()
+    assert sorted(call.ending for call in calls) == ["finished", "hung up"]
+
+
+@pytest.mark.parametrize("running", [1, 50], ids=["decode", "prefill"])
+def test_a_full_queue_refuses_at_once(running):
+    sim, _, _ = start(queue=4, running=running, decode_pages=4000)
+    calls = [sim.submit(prompt(i, 100), 5) for i in range(20)]
+    sim.run_for(0.05)
+    assert sum(bool(call.ending) and "overloaded" in call.ending.message for call in calls) >= 14
+    sim.settle()
+
+
+def test_work_that_cannot_meet_its_deadline_is_refused_before_it_reserves():
+    sim, prefill, decode = start(step_tokens=1)
+    prefill.execute = lambda number, command, run=prefill.execute: prefill.later(0.1, lambda: run(number, command))
+    finish(sim, sim.submit(prompt(0, 4), 1))
+    steps, decode.scheduler.own = sim.counts["PrefillStep"], replace(decode.scheduler.own, prefill_timeout=20)
+    call = sim.submit(prompt(1, 300), 1)
+    sim.run_for(0.5)
+    assert "cannot be prefilled" in call.ending.message and sim.counts["PrefillStep"] == steps
+
+
+def test_a_frozen_peer_keeps_at_most_half_of_the_staging_budget():
+    sim, frozen, decode = start(workers=2, timing=Timing(silence=100), step_tokens=400, parcel_pages=32)
+    sim.submit(prompt(0, 300), 1)
+    sim.run_until(lambda: sim.counts["Offer"])
+    frozen.frozen_until = 50
+    finish(sim, sim.submit(prompt(1, 300), 20, prefill="Prefill1"))
+    assert sim.time < 5 and 0 < decode.budget.used <= 16
+
+
+def test_a_leak_stops_an_idle_worker():
+    _, _, decode = start()
+    decode.trees[0].allocate()
+    with pytest.raises(RuntimeError, match="leaked"):
+        decode.scheduler.plan()

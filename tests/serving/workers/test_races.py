@@ -1,0 +1,118 @@
+"""Z.ai's two races on the real model: each guard is needed, and each is enough."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from experiments.deployment import wait_until
+from experiments.unsafe import NoAnswer, NoAnswerNoGeneration, NoGeneration, NoIndexWait
+from glm_jax.config import INDEX, LATENT
+from kvstore.arena import Load
+from serving.scheduler.commands import DecodeStep, Pull
+from serving.scheduler.handoff import Closed, Timing
+from serving.scheduler.receiver import Receiver
+from tests.models import GLM52, assert_matches, cases, random_prompt
+from tests.serving.workers.harness import (
+    PAGE,
+    Stall,
+    as_case,
+    cached_tokens,
+    decode_worker,
+    deploy,
+    hang_up_when,
+    limited,
+    prefill_worker,
+)
+
+CASE = cases(GLM52)[300]
+
+
+def race_1(receiver, answer_is_lost):
+    """A's copy stalls, A is aborted, and B wants the only slots there are. A's copy lands as late as it can."""
+    prefill, pages = prefill_worker(), -(-332 // PAGE)
+    decode = limited(decode_worker(), pages=pages, timing=Timing(lease=0.5 if answer_is_lost else 600, silence=600))
+    decode.receiver_type = receiver
+    if answer_is_lost:
+        prefill.send = lambda peer, m: None if isinstance(m, Closed) else type(prefill).send(prefill, peer, m)
+    stall = Stall(decode, Pull)
+    run, landed = decode.executor.run, threading.Event()
+
+    def land_during_first_step(command):
+        if isinstance(command, DecodeStep) and not landed.is_set():
+            landed.set()
+            stall.resume()
+        return run(command)
+
+    decode.executor.run = land_during_first_step
+    with deploy(prefill, decode) as server, ThreadPoolExecutor(1) as thread:
+
+        def all_of_a_is_under_way():
+            return sum(command.pages for command in stall.commands) == 19
+
+        hang_up_when(server, random_prompt(0, 19 * PAGE), all_of_a_is_under_way)
+        wait_until(lambda: server.metric("num_aborted_requests_total", "decode"))
+        stall.pass_new()
+        b = thread.submit(server.complete, CASE["prompt"], 32)
+        wait_until(lambda: server.metric("num_requests_total", "decode") == 2)
+        if not answer_is_lost and server.metric("num_queue_reqs", "decode"):
+            # The quarantine holds B back, and prefill will not answer before A's writes have ended.
+            time.sleep(2 * Timing.heartbeat)
+            assert server.metric("num_queue_reqs", "decode") == 1
+            landed.set()
+            stall.resume()
+        return b.result(), server.metric("stale_writes_dropped_total", "decode")
+
+
+@pytest.mark.parametrize(
+    ("receiver", "answer_is_lost", "drops"),
+    [
+        pytest.param(Receiver, False, False, id="both guards"),
+        pytest.param(NoGeneration, False, False, id="the answer alone, while prefill lives"),
+        pytest.param(Receiver, True, True, id="the generation alone, the answer lost"),
+        pytest.param(NoAnswer, False, True, id="the generation alone, no answer awaited"),
+    ],
+)
+def test_a_late_write_never_reaches_the_next_owner(receiver, answer_is_lost, drops):
+    response, dropped = race_1(receiver, answer_is_lost)
+    assert_matches(response, CASE)
+    assert bool(dropped) == drops
+
+
+@pytest.mark.parametrize(("receiver", "answer_is_lost"), [(NoAnswerNoGeneration, False), (NoGeneration, True)])
+def test_without_its_guards_it_does(receiver, answer_is_lost):
+    response, _ = race_1(receiver, answer_is_lost)
+    assert as_case(response)["tokens"] != CASE["tokens"]
+
+
+def race_2(load_type, slow_part):
+    """A hit on the host tier, in slots that another prompt has just left, with one part slow to load."""
+    prefill = limited(prefill_worker(), pages=21)
+    with deploy(prefill) as server, pytest.MonkeyPatch.context() as patch:
+        server.complete(CASE["prompt"], 1)
+        server.complete(random_prompt(0, 21 * PAGE - 1), 1)
+        server.decode.scheduler.flush()
+        arena = prefill.executor.arena
+
+        class Held:
+            """A copy that never ends before somebody waits for it."""
+
+            def __init__(self, *arguments):
+                self.done, self.result = lambda: False, lambda: arena.fetch(*arguments)
+
+        submit = arena.loader.submit
+        patch.setattr(arena.loader, "submit", lambda f, *a: Held(*a) if a[0].name == slow_part else submit(f, *a))
+        patch.setattr(prefill.executor, "load_type", load_type)
+        response = server.complete(CASE["prompt"], 32)
+        assert cached_tokens(response) == server.metric("load_back_tokens_total", "prefill") == 288
+        return response
+
+
+@pytest.mark.parametrize("slow_part", [INDEX, LATENT])
+def test_a_layer_waits_for_its_load(slow_part):
+    assert_matches(race_2(Load, slow_part), CASE)
+
+
+def test_without_the_wait_the_indexer_reads_foreign_keys():
+    assert as_case(race_2(NoIndexWait, INDEX))["tokens"] != CASE["tokens"]
