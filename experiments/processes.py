@@ -20,11 +20,15 @@ def free_port() -> int:
 class Process:
     """`python -m module --name=value ...`, with its output in `log`. Leaving the block kills it."""
 
-    def __init__(
-        self, module: str, log: Path, *, python: str = sys.executable, cwd: Path | None = None, **flags: Any
-    ) -> None:
+    def __init__(self, module: str, log: Path, *, cwd: Path | None = None, **flags: Any) -> None:
         self.log, self._cwd = log, cwd
-        self._command = [python, "-m", module, *(f"--{name}={value}" for name, value in flags.items())]
+        repeated = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
+        self._command = [
+            sys.executable,
+            "-m",
+            module,
+            *(f"--{n}={v}" for n, values in repeated.items() for v in values),
+        ]
         self.start()
 
     def start(self) -> None:

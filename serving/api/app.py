@@ -57,10 +57,9 @@ class Gateway:
         """Serves until cancelled."""
         usable = asyncio.Event()
         async with Tasks() as tasks:
-            for worker in self._service.pool.workers:
-                tasks.start(worker.watch(usable.set))
             tasks.start(self._announce(http.url(*sock.getsockname()[:2]), usable))
-            await http.serve(self._app, sock)
+            watches = (worker.watch(usable.set) for worker in self._service.pool.workers)
+            await http.until_one_ends(http.serve(self._app, sock), *watches)
 
     async def _announce(self, url: str, usable: asyncio.Event) -> None:
         while self._service.pool.context_length() is None:

@@ -1,0 +1,47 @@
+import contextlib
+import itertools
+
+import jax
+import pytest
+
+from experiments.deployment import Client, wait_until
+from experiments.processes import Process, free_port
+from tests.models import GLM52, ROOT
+
+WORKER = {
+    "dtype": "float32",
+    "page_size": 16,
+    "max_total_tokens": 2048,
+    "chunked_prefill_size": 64,
+    "max_running_requests": 8,
+}
+
+
+class Launcher:
+    """Starts commands that end with the test."""
+
+    def __init__(self, folder, stack):
+        self._folder, self._stack, self._numbers = folder, stack, itertools.count()
+
+    def __call__(self, module, **flags):
+        if module != "serving.gateway":
+            flags["compilation_cache_dir"] = jax.config.jax_compilation_cache_dir
+        log = self._folder / f"{next(self._numbers)}-{module}.log"
+        return self._stack.enter_context(Process(module, log, **{"port": 0, "cwd": ROOT} | flags))
+
+    def worker(self, module, **flags):
+        """On a port that it gets again when it is restarted."""
+        return self(module, **{"model_path": GLM52, "port": free_port()} | WORKER | flags)
+
+    def gateway(self, prefill, decode, **flags):
+        client = Client(self("serving.gateway", model_path=GLM52, prefill=prefill, decode=decode, **flags).ready())
+        wait_until(client.is_healthy)
+        return client
+
+
+@pytest.fixture
+def launch(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield Launcher(tmp_path, stack)
+    for log in sorted(tmp_path.glob("*.log")):
+        print(f"--- {log.name}\n{log.read_text(errors='replace')[-3000:]}")

@@ -1,0 +1,41 @@
+"""kill -9 and SIGSTOP, under load."""
+
+import signal
+
+import pytest
+
+from experiments.deployment import Client, wait_until
+from tests.serving.processes.load import Load
+
+ROLES = ("prefill", "decode")
+DEADLINE = 30  # Far below the prefill timeout: a lost peer is noticed by its silence.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ROLES)
+def test_requests_end_right_or_retryably_and_the_worker_rejoins(launch, victim):
+    # Pools that cannot keep every prompt, so that pages are always on the move.
+    workers = {role: launch.worker(f"serving.{role}", max_total_tokens=1200) for role in ROLES}
+    direct = {role: Client(worker.ready()) for role, worker in workers.items()}
+    client, other = launch.gateway(*(c.url for c in direct.values())), ROLES[victim == "prefill"]
+
+    def pages_in_use(role):
+        return direct[role].metric("kv_pages_in_use", role)
+
+    for number in (signal.SIGKILL, signal.SIGSTOP):
+        with Load(client) as load:
+            wait_until(lambda: load.right >= 8 and pages_in_use("prefill") and pages_in_use("decode"), 120)
+            assert not load.failed
+            workers[victim].signal(number)
+            wait_until(lambda: load.failed >= 4 and not client.is_healthy(), DEADLINE)
+            wait_until(lambda: not pages_in_use(other), DEADLINE)
+            if number == signal.SIGKILL:
+                workers[victim].popen.wait()
+                workers[victim].start()
+                workers[victim].ready()
+            else:
+                workers[victim].signal(signal.SIGCONT)
+            enough = load.right + 8
+            wait_until(lambda enough=enough: load.right >= enough, 120)
+        assert load.slowest < DEADLINE
+        wait_until(lambda: not any(map(pages_in_use, ROLES)), DEADLINE)

@@ -1,0 +1,83 @@
+"""Workers of two processes each."""
+
+import signal
+
+import pytest
+
+from experiments.deployment import Client, wait_until
+from experiments.processes import free_port
+from tests.models import GLM5, GLM52, assert_matches, cases, random_prompt
+from tests.serving.processes.load import Load
+from tests.serving.workers.harness import check_reference
+
+pytestmark = pytest.mark.slow
+
+
+def two_hosts(launch, modules, second=None, **flags):
+    flags |= {"nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"}
+    return [
+        launch.worker(modules[0], node_rank=0, **flags),
+        launch.worker(modules[-1], node_rank=1, **flags | (second or {})),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "prefill_flags", "decode_flags"),
+    [
+        pytest.param(GLM52, {"cp_size": 4}, {"dp_size": 2}, id="glm52-cp4-dp2"),
+        pytest.param(
+            GLM5, {"cp_size": 2, "layer_split": False}, {"dp_size": 1, "tp_size": 2}, id="glm5-replicated-tp2"
+        ),
+    ],
+)
+def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(launch, model, prefill_flags, decode_flags):
+    prefill = two_hosts(
+        launch, ["serving.prefill", "tests.serving.processes.slow_host"], model_path=model, **prefill_flags
+    )
+    decode = two_hosts(launch, ["serving.decode"], model_path=model, **decode_flags)
+    leaders = Client(prefill[0].ready()), Client(decode[0].ready())
+    client, reusable = launch.gateway(*(leader.url for leader in leaders)), [(n - 1) // 16 * 16 for n in cases(model)]
+
+    def forget_on_decode():
+        wait_until(lambda: not leaders[0].metric("kv_pages_in_use", "prefill"))
+        leaders[1].http.post("/flush_cache").raise_for_status()
+
+    assert not any(check_reference(client, model, batched=True))
+    forget_on_decode()
+    assert check_reference(client, model, batched=True) == reusable
+    assert leaders[0].metric("load_back_tokens_total", "prefill") == 0
+
+    client.complete(random_prompt(0, 2040), 1).raise_for_status()
+    forget_on_decode()
+    assert check_reference(client, model, batched=True) == reusable
+    assert leaders[0].metric("load_back_tokens_total", "prefill") == sum(reusable)
+    assert not any(
+        leader.metric("compilations_after_ready_total", role)
+        for leader, role in zip(leaders, ("prefill", "decode"), strict=True)
+    )
+
+    prefill[0].signal(signal.SIGTERM)
+    assert prefill[0].popen.wait(10) == 0
+    prefill[1].popen.wait(10)
+
+
+@pytest.mark.parametrize(
+    ("lost", "number"), [(1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGKILL), (0, signal.SIGSTOP)]
+)
+def test_losing_a_host_ends_its_worker_and_the_gateway_routes_around_it(launch, lost, number):
+    hosts = two_hosts(launch, ["serving.decode"], dp_size=2)
+    prefill, spare = launch.worker("serving.prefill"), launch.worker("serving.decode")
+    client = launch.gateway(prefill.ready(), [hosts[0].ready(), spare.ready()])
+    with Load(client) as load:
+        wait_until(lambda: load.right >= 4 and Client(hosts[0].ready()).metric("num_running_reqs", "decode"), 120)
+        hosts[lost].signal(number)
+        assert hosts[1 - lost].popen.wait(30) != 0
+    assert "error: lost " + ("host 1" if lost else "the leader") in hosts[1 - lost].output
+    for case in cases(GLM52).values():
+        assert_matches(client.complete(case["prompt"], 32), case)
+
+
+def test_hosts_with_different_flags_refuse_to_start(launch):
+    for host in two_hosts(launch, ["serving.decode"], second={"page_size": 32}, dp_size=2):
+        assert host.popen.wait(60) != 0
+        assert "different flags" in host.output
