@@ -11,7 +11,7 @@ from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.errors import SetupError
 from serving.errors import WorkerError
 
-MODEL_PATH = flags.DEFINE_string("model_path", BUNDLED, "A checkpoint's folder or Hugging Face Hub id.")
+MODEL_PATH = flags.DEFINE_string("model_path", BUNDLED, "A checkpoint's folder, gs:// URL or Hub id.")
 HOST = flags.DEFINE_string("host", "127.0.0.1", "Where to listen. Any address but loopback needs a key.")
 PORT = flags.DEFINE_integer("port", 30000, "The port to listen on; 0 picks a free one.", 0, 65535)
 API_KEY = flags.DEFINE_multi_string("api_key", [], "A key that callers must present; repeats. Also GLM_JAX_API_KEY.")

@@ -1,6 +1,8 @@
 """How large a worker's pools and steps are, from its options, config and machine. Nothing is allocated."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -20,10 +22,19 @@ from sharding.layer_split import LayerSplit
 from sharding.mesh import DATA, TP
 
 CPU_POOL_TOKENS = 32768
-WORKING_SHARE = 0.1  # Of a device's memory, for a step's activations and the compiler's own buffers.
+WORKING_SHARE = 0.1  # Of a device's memory: the least that is left for a step's activations and the compiler.
 PARCEL_SHARE = 0.01  # Of a device's memory, for offers or staging.
-CGROUP_LIMITS = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
+HOST_TIER_SHARE, HOST_TIER_LIMIT = 0.7, 0.9  # Of the host's memory: the most by default, and the most when asked.
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 type Role = Literal["prefill", "decode"]
+
+
+class TooSmall(SetupError):
+    """A device has less memory than the `needed` bytes."""
+
+    def __init__(self, message: str, needed: int) -> None:
+        super().__init__(message)
+        self.needed = needed
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,9 @@ class Sizes:
     step: int  # Prefill's tokens or decode's requests, over all ranks.
     buckets: tuple[int, ...]  # Prefill's tiles or decode's requests on one rank, ascending.
     parcel_pages: int
-    weight_bytes: int  # On one device.
+    weight_bytes: int  # On one device, as are the next two.
+    working_bytes: int
+    total_bytes: int  # Weights, pool, scratch, parcels and room to work.
     scratch_pages: int = 0
     host_pages: int = 0
     host_bytes: int = 0  # Of the host tier, on one host.
@@ -76,8 +89,12 @@ class Sizes:
 
 
 def host_memory() -> int:
-    """The machine's memory, or its container's limit."""
-    limits = [path.read_text().strip() for path in CGROUP_LIMITS if path.exists()]
+    """The machine's memory, or the lowest limit of this process's cgroup and those above it."""
+    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    own = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines if line.split(":")[1] in ("", "memory")]
+    groups = {group for path in own for group in (path, *path.parents)}
+    files = [f for g in groups for f in (CGROUPS / g / "memory.max", CGROUPS / "memory" / g / "memory.limit_in_bytes")]
+    limits = [file.read_text().strip() for file in files if file.exists()]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
@@ -85,6 +102,17 @@ def weight_bytes(config: Config, data: int, tp: int) -> int:
     """On one device."""
     leaves = jax.tree.leaves(abstract_model(config, AbstractMesh((data, tp), (DATA, TP))))
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+
+
+def step_bytes(role: Role, config: Config, data: int, tp: int, step: int, context_pages: int) -> int:
+    """A generous count of what the largest step keeps on a device, beside weights and cache."""
+    c, own = config, -(-step // data)
+    tiles = own if role == "decode" else -(-own // QUERY_TILE)
+    sampled = own if role == "decode" else tiles * data + QUERY_TILE
+    heads = c.num_attention_heads // tp * (2 * c.kv_lora_rank + c.qk_nope_head_dim + c.v_head_dim)
+    a_token = heads + c.index_n_heads * c.index_head_dim + c.index_topk + c.intermediate_size // tp
+    # Experts see the tokens of every rank. Everything is counted as float32, four times over for its intermediates.
+    return 16 * (own * a_token + step * c.hidden_size + sampled * c.vocab_size + tiles * context_pages)
 
 
 def size(role: Role, config: Config, data: int, tp: int, options: Options, machine: Machine) -> Sizes:
@@ -99,7 +127,12 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
     memory = machine.device_bytes or machine.host_bytes // (machine.local_ranks * tp)
     page, weights, context_pages = layout.page_bytes(split), weight_bytes(config, data, tp), -(-longest // page_size)
     parcel_pages = max(4 * max(parcels.SIZES), int(PARCEL_SHARE * memory) // page)
-    fixed = weights + int(WORKING_SHARE * memory) + parcel_pages * page
+    if prefill:
+        step = options.chunked_prefill_size or (512 if on_cpu else 512 * data)
+    else:
+        step = options.max_running_requests or (16 if on_cpu else 16 * data)
+    working = max(int(WORKING_SHARE * memory), step_bytes(role, config, data, tp, step, context_pages))
+    fixed = weights + working + parcel_pages * page
     # Prefill's scratch is two layers of the pages of one step: a quarter of the pool's, or the longest request's.
     scratch = 2 * page_size * sum(part.width for part in layout.parts) * np.dtype(layout.dtype).itemsize * prefill
 
@@ -112,40 +145,68 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
         pages = -(-max(CPU_POOL_TOKENS, options.context_length or 0) // page_size)
     else:
         free = memory - fixed
-        pages = max(free // (page + scratch), (free - context_pages * scratch) // (page + -(-scratch // 4)))
+        pages = min((free - context_pages * scratch) // page, free // (page + -(-scratch // 4)))
+        pages = max(pages, free // (page + scratch))  # A pool smaller than the longest request has less scratch.
         pages = max(pages, context_pages if options.context_length else 1)
     if not pages:
         raise SetupError(f"--max_total_tokens {options.max_total_tokens} is less than one page of {page_size} tokens")
     if options.context_length and pages < context_pages:
         raise SetupError(f"--context_length {longest} is more than the {pages * page_size} tokens that the pool holds")
     if (needed := fixed + pages * page + scratch_pages(pages) * scratch) > memory:
-        raise SetupError(
+        raise TooSmall(
             f"{role} on a {data} x {tp} mesh needs {needed / 1e9:.1f} GB a device ({weights / 1e9:.1f} GB of weights, "
-            f"a cache of {pages * page_size} tokens, and room to work), and a device has {memory / 1e9:.1f} GB"
+            f"{working / 1e9:.1f} GB to work on {step} {'tokens' if prefill else 'requests'} a step, and a cache of "
+            f"{pages * page_size} tokens), and a device has {memory / 1e9:.1f} GB",
+            needed,
         )
 
-    common = (layout, split, pages, min(longest, pages * page_size))
-    if not prefill:
-        step = options.max_running_requests or (16 if on_cpu else 16 * data)
-        return Sizes(
-            *common, step, _buckets(-(-step // data), (1, 16) if on_cpu else (1, 2, 4, 16)), parcel_pages, weights
-        )
-    step = options.chunked_prefill_size or (512 if on_cpu else 512 * data)
+    if prefill:
+        buckets = _buckets(-(-step // (QUERY_TILE * data)), (1, 8) if on_cpu else (1, 2, 4, 16))
+    else:
+        buckets = _buckets(-(-step // data), (1, 16) if on_cpu else (1, 2, 4, 16))
     host_page = page * min(machine.local_ranks, split.ways)
     spare = machine.host_bytes - (needed * machine.local_ranks * tp if on_cpu else 0)
-    host_pages = _host_pages(pages, host_page, options.hicache_ratio, spare)
-    buckets = _buckets(-(-step // (QUERY_TILE * data)), (1, 8) if on_cpu else (1, 2, 4, 16))
+    host_pages = _host_pages(pages, host_page, options.hicache_ratio, spare) if prefill else 0
     return Sizes(
-        *common, step, buckets, parcel_pages, weights, scratch_pages(pages), host_pages, host_pages * host_page
+        layout=layout,
+        split=split,
+        pages=pages,
+        context_length=min(longest, pages * page_size),
+        step=step,
+        buckets=buckets,
+        parcel_pages=parcel_pages,
+        weight_bytes=weights,
+        working_bytes=working,
+        total_bytes=needed,
+        scratch_pages=scratch_pages(pages),
+        host_pages=host_pages,
+        host_bytes=host_pages * host_page,
     )
+
+
+@contextlib.contextmanager
+def refusing_overflow(sizes: Sizes) -> Iterator[None]:
+    """Around the warm-up, which runs the largest step at the longest context: only the compiler knows if that fits."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise SetupError(
+            f"a step of {sizes.step} at --context_length {sizes.context_length} does not fit beside "
+            f"{sizes.weight_bytes / 1e9:.1f} GB of weights and {sizes.pool_bytes / 1e9:.1f} GB of cache; lower "
+            "--max_total_tokens, --chunked_prefill_size, --max_running_requests or --context_length "
+            f"({str(error).splitlines()[0]})"
+        ) from error
 
 
 def _host_pages(device_pages: int, page_bytes: int, ratio: float | None, memory: int) -> int:
     if ratio is None:
-        return min(2 * device_pages, int(0.7 * memory) // page_bytes)
-    if (needed := int(ratio * device_pages) * page_bytes) > memory:
+        return min(2 * device_pages, int(HOST_TIER_SHARE * memory) // page_bytes)
+    if not ratio * device_pages * page_bytes <= HOST_TIER_LIMIT * memory:
         raise SetupError(
-            f"--hicache_ratio {ratio:g} needs {needed / 1e9:.1f} GB, and the host has {memory / 1e9:.1f} GB"
+            f"--hicache_ratio {ratio:g} needs {ratio * device_pages * page_bytes / 1e9:.1f} GB of host memory, "
+            f"and the host can spare {HOST_TIER_LIMIT * memory / 1e9:.1f} GB"
         )
     return int(ratio * device_pages)
 

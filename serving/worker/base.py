@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import ipaddress
 import secrets
@@ -15,13 +16,13 @@ from fastapi import FastAPI, Request, Response
 from jax.sharding import Mesh
 
 from glm_jax.checkpoint.files import metadata_folder, read_tokenizer
-from glm_jax.checkpoint.load import digest, load, read_config
+from glm_jax.checkpoint.load import digest, load
 from glm_jax.errors import SetupError
 from kvstore.transfer import Transfer
 from serving import http
 from serving.errors import RequestError, invalid
 from serving.executor.base import CommandThread, Compilations
-from serving.executor.sizing import Machine, Options, Role, host_memory, size
+from serving.executor.sizing import Machine, Options, Role, host_memory, refusing_overflow, size
 from serving.metrics import Metrics
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import Command
@@ -59,16 +60,12 @@ class Worker:
 
     def __init__(self, config: WorkerConfig, mesh: Mesh, metrics: Metrics) -> None:
         self.config, self.mesh, self.metrics = config, mesh, metrics
-        self.folder, (data, tp), machine = (
-            metadata_folder(config.model_path),
-            mesh.devices.shape,
-            _machine(self.role, mesh, config),
-        )
-        size(self.role, read_config(config.model_path, config.dtype), data, tp, config.options, machine)
+        self.folder, (data, tp) = metadata_folder(config.model_path), mesh.devices.shape
+        machine = _machine(self.role, mesh, config)
+        fit = functools.partial(size, self.role, data=data, tp=tp, options=config.options, machine=machine)
         tokens = read_tokenizer(self.folder).get_vocab_size()
-        self.model = load(config.model_path, dtype=config.dtype, mesh=mesh)
-        # Again, because only the weights say whether there is an MTP layer.
-        self.sizes = sizes = size(self.role, self.model.config, data, tp, config.options, machine)
+        self.model = load(config.model_path, dtype=config.dtype, mesh=mesh, check=fit)
+        self.sizes = sizes = fit(self.model.config)
         vocabulary = min(tokens, self.model.config.vocab_size)
         identity = f"{VERSION} {digest(self.model)} {sizes.layout} {vocabulary}"
         self.limits = Limits(
@@ -82,8 +79,9 @@ class Worker:
             timing=config.timing,
         )
         self.transfer = Transfer(config.transfer_host, next(iter(local_ranks(mesh))))
-        self.executor = self.executor_type(self.model, mesh, sizes, vocabulary, self.transfer)
-        self.executor.warm_up()
+        with refusing_overflow(sizes):
+            self.executor = self.executor_type(self.model, mesh, sizes, vocabulary, self.transfer)
+            self.executor.warm_up()
         self.transfer_addresses = exchange(self.transfer.address)
         self.hosts = Hosts(config.node_rank, config.transfer_host)
         self._pool_bytes = self.executor.pool.bytes_per_device
