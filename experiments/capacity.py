@@ -1,0 +1,101 @@
+"""What a worker holds on a slice, by the engine's own sizing."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from experiments.chips import Chip
+from experiments.roofline import step_work
+from glm_jax.config import Config
+from glm_jax.errors import SetupError
+from serving.executor.sizing import Machine, Options, Role, Sizes, TooSmall, size
+
+ROLES: tuple[Role, ...] = ("prefill", "decode")
+AGENT_CONTEXT = 131072  # What a mesh should hold, unless --context_length says otherwise.
+CONTEXTS = tuple(1024 << i for i in range(11))
+
+
+@dataclass(frozen=True)
+class Slice:
+    chip: Chip
+    chips: int
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.chip.devices_per_chip
+
+    @property
+    def hosts(self) -> int:
+        return -(-self.chips // self.chip.chips_per_host)
+
+    def size(self, role: Role, config: Config, tp: int, options: Options) -> Sizes:
+        ranks = max(min(self.devices, self.chip.devices_per_host) // tp, 1)
+        host_bytes = self.chip.host_bytes * min(self.chips / self.chip.chips_per_host, 1)
+        machine = Machine(int(host_bytes), int(self.chip.hbm_bytes), ranks)
+        return size(role, config, self.devices // tp, tp, options, machine)
+
+
+def choose_tp(role: Role, config: Config, where: Slice, options: Options, tp: int | None = None) -> int:
+    """The smallest tp that holds an agent's context, since tp replicates the cache; or else the one that holds most."""
+    contexts, errors = {}, []
+    for each in [tp] if tp else range(1, where.devices + 1):
+        if where.devices % each == 0:
+            try:
+                contexts[each] = where.size(role, config, each, options).context_length
+            except SetupError as error:
+                errors.append(error)
+    if contexts:
+        return max(contexts, key=lambda each: (min(contexts[each], AGENT_CONTEXT), -each))
+    if not errors:
+        raise SetupError(f"tp size {tp} does not divide the slice's {where.devices} devices")
+    if too_small := [error for error in errors if isinstance(error, TooSmall)]:
+        best = min(too_small, key=lambda error: error.needed)
+        there = where.devices * where.chip.hbm_bytes
+        raise SetupError(
+            f"the slice is too small: {where.devices * best.needed / 1e9:.0f} GB needed, {there / 1e9:.0f} GB there. "
+            f"At best, {best}"
+        )
+    raise errors[0]
+
+
+def plan_role(role: Role, config: Config, where: Slice, options: Options, tp: int | None = None) -> dict[str, Any]:
+    tp = choose_tp(role, config, where, options, tp)
+    sizes, data, page_size = where.size(role, config, tp, options), where.devices // tp, options.page_size
+    plan: dict[str, Any] = {
+        "cp_size" if role == "prefill" else "dp_size": data,
+        "tp_size": tp,
+        "weight_bytes_per_device": sizes.weight_bytes,
+        "cache_bytes_per_device": sizes.pool_bytes,
+        "total_bytes_per_device": sizes.total_bytes,
+        "context_length": sizes.context_length,
+        "cached_tokens": sizes.pages * page_size * (data if role == "decode" else 1),
+        "host_bytes_per_host": sizes.host_bytes,
+        "host_cached_tokens": sizes.host_pages * page_size,
+    }
+    if role == "prefill":
+        for name, on in (("with", True), ("without", False)):
+            plan[f"cached_tokens_{name}_layer_split"] = _capacity(config, where, tp, replace(options, layer_split=on))
+    contexts = sorted({min(context, sizes.context_length) for context in CONTEXTS})
+    return plan | {"roofline_estimates": [_bound(role, config, where, tp, sizes, context) for context in contexts]}
+
+
+def _capacity(config: Config, where: Slice, tp: int, options: Options) -> int:
+    """The tokens that prefill's devices hold with these options, or 0 if it would not start."""
+    try:
+        return where.size("prefill", config, tp, replace(options, hicache_ratio=0)).pages * options.page_size
+    except TooSmall:
+        return 0
+
+
+def _bound(role: Role, config: Config, where: Slice, tp: int, sizes: Sizes, context: int) -> dict[str, Any]:
+    """A full step. On decode, that is as many unrelated requests as the pools hold."""
+    data, prefill = where.devices // tp, role == "prefill"
+    tokens = sizes.step if prefill else min(sizes.step, data * (sizes.pages * sizes.layout.page_size // context))
+    seconds = step_work(config, where.chip, (data, tp), sizes, context, tokens, prefill).seconds(where.chip)
+    limit = max(seconds, key=seconds.__getitem__)
+    return {
+        "context": context,
+        "tokens_per_step": tokens,
+        "seconds_per_step": seconds[limit],
+        "tokens_per_second": tokens / seconds[limit],
+        "bound_by": limit,
+    }
