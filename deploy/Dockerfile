@@ -1,0 +1,19 @@
+# One image for the gateway, both workers and the converter. It has not run on a TPU.
+# From the repository's root: docker build -f deploy/Dockerfile -t IMAGE .
+FROM python:3.12-slim
+
+WORKDIR /src
+COPY pyproject.toml README.md ./
+COPY sharding sharding
+COPY kvstore kvstore
+COPY glm_jax glm_jax
+COPY serving serving
+COPY experiments experiments
+# The package is this folder, so it has no version to pin.
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir ".[tpu]"
+
+WORKDIR /
+ENV PYTHONUNBUFFERED=1
+ENTRYPOINT ["python", "-m"]
+CMD ["serving", "--host=0.0.0.0"]

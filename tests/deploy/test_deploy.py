@@ -1,0 +1,139 @@
+"""What can be checked of deploy/ without a cluster: schemas, linters, and that its commands are ours."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from tests.models import ROOT
+
+DEPLOY = ROOT / "deploy"
+KUSTOMIZATION = yaml.safe_load((DEPLOY / "gke" / "kustomization.yaml").read_text())
+OBJECTS = [o for name in KUSTOMIZATION["resources"] for o in yaml.safe_load_all((DEPLOY / "gke" / name).read_text())]
+GROUPS = {o["metadata"]["name"]: o["spec"] for o in OBJECTS if o["kind"] == "LeaderWorkerSet"}
+WORKERS = {name: spec["leaderWorkerTemplate"]["workerTemplate"] for name, spec in GROUPS.items()}
+GATEWAY = next(o["spec"]["template"] for o in OBJECTS if o["kind"] == "Deployment")
+FAKE_GCLOUD = f"""#!{sys.executable}
+import json, os, sys
+with open(os.environ["CALLS"], "a") as calls:
+    print(json.dumps({{"arguments": sys.argv[1:], "input": sys.stdin.read()}}), file=calls)
+if "describe" in sys.argv:
+    print("prefill.a prefill.b" if "glm-prefill" in sys.argv else "decode.a decode.b")
+"""
+
+
+def container(pod):
+    return pod["spec"]["containers"][0]
+
+
+def flag(arguments, name):
+    return [argument.partition("=")[2] for argument in arguments if argument.startswith(f"--{name}=")]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def gcloud_calls(tmp_path_factory):
+    """What tpu_vm.sh would ask of gcloud to start a deployment."""
+    folder = tmp_path_factory.mktemp("gcloud")
+    (folder / "gcloud").write_text(FAKE_GCLOUD)
+    (folder / "gcloud").chmod(0o755)
+    settings = {"ZONE": "z", "IMAGE": "registry/image", "MODEL_PATH": "/a model", "CALLS": str(folder / "calls")}
+    keys = {"GLM_JAX_API_KEY": "secret-1", "GLM_JAX_WORKER_API_KEY": "secret-2"}
+    path = {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    run(DEPLOY / "tpu_vm.sh", "start", "--context_length=4096", env=settings | keys | path)
+    return [json.loads(line) for line in (folder / "calls").read_text().splitlines()]
+
+
+def commands_of(calls):
+    """(slice, host, the container's arguments) of each container that is started."""
+    for arguments in (call["arguments"] for call in calls if "ssh" in call["arguments"]):
+        words = shlex.split(arguments[arguments.index("--command") + 1].rpartition(" registry/image ")[2])
+        yield arguments[arguments.index("ssh") + 1], arguments[arguments.index("--worker") + 1], words
+
+
+def test_the_manifests_match_kubernetes_schemas():
+    """No package has LeaderWorkerSet's own schema, so of those objects only the pods are checked."""
+    pods = [
+        {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": n}, "template": t} for n, t in WORKERS.items()
+    ]
+    for manifest in [*pods, *(o for o in OBJECTS if o["kind"] != "LeaderWorkerSet")]:
+        assert kubernetes_validate.validate(manifest, "1.34", strict=True)
+    assert {*KUSTOMIZATION["resources"], "kustomization.yaml"} == {path.name for path in (DEPLOY / "gke").iterdir()}
+
+
+def test_the_gateway_and_the_probes_name_each_leaders_port():
+    for name, pod in WORKERS.items():
+        (port,), role = flag(container(pod)["args"], "port"), name.removeprefix("glm-")
+        leaders = [f"http://{name}-{group}.{name}:{port}" for group in range(GROUPS[name]["replicas"])]
+        assert flag(container(GATEWAY)["args"], role) == leaders
+        assert container(pod)["args"][0] == f"serving.{role}"
+        assert f":{port}/health" in container(pod)["livenessProbe"]["exec"]["command"][-1]
+
+
+def test_every_variable_in_an_argument_is_defined():
+    settings = {literal.partition("=")[0] for literal in KUSTOMIZATION["configMapGenerator"][0]["literals"]}
+    for each in map(container, [GATEWAY, *WORKERS.values()]):
+        used = set(re.findall(r"\$\((\w+)\)", " ".join(each["args"])))
+        assert used and used <= settings | {variable["name"] for variable in each["env"]}
+
+
+def test_only_workers_reach_the_ports_that_take_no_key():
+    (policy,) = (o["spec"] for o in OBJECTS if o["kind"] == "NetworkPolicy")
+
+    def selects(selector, labels):
+        return selector["matchLabels"].items() <= labels.items()
+
+    def open_ports(labels):
+        rules = [r for r in policy["ingress"] if any(selects(peer["podSelector"], labels) for peer in r["from"])]
+        return {entry["port"] for rule in rules for entry in rule.get("ports", [{"port": "all"}])}
+
+    for pod in WORKERS.values():
+        assert selects(policy["podSelector"], pod["metadata"]["labels"]) and not pod["spec"].get("hostNetwork")
+        assert open_ports(pod["metadata"]["labels"]) == {"all"}
+    http_ports = {int(flag(container(pod)["args"], "port")[0]) for pod in WORKERS.values()}
+    assert open_ports(GATEWAY["metadata"]["labels"]) == http_ports
+    assert not open_ports({"app.kubernetes.io/name": "other", "app.kubernetes.io/component": "worker"})
+
+
+def test_the_image_has_every_package_and_passes_its_linter():
+    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    assert re.findall(r"^COPY (\w+) \1$", (DEPLOY / "Dockerfile").read_text(), re.M) == packages["packages"]
+    run(Path(sys.executable).with_name("hadolint"), DEPLOY / "Dockerfile")
+
+
+def test_the_script_passes_its_linter():
+    run(Path(sys.executable).with_name("shellcheck"), DEPLOY / "tpu_vm.sh")
+
+
+def test_the_script_starts_every_host_with_its_rank_and_then_the_gateway(gcloud_calls):
+    *workers, gateway = commands_of(gcloud_calls)
+    hosts = [(role, rank, f"{role}.{name}") for role in ("decode", "prefill") for rank, name in ("0a", "1b")]
+    for (role, rank, address), (slice_, host, words) in zip(hosts, workers, strict=True):
+        assert (slice_, host, words[0]) == (f"glm-{role}", rank, f"serving.{role}")
+        given = [flag(words, n) for n in ("nnodes", "node_rank", "dist_init_addr", "transfer_host", "model_path")]
+        assert given == [["2"], [rank], [f"{role}.a:8476"], [address], ["/a model"]]
+    assert flag(gateway[2], "prefill") + flag(gateway[2], "decode") == [
+        "http://prefill.a:30001",
+        "http://decode.a:30002",
+    ]
+    assert not any("secret" in str(call["arguments"]) for call in gcloud_calls)
+    assert "GLM_JAX_WORKER_API_KEY=secret-2" in gcloud_calls[-1]["input"]
+
+
+@pytest.mark.slow
+def test_our_commands_accept_every_flag_that_is_passed_to_them(gcloud_calls):
+    commands = [words for _, host, words in commands_of(gcloud_calls) if host == "0"]
+    for arguments in [*commands, *(container(pod)["args"] for pod in (GATEWAY, *WORKERS.values()))]:
+        run(sys.executable, "-m", *arguments, "--only_check_args")
