@@ -1,0 +1,40 @@
+"""How an experiment starts, and where its results go."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from glm_jax.errors import SetupError
+from serving import flags as common
+
+OUTPUT_DIR = flags.DEFINE_string("output_dir", "results", "Where to write the results, as JSON and a plot.")
+
+
+def start(main: Callable[[Path], None]) -> None:
+    """Runs `main` with the output folder. It is made first, so that a long run is not lost to a bad path."""
+
+    def with_folder() -> None:
+        folder = Path(OUTPUT_DIR.value).expanduser()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"cannot write to {folder}: {error.strerror}") from error
+        main(folder)
+
+    common.start(with_folder)
+
+
+def figure(panels: int) -> Any:
+    from matplotlib.figure import Figure  # Slow to import.
+
+    made = Figure(figsize=(5 * panels, 3.8), layout="constrained")
+    made.subplots(1, panels)
+    return made
+
+
+def save(folder: Path, name: str, results: Any, plot: Any) -> None:
+    (folder / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
+    plot.savefig(folder / f"{name}.png")
