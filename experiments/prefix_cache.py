@@ -83,7 +83,9 @@ def run(output: Path, quick: bool) -> dict[str, Any]:
         config, devices = WorkerConfig(model, options=Options(max_total_tokens=2 * length)), jax.devices()
         prefill = PrefillWorker(config, make_mesh(devices=devices[:1]), Metrics())
         with Deployment(prefill, DecodeWorker(config, make_mesh(devices=devices[-1:]), Metrics())) as server:
-            results: dict[str, Any] = {"machine": timing.machine(), "prompt_tokens": length} | measure(server, model, length, trace)
+            results: dict[str, Any] = {"machine": timing.machine(), "prompt_tokens": length} | measure(
+                server, model, length, trace
+            )
         loads, computes = read_trace(trace, prefill.model.config.num_hidden_layers)
     results["overlaps"] = [
         {"loading": load.layer, "computing": compute.layer}

@@ -32,9 +32,7 @@ EXPERT = re.compile(r"\.experts\.\d+\.")
 
 def convert(model_path: str, output_dir: str) -> None:
     """Checks the whole source before it writes, and never writes over anything but a conversion that did not finish."""
-    if not output_dir or ("://" in output_dir and not output_dir.startswith("gs://")):
-        raise SetupError(f"output {output_dir!r} is not a folder or a gs:// URL")
-    folder, output = metadata_folder(model_path), epath.Path(output_dir).expanduser().resolve()
+    output, folder = _output_path(output_dir), metadata_folder(model_path)
     config = Config.read(folder)
     read_tokenizer(folder)
     try:
@@ -56,6 +54,14 @@ def convert(model_path: str, output_dir: str) -> None:
         raise
     except Exception as error:  # The file system, TensorStore and the bucket's client each have their own errors.
         raise SetupError(f"cannot write {output_dir}: {one_line(error)}") from error
+
+
+def _output_path(output_dir: str) -> epath.Path:
+    if output_dir.startswith("gs://"):
+        return epath.Path(output_dir)  # Resolving it would make it a folder named "gs:" under the current one.
+    if not output_dir or "://" in output_dir:
+        raise SetupError(f"output {output_dir!r} is not a folder or a gs:// URL")
+    return epath.Path(output_dir).expanduser().resolve()
 
 
 def _stack_experts(tensors: dict[str, Stored]) -> dict[str, Stored]:

@@ -12,9 +12,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
+from fsspec.implementations.memory import MemoryFileSystem
 
 from glm_jax import convert as converter
-from glm_jax.checkpoint.files import MANIFEST, metadata_folder
+from glm_jax.checkpoint.files import MANIFEST, metadata_folder, store_of
 from glm_jax.checkpoint.load import digest, load
 from glm_jax.convert import convert
 from glm_jax.errors import SetupError
@@ -188,6 +189,34 @@ def test_an_interrupted_run_is_refused_and_can_be_run_again(step, tmp_path, monk
     convert(GLM5, output)
     assert_same(load(output), load(GLM5))
     assert read_model(output).template is None
+
+
+def test_a_bucket_gets_the_files_and_is_never_taken_for_a_local_folder(tmp_path, monkeypatch):
+    """The bucket is in memory. Orbax would open a real one for the weights, so it is only asked where it would."""
+
+    class Bucket(MemoryFileSystem):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("gs://"))
+
+    bucket, saved = Bucket(), []
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    monkeypatch.setattr("etils.epath.backend.fsspec_backend.fs", lambda _: bucket)
+    monkeypatch.setattr(converter, "_save", lambda _, path: saved.append((str(path), bucket.find("gs://b"))))
+    monkeypatch.chdir(tmp_path)
+    convert(GLM5, "gs://b/model/")
+    assert saved == [(store_of("gs://b/model/", "weights").rstrip("/"), ["/b/model/UNFINISHED"])]
+    names = {Path(path).name for path in bucket.find("gs://b/model")}
+    assert names == {MANIFEST, "config.json", "generation_config.json", "tokenizer.json"}
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(SetupError, match="is not empty"):
+        convert(GLM5, "gs://b/model")
+
+
+def test_a_relative_folder_is_not_taken_for_a_hub_id(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    convert(str(VERSION_1), "owner/name")
+    assert_holds(load("owner/name"), tensors_of(VERSION_1.parent))
 
 
 def test_nothing_is_written_over(converted, tmp_path):
