@@ -5,17 +5,16 @@
 It takes the workers' own flags, such as --context_length, --tp_size and --hicache_ratio.
 """
 
-import json
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
+from experiments import report
 from experiments.capacity import ROLES, Slice, plan_role
 from experiments.chips import CHIPS
 from glm_jax.checkpoint.load import read_config
 from glm_jax.errors import SetupError
-from serving.flags import start
 from serving.worker import launch
 
 SHOWN_CONTEXTS = (8192, 131072)
@@ -50,11 +49,9 @@ def describe(plan: dict[str, Any]) -> str:
     return "\n".join([*lines, "\nEstimates are roofline bounds from peak rates. None of this was measured on a TPU."])
 
 
-def plot(plan: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure  # Slow to import, and not needed to refuse a slice.
-
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    memory, *speeds = figure.subplots(1, 3)
+def plot(plan: dict[str, Any]) -> Any:
+    figure = report.figure(3)
+    memory, *speeds = figure.axes
     figure.suptitle(f"{plan['model_path']} on {plan['chips']} {plan['chip']} chips a worker")
     for name, label in (("total", "scratch and working room"), ("cache", "cache"), ("weight", "weights")):
         below = [plan[role]["weight_bytes_per_device"] / 1e9 * (name == "cache") for role in ROLES]
@@ -65,11 +62,11 @@ def plot(plan: dict[str, Any], path: Path) -> None:
         bounds = plan[role]["roofline_estimates"]
         axes.semilogx([b["context"] for b in bounds], [b["tokens_per_second"] for b in bounds], "o-")
         axes.set(xlabel="context (tokens)", ylabel="tokens/s at most", title=f"{role}: roofline estimate", ylim=0)
-    figure.savefig(path)
+    return figure
 
 
-def main() -> None:
-    worker, name, output = launch.worker_config((), ""), flags.FLAGS.chip, Path(flags.FLAGS.output_dir).expanduser()
+def main(folder: Path) -> None:
+    worker, name = launch.worker_config((), ""), flags.FLAGS.chip
     config, where = read_config(worker.model_path, worker.dtype), Slice(CHIPS[name], flags.FLAGS.chips)
     if launch.CP_SIZE.value or launch.DP_SIZE.value:
         raise SetupError("a mesh covers its slice, so --cp_size and --dp_size follow from --chips and --tp_size")
@@ -78,16 +75,10 @@ def main() -> None:
     plan |= {"devices": where.devices, "hosts": where.hosts}
     plan |= {role: plan_role(role, config, where, worker.options, tp) for role in ROLES}
     print(describe(plan))
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        (output / "plan.json").write_text(json.dumps(plan, indent=1) + "\n")
-        plot(plan, output / "plan.png")
-    except OSError as error:
-        raise SetupError(f"cannot write to {output}: {error.strerror}") from error
+    report.save(folder, "plan", plan, plot(plan))
 
 
 if __name__ == "__main__":
     flags.DEFINE_enum("chip", None, list(CHIPS), "The kind of TPU.", required=True)
     flags.DEFINE_integer("chips", None, "Chips in one worker's slice.", 1, 16384, required=True)
-    flags.DEFINE_string("output_dir", "results", "Where to write plan.json and plan.png.")
-    start(main)
+    report.start(main)
