@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -47,6 +48,23 @@ class Task:
         return len(self.attempt.opening.tokens) - self.computed
 
 
+class Speed:
+    """Tokens a second in the fastest recent full step. It expires, or one stall would refuse work for good."""
+
+    SECONDS = 30
+
+    def __init__(self, world: World) -> None:
+        self._world, self._best, self._until = world, math.inf, -math.inf
+
+    @property
+    def best(self) -> float:
+        return self._best if self._world.now() < self._until else math.inf
+
+    def observe(self, speed: float) -> None:
+        if self.best == math.inf or speed > self.best:
+            self._best, self._until = speed, self._world.now() + self.SECONDS
+
+
 class PrefillScheduler:
     """Call `plan` after any other method."""
 
@@ -59,7 +77,7 @@ class PrefillScheduler:
         self.queue: list[Task] = []
         self.running: list[Task] = []
         self._stepping: list[Task] = []
-        self._best_speed = 0.0  # Tokens a second, in the fastest full step so far.
+        self._speed = Speed(world)
         self._counts = Counter[str]()
 
     def receive(self, peer: str, message: ToPrefill) -> None:
@@ -175,7 +193,7 @@ class PrefillScheduler:
         if self._awaits_another(task) or not self.tree.fits(cached, total - len(cached)):
             return False
         task.cached = size * max(len(cached), len(self.host.tree.match(keys)))
-        if self._best_speed and (length - task.cached) / self._best_speed > task.deadline - self.world.now():
+        if self.world.now() + (length - task.cached) / self._speed.best > task.deadline:
             self.sender.abort(task.attempt, unavailable("the prompt cannot be prefilled within the prefill timeout"))
             return False
         task.chain, task.computed = Chain.reserve(self.tree, cached, total), task.cached
@@ -192,7 +210,7 @@ class PrefillScheduler:
     def _stepped(self, chunks: dict[Task, Chunk], began: float, results: list[list[Token]]) -> None:
         self._stepping = []
         if sum(len(chunk.tokens) for chunk in chunks.values()) == self.own.step_tokens:
-            self._best_speed = max(self._best_speed, self.own.step_tokens / max(self.world.now() - began, 1e-6))
+            self._speed.observe(self.own.step_tokens / max(self.world.now() - began, 1e-6))
         for (task, chunk), tokens in zip(chunks.items(), results, strict=True):
             self.host.end_load(task.load)
             task.load, task.computed = Copy(), task.computed + len(chunk.tokens)

@@ -233,6 +233,9 @@ def test_work_that_cannot_meet_its_deadline_is_refused_before_it_reserves():
     call = sim.submit(prompt(1, 300), 1)
     sim.run_for(0.5)
     assert "cannot be prefilled" in call.ending.message and sim.counts["PrefillStep"] == steps
+    del prefill.execute
+    sim.run_for(60)
+    finish(sim, sim.submit(prompt(1, 300), 1))  # Those slow steps are not held against it for good.
 
 
 def test_a_frozen_peer_keeps_at_most_half_of_the_staging_budget():
