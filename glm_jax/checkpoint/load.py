@@ -1,15 +1,12 @@
 """Puts a checkpoint on a mesh."""
 
 import functools
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh
 from tqdm import tqdm
 
@@ -18,7 +15,7 @@ from glm_jax.checkpoint.safetensors import read_headers
 from glm_jax.checkpoint.stacks import Checkpoint, Shard
 from glm_jax.config import Config
 from glm_jax.model import Glm, abstract_model
-from glm_jax.weights import Stack, Weight, abstract_weight, weights_of
+from glm_jax.weights import Stack, Weight, abstract_weight
 from sharding.mesh import make_mesh
 
 
@@ -98,28 +95,3 @@ def _local_bytes(array: Any) -> int:
 
 def _block(value: Any, scale: Any) -> tuple[int, int]:
     return value.shape[-2] // scale.shape[-2], value.shape[-1] // scale.shape[-1]
-
-
-def digest(model: Glm) -> str:
-    """Names the config and every bit of the weights, whatever their mesh. It tells mistakes apart, not forgeries."""
-    return hashlib.sha256(model.config.model_dump_json().encode() + np.asarray(_checksums(model)).tobytes()).hexdigest()
-
-
-@jax.jit
-def _checksums(model: Glm) -> jax.Array:
-    arrays = []
-    for value, scale in (weight.arrays for weight in weights_of(model)):
-        arrays.append(value)
-        if scale is not None and (block := model.config.fp8_block):
-            rows, columns = _block(value, scale)
-            arrays.append(scale[..., :: block[0] // rows, :: block[1] // columns])  # As the checkpoint has them.
-    return jnp.stack([_checksum(array) for array in arrays])
-
-
-def _checksum(array: jax.Array) -> jax.Array:
-    bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32)
-    place = jnp.uint32(0)
-    for axis in range(array.ndim):
-        place = (place + lax.broadcasted_iota(jnp.uint32, array.shape, axis)) * np.uint32(2654435761)
-    mixed = (bits ^ place) * np.uint32(2246822519)
-    return jnp.sum(mixed ^ (mixed >> 15))

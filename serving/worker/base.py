@@ -15,8 +15,9 @@ from typing import Any, ClassVar
 from fastapi import FastAPI, Request, Response
 from jax.sharding import Mesh
 
+from glm_jax.checkpoint.digest import digest
 from glm_jax.checkpoint.files import metadata_folder, read_tokenizer
-from glm_jax.checkpoint.load import digest, load
+from glm_jax.checkpoint.load import load
 from glm_jax.errors import SetupError
 from kvstore.transfer import Transfer
 from serving import http

@@ -8,6 +8,7 @@ from dataclasses import replace
 import jax
 
 from glm_jax.checkpoint import load as loader
+from glm_jax.checkpoint.digest import digest
 from glm_jax.checkpoint.stacks import Checkpoint
 from sharding.mesh import make_mesh
 
@@ -19,8 +20,8 @@ def report(model_path):
         return replace(stored, read=lambda index: names.add(name) or stored.read(index))
 
     loader.Checkpoint = lambda tensors, *rest: Checkpoint({n: watched(n, t) for n, t in tensors.items()}, *rest)
-    digest = loader.digest(loader.load(model_path, mesh=make_mesh(4, 1)))
-    return {"digest": digest, "experts": sorted(set(map(int, re.findall(r"\.experts\.(\d+)", " ".join(names)))))}
+    name = digest(loader.load(model_path, mesh=make_mesh(4, 1)))
+    return {"digest": name, "experts": sorted(set(map(int, re.findall(r"\.experts\.(\d+)", " ".join(names)))))}
 
 
 if __name__ == "__main__":

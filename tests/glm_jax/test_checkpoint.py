@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from glm_jax.checkpoint import load as loader
+from glm_jax.checkpoint.digest import digest
 from glm_jax.checkpoint.files import INDEX
-from glm_jax.checkpoint.load import digest, load
+from glm_jax.checkpoint.load import load
 from glm_jax.errors import SetupError
 from glm_jax.weights import FP8, weights_of
 from sharding.mesh import make_mesh

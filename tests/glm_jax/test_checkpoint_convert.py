@@ -15,8 +15,9 @@ import tensorstore as ts
 from fsspec.implementations.memory import MemoryFileSystem
 
 from glm_jax import convert as converter
+from glm_jax.checkpoint.digest import digest
 from glm_jax.checkpoint.files import MANIFEST, metadata_folder, store_of
-from glm_jax.checkpoint.load import digest, load
+from glm_jax.checkpoint.load import load
 from glm_jax.convert import convert
 from glm_jax.errors import SetupError
 from serving.api.model import read_model
