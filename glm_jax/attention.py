@@ -6,9 +6,10 @@ from flax import nnx
 
 from glm_jax.batch import Batch
 from glm_jax.config import Config
-from glm_jax.kernels import indexer, sparse_mla
-from glm_jax.kernels.numerics import einsum, rms_norm, rope
-from glm_jax.weights import Index, MakeWeight, Stack, Weight
+from glm_jax.kernels.linear import Index
+from glm_jax.kernels.numerics import rms_norm, rope
+from glm_jax.kernels.xla import Kernels
+from glm_jax.weights import MakeWeight, Stack, Weight
 from kvstore.paged import Paged
 from sharding.collectives import sum_over_tp
 from sharding.partition import Split
@@ -31,8 +32,9 @@ class RmsNorm(nnx.Module):
 class Attention(nnx.Module):
     """`x` is a layer's normed input, [tokens, hidden]. Heads are split over tp."""
 
-    def __init__(self, config: Config, make: MakeWeight) -> None:
+    def __init__(self, config: Config, make: MakeWeight, kernels: Kernels) -> None:
         c = self.config = config
+        self.kernels = kernels
         heads = c.num_attention_heads
 
         def linear(name: str, out: int, width: int, split: Split = Split.NONE) -> Weight:
@@ -60,11 +62,10 @@ class Attention(nnx.Module):
         head = c.qk_nope_head_dim + c.qk_rope_head_dim
         queries = self.q_b(latent, layer).reshape(tokens, -1, head) * head**-0.5
         content, position = jnp.split(queries, [c.qk_nope_head_dim], -1)
-        per_head = self.kv_b.at(layer, dtype).reshape(-1, c.qk_nope_head_dim + c.v_head_dim, c.kv_lora_rank)
-        to_key, to_value = jnp.split(per_head, [c.qk_nope_head_dim], 1)
-        absorbed = [einsum("thd,hdr->thr", content.astype(dtype), to_key), self._rotate(position, batch)]
-        mixed = sparse_mla.attend(jnp.concatenate(absorbed, -1).astype(dtype), cache, chosen, batch, c.kv_lora_rank)
-        values = einsum("thr,hdr->thd", mixed, to_value).astype(dtype)
+        absorbed = self.kernels.to_latent(content.astype(dtype), self.kv_b.arrays, layer)
+        queries = jnp.concatenate([absorbed, self._rotate(position, batch)], -1).astype(dtype)
+        mixed = self.kernels.attend(queries, cache, chosen, batch, c.kv_lora_rank)
+        values = self.kernels.from_latent(mixed, self.kv_b.arrays, layer, c.v_head_dim).astype(dtype)
         return sum_over_tp(self.out(values.reshape(tokens, -1), layer))
 
     def _rotate(self, x: jax.Array, batch: Batch) -> jax.Array:
@@ -76,8 +77,9 @@ class Indexer(nnx.Module):
 
     KEY_NORM_EPS = 1e-6  # Fixed by the architecture: the config's eps does not apply.
 
-    def __init__(self, config: Config, make: MakeWeight) -> None:
+    def __init__(self, config: Config, make: MakeWeight, kernels: Kernels) -> None:
         c = self.config = config
+        self.kernels = kernels
         name, layers, width = PREFIX + "indexer.", c.indexed_layers, c.index_head_dim
         self.query = make(Stack(name + "wq_b.weight", layers, (c.index_n_heads * width, c.q_lora_rank)))
         self.key = make(Stack(name + "wk.weight", layers, (width, c.hidden_size)))
@@ -98,7 +100,7 @@ class Indexer(nnx.Module):
         c = self.config
         queries = self._rotate(self.query(query_latent, index).reshape(len(x), c.index_n_heads, -1), batch)
         weights = self.heads(x.astype(jnp.float32), index) * (c.index_n_heads * c.index_head_dim) ** -0.5
-        return indexer.select(queries.astype(x.dtype), weights, cache, batch, c.index_topk)
+        return self.kernels.select(queries.astype(x.dtype), weights, cache, batch, c.index_topk)
 
     def _rotate(self, x: jax.Array, batch: Batch) -> jax.Array:
         """The indexer rotates its first dimensions, where attention rotates its last."""

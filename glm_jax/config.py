@@ -147,8 +147,9 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         dense = self.dense_layers
         return tuple(i for i in self.layers if i not in dense)
 
-    def page_layout(self, page_size: int) -> PageLayout:
-        latent = Part(LATENT, len(self.layers), self.kv_lora_rank + self.qk_rope_head_dim)
+    def page_layout(self, page_size: int, fp8: bool = False, in_words: bool = False) -> PageLayout:
+        """Only the latent rows are ever FP8, so the index keys choose tokens at full precision."""
+        latent = Part(LATENT, len(self.layers), self.kv_lora_rank + self.qk_rope_head_dim, in_words or fp8, fp8)
         return PageLayout((latent, Part(INDEX, len(self.indexed_layers), self.index_head_dim)), page_size, self.dtype)
 
     def check_mesh(self, data: int, tp: int) -> None:

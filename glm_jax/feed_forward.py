@@ -6,8 +6,10 @@ from flax import nnx
 from jax import lax
 
 from glm_jax.config import Config
-from glm_jax.kernels.experts import ExpertKernel, sort_routes
-from glm_jax.weights import Index, MakeWeight, Stack, Weight
+from glm_jax.kernels.experts import sort_routes
+from glm_jax.kernels.linear import Index
+from glm_jax.kernels.xla import Kernels
+from glm_jax.weights import MakeWeight, Stack, Weight
 from sharding.collectives import all_tokens, expert_rank, sum_to_own_tokens
 from sharding.partition import Split
 
@@ -27,14 +29,14 @@ class Mlp(nnx.Module):
 class Experts(nnx.Module):
     """`index` counts only the layers that have experts."""
 
-    def __init__(self, config: Config, make: MakeWeight, kernel: ExpertKernel) -> None:
+    def __init__(self, config: Config, make: MakeWeight, kernels: Kernels) -> None:
         c = self.config = config
         layers, count, hidden, width = c.expert_layers, c.n_routed_experts, c.hidden_size, c.moe_intermediate_size
 
         def experts(name: str, shape: tuple[int, int]) -> Weight:
             return make(Stack(f"{PREFIX}experts.{{expert}}.{name}.weight", layers, shape, Split.EXPERTS, experts=count))
 
-        self.kernel = kernel
+        self.kernels = kernels
         self.router = make(Stack(PREFIX + "gate.weight", layers, (count, hidden), precision="float32"))
         # Real biases are a narrow band on a large offset. In bf16 nearly every token would choose other experts.
         self.bias = make(Stack(PREFIX + "gate.e_score_correction_bias", layers, (count,), precision="float32"))
@@ -66,5 +68,5 @@ class Experts(nnx.Module):
         x, count = x.astype(c.dtype), matrices[0][0].shape[1]
         experts = all_tokens(jnp.where(real[:, None], experts, -1)) - expert_rank() * count
         routes, load = sort_routes(experts, all_tokens(gates), count), -(-experts.size // c.n_routed_experts)
-        routed = sum_to_own_tokens(self.kernel(all_tokens(x), routes, matrices, jnp.asarray(index), load))
+        routed = sum_to_own_tokens(self.kernels.experts(all_tokens(x), routes, matrices, jnp.asarray(index), load))
         return routed if self.shared is None else routed + self.shared(x, index)

@@ -13,8 +13,9 @@ from glm_jax.attention import Attention, Indexer, RmsNorm
 from glm_jax.batch import Batch
 from glm_jax.config import INDEX, LATENT, Config
 from glm_jax.feed_forward import PREFIX, Experts, Mlp
-from glm_jax.kernels import experts
-from glm_jax.weights import Index, MakeWeight, Stack, Weight, abstract_weight
+from glm_jax.kernels.linear import Index
+from glm_jax.kernels.xla import XLA, Kernels
+from glm_jax.weights import MakeWeight, Stack, Weight, abstract_weight, weights_of
 from kvstore.paged import NOWHERE, Paged
 from sharding.collectives import broadcast, sum_over_tp
 from sharding.mesh import TP
@@ -65,21 +66,29 @@ class Mtp(nnx.Module):
 class Glm(nnx.Module):
     """The residual stream `h` [tokens, hidden] is float32; matmuls and the cache are in `config.dtype`."""
 
-    def __init__(self, config: Config, make: MakeWeight, platform: str) -> None:
+    def __init__(self, config: Config, make_weight: MakeWeight, kernels: Kernels = XLA) -> None:
+        def make(stack: Stack) -> Weight:
+            return Weight(stack, *make_weight(stack).arrays, kernels)
+
         c = self.config = config
+        self.kernels = kernels
         hidden, table = c.hidden_size, (c.vocab_size, c.hidden_size)
         self.embedding = make(Stack("model.embed_tokens.weight", (0,), table, Split.OUT, "compute"))
         self.attention_norm = RmsNorm(c, make, LAYER + "input_layernorm", c.layers, hidden)
-        self.attention, self.indexer = Attention(c, make), Indexer(c, make)
+        self.attention, self.indexer = Attention(c, make, kernels), Indexer(c, make, kernels)
         self.feed_forward_norm = RmsNorm(c, make, LAYER + "post_attention_layernorm", c.layers, hidden)
         self.dense = nnx.data(
             Mlp(make, PREFIX, c.dense_layers, hidden, c.intermediate_size) if c.dense_layers else None
         )
-        self.experts = nnx.data(Experts(c, make, experts.for_platform(platform)) if c.expert_layers else None)
+        self.experts = nnx.data(Experts(c, make, kernels) if c.expert_layers else None)
         self.final_norm = RmsNorm(c, make, "model.norm", (0,), hidden)
         head = Stack("lm_head.weight", (0,), table, Split.OUT, "compute")
         self.head = nnx.data(None if c.tie_word_embeddings else make(head))
         self.mtp = nnx.data(Mtp(c, make) if c.mtp_layers else None)
+
+    def using(self, kernels: Kernels) -> "Glm":
+        """The same weights, run by other kernels."""
+        return Glm(self.config, {weight.stack: weight for weight in weights_of(self)}.__getitem__, kernels)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         table, _ = self.embedding.arrays
@@ -129,9 +138,9 @@ def _branch(condition: Any, yes: Callable[[], jax.Array], no: Callable[[], jax.A
     return lax.cond(condition, yes, no)
 
 
-def abstract_model(config: Config, mesh: Mesh | AbstractMesh, platform: str = "cpu") -> Glm:
+def abstract_model(config: Config, mesh: Mesh | AbstractMesh, kernels: Kernels = XLA) -> Glm:
     """The model with shapes in place of arrays."""
-    return Glm(config, lambda stack: abstract_weight(stack, config, mesh), platform)
+    return Glm(config, lambda stack: abstract_weight(stack, config, mesh), kernels)
 
 
 def specs(model: Glm) -> Glm:

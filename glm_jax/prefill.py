@@ -23,9 +23,10 @@ from jax.sharding import Mesh
 from glm_jax.batch import Batch
 from glm_jax.config import INDEX, LATENT, Config
 from glm_jax.forward import DirectCache, Pools
+from glm_jax.kernels.linear import Index
 from glm_jax.model import Glm, Layer, describe_layer, specs
 from glm_jax.sampling import Scores, Settings, mask_unused, sample, score
-from glm_jax.weights import Index
+from kvstore.layout import PageLayout
 from kvstore.paged import NOWHERE, Paged, Places
 from sharding.collectives import all_tokens, broadcast, own_tokens
 from sharding.layer_split import LayerSplit
@@ -64,24 +65,27 @@ def cached_layers(config: Config, number: int) -> Layers:
 class ScratchCache(DirectCache):
     """Every rank's new rows go into every rank's scratch, and are kept for their owner to store."""
 
-    def __init__(self, scratch: Pools, where: Places) -> None:
-        super().__init__(scratch, where)
-        self.rows = {name: jnp.zeros((len(where.pages), a.shape[-1]), a.dtype) for name, a in scratch.items()}
+    def __init__(self, scratch: Pools, where: Places, config: Config, layout: PageLayout | None) -> None:
+        super().__init__(scratch, where, layout)
+        self.rows = {
+            part.name: self.encode(part.name, jnp.zeros((len(where.pages), part.width), config.dtype))
+            for part in config.page_layout(1).parts
+        }
 
     def write(self, part: str, layer: Index, rows: jax.Array) -> Paged:
-        self.rows[part] = all_tokens(rows)
-        return super().write(part, 0, self.rows[part])
+        self.rows[part] = all_tokens(self.encode(part, rows))
+        return self.put(part, 0, self.rows[part])
 
 
 class OwnerCache(DirectCache):
     """Stores rows in the pool of the rank that owns their layer."""
 
-    def __init__(self, pools: Pools, where: Places, split: LayerSplit) -> None:
-        super().__init__(pools, where)
+    def __init__(self, pools: Pools, where: Places, split: LayerSplit, layout: PageLayout | None) -> None:
+        super().__init__(pools, where, layout)
         self.split = split
 
     def write(self, part: str, layer: Index, rows: jax.Array) -> Paged:
-        return self._store(part, layer, all_tokens(rows))
+        return self._store(part, layer, all_tokens(self.encode(part, rows)))
 
     def store(self, layers: Layers, rows: Pools) -> None:
         for part, layer in layers.items():
@@ -89,7 +93,7 @@ class OwnerCache(DirectCache):
 
     def _store(self, part: str, layer: Index, rows: jax.Array) -> Paged:
         mine = self.split.owns(lax.axis_index(DATA), layer) & (layer != NOWHERE)
-        return super().write(part, jnp.where(mine, self.split.shelf(layer), NOWHERE), rows)
+        return self.put(part, jnp.where(mine, self.split.shelf(layer), NOWHERE), rows)
 
 
 def send_pages(pools: Pools, scratch: Pools, layers: Layers, paging: Paging, split: LayerSplit) -> Pools:
@@ -114,8 +118,11 @@ def send_pages(pools: Pools, scratch: Pools, layers: Layers, paging: Paging, spl
 class PrefillPrograms:
     """`begin`, then `layer` for each layer, then `end`. Each takes the model's leaves first."""
 
-    def __init__(self, model: Glm, mesh: Mesh, split: LayerSplit, vocabulary: int) -> None:
+    def __init__(
+        self, model: Glm, mesh: Mesh, split: LayerSplit, vocabulary: int, layout: PageLayout | None = None
+    ) -> None:
         self._structure, self._split, self._vocabulary = jax.tree.structure(model), split, vocabulary
+        self._layout = layout
         weights, ranked, same = jax.tree.leaves(specs(model)), BY_RANK, EVERYWHERE
         config = self.config = model.config
 
@@ -141,7 +148,7 @@ class PrefillPrograms:
         h = jax.tree.unflatten(self._structure, leaves).embed(batch.tokens)
         scratch = send_pages(pools, scratch, cached_layers(self.config, 0), paging, self._split)
         stream = h, jnp.zeros((len(h), self.config.index_topk), jnp.int32)
-        return scratch, stream, ScratchCache(scratch, paging.in_scratch).rows
+        return scratch, stream, ScratchCache(scratch, paging.in_scratch, self.config, self._layout).rows
 
     def _layer_of(self, has_indexer: bool, has_experts: bool) -> Any:
         def prefill_layer(
@@ -156,13 +163,11 @@ class PrefillPrograms:
             numbers: Any,
         ) -> Any:
             (number, indexer, feed_forward), before, after = numbers
-            owner = OwnerCache(pools, paging.in_pool, self._split)
+            owner = OwnerCache(pools, paging.in_pool, self._split, self._layout)
             owner.store(before, rows)
             spare = send_pages(owner.pools, spare, after, paging, self._split)
-            at, cache = (
-                Layer(number, indexer, feed_forward, has_indexer, has_experts),
-                ScratchCache(current, paging.in_scratch),
-            )
+            at = Layer(number, indexer, feed_forward, has_indexer, has_experts)
+            cache = ScratchCache(current, paging.in_scratch, self.config, self._layout)
             stream = jax.tree.unflatten(self._structure, leaves).layer(*stream, at, batch, cache)
             return owner.pools, cache.pools, spare, stream, cache.rows
 
@@ -172,7 +177,7 @@ class PrefillPrograms:
         self, leaves: list[jax.Array], pools: Pools, h: jax.Array, rows: Pools, batch: Batch, paging: Paging, ends: Ends
     ) -> tuple[Pools, Scores, Scores]:
         model: Glm = jax.tree.unflatten(self._structure, leaves)
-        owner, final = OwnerCache(pools, paging.in_pool, self._split), model.final_norm(h)
+        owner, final = OwnerCache(pools, paging.in_pool, self._split, self._layout), model.final_norm(h)
         owner.store(cached_layers(self.config, self.config.num_hidden_layers - 1), rows)
 
         def logits(final: jax.Array) -> jax.Array:

@@ -11,11 +11,11 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from glm_jax.config import Config
-from glm_jax.kernels.numerics import dequantize, einsum
+from glm_jax.kernels.linear import Index, Matrices, layer_of
+from glm_jax.kernels.xla import XLA, Kernels
 from sharding.partition import Split
 
 FP8 = jnp.float8_e4m3fn
-type Index = jax.Array | int
 
 
 @dataclass(frozen=True)
@@ -41,23 +41,22 @@ class Stack:
 class Weight(nnx.Module):
     """A stack on the mesh: its values and, if they are FP8, a scale for each block."""
 
-    def __init__(self, stack: Stack, value: jax.Array, scale: jax.Array | None) -> None:
-        self.stack = stack
+    def __init__(self, stack: Stack, value: jax.Array, scale: jax.Array | None, kernels: Kernels = XLA) -> None:
+        self.stack, self.kernels = stack, kernels
         self.value = nnx.Param(value)
         self.scale = nnx.data(None if scale is None else nnx.Param(scale))
 
     @property
-    def arrays(self) -> tuple[jax.Array, jax.Array | None]:
+    def arrays(self) -> Matrices:
         return self.value.get_value(), None if self.scale is None else self.scale.get_value()
 
     def at(self, index: Index, dtype: jnp.dtype) -> jax.Array:
         """One layer's tensor."""
-        value, scale = self.arrays
-        return dequantize(value[index], None if scale is None else scale[index], dtype)
+        return layer_of(self.arrays, index, dtype)
 
     def __call__(self, x: jax.Array, index: Index = 0) -> jax.Array:
         """[tokens, in] -> [tokens, out], in float32."""
-        return einsum("ti,oi->to", x, self.at(index, x.dtype))
+        return self.kernels.project(x, self.arrays, index)
 
 
 type MakeWeight = Callable[[Stack], Weight]

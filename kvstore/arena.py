@@ -24,7 +24,9 @@ class Arena:
         self.pool, layout, split = pool, pool.layout, pool.split
         self._shards = {device: rank % split.ways for device, rank in local_ranks(pool.mesh).items()}
         self._arrays = {
-            (shard, part.name): np.empty((split.shelves(part.layers), *layout.block(part, pages)), layout.dtype)
+            (shard, part.name): np.empty(
+                (split.shelves(part.layers), *layout.block(part, pages)), layout.stored_dtype(part)
+            )
             for shard in set(self._shards.values())
             for part in layout.parts
         }

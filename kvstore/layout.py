@@ -1,10 +1,12 @@
 """What a page holds. Everything that sizes or moves pages reads it from here, so no part can be forgotten."""
 
+import math
 from dataclasses import dataclass
 
 import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 import numpy as np
 
+from kvstore.words import Words
 from sharding.layer_split import LayerSplit
 
 
@@ -15,24 +17,35 @@ class Part:
     name: str
     layers: int
     width: int
+    in_words: bool = False  # Whether rows are stored as `Words`, and not as they are.
+    fp8: bool = False
 
 
 @dataclass(frozen=True)
 class PageLayout:
     parts: tuple[Part, ...]
     page_size: int
-    dtype: str
+    dtype: str  # Of the rows that the model writes and reads.
 
     @property
     def layers(self) -> list[tuple[Part, int]]:
         """Every layer of every part, in the order in which pages travel."""
         return [(part, layer) for part in self.parts for layer in range(part.layers)]
 
+    def words(self, part: Part) -> Words | None:
+        return Words(part.width, self.page_size, self.dtype, part.fp8) if part.in_words else None
+
+    def stored_dtype(self, part: Part) -> str:
+        return "int32" if part.in_words else self.dtype
+
     def block(self, part: Part, pages: int) -> tuple[int, int, int]:
         """The shape of some pages of one layer."""
-        return pages, self.page_size, part.width
+        return pages, *(words.page_shape if (words := self.words(part)) else (self.page_size, part.width))
+
+    def layer_bytes(self, part: Part) -> int:
+        """One layer of one page."""
+        return math.prod(self.block(part, 1)) * np.dtype(self.stored_dtype(part)).itemsize
 
     def page_bytes(self, split: LayerSplit | None = None) -> int:
         """A whole page, or the share that one rank of `split` stores."""
-        values = sum((split or LayerSplit()).shelves(part.layers) * part.width for part in self.parts)
-        return values * self.page_size * np.dtype(self.dtype).itemsize
+        return sum((split or LayerSplit()).shelves(part.layers) * self.layer_bytes(part) for part in self.parts)

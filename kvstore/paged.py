@@ -8,6 +8,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from kvstore.words import Words
+
 NOWHERE = 2**30  # A page or a shelf past every pool's end: a write to it is dropped.
 
 
@@ -21,23 +23,32 @@ class Places(NamedTuple):
 class Paged(NamedTuple):
     """One layer of one part of a pool."""
 
-    pool: jax.Array  # [shelves, pages, page_size, width]
+    pool: jax.Array  # [shelves, pages, page_size, width], or [shelves, pages, *words.page_shape]
     shelf: jax.Array | int
+    words: Words | None = None
 
     @property
     def page_size(self) -> int:
-        return self.pool.shape[2]
+        return self.words.page_size if self.words else self.pool.shape[2]
 
     def pages(self, pages: jax.Array) -> jax.Array:
-        """[n] -> [n, page_size, width]."""
+        """[n] -> those pages as they are stored."""
         return self.pool.at[self.shelf, pages].get(mode="clip")
 
     def rows(self, table: jax.Array, positions: jax.Array) -> jax.Array:
         """The rows [..., width] at `positions` [...] of the request whose pages are `table`."""
         pages = table.at[positions // self.page_size].get(mode="clip")
-        return self.pool.at[self.shelf, pages, positions % self.page_size].get(mode="clip")
+        offsets = positions % self.page_size
+        if not self.words:
+            return self.pool.at[self.shelf, pages, offsets].get(mode="clip")
+        lines, slots = self.words.locate(offsets)
+        found = [self.pool.at[self.shelf, pages, line].get(mode="clip") for line in lines]
+        return self.words.rows_of_lines(found, slots[..., None])
 
     def with_rows(self, places: Places, rows: jax.Array) -> "Paged":
+        """With `words`, the rows are what that has encoded."""
+        if self.words:
+            return self._replace(pool=self.words.write(self.pool, self.shelf, *places, rows))
         return self._replace(pool=self.pool.at[self.shelf, places.pages, places.offsets].set(rows, mode="drop"))
 
     def with_pages(self, pages: jax.Array, contents: jax.Array) -> "Paged":

@@ -22,7 +22,7 @@ def pool_shape(layout: PageLayout, part: Part, split: LayerSplit, ranks: int, pa
 
 
 class DevicePool:
-    """An array for each part, of which each rank has [shelves, pages, page_size, width], replicated over tp.
+    """An array for each part, of which each rank has [shelves, *layout.block], replicated over tp.
 
     Every write donates `arrays` and replaces them, so only one thread may use a pool.
     """
@@ -30,21 +30,23 @@ class DevicePool:
     def __init__(self, layout: PageLayout, split: LayerSplit, mesh: Mesh, pages: int) -> None:
         self.layout, self.split, self.mesh, self.ranks = layout, split, mesh, mesh.shape[DATA]
         self.arrays: Arrays = {
-            part.name: zeros(pool_shape(layout, part, split, self.ranks, pages), layout.dtype, mesh, BY_RANK)
+            part.name: zeros(
+                pool_shape(layout, part, split, self.ranks, pages), layout.stored_dtype(part), mesh, BY_RANK
+            )
             for part in layout.parts
         }
         self._read = program(_read, mesh, (BY_RANK, EVERYWHERE), BY_RANK)
         self._load = program(_load, mesh, (BY_RANK, EVERYWHERE, EVERYWHERE, BY_RANK), BY_RANK, donate=[0])
         self._by_device = NamedSharding(mesh, PartitionSpec((DATA, TP)))
         self._commit = program(_commit, mesh, (BY_RANK, BY_RANK, self._by_device.spec), BY_RANK, donate=[0])
-        self._blanks: dict[tuple[int, ...], dict[Any, jax.Array]] = {}
+        self._blanks: dict[tuple[Part, int], dict[Any, jax.Array]] = {}
 
     @property
     def bytes_per_device(self) -> int:
         return sum(max(shard.data.nbytes for shard in array.addressable_shards) for array in self.arrays.values())
 
     def read(self, pages: Sequence[int]) -> dict[str, list[jax.Array]]:
-        """A copy of whole pages: for each part and shelf, an array of which each rank has [pages, page_size, width]."""
+        """A copy of whole pages: for each part and shelf, an array of which each rank has a `layout.block`."""
         return self._read(self.arrays, put(np.array(pages, np.int32), self.mesh, EVERYWHERE))
 
     def load(self, part: Part, shelf: int, pages: np.ndarray, contents: jax.Array) -> None:
@@ -63,7 +65,7 @@ class DevicePool:
         staged: dict[str, list[jax.Array]] = {part.name: [] for part in self.layout.parts}
         for i, (part, _) in enumerate(self.layout.layers):
             shape = self.layout.block(part, len(pages))
-            shards = self._blank(shape) | ({self.staging_device(rank): layers[i]} if layers else {})
+            shards = self._blank(part, len(pages)) | ({self.staging_device(rank): layers[i]} if layers else {})
             whole = (self.mesh.size * shape[0], *shape[1:])
             staged[part.name].append(
                 jax.make_array_from_single_device_arrays(whole, self._by_device, [*shards.values()])
@@ -74,12 +76,11 @@ class DevicePool:
         for size in parcels.SIZES:
             self.commit(0, [NOWHERE] * size, None)
 
-    def _blank(self, shape: tuple[int, ...]) -> dict[Any, jax.Array]:
-        if shape not in self._blanks:
-            self._blanks[shape] = {
-                d: jax.device_put(np.zeros(shape, self.layout.dtype), d) for d in local_ranks(self.mesh)
-            }
-        return self._blanks[shape]
+    def _blank(self, part: Part, pages: int) -> dict[Any, jax.Array]:
+        if (part, pages) not in self._blanks:
+            blank = np.zeros(self.layout.block(part, pages), self.layout.stored_dtype(part))
+            self._blanks[part, pages] = {device: jax.device_put(blank, device) for device in local_ranks(self.mesh)}
+        return self._blanks[part, pages]
 
 
 def shards_by_rank(array: jax.Array, ranks: Mapping[Any, int]) -> dict[int, jax.Array]:

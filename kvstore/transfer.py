@@ -32,7 +32,7 @@ class Manifest:
     parcel: int
     labels: tuple[int, ...]
     shapes: tuple[tuple[int, ...], ...]
-    dtype: str
+    dtypes: tuple[str, ...]
 
     @property
     def seal(self) -> np.ndarray:
@@ -51,7 +51,7 @@ class Transfer:
         threading.Thread(target=self._poll, name="transfer", daemon=True).start()
 
     def offer(self, parcel: int, labels: Sequence[int], arrays: Sequence[jax.Array], seconds: float) -> None:
-        manifest = Manifest(parcel, tuple(labels), tuple(a.shape for a in arrays), arrays[0].dtype.name)
+        manifest = Manifest(parcel, tuple(labels), tuple(a.shape for a in arrays), tuple(a.dtype.name for a in arrays))
         self._server.await_pull(parcel, list(arrays), timeout=_after(seconds))
         self._server.await_pull(parcel | SEAL, [jax.device_put(manifest.seal, self._device)], timeout=_after(seconds))
         self._sweep_until = time.monotonic() + seconds + 5
@@ -71,18 +71,20 @@ class Transfer:
             time.monotonic() + seconds,
         )
 
-        def start(address: str, number: int, shapes: Sequence[tuple[int, ...]], dtype: Any) -> list[jax.Array]:
+        def start(
+            address: str, number: int, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str]
+        ) -> list[jax.Array]:
             if address not in self._connections:
                 self._connections[address] = self._server.connect(address)
-            wanted = [jax.ShapeDtypeStruct(shape, np.dtype(dtype), sharding=sharding) for shape in shapes]
+            wanted = [jax.ShapeDtypeStruct(*kind, sharding=sharding) for kind in zip(shapes, dtypes, strict=True)]
             return self._connections[address].pull(number, wanted, timeout=_after(seconds))
 
         try:
-            seals = [start(address, m.parcel | SEAL, [m.seal.shape], "uint32")[0] for address, m in sources.items()]
+            seals = [start(address, m.parcel | SEAL, [m.seal.shape], ["uint32"])[0] for address, m in sources.items()]
             yield from _until_ready(seals, deadline)
             if not all(np.array_equal(seal, m.seal) for seal, m in zip(seals, sources.values(), strict=True)):
                 raise ConnectionError("the parcel is not what its offer said")
-            arrays = [array for address, m in sources.items() for array in start(address, m.parcel, m.shapes, m.dtype)]
+            arrays = [array for address, m in sources.items() for array in start(address, m.parcel, m.shapes, m.dtypes)]
             yield from _until_ready(arrays, float("inf"))
             return arrays
         except (OSError, jax.errors.JaxRuntimeError):

@@ -26,7 +26,9 @@ def make_mesh(data: int = 1, tp: int = 1, devices: Sequence[Any] | None = None) 
 def program(body: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any, donate: Sequence[int] = ()) -> Any:
     """`body` as a jitted program that sees each device's own shards, and names its collectives itself."""
     mapped = jax.shard_map(body, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-    return jax.jit(mapped, donate_argnums=tuple(donate))
+    # With the outputs' shardings stated, a donated array is tied to its output when the program is lowered.
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), outputs)
+    return jax.jit(mapped, out_shardings=shardings, donate_argnums=tuple(donate))
 
 
 def put(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:

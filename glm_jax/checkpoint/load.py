@@ -53,7 +53,7 @@ def load(
     config.check_mesh(*mesh.devices.shape)
     check(config)
     checkpoint = open_checkpoint(model_path, folder, config)
-    config, platform = checkpoint.config, mesh.devices.flat[0].platform
+    config = checkpoint.config
     check(config)
 
     total = sum(_local_bytes(array) for array in jax.tree.leaves(abstract_model(config, mesh)))
@@ -77,7 +77,7 @@ def load(
                 scale = place(scale, functools.partial(read, steps=_block(value, scale)))
             return Weight(stack, place(value, read), scale)
 
-        return Glm(config, make, platform)
+        return Glm(config, make)
 
 
 def _local_shards(array: Any) -> list[tuple[Shard, list[Any]]]:

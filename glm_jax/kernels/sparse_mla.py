@@ -10,7 +10,8 @@ from kvstore.paged import Paged
 
 def reference(queries: jax.Array, rows: jax.Array, chosen: jax.Array, rank: int) -> jax.Array:
     """`attend` for one request whose `rows` [context, width] are in order."""
-    allowed = (chosen[:, :, None] == jnp.arange(len(rows))).any(1)
+    marked = jnp.zeros((len(chosen), len(rows) + 1), bool).at[jnp.arange(len(chosen))[:, None], chosen].set(True)
+    allowed = marked[:, :-1]  # -1 marked the extra column.
     weights = jax.nn.softmax(einsum("qhw,kw->qhk", queries, rows), where=allowed[:, None])
     return einsum("qhk,kr->qhr", weights.astype(rows.dtype), rows[:, :rank])
 

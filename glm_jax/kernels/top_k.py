@@ -30,15 +30,15 @@ def top_k(keys: jax.Array, k: int) -> jax.Array:
         return jnp.sum(sum(rest, first), 1, keepdims=True)
 
     # The k-th largest key, a bit at a time. Adding the top bit to LOWEST wraps around to 0.
-    cut = _largest(lambda trial: count(keys >= trial) >= k, jnp.full((len(keys), 1), LOWEST), 32)
+    cut = largest(lambda trial: count(keys >= trial) >= k, jnp.full((len(keys), 1), LOWEST), 32)
     # Then how far along its ties are still taken. Mostly there are none, and no bit has to be tried.
     room, width_bits = k - count(keys > cut), len(places).bit_length()
     bits = jnp.where(jnp.any(count(keys == cut) > room), width_bits, 0)
-    end = _largest(lambda trial: count((keys == cut) & (places < trial)) <= room, jnp.zeros_like(cut), bits)
+    end = largest(lambda trial: count((keys == cut) & (places < trial)) <= room, jnp.zeros_like(cut), bits)
     return _set_places((keys > cut) | ((keys == cut) & ((places < end) | (bits == 0))), k)
 
 
-def _largest(holds: Callable[[jax.Array], jax.Array], start: jax.Array, bits: jax.Array | int) -> jax.Array:
+def largest(holds: Callable[[jax.Array], jax.Array], start: jax.Array, bits: jax.Array | int) -> jax.Array:
     """The largest value below start + 2**bits for which `holds`, which must hold for all smaller ones too."""
 
     def next_bit(i: jax.Array, value: jax.Array) -> jax.Array:
@@ -59,7 +59,7 @@ def _set_places(mask: jax.Array, k: int) -> jax.Array:
     def at(array: jax.Array, word: jax.Array) -> jax.Array:
         return jnp.take_along_axis(array, word, 1, mode="clip")
 
-    word = _largest(lambda trial: (trial < width) & (at(before, trial) <= wanted), zero, width.bit_length())
+    word = largest(lambda trial: (trial < width) & (at(before, trial) <= wanted), zero, width.bit_length())
     own, skip = at(words, word), wanted - at(before, word)
-    bit = _largest(lambda trial: lax.population_count(own << (WORD - trial).astype(jnp.uint32)) <= skip, zero, 5)
+    bit = largest(lambda trial: lax.population_count(own << (WORD - trial).astype(jnp.uint32)) <= skip, zero, 5)
     return word * WORD + bit

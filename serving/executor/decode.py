@@ -22,7 +22,7 @@ class DecodeExecutor:
     def __init__(self, model: Glm, mesh: Mesh, sizes: Sizes, vocabulary: int, transfer: Transfer) -> None:
         self.sizes, self.transfer, self.leaves = sizes, transfer, jax.tree.leaves(model)
         self.pool = DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
-        self.program = decode_program(model, mesh, vocabulary)
+        self.program = decode_program(model, mesh, vocabulary, sizes.layout)
         self._staged: dict[int, list[jax.Array]] = {}
 
     def warm_up(self) -> None:
@@ -63,7 +63,7 @@ class DecodeExecutor:
                 pull.parcel,
                 source.layers,
                 tuple(layout.block(layers[i][0], pull.pages) for i in source.layers),
-                layout.dtype,
+                tuple(layout.stored_dtype(layers[i][0]) for i in source.layers),
             )
             for source in pull.sources
         }

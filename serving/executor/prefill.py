@@ -34,11 +34,11 @@ class PrefillExecutor:
         self.sizes, self.transfer, self.leaves = sizes, transfer, jax.tree.leaves(model)
         self.pool = DevicePool(layout, sizes.split, mesh, sizes.pages)
         self.arena = Arena(self.pool, sizes.host_pages)
-        self.programs = PrefillPrograms(model, mesh, sizes.split, vocabulary)
+        self.programs = PrefillPrograms(model, mesh, sizes.split, vocabulary, layout)
         self.numbers = [put(self.programs.numbers(i), mesh, EVERYWHERE) for i in range(config.num_hidden_layers)]
         self.scratch = [
             {
-                p.name: zeros((1, *layout.block(p, sizes.scratch_pages)), layout.dtype, mesh, EVERYWHERE)
+                p.name: zeros((1, *layout.block(p, sizes.scratch_pages)), layout.stored_dtype(p), mesh, EVERYWHERE)
                 for p in layout.parts
             }
             for _ in range(2)

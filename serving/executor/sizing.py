@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 import jax
-import numpy as np
 import psutil
 from jax.sharding import AbstractMesh
 
@@ -48,6 +47,7 @@ class Options:
     max_running_requests: int | None = None
     hicache_ratio: float | None = None
     layer_split: bool = True
+    kv_cache_dtype: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Machine:
     host_bytes: int
     device_bytes: int | None = None
     local_ranks: int = 1  # Of the mesh's first axis, on one host.
+    needs_words: bool = False  # As its kernels say.
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,8 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
     """Raises `SetupError`, with the numbers, if the worker cannot fit."""
     config.check_mesh(data, tp)
     prefill, on_cpu, page_size = role == "prefill", machine.device_bytes is None, options.page_size
-    layout, split = config.page_layout(page_size), LayerSplit(data if prefill and options.layer_split else 1)
+    layout = config.page_layout(page_size, options.kv_cache_dtype == "fp8", machine.needs_words)
+    split = LayerSplit(data if prefill and options.layer_split else 1)
     longest = options.context_length or config.max_position_embeddings
     if longest > config.max_position_embeddings:
         raise SetupError(f"--context_length {longest} is more than the model's {config.max_position_embeddings}")
@@ -134,7 +136,7 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
     working = max(int(WORKING_SHARE * memory), step_bytes(role, config, data, tp, step, context_pages))
     fixed = weights + working + parcel_pages * page
     # Prefill's scratch is two layers of the pages of one step: a quarter of the pool's, or the longest request's.
-    scratch = 2 * page_size * sum(part.width for part in layout.parts) * np.dtype(layout.dtype).itemsize * prefill
+    scratch = 2 * sum(map(layout.layer_bytes, layout.parts)) * prefill
 
     def scratch_pages(pages: int) -> int:
         return min(pages, max(context_pages, pages // 4)) * prefill

@@ -9,7 +9,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
@@ -18,7 +18,9 @@ from jax.sharding import Mesh
 from glm_jax.checkpoint.digest import digest
 from glm_jax.checkpoint.files import metadata_folder, read_tokenizer
 from glm_jax.checkpoint.load import load
+from glm_jax.config import Config
 from glm_jax.errors import SetupError
+from glm_jax.kernels.choice import choose, verify
 from kvstore.transfer import Transfer
 from serving import http
 from serving.errors import RequestError, invalid
@@ -48,6 +50,7 @@ class WorkerConfig:
     timing: Timing = field(default_factory=Timing)
     node_rank: int = 0
     memory_share: float = 1  # Of each device, where two workers have to share one.
+    kernels: str = "auto"
 
 
 class Worker:
@@ -62,10 +65,13 @@ class Worker:
     def __init__(self, config: WorkerConfig, mesh: Mesh, metrics: Metrics) -> None:
         self.config, self.mesh, self.metrics = config, mesh, metrics
         self.folder, (data, tp) = metadata_folder(config.model_path), mesh.devices.shape
-        machine = _machine(self.role, mesh, config)
+        described = Config.read(self.folder, config.dtype)
+        kernels = choose(config.kernels, described, config.options.page_size, mesh.devices.flat[0].platform)
+        machine = replace(_machine(self.role, mesh, config), needs_words=kernels.needs_words)
         fit = functools.partial(size, self.role, data=data, tp=tp, options=config.options, machine=machine)
+        verify(kernels, described, fit(described).layout, mesh)
         tokens = read_tokenizer(self.folder).get_vocab_size()
-        self.model = load(config.model_path, dtype=config.dtype, mesh=mesh, check=fit)
+        self.model = load(config.model_path, dtype=config.dtype, mesh=mesh, check=fit).using(kernels)
         self.sizes = sizes = fit(self.model.config)
         vocabulary = min(tokens, self.model.config.vocab_size)
         identity = f"{VERSION} {digest(self.model)} {sizes.layout} {vocabulary}"
@@ -188,6 +194,8 @@ class Worker:
                 "is_generation": True,
                 "fingerprint": self.limits.fingerprint,
                 "dtype": sizes.layout.dtype,
+                "kv_cache_dtype": self.config.options.kv_cache_dtype,
+                "kernels": self.model.kernels.name,
                 "page_size": sizes.layout.page_size,
                 "context_length": sizes.context_length,
                 "max_total_tokens": sizes.pages * sizes.layout.page_size,

@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 
 from glm_jax.config import DTYPES
 from glm_jax.errors import SetupError
+from glm_jax.kernels.choice import CHOICES
 from serving import flags as common
 from serving import http
 from serving.executor.sizing import Options
@@ -26,6 +27,10 @@ from serving.worker.hosts import SILENCE
 from sharding.mesh import make_mesh
 
 DTYPE = flags.DEFINE_enum("dtype", None, DTYPES, "Of compute and cache. By default, the checkpoint's.")
+flags.DEFINE_enum("kv_cache_dtype", "auto", ["auto", "fp8"], "Of the cache's latent rows. By default, --dtype.")
+KERNELS = flags.DEFINE_enum(
+    "kernels", "auto", CHOICES, "auto is Pallas on a TPU; xla_gather is that without the SparseCore; xla is no Pallas."
+)
 flags.DEFINE_integer("page_size", 64, "Tokens a page.", 1)
 flags.DEFINE_integer("context_length", None, "The longest prompt plus output. By default, all that fits.", 2)
 flags.DEFINE_integer("max_total_tokens", None, "Tokens in the device pool; on decode, in each dp rank's.", 1)
@@ -88,6 +93,7 @@ def worker_config(keys: Sequence[str], transfer_host: str) -> WorkerConfig:
     return WorkerConfig(
         model_path=common.MODEL_PATH.value,
         dtype=DTYPE.value,
+        kernels=KERNELS.value,
         options=Options(**options),
         keys=tuple(keys),
         transfer_host=transfer_host,

@@ -13,7 +13,7 @@ from experiments.deployment import wait_until
 from kvstore.transfer import Manifest, Transfer
 
 VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
-MANIFEST = Manifest(7, (0,), ((4, 6),), "float32")
+MANIFEST = Manifest(7, (0,), ((4, 6),), ("float32",))
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_a_parcel_arrives_on_the_device_that_was_named(ends):
     np.testing.assert_array_equal(array, VALUES)
 
 
-@pytest.mark.parametrize("change", [{"shapes": ((6, 4),)}, {"dtype": "int32"}, {"labels": (1,)}])
+@pytest.mark.parametrize("change", [{"shapes": ((6, 4),)}, {"dtypes": ("int32",)}, {"labels": (1,)}])
 def test_a_parcel_that_is_not_what_was_offered_is_refused(ends, change):
     ends[0].offer(7, [0], [jax.device_put(VALUES)], 30)
     assert pull(ends[1], ends[0].address, replace(MANIFEST, **change)) is None

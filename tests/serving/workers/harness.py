@@ -52,7 +52,7 @@ def deploy(prefill=None, decode=None):
     prefill, decode = prefill or prefill_worker(), decode or decode_worker()
     spoil(prefill.executor.pool.arrays, decode.executor.pool.arrays, *prefill.executor.scratch)
     for array in prefill.executor.arena._arrays.values():
-        array.fill(np.nan)
+        array.fill(not_a_number(array))
     with Deployment(prefill, decode) as server:
         yield server
         wait_until(lambda: is_idle(server))
@@ -104,10 +104,14 @@ def evict_device_tiers(server):
     spoil(server.prefill.executor.pool.arrays, server.decode.executor.pool.arrays)
 
 
+def not_a_number(array):
+    return -1 if array.dtype == np.int32 else np.nan  # A word of ones is NaN in every type that it can hold.
+
+
 def spoil(*pools):
     for arrays in pools:
         arrays.update(
-            {name: jax.device_put(np.full(a.shape, np.nan, a.dtype), a.sharding) for name, a in arrays.items()}
+            {name: jax.device_put(np.full(a.shape, not_a_number(a), a.dtype), a.sharding) for name, a in arrays.items()}
         )
 
 

@@ -1,0 +1,38 @@
+"""Two ways to fetch lines of the pool. Both take `lines` [all, lanes] and `wanted` [n], and give [n, lanes]."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas import tpu_sc
+
+# JAX's own pipeline causes this, at lowering, and nothing that is passed to it changes that.
+warnings.filterwarnings("ignore", "Destination semaphore is ignored for push streams")
+
+WINDOW = 128  # Lines in one indirect copy. Two windows take 128 KiB, of a subcore's 256 KiB or more.
+type Gather = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def with_xla(lines: jax.Array, wanted: jax.Array) -> jax.Array:
+    return lines.at[wanted].get(mode="promise_in_bounds")
+
+
+def with_sparse_core(lines: jax.Array, wanted: jax.Array) -> jax.Array:
+    """Every subcore takes its share of the windows. WINDOW divides `len(wanted)`."""
+    mesh, lanes = tpu_sc.VectorSubcoreMesh(core_axis_name="core", subcore_axis_name="subcore"), lines.shape[1]
+
+    def kernel(lines: Any, all_wanted: Any, out: Any) -> None:
+        pltpu.emit_pipeline(
+            lambda window, rows: pltpu.sync_copy(lines.at[window.at[0]], rows),
+            grid=(len(wanted) // WINDOW,),
+            in_specs=[pl.BlockSpec((1, WINDOW), lambda i: (0, i))],
+            out_specs=[pl.BlockSpec((WINDOW, lanes), lambda i: (i, 0))],
+            core_axis_name=("core", "subcore"),
+            dimension_semantics=(pltpu.PARALLEL,),
+        )(all_wanted, out)
+
+    result = jax.ShapeDtypeStruct((len(wanted), lanes), lines.dtype)
+    return pl.kernel(kernel, out_type=result, mesh=mesh, name="sparse_mla_gather")(lines, wanted[None])

@@ -1,0 +1,42 @@
+"""The operations that a model runs, in their XLA versions. `tpu.kernels` replaces them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+
+from glm_jax.batch import Batch
+from glm_jax.kernels import experts, indexer, linear, sparse_mla
+from glm_jax.kernels.experts import Routes
+from glm_jax.kernels.linear import Index, Matrices
+from kvstore.paged import Paged
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Each method is described at the function that it calls."""
+
+    name: ClassVar[str] = "xla"
+    needs_words: ClassVar[bool] = False  # Whether the latent rows must be stored as `kvstore.words`.
+
+    def select(self, queries: jax.Array, weights: jax.Array, keys: Paged, batch: Batch, k: int) -> jax.Array:
+        return indexer.select(queries, weights, keys, batch, k)
+
+    def attend(self, queries: jax.Array, latent: Paged, chosen: jax.Array, batch: Batch, rank: int) -> jax.Array:
+        return sparse_mla.attend(queries, latent, chosen, batch, rank)
+
+    def experts(self, x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, load: int) -> jax.Array:
+        return experts.tiled(x, routes, matrices, layer, load)
+
+    def project(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
+        return linear.project(x, matrices, layer)
+
+    def to_latent(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
+        return linear.to_latent(x, matrices, layer)
+
+    def from_latent(self, x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:
+        return linear.from_latent(x, matrices, layer, width)
+
+
+XLA = Kernels()

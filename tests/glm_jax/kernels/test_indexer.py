@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+from glm_jax.kernels import trials
+from tests.glm_jax.kernels.versions import GLM, TWO_CORES, in_order, slow, versions
+
+K = GLM.index_topk
+
+
+def expected(queries, weights, keys, batch, k):
+    chosen, each = np.full((len(queries), k), -1), batch.positions.shape[1]
+    for token, position in enumerate(np.ravel(batch.positions)):
+        products = np.asarray(queries[token], np.float64) @ in_order(keys, batch, token // each)[: position + 1].T
+        scores = np.asarray(weights[token]) @ np.maximum(products, 0)
+        chosen[token, : position + 1] = np.argsort(-scores, kind="stable")[:k]
+    return np.sort(chosen)
+
+
+def check(kernels, lengths, each, page_size=64, config=GLM, weights=(np.asarray,)):
+    trial = trials.selection(config, config.page_layout(page_size), lengths, each)
+    (queries, drawn, keys, batch), program = trial.arguments, trial.program(kernels)
+    for change in weights:
+        arguments = queries, change(drawn), keys, batch
+        np.testing.assert_array_equal(np.sort(program(*arguments)), expected(*arguments, config.index_topk))
+
+
+@versions()
+def test_exactly_the_best_positions_are_chosen_on_both_sides_of_k(kernels):
+    """The first tile's queries have k - 1, k and k + 1 tokens. The last two tiles are part padding and all padding."""
+    check(kernels, [K + 1, 2 * K + 1, K, 1, 0], 3)
+
+
+@versions()
+def test_negative_scores_beat_the_future_and_equal_scores_go_to_the_lower_position(kernels):
+    check(kernels, [700], 2, 256, GLM.replace(index_topk=128), [lambda w: -np.abs(w) - 1, np.zeros_like])
+
+
+@slow
+@versions(two_cores=TWO_CORES)
+@pytest.mark.parametrize(
+    ("lengths", "each", "page_size", "dtype"),
+    [
+        ([K - 1, K, K + 1, K + 63, K + 64, K + 65, 2 * K - 1, 2 * K, 2 * K + 1, 4 * K, 0], 1, 64, "bfloat16"),
+        ([8 * K + 3, K + 2], 6, 512, "bfloat16"),  # Across a span of the XLA version, and a chunk of the TPU's.
+        ([K + 8, 5], 16, 16, "float32"),
+    ],
+)
+def test_every_edge_of_a_page_or_a_block(kernels, lengths, each, page_size, dtype):
+    check(kernels, lengths, each, page_size, GLM.replace(dtype=dtype))

@@ -1,0 +1,100 @@
+"""Experts and dense products, on plain and on block-scaled FP8 weights."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh
+
+from glm_jax.kernels import trials
+from glm_jax.kernels.trials import SHELF
+from glm_jax.model import abstract_model
+from kvstore.paged import NOWHERE
+from sharding.mesh import DATA, TP
+from tests.glm_jax.kernels.versions import GLM, TWO_CORES, assert_close, run, slow, versions
+
+NARROW = GLM.replace(hidden_size=256, moe_intermediate_size=128, num_attention_heads=3, n_routed_experts=8)
+TOKENS, HERE = 40, 4
+ROUTINGS = {
+    "even": np.arange(2 * TOKENS).reshape(-1, 2) % 8,
+    "all on one expert": np.tile([2, 7], (TOKENS, 1)),
+    "more tiles than one round takes": np.tile([0, 3], (TOKENS, 1)),
+    "a tile and one more, a tile, none, one": np.array([[0, -4]] * 17 + [[1, 4]] * 16 + [[3, 9]] + [[-1, -1]] * 6),
+    "none here": np.full((TOKENS, 2), HERE),
+}
+
+
+def model_of(config):
+    return abstract_model(config, AbstractMesh((1, 1), (DATA, TP)))
+
+
+def expand(matrices, dtype):
+    value, scale = (None if array is None else np.asarray(array)[SHELF].astype(np.float32) for array in matrices)
+    for axis in () if scale is None else (-2, -1):
+        scale = scale.repeat(value.shape[axis] // scale.shape[axis], axis)
+    return (value if scale is None else value * scale).astype(dtype).astype(np.float64)
+
+
+def mixed(x, choices, gates, matrices):
+    gate, up, down = (expand(matrix, x.dtype) for matrix in matrices)
+    x, gates, total = np.asarray(x, np.float64), np.asarray(gates), np.zeros(x.shape)
+    for (token, place), expert in np.ndenumerate(choices):
+        if 0 <= expert < len(gate):
+            gated = gate[expert] @ x[token]
+            total[token] += (
+                gates[token, place] * down[expert] @ (gated / (1 + np.exp(-gated)) * (up[expert] @ x[token]))
+            )
+    return total
+
+
+def mixture(config, choices, count):
+    experts = model_of(config).experts
+    return trials.mixture(config, (experts.gate, experts.up, experts.down), choices, count)
+
+
+@versions()
+@pytest.mark.parametrize(
+    "config", [NARROW.replace(dtype="float32"), NARROW.replace(fp8_block=None)], ids=["fp8", "bf16"]
+)
+def test_no_routing_drops_a_token(kernels, config):
+    trial = mixture(config, ROUTINGS["even"], HERE)
+    (x, _, gates, matrices), program = trial.arguments, trial.program(kernels)
+    for choices in ROUTINGS.values():
+        assert_close(program(x, choices, gates, matrices), mixed(x, choices, gates, matrices), trial.tolerance)
+
+
+@slow
+@versions(two_cores=TWO_CORES)
+def test_an_expert_of_full_size(kernels):
+    trial = mixture(GLM, np.array([[0], [1], [0]]), 1)
+    assert_close(run(trial, kernels), mixed(*trial.arguments), trial.tolerance)
+
+
+@versions()
+@pytest.mark.parametrize(
+    ("config", "name", "tokens"),
+    [
+        (NARROW, "kv_a", 3),  # 576 rows are four blocks and a half.
+        pytest.param(NARROW, "out", 530, marks=slow),
+        pytest.param(GLM, "q_a", 17, marks=slow),
+    ],
+)
+def test_a_dense_fp8_product(kernels, config, name, tokens):
+    trial = trials.projection(config, getattr(model_of(config).attention, name), tokens)
+    x, matrices = trial.arguments
+    assert_close(run(trial, kernels), np.asarray(x, np.float64) @ expand(matrices, x.dtype).T, trial.tolerance)
+
+
+@versions()
+def test_a_layer_past_the_stack_reads_the_last_one(kernels):
+    """Decode computes index keys in the layers that have no indexer too, for the layer NOWHERE."""
+    trial = trials.projection(NARROW, model_of(NARROW).indexer.key, 1)
+    np.testing.assert_array_equal(jax.jit(kernels.project)(*trial.arguments, NOWHERE), run(trial, kernels))
+
+
+@versions()
+def test_absorbing_takes_the_scales_of_blocks_that_straddle_heads(kernels):
+    config = NARROW.replace(dtype="float32", num_attention_heads=4)
+    trial = trials.absorption(config, model_of(config).attention.kv_b, 3)
+    x, matrices = trial.arguments
+    keys, values = np.split(expand(matrices, x.dtype).reshape(4, 448, 512), [192], 1)
+    assert_close(run(trial, kernels), np.einsum("thd,hdr,hvr->thv", x, keys, values, optimize=True), trial.tolerance)

@@ -1,0 +1,72 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from glm_jax.kernels import trials
+from glm_jax.kernels.tpu import cost
+from tests.glm_jax.kernels.versions import GATHERED, GLM, MASKED, PALLAS, TWO_CORES, assert_close, run, slow, versions
+
+K = GLM.index_topk
+
+
+def expected(queries, latent, chosen, batch):
+    """Rows are read back from the pool, so that FP8's rounding is not counted. `test_words` checks that reading."""
+    mixed, each = np.zeros((*queries.shape[:2], GLM.kv_lora_rank)), batch.positions.shape[1]
+    read = jax.jit(lambda table, latent, positions: latent.rows(table, positions))
+    for token, own in enumerate(np.asarray(chosen)):
+        if (own >= 0).any():
+            rows = np.asarray(read(batch.tables[token // each], latent, own), np.float64)[own >= 0]
+            weights = np.exp(np.asarray(queries[token], np.float64) @ rows.T)
+            mixed[token] = weights @ rows[:, : GLM.kv_lora_rank] / weights.sum(1, keepdims=True)
+    return mixed
+
+
+def trial_of(kernels, lengths, each, k=K, dtype="bfloat16", fp8=False, page_size=64, tp=1):
+    config = GLM.replace(index_topk=k, dtype=dtype)
+    return trials.attention(config, config.page_layout(page_size, fp8, kernels.needs_words), lengths, each, tp)
+
+
+def check(kernels, *sizes, **options):
+    trial = trial_of(kernels, *sizes, **options)
+    assert_close(run(trial, kernels), expected(*trial.arguments), trial.tolerance)
+
+
+@versions(pallas=replace(PALLAS, masked_limit=600))
+@pytest.mark.parametrize(("dtype", "fp8"), [("bfloat16", False), ("float32", True)])
+def test_a_batch_of_short_long_and_empty_contexts(kernels, dtype, fp8):
+    """The first tile's queries have k - 1, k and k + 1 tokens. The last two tiles are part padding and all padding."""
+    check(kernels, [129, 513, 900, 1, 0], 3, k=128, dtype=dtype, fp8=fp8)
+
+
+@versions(pallas=MASKED, gathered=GATHERED)
+def test_a_row_that_is_not_chosen_has_no_weight_even_if_a_whole_block_has_none(kernels):
+    trial = trial_of(kernels, [1100], 2, k=128, dtype="float32", page_size=256, tp=16)
+    queries, latent, _, batch = trial.arguments
+    chosen = np.full((2, 128), -1, np.int32)
+    chosen[0, 77], chosen[1, :3] = 1030, (0, 511, 1099)
+    arguments = queries, latent, chosen, batch
+    assert_close(run(trial, kernels, *arguments), expected(*arguments), trial.tolerance)
+
+
+@slow
+@versions(masked=MASKED, gathered=GATHERED, two_cores=TWO_CORES)
+@pytest.mark.parametrize(
+    ("lengths", "each", "options"),
+    [
+        ([63, 64, 65, 511, 512, 513, K - 1, K, K + 1, 4 * K + 1, 0], 1, {"dtype": "float32"}),
+        ([K + 3, 2 * K + 1], 6, {"fp8": True}),
+        ([2100, 17, 33], 16, {"k": 200, "page_size": 16, "tp": 8}),  # Three groups, and two lines of a page table.
+    ],
+)
+def test_every_edge_of_a_page_or_a_block(kernels, lengths, each, options):
+    check(kernels, lengths, each, **options)
+
+
+def test_the_cost_model_gives_the_times_that_it_was_fitted_to():
+    layout, info = GLM.page_layout(64, fp8=True), PALLAS.core.info
+    sizes = info, layout.words(layout.parts[0]), GLM.kv_lora_rank, GLM.num_attention_heads
+    assert cost.masked_seconds(*sizes, 16, 1024) == pytest.approx(0.72e-6, rel=0.01)
+    assert cost.gathered_seconds(*sizes, K) == pytest.approx(2.16e-6, rel=0.01)
+    assert K <= cost.masked_limit(*sizes, 1, K) < cost.masked_limit(*sizes, 16, K) == pytest.approx(6500, rel=0.01)

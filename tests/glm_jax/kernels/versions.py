@@ -1,0 +1,40 @@
+"""Every version of the operations, and GLM-5's widths. NumPy gives the answers, so references are tested too."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from glm_jax.config import Config
+from glm_jax.kernels.reference import REFERENCE
+from glm_jax.kernels.tpu.kernels import PallasKernels
+from glm_jax.kernels.xla import XLA
+from tests.models import ROOT
+
+PALLAS = PallasKernels.interpreted()
+TWO_CORES = PallasKernels.interpreted("v5p", cores=2)
+MASKED, GATHERED = replace(PALLAS, masked_limit=1 << 20), replace(PALLAS, masked_limit=0)
+VERSIONS = {"reference": REFERENCE, "xla": XLA, "pallas": PALLAS}
+slow = pytest.mark.slow
+
+GLM = Config.read(ROOT / "experiments" / "specs" / "glm-5-fp8")
+
+
+def versions(**others):
+    named = VERSIONS | others
+    return pytest.mark.parametrize("kernels", named.values(), ids=named)
+
+
+def run(trial, kernels, *arguments):
+    return np.asarray(trial.program(kernels)(*(arguments or trial.arguments)), np.float64)
+
+
+def in_order(paged, batch, tile):
+    """The live rows of a tile's request, from a pool that stores them as they are."""
+    pages = np.asarray(paged.pool, np.float64)[int(paged.shelf), np.asarray(batch.tables)[tile]]
+    return pages.reshape(-1, pages.shape[-1])[: np.asarray(batch.positions)[tile].max() + 1]
+
+
+def assert_close(given, expected, tolerance):
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(given, expected, rtol=0, atol=tolerance * np.abs(expected).max())
