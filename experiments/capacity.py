@@ -27,10 +27,10 @@ class Slice:
     def hosts(self) -> int:
         return -(-self.chips // self.chip.chips_per_host)
 
-    def size(self, role: Role, config: Config, tp: int, options: Options) -> Sizes:
+    def size(self, role: Role, config: Config, tp: int, options: Options, needs_words: bool = False) -> Sizes:
         ranks = max(min(self.devices, self.chip.devices_per_host) // tp, 1)
         host_bytes = self.chip.host_bytes * min(self.chips / self.chip.chips_per_host, 1)
-        machine = Machine(int(host_bytes), int(self.chip.hbm_bytes), ranks)
+        machine = Machine(int(host_bytes), int(self.chip.hbm_bytes), ranks, needs_words)
         return size(role, config, self.devices // tp, tp, options, machine)
 
 
@@ -90,7 +90,7 @@ def _bound(role: Role, config: Config, where: Slice, tp: int, sizes: Sizes, cont
     """A full step. On decode, that is as many unrelated requests as the pools hold."""
     data, prefill = where.devices // tp, role == "prefill"
     tokens = sizes.step if prefill else min(sizes.step, data * (sizes.pages * sizes.layout.page_size // context))
-    seconds = step_work(config, where.chip, (data, tp), sizes, context, tokens, prefill).seconds(where.chip)
+    seconds = step_work(config, (data, tp), sizes.layout, sizes.split, context, tokens, prefill).seconds(where.chip)
     limit = max(seconds, key=seconds.__getitem__)
     return {
         "context": context,

@@ -1,16 +1,18 @@
 """The least time that one step can take on a chip. These are estimates from peak rates: nothing here was measured."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+from jax.sharding import AbstractMesh
 
 from experiments.chips import Chip
 from glm_jax.config import INDEX, LATENT, Config
 from glm_jax.model import abstract_model
 from glm_jax.weights import weights_of
-from kvstore.layout import PageLayout, Part
-from serving.executor.sizing import Sizes
+from kvstore.layout import PageLayout
+from sharding.layer_split import LayerSplit
+from sharding.mesh import DATA, TP
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,13 @@ class Work:
 
 
 def step_work(
-    config: Config, chip: Chip, mesh: tuple[int, int], sizes: Sizes, context: int, tokens: int, one_request: bool
+    config: Config,
+    mesh: tuple[int, int],
+    layout: PageLayout,
+    split: LayerSplit,
+    context: int,
+    tokens: int,
+    one_request: bool,
 ) -> Work:
     """`tokens` over all ranks, each after `context` others: a chunk of `one_request`, or a request each.
 
@@ -40,7 +48,7 @@ def step_work(
     c, (data, tp) = config.replace(num_nextn_predict_layers=0), mesh
     own, share = -(-tokens // data), c.num_experts_per_tok / c.n_routed_experts
     flops = memory = 0.0
-    model = abstract_model(c, chip.mesh(data, tp))
+    model = abstract_model(c, AbstractMesh(mesh, (DATA, TP)))
     for weight in weights_of(model):
         if weight.stack.name.startswith("model.embed_tokens") and not c.tie_word_embeddings:
             continue
@@ -55,7 +63,7 @@ def step_work(
             flops, memory = flops + 2 * shards[0][0] * (1 if is_head and one_request else own), memory + size
 
     layers, indexers, chosen = len(c.layers), len(c.indexed_layers), min(context, c.index_topk)
-    rows = {part.name: _row_bytes(sizes.layout, part) for part in sizes.layout.parts}
+    rows = {part.name: layout.layer_bytes(part) / layout.page_size for part in layout.parts}
     flops += 2 * own * layers * chosen * c.num_attention_heads / tp * (2 * c.kv_lora_rank + c.qk_rope_head_dim)
     flops += 2 * own * indexers * context * c.index_n_heads * c.index_head_dim * (context > c.index_topk)
     # A chunk's queries could share what they read; requests cannot.
@@ -65,9 +73,5 @@ def step_work(
     # Experts gather every rank's tokens and scatter float32 sums back. Over tp, a layer has two float32 sums.
     network = len(c.expert_layers) * (tokens - own) * c.hidden_size * (np.dtype(c.dtype).itemsize + 4.0)
     network += 2 * layers * own * c.hidden_size * 4 * 2 * (tp - 1) / tp
-    network += context * (layers * rows[LATENT] + indexers * rows[INDEX]) * (1 - 1 / sizes.split.ways)
+    network += context * (layers * rows[LATENT] + indexers * rows[INDEX]) * (1 - 1 / split.ways)
     return Work(flops, memory, network)
-
-
-def _row_bytes(layout: PageLayout, part: Part) -> float:
-    return replace(layout, parts=(part,)).page_bytes() / part.layers / layout.page_size

@@ -87,7 +87,9 @@ def test_a_slice_that_no_mesh_covers_is_refused(glm52, chips, tp, cause):
 def test_one_token_costs_the_published_active_parameters_and_a_full_batch_reads_every_weight(glm52):
     chip = replace(CHIPS["v5p"], hbm_bytes=2e12)
     sizes = Slice(chip, 1).size("decode", glm52, 1, Options())
-    one, many = (step_work(glm52, chip, (1, 1), sizes, 0, tokens, one_request=False) for tokens in (1, 4096))
+    one, many = (
+        step_work(glm52, (1, 1), sizes.layout, sizes.split, 0, tokens, one_request=False) for tokens in (1, 4096)
+    )
     assert one.flops == pytest.approx(2 * 40.30e9, rel=1e-3)
     assert many.memory == pytest.approx(743.4e9, rel=2e-3)
     assert one.network == 0

@@ -1,0 +1,1 @@
+"""What `experiments.selfcheck` runs."""

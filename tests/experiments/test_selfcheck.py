@@ -1,0 +1,124 @@
+import json
+import re
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from experiments.checks import deployment, device
+from experiments.deployment import Client
+from glm_jax.errors import SetupError
+from tests.glm_jax.kernels.test_choice import MINI, Faulty
+from tests.glm_jax.kernels.versions import PALLAS, slow
+from tests.models import GLM5, GLM52, ROOT
+from tests.serving.workers.harness import deploy, is_idle, wait_until
+
+
+def run(module, folder, *flags):
+    command = [sys.executable, "-m", f"experiments.{module}", f"--output_dir={folder}", *flags]
+    status = subprocess.run(command, cwd=ROOT).returncode
+    assert (folder / f"{module}.png").stat().st_size
+    return status, json.loads((folder / f"{module}.json").read_text())
+
+
+def verdicts(findings):
+    return {finding.name: finding.verdict for finding in findings}
+
+
+def on_device(kernels):
+    return verdicts(device.check(kernels, MINI, MINI.page_layout(16, in_words=kernels.needs_words), device.QUICK))
+
+
+@slow
+def test_the_command_passes_here_at_real_widths(tmp_path):
+    status, found = run("selfcheck", tmp_path, "--quick")
+    assert status == 0 and {check["verdict"] for check in found["checks"]} == {"passed"}
+    timed = [check["name"].split(",")[0] for check in found["checks"] if check["roofline_seconds"]]
+    assert timed == ["indexer", "sparse_mla", "q_a_proj", "kv_b_proj", "experts", "2 layers"]
+
+
+@slow
+def test_a_kernel_that_fails_is_named_and_the_other_checks_still_run():
+    failed = [name for name, verdict in on_device(Faulty("compile")).items() if verdict != "passed"]
+    assert [name.split(",")[0] for name in failed] == [
+        "indexer",
+        "2 layers",
+        "a step writes and reads the pool in place",
+    ]
+
+
+@slow
+def test_the_tpus_versions_are_each_checked(monkeypatch):
+    monkeypatch.setattr(
+        device.Layers, "in_place", lambda _: device.Outcome(True, "")
+    )  # The interpreter copies every operand.
+    found = on_device(PALLAS)
+    assert set(found.values()) == {"passed"}
+    assert {name.rpartition(", ")[2] for name in found} >= {"pallas", "masked", "gathered", "gathered by XLA", "xla"}
+
+
+@slow
+def test_a_real_deployment_passes_what_can_be_judged_and_fails_with_other_weights_or_a_damaged_cache(tmp_path):
+    with deploy() as server:
+        status, found = run("selfcheck", tmp_path, f"--url={server.url}", "--quick", f"--model_path={GLM52}")
+        assert status == 0
+        assert [check["verdict"] for check in found["checks"]] == ["passed", "not judged", "passed", "not judged"]
+        assert run("selfcheck", tmp_path, f"--url={server.url}", "--quick", f"--model_path={GLM5}")[0] == 1
+        assert deployment.Checks(server, None, 256).known_answers().holds is None
+
+        def complete_and_damage(*arguments):
+            reply = Client.complete(server, *arguments)
+            wait_until(lambda: is_idle(server))
+            pool = server.prefill.executor.pool
+            pool.arrays["latent"] = -pool.arrays["latent"]
+            return reply
+
+        server.complete = complete_and_damage
+        assert deployment.Checks(server, GLM52, 256).cold_against_cached().holds is False
+
+
+def scripted(healthy, accepted):
+    """Stands for a server of a real model."""
+
+    def answer(request):
+        body, usage = json.loads(request.content or "{}"), {"prompt_tokens": 9, "completion_tokens": 101}
+        if request.url.path == "/v1/models":
+            return httpx.Response(200, json={"data": [{"max_model_len": 4096}]})
+        if request.url.path == "/tokenize":
+            return httpx.Response(200, json={"tokens": [1] * len(body["prompt"].split())})
+        if request.url.path == "/v1/completions":
+            usage["prompt_tokens_details"] = {"cached_tokens": 0}
+            return httpx.Response(200, json={"usage": usage})
+        text = body["messages"][0]["content"]
+        asked = re.search(r"value of (\S+)\?", text)
+        reply = re.search(rf"{asked[1]} = (\d+)", text)[1] if asked else deployment.QUESTIONS.get(text, "").title()
+        usage["completion_tokens_details"] = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": 9}
+        return httpx.Response(200, json={"choices": [{"message": {"content": reply * healthy}}], "usage": usage})
+
+    client = Client("http://127.0.0.1")
+    client.http = httpx.Client(base_url=client.url, transport=httpx.MockTransport(answer))
+    return client
+
+
+@pytest.mark.parametrize(("healthy", "accepted", "verdict"), [(True, 29, "passed"), (False, 28, "failed")])
+def test_a_model_that_knows_language_is_judged_by_its_answers_and_its_drafts(healthy, accepted, verdict):
+    assert verdicts(deployment.check(scripted(healthy, accepted), None, 512)) == {
+        "known answers": verdict,
+        "look up": verdict,
+        "cold against cached": "not judged",
+        "accept length": verdict,
+    }
+
+
+def test_a_gateway_that_refuses_the_key_is_one_line():
+    client = Client("http://127.0.0.1")
+    client.http = httpx.Client(base_url=client.url, transport=httpx.MockTransport(lambda _: httpx.Response(401)))
+    with pytest.raises(SetupError, match="401"):
+        next(deployment.check(client, None, 512))
+
+
+@slow
+def test_the_fp8_caches_error_is_measured(tmp_path):
+    status, found = run("fp8_cache", tmp_path, "--tokens=64")
+    assert status == 0 and 0 < found["fp8 cache against bfloat16"]["median_error"] < deployment.TOLERANCE
