@@ -65,12 +65,20 @@ def plot(plan: dict[str, Any]) -> Any:
     return figure
 
 
-def main(folder: Path) -> None:
-    worker, name = launch.worker_config((), ""), flags.FLAGS.chip
-    config, where = read_config(worker.model_path, worker.dtype), Slice(CHIPS[name], flags.FLAGS.chips)
+def define_flags() -> None:
+    flags.DEFINE_enum("chip", None, list(CHIPS), "The kind of TPU.", required=True)
+    flags.DEFINE_integer("chips", None, "Chips in one worker's slice.", 1, 16384, required=True)
+
+
+def given_tp() -> int | None:
     if launch.CP_SIZE.value or launch.DP_SIZE.value:
         raise SetupError("a mesh covers its slice, so --cp_size and --dp_size follow from --chips and --tp_size")
-    tp = launch.TP_SIZE.value if launch.TP_SIZE.present else None
+    return launch.TP_SIZE.value if launch.TP_SIZE.present else None
+
+
+def main(folder: Path) -> None:
+    worker, name, tp = launch.worker_config((), ""), flags.FLAGS.chip, given_tp()
+    config, where = read_config(worker.model_path, worker.dtype), Slice(CHIPS[name], flags.FLAGS.chips)
     plan = {"model_path": worker.model_path, "chip": name, "chips": where.chips}
     plan |= {"devices": where.devices, "hosts": where.hosts}
     plan |= {role: plan_role(role, config, where, worker.options, tp) for role in ROLES}
@@ -79,6 +87,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    flags.DEFINE_enum("chip", None, list(CHIPS), "The kind of TPU.", required=True)
-    flags.DEFINE_integer("chips", None, "Chips in one worker's slice.", 1, 16384, required=True)
+    define_flags()
     report.start(main)

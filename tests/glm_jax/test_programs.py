@@ -10,6 +10,7 @@ import pytest
 from jax.extend.core import Var, jaxprs_in_params
 from jax.sharding import NamedSharding
 
+from experiments.lower_tpu import equations
 from glm_jax.config import Config
 from glm_jax.forward import decode_program
 from glm_jax.model import abstract_model
@@ -57,13 +58,6 @@ def traced_prefill(which="layer", ranks=1, config=CONFIG, **options):
 
 
 PROGRAMS = {"decode": traced_decode, "layer": traced_prefill, "end": functools.partial(traced_prefill, "end")}
-
-
-def equations(jaxpr):
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 def shapes(traced):
