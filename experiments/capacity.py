@@ -1,12 +1,16 @@
 """What a worker holds on a slice, by the engine's own sizing."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
+
+import jax
 
 from experiments.chips import Chip
 from experiments.roofline import step_work
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
+from glm_jax.kernels.choice import choose
 from serving.executor.sizing import Machine, Options, Role, Sizes, TooSmall, size
 
 ROLES: tuple[Role, ...] = ("prefill", "decode")
@@ -18,6 +22,7 @@ CONTEXTS = tuple(1024 << i for i in range(11))
 class Slice:
     chip: Chip
     chips: int
+    kernels: str = "auto"
 
     @property
     def devices(self) -> int:
@@ -27,11 +32,18 @@ class Slice:
     def hosts(self) -> int:
         return -(-self.chips // self.chip.chips_per_host)
 
-    def size(self, role: Role, config: Config, tp: int, options: Options, needs_words: bool = False) -> Sizes:
+    def size(self, role: Role, config: Config, tp: int, options: Options) -> Sizes:
         ranks = max(min(self.devices, self.chip.devices_per_host) // tp, 1)
         host_bytes = self.chip.host_bytes * min(self.chips / self.chip.chips_per_host, 1)
-        machine = Machine(int(host_bytes), int(self.chip.hbm_bytes), ranks, needs_words)
+        words = _needs_words(self, config, options.page_size)
+        machine = Machine(int(host_bytes), int(self.chip.hbm_bytes), ranks, words)
         return size(role, config, self.devices // tp, tp, options, machine)
+
+
+@functools.cache  # So that a model which the kernels do not suit is warned of once.
+def _needs_words(where: Slice, config: Config, page_size: int) -> bool:
+    with jax.sharding.use_abstract_mesh(where.chip.mesh()):
+        return choose(where.kernels, config, page_size, "tpu").needs_words
 
 
 def choose_tp(role: Role, config: Config, where: Slice, options: Options, tp: int | None = None) -> int:

@@ -49,13 +49,11 @@ class Lowered:
     texts: dict[str, str]
 
 
-def lower(
-    role: Role, config: Config, where: Slice, options: Options, tp: int | None = None, choice: str = "auto"
-) -> Lowered:
+def lower(role: Role, config: Config, where: Slice, options: Options, tp: int | None = None) -> Lowered:
     with jax.sharding.use_abstract_mesh(where.chip.mesh()):
-        kernels = choose(choice, config, options.page_size, "tpu")
+        kernels = choose(where.kernels, config, options.page_size, "tpu")
     tp = choose_tp(role, config, where, options, tp)
-    mesh, sizes = where.chip.mesh(where.devices // tp, tp), where.size(role, config, tp, options, kernels.needs_words)
+    mesh, sizes = where.chip.mesh(where.devices // tp, tp), where.size(role, config, tp, options)
     with jax.sharding.use_abstract_mesh(mesh):
         traced = (_prefill if role == "prefill" else _decode)(abstract_model(config, mesh, kernels), mesh, sizes)
         texts = {name: each.lower(lowering_platforms=("tpu",)).as_text() for name, each in traced.items()}
@@ -167,8 +165,8 @@ def plot(found: dict[str, Any]) -> Any:
 
 def main(folder: Path) -> None:
     worker, given = launch.worker_config((), ""), flags.FLAGS
-    config, where = read_config(worker.model_path, worker.dtype), Slice(CHIPS[given.chip], given.chips)
-    lowered = {role: lower(role, config, where, worker.options, plan.given_tp(), worker.kernels) for role in ROLES}
+    config, where = read_config(worker.model_path, worker.dtype), Slice(CHIPS[given.chip], given.chips, worker.kernels)
+    lowered = {role: lower(role, config, where, worker.options, plan.given_tp()) for role in ROLES}
     found = {"model_path": worker.model_path, "chip": given.chip, "chips": where.chips}
     found |= {role: summarize(lowered[role]) for role in ROLES}
     print(describe(found))

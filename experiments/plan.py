@@ -78,7 +78,7 @@ def given_tp() -> int | None:
 
 def main(folder: Path) -> None:
     worker, name, tp = launch.worker_config((), ""), flags.FLAGS.chip, given_tp()
-    config, where = read_config(worker.model_path, worker.dtype), Slice(CHIPS[name], flags.FLAGS.chips)
+    config, where = read_config(worker.model_path, worker.dtype), Slice(CHIPS[name], flags.FLAGS.chips, worker.kernels)
     plan = {"model_path": worker.model_path, "chip": name, "chips": where.chips}
     plan |= {"devices": where.devices, "hosts": where.hosts}
     plan |= {role: plan_role(role, config, where, worker.options, tp) for role in ROLES}

@@ -70,6 +70,16 @@ def test_tp_is_the_smallest_that_holds_the_context(glm52):
     assert tp("v7x", 8, context_length=300_000) > 1
 
 
+def test_rows_are_counted_as_the_chosen_kernels_store_them(glm52):
+    """The TPU kernels pad a page this small."""
+
+    def token_bytes(kernels, **options):
+        plan = plan_role("decode", glm52, Slice(CHIPS["v7x"], 8, kernels), Options(page_size=16, **options))
+        return plan["cache_bytes_per_device"] * plan["dp_size"] / plan["cached_tokens"]
+
+    assert token_bytes("auto", kv_cache_dtype="fp8") < token_bytes("xla") == 96_640 < token_bytes("auto")
+
+
 def test_layer_split_multiplies_what_prefill_caches(glm52):
     plan = plan_role("prefill", glm52, Slice(CHIPS["v7x"], 8), Options())
     assert plan["cached_tokens"] == plan["cached_tokens_with_layer_split"]
