@@ -21,7 +21,7 @@ def digest(model: Glm) -> str:
 
 
 def _checksums(model: Glm) -> jax.Array:
-    """Every device's share of each array's sum. One gather: a run of one-element all-reduces can hang CPU hosts."""
+    """Every device's share of each array's sum."""
     sums = []
     for weight in weights_of(model):
         (value, scale), spec = weight.arrays, weight.stack.split.value

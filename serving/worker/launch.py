@@ -78,8 +78,9 @@ def devices(*first_axes: int | None, hosts: int = 1) -> list[Any]:
     jax.config.update("jax_compilation_cache_dir", CACHE_DIR.value)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
-        # Only the first process would find its programs there, and its collectives then hang with the others'.
-        jax.config.update("jax_enable_compilation_cache", False)
+        # CPU hosts' collectives hang unless their programs agree down to the source locations, which a cached
+        # program has from its own run.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     return jax.devices()
 
 
