@@ -3,15 +3,13 @@
 FROM python:3.12-slim
 
 WORKDIR /src
-COPY pyproject.toml README.md ./
+COPY pyproject.toml constraints.txt README.md ./
 COPY sharding sharding
 COPY kvstore kvstore
 COPY glm_jax glm_jax
 COPY serving serving
 COPY experiments experiments
-# The package is this folder, so it has no version to pin.
-# hadolint ignore=DL3013
-RUN pip install --no-cache-dir ".[tpu]"
+RUN pip install --no-cache-dir --constraint constraints.txt ".[tpu]"
 
 WORKDIR /
 ENV PYTHONUNBUFFERED=1

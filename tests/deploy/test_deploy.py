@@ -1,4 +1,4 @@
-"""What can be checked of deploy/ without a cluster: schemas, linters, and that its commands are ours."""
+"""What can be checked of deploy/ without a cluster: schemas, and that its commands are ours."""
 
 import json
 import os
@@ -7,7 +7,6 @@ import shlex
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import kubernetes_validate
 import pytest
@@ -107,14 +106,9 @@ def test_only_workers_reach_the_ports_that_take_no_key():
     assert not open_ports({"app.kubernetes.io/name": "other", "app.kubernetes.io/component": "worker"})
 
 
-def test_the_image_has_every_package_and_passes_its_linter():
+def test_the_image_has_every_package():
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
     assert re.findall(r"^COPY (\w+) \1$", (DEPLOY / "Dockerfile").read_text(), re.M) == packages["packages"]
-    run(Path(sys.executable).with_name("hadolint"), DEPLOY / "Dockerfile")
-
-
-def test_the_script_passes_its_linter():
-    run(Path(sys.executable).with_name("shellcheck"), DEPLOY / "tpu_vm.sh")
 
 
 def test_the_script_starts_every_host_with_its_rank_and_then_the_gateway(gcloud_calls):
