@@ -17,3 +17,5 @@ resources:
   - decode.yaml
   - gateway.yaml
   - network-policy.yaml
+generatorOptions:
+  disableNameSuffixHash: true  # Kustomize would not rename the references inside a LeaderWorkerSet.

@@ -86,6 +86,7 @@ def test_every_variable_in_an_argument_is_defined():
     for each in map(container, [GATEWAY, *WORKERS.values()]):
         used = set(re.findall(r"\$\((\w+)\)", " ".join(each["args"])))
         assert used and used <= settings | {variable["name"] for variable in each["env"]}
+    assert KUSTOMIZATION["generatorOptions"]["disableNameSuffixHash"]  # Or the workers would name no ConfigMap.
 
 
 def test_only_workers_reach_the_ports_that_take_no_key():
