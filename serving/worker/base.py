@@ -31,7 +31,7 @@ from serving.scheduler.base import Limits
 from serving.scheduler.commands import Command
 from serving.scheduler.handoff import VERSION, Timing, ToDecode, ToPrefill
 from serving.worker.codec import Codec
-from serving.worker.hosts import Done, Hosts, exchange
+from serving.worker.hosts import HEARTBEAT, Done, Hosts, exchange
 from serving.worker.peers import REPLY_HOST, REPLY_PORT, Peers
 from sharding.mesh import local_ranks
 
@@ -134,7 +134,11 @@ class Worker:
 
             return call
 
-        self.commands = CommandThread(self.executor.run, on_loop(done), on_loop(self._fail))
+        def failed(error: BaseException) -> None:
+            # A program fails when a host is lost, too. The link to that host gets a moment to name the cause.
+            loop.call_later(HEARTBEAT * (self.hosts.count > 1), self._fail, error)
+
+        self.commands = CommandThread(self.executor.run, on_loop(done), on_loop(failed))
         return self.commands
 
     async def _tick(self) -> None:

@@ -72,7 +72,9 @@ def test_losing_a_host_ends_its_worker_and_the_gateway_routes_around_it(launch, 
         wait_until(lambda: load.right >= 4 and Client(hosts[0].ready()).metric("num_running_reqs", "decode"), 120)
         hosts[lost].signal(number)
         assert hosts[1 - lost].popen.wait(30) != 0
-    assert "error: lost " + ("host 1" if lost else "the leader") in hosts[1 - lost].output
+    # The leader also runs JAX's coordinator, whose client may be the first to say that it is gone.
+    causes = ["error: lost host 1"] if lost else ["error: lost the leader", "JAX distributed service detected fatal"]
+    assert any(cause in hosts[1 - lost].output for cause in causes)
     for case in cases(GLM52).values():
         assert_matches(client.complete(case["prompt"], 32), case)
 
