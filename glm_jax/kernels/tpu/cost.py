@@ -13,6 +13,7 @@ from kvstore.words import Words
 MATMUL_SHARE = 0.46  # Of the chip's peak.
 BANDWIDTH_SHARE = 0.79
 MASK_SECONDS = 0.45e-6  # A query, whatever the context.
+LONGEST_MASK = 16384  # Every query's mask is built as long as the limit, and a tile's masks must fit in VMEM.
 
 
 def masked_seconds(info: pltpu.TpuInfo, words: Words, rank: int, heads: int, queries: int, context: int) -> float:
@@ -31,7 +32,8 @@ def gathered_seconds(info: pltpu.TpuInfo, words: Words, rank: int, heads: int, k
 def masked_limit(info: pltpu.TpuInfo, words: Words, rank: int, heads: int, queries: int, k: int) -> int:
     """The context at which the two cost the same. Up to `k` every row is chosen, so a gather can save nothing."""
     a_row = masked_seconds(info, words, rank, heads, queries, 1) - MASK_SECONDS
-    return max(k, int((gathered_seconds(info, words, rank, heads, k) - MASK_SECONDS) / a_row))
+    even = int((gathered_seconds(info, words, rank, heads, k) - MASK_SECONDS) / a_row)
+    return min(max(k, even), LONGEST_MASK)
 
 
 def _matmul_seconds(info: pltpu.TpuInfo, words: Words, rank: int, heads: int) -> float:

@@ -56,6 +56,7 @@ def lower(traced, mesh):
         ("v7x", 6, {"fp8": True}),
         pytest.param("v7x", 16, {"context": 1 << 20, "page_size": 16}, marks=slow),
         pytest.param("v7x", 16, {"config": GLM.replace(dtype="float32")}, marks=slow),
+        pytest.param("v7x", 16, {"tp": 16}, marks=slow),  # Few heads favour the mask, which must still fit.
         pytest.param("v6e", 1, {"fp8": True, "tp": 16}, marks=slow),
         pytest.param("v5p", 16, {"context": 1 << 20, "page_size": 512}, marks=slow),
     ],
