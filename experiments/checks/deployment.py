@@ -23,6 +23,7 @@ QUESTIONS = {
     "What is 17 times 23? Answer with the number only.": "391",
     "Which Python keyword starts the definition of a function? Answer in one word.": "def",
 }
+TEST_MODEL_TOKENS = 2048  # Such a model is likely to be on a CPU.
 NO_LANGUAGE = "the tokenizer has no words, so this is a test model"
 
 
@@ -46,10 +47,10 @@ class Checks:
         (card,) = client.http.get("/v1/models").raise_for_status().json()["data"]
         self.client, self.context = client, card["max_model_len"]
         self.expected = Path(model_path).expanduser() / "expected.json" if model_path else None
-        self.longest = min(longest, self.context * 3 // 4)
         # Told from the tokenizer and not from any answer, or a damaged model would excuse itself.
         question = next(iter(QUESTIONS))
         self.knows_language = len(self._tokens(question)) < len(question) / 3
+        self.longest = min(longest, self.context * 3 // 4, longest if self.knows_language else TEST_MODEL_TOKENS)
 
     def known_answers(self) -> Outcome:
         if self.expected and self.expected.exists():

@@ -18,6 +18,7 @@ from glm_jax.batch import Batch
 from glm_jax.config import Config
 from glm_jax.forward import QUERY_TILE, Pools, run_layers
 from glm_jax.kernels import trials
+from glm_jax.kernels.numerics import einsum
 from glm_jax.kernels.reference import REFERENCE
 from glm_jax.kernels.trials import Trial
 from glm_jax.kernels.xla import XLA, Kernels
@@ -29,6 +30,7 @@ from sharding.mesh import EVERYWHERE, make_mesh, program
 
 # Of a token's final state, at the median: rounding may flip single experts and keys, so the worst token says little.
 LAYERS_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05}
+RANKS = 16  # Whose tokens a device's experts see.
 LARGE_POOL = 1 << 19  # Tokens. Only compiled for, never allocated.
 
 
@@ -61,21 +63,22 @@ class Rates:
                 return cls(chip.bf16_flops, chip.hbm_bandwidth)
         width, size = (1024, 1 << 25) if device.platform == "cpu" else (8192, 1 << 28)
         square, long = jnp.ones((width, width), config.dtype), jnp.ones(size)
-        multiply, copy = jax.jit(jnp.matmul), jax.jit(jnp.negative, donate_argnums=0)
+        multiply = functools.partial(jax.jit(functools.partial(einsum, "ti,oi->to")), square, square)
+        negate = jax.jit(jnp.negative, donate_argnums=0)
 
-        def copy_in_place() -> jax.Array:
+        def copy() -> jax.Array:
             nonlocal long
-            return (long := copy(long))
+            return (long := negate(long))
 
-        return cls(2 * width**3 / timed(lambda: multiply(square, square), 0.1), 8 * size / timed(copy_in_place, 0.1))
+        jax.block_until_ready((multiply(), copy()))
+        return cls(2 * width**3 / timed(multiply, 0.1), 8 * size / timed(copy, 0.1))
 
     def roofline(self, flops: float, size: float) -> float:
         return max(flops / self.flops, size / self.bandwidth)
 
 
 def timed(call: Callable[[], Any], seconds: float) -> float:
-    """The time of one call, from a queue of them that lasts about `seconds`, after one that compiles."""
-    jax.block_until_ready(call())
+    """The time of one call, which has been compiled, from a queue of them that lasts at least `seconds`."""
     count = 1
     while True:
         start = time.perf_counter()
@@ -110,8 +113,7 @@ def _trials(model: Glm, layout: PageLayout, scale: Scale) -> Iterator[tuple[str,
         yield f"{tokens} tokens", trials.projection(c, model.attention.q_a, tokens)
         yield f"{tokens} tokens", trials.absorption(c, model.attention.kv_b, tokens)
         if experts := model.experts:
-            # As if a slice of such devices held all the experts, and each brought its own tokens.
-            shape = tokens * max(c.n_routed_experts // scale.experts, 1), c.num_experts_per_tok
+            shape = tokens * RANKS, c.num_experts_per_tok
             choices = np.random.default_rng(0).integers(c.n_routed_experts, size=shape)
             weights = experts.gate, experts.up, experts.down
             yield f"{len(choices)} tokens of all ranks", trials.mixture(c, weights, choices, scale.experts)
@@ -135,8 +137,10 @@ def _versions(kernels: Kernels, trial: Trial) -> dict[str, Kernels]:
 def _kernel(kernels: Kernels, trial: Trial, rates: Rates, scale: Scale) -> Outcome:
     call = functools.partial(trial.program(kernels), *trial.arguments)
     error, seconds = trial.error(call()), timed(call, scale.seconds)
-    detail = f"error {error:.2g} of {trial.tolerance:g} allowed"
-    return Outcome(error <= trial.tolerance, detail, seconds, rates.roofline(trial.flops, trial.bytes))
+    times = seconds, rates.roofline(trial.flops, trial.bytes)
+    if len({str(trial.program(each).trace(*trial.arguments).jaxpr) for each in (kernels, REFERENCE)}) == 1:
+        return Outcome(None, "timed only, since this version is the reference", *times)
+    return Outcome(error <= trial.tolerance, f"error {error:.2g} of {trial.tolerance:g} allowed", *times)
 
 
 class Layers:

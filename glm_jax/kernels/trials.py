@@ -37,9 +37,13 @@ class Trial:
     def program(self, kernels: Kernels) -> Any:
         return jax.jit(functools.partial(self.run, kernels))
 
+    @functools.cached_property
+    def expected(self) -> jax.Array:
+        return self.program(REFERENCE)(*self.arguments)
+
     def error(self, result: jax.Array) -> float:
         """NaN if `result` has one, so compare it with `<=`."""
-        given, expected = (np.asarray(x, np.float64) for x in (result, self.program(REFERENCE)(*self.arguments)))
+        given, expected = (np.asarray(x, np.float64) for x in (result, self.expected))
         if not self.tolerance:  # Positions, which may come in any order.
             given, expected = np.sort(given), np.sort(expected)
         return float(np.abs(given - expected).max() / max(np.abs(expected).max(), 1e-30))

@@ -9,6 +9,7 @@ import pytest
 from experiments.checks import deployment, device
 from experiments.deployment import Client
 from glm_jax.errors import SetupError
+from sharding.mesh import make_mesh
 from tests.glm_jax.kernels.test_choice import MINI, Faulty
 from tests.glm_jax.kernels.versions import PALLAS, slow
 from tests.models import GLM5, GLM52, ROOT
@@ -33,14 +34,16 @@ def on_device(kernels):
 @slow
 def test_the_command_passes_here_at_real_widths(tmp_path):
     status, found = run("selfcheck", tmp_path, "--quick")
-    assert status == 0 and {check["verdict"] for check in found["checks"]} == {"passed"}
-    timed = [check["name"].split(",")[0] for check in found["checks"] if check["roofline_seconds"]]
-    assert timed == ["indexer", "sparse_mla", "q_a_proj", "kv_b_proj", "experts", "2 layers"]
+    timed = {check["name"].split(",")[0]: check["verdict"] for check in found["checks"] if check["roofline_seconds"]}
+    assert status == 0 and timed == {
+        **dict.fromkeys(["indexer", "sparse_mla", "experts", "2 layers"], "passed"),
+        **dict.fromkeys(["q_a_proj", "kv_b_proj"], "not judged"),  # XLA's are their own references.
+    }
 
 
 @slow
 def test_a_kernel_that_fails_is_named_and_the_other_checks_still_run():
-    failed = [name for name, verdict in on_device(Faulty("compile")).items() if verdict != "passed"]
+    failed = [name for name, verdict in on_device(Faulty("compile")).items() if verdict == "failed"]
     assert [name.split(",")[0] for name in failed] == [
         "indexer",
         "2 layers",
@@ -49,12 +52,18 @@ def test_a_kernel_that_fails_is_named_and_the_other_checks_still_run():
 
 
 @slow
+def test_a_step_that_copies_a_layer_of_the_pool_is_found():
+    layers = device.Layers(Faulty("copy"), MINI, MINI.page_layout(16), device.QUICK, make_mesh())
+    assert not layers.in_place().holds
+
+
+@slow
 def test_the_tpus_versions_are_each_checked(monkeypatch):
     monkeypatch.setattr(
         device.Layers, "in_place", lambda _: device.Outcome(True, "")
     )  # The interpreter copies every operand.
     found = on_device(PALLAS)
-    assert set(found.values()) == {"passed"}
+    assert {verdict for name, verdict in found.items() if not name.endswith(", xla")} == {"passed"}
     assert {name.rpartition(", ")[2] for name in found} >= {"pallas", "masked", "gathered", "gathered by XLA", "xla"}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from experiments.chips import CHIPS
+from experiments.processes import free_port
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.kernels import choice
@@ -19,6 +20,7 @@ from serving.worker.decode import DecodeWorker
 from sharding.mesh import make_mesh
 from tests.glm_jax.kernels.versions import GLM, PALLAS, slow
 from tests.models import GLM52, ROOT
+from tests.serving.workers.harness import together
 
 MINI = Config.read(Path(GLM52))
 
@@ -34,6 +36,8 @@ class Faulty(Kernels):
         return super().select(queries, weights, keys, batch, k)
 
     def attend(self, queries, latent, chosen, batch, rank):
+        if self.fault == "copy":
+            latent = latent._replace(pool=jax.lax.cumsum(latent.pool[latent.shelf][None], 1), shelf=0)
         mixed = super().attend(
             queries, latent, chosen.at[:, 0].set(-1) if self.fault == "skip" else chosen, batch, rank
         )
@@ -68,12 +72,12 @@ def test_a_kernel_that_disagrees_is_refused(fault):
         verify(Faulty(fault))
 
 
-def test_a_host_whose_own_kernels_pass_stops_with_the_one_that_failed(monkeypatch):
-    monkeypatch.setattr(choice, "small_trials", lambda *_: [])
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    monkeypatch.setattr(choice.multihost_utils, "process_allgather", lambda own: np.array([own, True]))
-    with pytest.raises(SetupError, match=r"on host 1.*--kernels=xla"):
-        verify(Faulty())
+@slow
+def test_a_host_whose_own_kernels_pass_stops_with_the_one_that_failed():
+    command = [sys.executable, "-m", "tests.glm_jax.kernels.verify_on_one_host", f"127.0.0.1:{free_port()}"]
+    healthy, faulty = together(lambda rank: subprocess.check_output([*command, rank], cwd=ROOT, timeout=300), "01")
+    assert b"failed its check on host 1. Refusing to serve; --kernels=xla" in healthy
+    assert b"the indexer kernel failed to compile" in faulty
 
 
 @slow

@@ -1,8 +1,11 @@
+import jax
 import numpy as np
 import pytest
 
+from glm_jax.checkpoint.load import load
 from glm_jax.kernels import trials
 from tests.glm_jax.kernels.versions import GLM, TWO_CORES, in_order, slow, versions
+from tests.models import GLM5
 
 K = GLM.index_topk
 
@@ -33,6 +36,36 @@ def test_exactly_the_best_positions_are_chosen_on_both_sides_of_k(kernels):
 @versions()
 def test_negative_scores_beat_the_future_and_equal_scores_go_to_the_lower_position(kernels):
     check(kernels, [700], 2, 256, GLM.replace(index_topk=128), [lambda w: -np.abs(w) - 1, np.zeros_like])
+
+
+def test_the_models_indexer_rotates_interleaved_pairs_of_its_first_dimensions():
+    """Up to k tokens every position is chosen, so another rotation shows only past that."""
+    model, rng = load(GLM5, dtype="float32"), np.random.default_rng(0)
+    c, length = model.config, 4 * model.config.index_topk
+    x, latent = (rng.standard_normal((length, width), np.float32) for width in (c.hidden_size, c.q_lora_rank))
+    layout, batch = c.page_layout(16), trials.batch_of([length], length, 16)
+
+    @jax.jit
+    def choose(indexer):
+        keys = trials.stored(layout, layout.parts[1], batch, indexer.rows(x, 0, batch)[None])
+        return indexer(x, latent, 0, keys, batch)
+
+    def rotated(vectors):
+        half = c.qk_rope_head_dim // 2
+        turns = np.exp(1j * np.arange(length)[:, None, None] * c.rope_theta ** (-np.arange(half) / half))
+        pairs = np.ascontiguousarray(vectors[..., : 2 * half]).view(np.complex128) * turns
+        return np.concatenate([pairs.view(np.float64), vectors[..., 2 * half :]], -1)
+
+    def weight(name):
+        return np.asarray(getattr(model.indexer, name).arrays[0], np.float64)[0]
+
+    keys = x @ weight("key").T
+    keys = (keys - keys.mean(1, keepdims=True)) / np.sqrt(keys.var(1, keepdims=True) + 1e-6)
+    keys = rotated((keys * weight("key_gain") + weight("key_bias"))[:, None])[:, 0]
+    queries = rotated((latent @ weight("query").T).reshape(length, c.index_n_heads, -1))
+    scores = np.einsum("th,ths->ts", x @ weight("heads").T, np.maximum(queries @ keys.T, 0))
+    for position, chosen in enumerate(np.asarray(choose(model.indexer))):
+        assert set(chosen) - {-1} == set(np.argsort(-scores[position, : position + 1])[: c.index_topk])
 
 
 @slow

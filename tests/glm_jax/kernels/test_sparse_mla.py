@@ -33,7 +33,7 @@ def check(kernels, *sizes, **options):
     assert_close(run(trial, kernels), expected(*trial.arguments), trial.tolerance)
 
 
-@versions(pallas=replace(PALLAS, masked_limit=600))
+@versions(pallas=replace(TWO_CORES, masked_limit=600))
 @pytest.mark.parametrize(("dtype", "fp8"), [("bfloat16", False), ("float32", True)])
 def test_a_batch_of_short_long_and_empty_contexts(kernels, dtype, fp8):
     """The first tile's queries have k - 1, k and k + 1 tokens. The last two tiles are part padding and all padding."""
@@ -51,7 +51,7 @@ def test_a_row_that_is_not_chosen_has_no_weight_even_if_a_whole_block_has_none(k
 
 
 @slow
-@versions(masked=MASKED, gathered=GATHERED, two_cores=TWO_CORES)
+@versions(pallas=MASKED, gathered=replace(TWO_CORES, masked_limit=0))
 @pytest.mark.parametrize(
     ("lengths", "each", "options"),
     [
