@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-TOP_LOGPROBS = 20
+from glm_jax.limits import TOP_LOGPROBS
 
 
 class Settings(NamedTuple):

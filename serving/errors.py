@@ -21,6 +21,10 @@ def unavailable(message: str) -> RequestError:
     return RequestError(503, message)
 
 
+def not_finite() -> RequestError:
+    return RequestError(500, "the model's logits are not finite")
+
+
 def too_long(tokens: int, maximum: int) -> RequestError:
     """Coding agents compact their history when they see exactly this wording."""
     return invalid(f"prompt is too long: {tokens} tokens > {maximum} maximum")

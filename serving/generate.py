@@ -4,7 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, model_validator
 
-MAX_TOP_LOGPROBS = 20
+from glm_jax.limits import TOP_LOGPROBS
+
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 
 # Options that would change the result and that the engine lacks, each with its neutral value.
@@ -48,12 +49,16 @@ class GenerateRequest(_Body):
     incremental: bool = False  # Each event holds only what is new, instead of everything so far.
     return_logprob: bool = False
     logprob_start_len: int = Field(-1, ge=-1)  # With 0 or more, the prompt's log-probabilities from there on.
-    top_logprobs_num: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs_num: int = Field(0, ge=0, le=TOP_LOGPROBS)
     bootstrap_host: str = Field(pattern=r"^[\w.:\[\]-]+$")
     bootstrap_port: int = Field(gt=0, lt=65536)
     bootstrap_room: int
     cache_salt: str = ""  # Requests share cached pages only under the same salt.
     rid: str = ""
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.return_logprob and 0 <= self.logprob_start_len < len(self.input_ids)
 
     @model_validator(mode="after")
     def _named(self) -> Self:

@@ -7,13 +7,13 @@ from typing import Any, Literal
 from fastapi import Request, Response
 from pydantic import AliasChoices, ConfigDict, Field, field_validator
 
+from glm_jax.limits import TOP_LOGPROBS
 from serving import http
 from serving.api.job import Delta, Job, Token
 from serving.api.model import Model
 from serving.api.openai import UNSUPPORTED, Body, Json, Options, Reply
 from serving.api.service import Service
 from serving.errors import invalid
-from serving.generate import MAX_TOP_LOGPROBS
 from serving.text.parser import opens_reasoning
 
 
@@ -93,7 +93,7 @@ class ChatRequest(Options, Conversation):
 
     max_tokens: int = Field(sys.maxsize, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=TOP_LOGPROBS)
 
 
 async def chat(service: Service, request: Request) -> Response:

@@ -8,12 +8,13 @@ from typing import Any
 from fastapi import Request, Response
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
+from glm_jax.limits import TOP_LOGPROBS
 from serving import http
 from serving.api.job import Delta, Job, Token
 from serving.api.openai import UNSUPPORTED, Json, Options, Reply
 from serving.api.service import Service
 from serving.errors import invalid
-from serving.generate import MAX_TOP_LOGPROBS, TokenId
+from serving.generate import TokenId
 from serving.text.detokenizer import Detokenizer
 from serving.text.vocabulary import Vocabulary
 
@@ -23,7 +24,7 @@ class CompletionRequest(Options):
 
     prompt: list[str | list[TokenId]]
     max_tokens: int = Field(16, ge=0)
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0, le=TOP_LOGPROBS)
     echo: bool = False
     add_special_tokens: bool = True
 

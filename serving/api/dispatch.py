@@ -45,7 +45,7 @@ async def dispatch(job: Job, pair: Pair) -> AsyncGenerator[Step]:
             prefill = tasks.start(_ask_prefill(pair.prefill, body, inbox))
             tasks.start(_read_decode(pair.decode, body, inbox))
             step = await inbox.get()
-            # Once decode has the cache, nothing that happens to prefill matters.
+            # From here on only decode needs prefill, to resume a preempted job, and it reports if that fails.
             pair.prefill.dependents.discard(fail)
             cancel(prefill)
             while isinstance(step, Step):

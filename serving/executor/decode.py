@@ -14,7 +14,7 @@ from kvstore.pool import DevicePool
 from kvstore.transfer import Manifest, Transfer
 from serving.executor.base import settings_of, token_at
 from serving.executor.sizing import Sizes
-from serving.scheduler.commands import Command, Commit, DecodeStep, Pull, Token
+from serving.scheduler.commands import Command, Commit, DecodeStep, Pull, Row, Token
 from sharding.mesh import BY_RANK, put
 
 
@@ -23,6 +23,7 @@ class DecodeExecutor:
         self.sizes, self.transfer, self.leaves = sizes, transfer, jax.tree.leaves(model)
         self.pool = DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
         self.program = decode_program(model, mesh, vocabulary, sizes.layout)
+        self._tables: list[list[np.ndarray]] = []  # The previous step's page tables, by rank and row.
         self._staged: dict[int, list[jax.Array]] = {}
 
     def warm_up(self) -> None:
@@ -42,14 +43,23 @@ class DecodeExecutor:
         raise TypeError(f"a decode worker cannot run {type(command).__name__}")
 
     def _step(self, step: DecodeStep, seats: int) -> list[list[Token]]:
-        rows = {rank * seats + i: chunk for rank, chunks in enumerate(step.ranks) for i, chunk in enumerate(chunks)}
+        self._tables = [[self._table(rank, row) for row in rows] for rank, rows in enumerate(step.ranks)]
+        rows = {
+            rank * seats + i: (row, self._tables[rank][i])
+            for rank, own in enumerate(step.ranks)
+            for i, row in enumerate(own)
+        }
         inputs = put(decode_inputs(rows, self.pool.ranks * seats, self.sizes.context_pages), self.pool.mesh, BY_RANK)
         self.pool.arrays, scores = self.program(self.leaves, self.pool.arrays, *inputs)
         scores = jax.device_get(scores)
         return [
-            [token_at(scores, rank * seats + i, chunk.sampling) for i, chunk in enumerate(chunks)]
-            for rank, chunks in enumerate(step.ranks)
+            [token_at(scores, rank * seats + i, row.sampling) for i, row in enumerate(own)]
+            for rank, own in enumerate(step.ranks)
         ]
+
+    def _table(self, rank: int, row: Row) -> np.ndarray:
+        new = np.array(row.pages, np.int32)
+        return np.concatenate([self._tables[rank][row.earlier][: row.first_page], new]) if row.first_page else new
 
     def _pull(self, pull: Pull) -> Future[bool] | bool:
         layout, device = self.pool.layout, self.pool.staging_device(pull.rank)
@@ -81,11 +91,11 @@ class DecodeExecutor:
         return arrived
 
 
-def decode_inputs(rows: dict[int, Any], count: int, context_pages: int) -> tuple[Any, ...]:
-    """The batch and the sampling settings, on the host. Rows that `rows` has no chunk for are padding."""
+def decode_inputs(rows: dict[int, tuple[Row, np.ndarray]], count: int, context_pages: int) -> tuple[Any, ...]:
+    """The batch and the sampling settings, on the host. `rows` has each row that is not padding, with its pages."""
     tokens, positions = np.zeros((count, 1), np.int32), np.full((count, 1), -1, np.int32)
     tables = np.zeros((count, context_pages), np.int32)
-    for row, chunk in rows.items():
-        tokens[row], positions[row], tables[row, : len(chunk.pages)] = chunk.tokens, chunk.start, chunk.pages
-    settings = settings_of([rows[row].sampling if row in rows else None for row in range(count)])
+    for i, (row, pages) in rows.items():
+        tokens[i], positions[i], tables[i, : len(pages)] = row.token, row.position, pages
+    settings = settings_of([rows[i][0].sampling if i in rows else None for i in range(count)])
     return Batch(tokens, positions, tables), settings  # type: ignore[arg-type]

@@ -1,11 +1,12 @@
-"""What the two schedulers have in common: their limits, and their only ways to reach the world."""
+"""What the two schedulers have in common: their limits, their commands, and their only ways to reach the world."""
 
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from serving.scheduler.commands import Command
+from serving.errors import WorkerError
+from serving.scheduler.commands import Command, Pull
 from serving.scheduler.handoff import Timing, ToDecode, ToPrefill
 
 
@@ -37,19 +38,47 @@ class World(Protocol):
     def send(self, peer: str, message: ToPrefill | ToDecode) -> None: ...
 
 
+class Pending(NamedTuple):
+    command: Command
+    issued: float
+    then: Callable[[Any], None]
+
+
 class Commands:
     """The commands that have not ended, each with what to do when it does."""
 
-    def __init__(self, world: World) -> None:
-        self._world, self._numbers = world, itertools.count()
-        self._pending: dict[int, Callable[[Any], None]] = {}
+    def __init__(self, limits: Limits, world: World) -> None:
+        self._limits, self._world, self._numbers = limits, world, itertools.count()
+        self._pending: dict[int, Pending] = {}
 
     def __len__(self) -> int:
-        return len(self._pending)
+        """Pulls do not count: they hold no page, and one may never end."""
+        return sum(not isinstance(pending.command, Pull) for pending in self._pending.values())
 
     def issue(self, command: Command, then: Callable[[Any], None]) -> None:
-        self._pending[number := next(self._numbers)] = then
+        self._pending[number := next(self._numbers)] = Pending(command, self._world.now(), then)
         self._world.execute(number, command)
 
     def complete(self, number: int, result: Any) -> None:
-        self._pending.pop(number)(result)
+        self._pending.pop(number).then(result)
+
+    def check_progress(self) -> None:
+        """Neither a program nor a pull can be cancelled, so only a restart frees what a hung one holds."""
+        now, timing, lost = self._world.now(), self._limits.timing, 0
+        for command, issued, _ in self._pending.values():
+            if isinstance(command, Pull):
+                lost += command.pages * (now - issued > timing.hung_pull)
+            elif now - issued > timing.command:
+                raise WorkerError(f"a {type(command).__name__} has not ended in {timing.command:g} s")
+        if 2 * lost > self._limits.parcel_pages:  # More than one peer can hold.
+            raise WorkerError("most of the staging memory is held by pulls from prefill workers that have vanished")
+
+
+class Epoch:
+    """Part of every page's salt. Moving it on makes all cached pages unreachable, even those that are locked."""
+
+    def __init__(self) -> None:
+        self.number = 0
+
+    def salt(self, salt: str) -> str:
+        return f"{self.number} {salt}"

@@ -42,10 +42,22 @@ class PrefillStep:
 
 
 @dataclass(frozen=True)
-class DecodeStep:
-    """A chunk of one token for each request of each rank. Gives a list of tokens for each rank."""
+class Row:
+    """A request's last token. Whole page tables would make every step's command as long as the context."""
 
-    ranks: tuple[tuple[Chunk, ...], ...]
+    token: int
+    position: int
+    sampling: Sampling
+    pages: tuple[int, ...]  # The request's, from `first_page` on.
+    first_page: int = 0
+    earlier: int = 0  # The row of this rank's previous step that has the pages before those.
+
+
+@dataclass(frozen=True)
+class DecodeStep:
+    """Gives a list of tokens for each rank."""
+
+    ranks: tuple[tuple[Row, ...], ...]
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from kvstore.prefix_tree import Chain, PrefixTree, extend_keys
 from kvstore.slots import Slots
-from serving.errors import RequestError, invalid, too_long, unavailable
-from serving.scheduler.base import Commands, Limits, World
-from serving.scheduler.commands import Chunk, DecodeStep, Sampling, Token
+from serving.errors import RequestError, invalid, not_finite, too_long, unavailable
+from serving.scheduler.base import Commands, Epoch, Limits, World
+from serving.scheduler.commands import DecodeStep, Row, Sampling, Token
 from serving.scheduler.handoff import First, Open, ToDecode
 from serving.scheduler.receiver import Attempt, Receiver
 
@@ -56,12 +56,14 @@ class Request:
     job: Job
     emit: Callable[[Output | RequestError], None]
     age: int  # Lower is older.
+    salt: str
     tokens: list[int]
     deadline: float  # For its cache to arrive.
     keys: list[bytes] = field(default_factory=list)
     chain: Chain | None = None
     attempt: Attempt | None = None
     rank: int = 0
+    row: int | None = None  # In its rank's previous step.
     preempted: bool = False
     cached_tokens: int | None = None
     ended: bool = False
@@ -71,11 +73,12 @@ class DecodeScheduler:
     """Call `plan` after any other method."""
 
     def __init__(self, limits: Limits, own: DecodeLimits, world: World, receiver: type[Receiver] = Receiver) -> None:
-        self.limits, self.own, self.world, self.commands = limits, own, world, Commands(world)
+        self.limits, self.own, self.world, self.commands = limits, own, world, Commands(limits, world)
         self.trees = [PrefixTree(Slots(limits.pages)) for _ in range(own.ranks)]
         self.receiver = receiver(limits, world, self.commands)
         self.queue: list[Request] = []  # Oldest first, which puts the preempted before new work.
         self.seated: list[list[Request]] = [[] for _ in self.trees]  # Oldest first.
+        self.epoch = Epoch()
         self._stepping: set[Request] = set()
         self._name, self._ages, self._counts = f"{world.random_id():x}", itertools.count(), Counter[str]()
 
@@ -88,8 +91,9 @@ class DecodeScheduler:
             raise invalid(f"token id {largest} is outside the vocabulary of {self.limits.vocab_size}")
         if len(self.queue) >= self.limits.queue:
             raise unavailable(f"overloaded: {len(self.queue)} requests are waiting")
-        request = Request(job, emit, next(self._ages), list(job.prompt), self.world.now() + self.own.prefill_timeout)
-        extend_keys(request.keys, job.salt, request.tokens, self.limits.page_size)
+        deadline = self.world.now() + self.own.prefill_timeout
+        request = Request(job, emit, next(self._ages), self.epoch.salt(job.salt), list(job.prompt), deadline)
+        extend_keys(request.keys, request.salt, request.tokens, self.limits.page_size)
         self.queue.append(request)
         return request
 
@@ -104,6 +108,7 @@ class DecodeScheduler:
         self.receiver.receive(peer, message)
 
     def tick(self) -> None:
+        self.commands.check_progress()
         self.receiver.tick()
         now = self.world.now()
         for request in [*self.queue, *(r for rank in self.seated for r in rank if r.attempt)]:
@@ -119,11 +124,12 @@ class DecodeScheduler:
             self._step()
         while self.queue and self._admit(self.queue[0]):
             del self.queue[0]
-        if not (self.commands or self.receiver.attempts or any(self.seated)):
+        if not (any(self.seated) or self.receiver.attempts or self.commands):
             for tree in self.trees:
                 tree.check_idle()
 
     def flush(self) -> None:
+        self.epoch.number += 1
         for tree in self.trees:
             tree.flush()
 
@@ -169,7 +175,7 @@ class DecodeScheduler:
             seconds=request.deadline - self.world.now(),
         )
         on_end = functools.partial(self._received, request)
-        request.attempt = Attempt(opening, job.prefill, request.rank, request.chain, request.keys, on_end)
+        request.attempt = Attempt(opening, job.prefill, request.rank, request.chain, tuple(request.keys), on_end)
         self.receiver.open(request.attempt)
         return True
 
@@ -187,7 +193,11 @@ class DecodeScheduler:
         ranks = [[r for r in list(seated) if self._make_room(r)] for seated in self.seated]
         self._stepping = {request for rank in ranks for request in rank}
         if self._stepping:
-            step = DecodeStep(tuple(tuple(map(_last_token, rank)) for rank in ranks))
+            step = DecodeStep(tuple(tuple(map(_next_row, rank)) for rank in ranks))
+            for seated, stepping in zip(self.seated, ranks, strict=True):
+                rows = {request: row for row, request in enumerate(stepping)}
+                for request in seated:
+                    request.row = rows.get(request)
             self.commands.issue(step, functools.partial(self._stepped, ranks))
 
     def _make_room(self, request: Request) -> bool:
@@ -223,10 +233,11 @@ class DecodeScheduler:
         job, size = request.job, self.limits.page_size
         assert request.chain and request.cached_tokens is not None
         if not math.isfinite(token.logprob):
-            self.cancel(request, RequestError(500, "the model's logits are not finite"))
+            self.cancel(request, not_finite())
+            self.flush()  # A cached page may be the cause, and would fail every retry.
             return
         request.tokens.append(token.id)
-        request.chain.publish(extend_keys(request.keys, job.salt, request.tokens, size), len(request.keys))
+        request.chain.publish(extend_keys(request.keys, request.salt, request.tokens, size), len(request.keys))
         tokens = (token,) if job.max_tokens else ()
         full = len(request.tokens) >= min(len(job.prompt) + job.max_tokens, self.limits.context_length)
         finish = "stop" if tokens and token.id in job.stop_tokens else "length" if full else None
@@ -250,9 +261,12 @@ class DecodeScheduler:
             self.receiver.abort(request.attempt)
         elif request.chain:
             request.chain.release()
-        request.chain = request.attempt = None
+        request.chain = request.attempt = request.row = None
 
 
-def _last_token(request: Request) -> Chunk:
+def _next_row(request: Request) -> Row:
     assert request.chain
-    return Chunk((request.tokens[-1],), len(request.tokens) - 1, tuple(request.chain.pages), request.job.sampling)
+    # Since its previous step it has at most traded its last page for a shared one, and added one.
+    first = 0 if request.row is None else max(len(request.chain.pages) - 2, 0)
+    pages, tokens = tuple(request.chain.pages[first:]), request.tokens
+    return Row(tokens[-1], len(tokens) - 1, request.job.sampling, pages, first, request.row or 0)

@@ -21,6 +21,8 @@ class Timing:
     lease: float = 10  # The longest quarantine.
     offer: float = 20  # How long a parcel waits to be pulled.
     tombstone: float = 120  # How long prefill remembers an attempt that has ended.
+    hung_pull: float = 120  # After this, a pull's staging is taken to be lost for good.
+    command: float = 600  # Any other command that takes this long has hung.
 
 
 class State(enum.Enum):

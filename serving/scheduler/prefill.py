@@ -9,14 +9,16 @@ from dataclasses import dataclass, field, replace
 from kvstore.host_tier import Copy, HostTier
 from kvstore.prefix_tree import Chain, PrefixTree, extend_keys
 from kvstore.slots import Slots
-from serving.errors import RequestError, invalid, too_long, unavailable
-from serving.scheduler.base import Commands, Limits, World
+from serving.errors import RequestError, invalid, not_finite, too_long, unavailable
+from serving.scheduler.base import Commands, Epoch, Limits, World
 from serving.scheduler.commands import Chunk, PrefillStep, Source, Token, WriteBack
 from serving.scheduler.handoff import First, Open, State, ToPrefill
+from serving.scheduler.pace import Pace
 from serving.scheduler.rooms import Rooms
 from serving.scheduler.sender import Attempt, Sender
 
 HUNG_UP = unavailable("the request was aborted on the prefill worker")
+TOO_SLOW = unavailable("overloaded: the prompt cannot be prefilled within the prefill timeout")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Task:
     deadline: float
     chain: Chain
     load: Copy = field(default_factory=Copy)
+    owed: int = 0  # Tokens that, when it arrived, were neither cached nor another task's to compute.
     cached: int = 0
     computed: int = 0  # Tokens whose rows are on the device, or will be once `load` is done.
     scores: list[Token] = field(default_factory=list)
@@ -48,28 +51,11 @@ class Task:
         return len(self.attempt.opening.tokens) - self.computed
 
 
-class Speed:
-    """Tokens a second in the fastest recent full step. It expires, or one stall would refuse work for good."""
-
-    SECONDS = 30
-
-    def __init__(self, world: World) -> None:
-        self._world, self._best, self._until = world, math.inf, -math.inf
-
-    @property
-    def best(self) -> float:
-        return self._best if self._world.now() < self._until else math.inf
-
-    def observe(self, speed: float) -> None:
-        if self.best == math.inf or speed > self.best:
-            self._best, self._until = speed, self._world.now() + self.SECONDS
-
-
 class PrefillScheduler:
     """Call `plan` after any other method."""
 
     def __init__(self, limits: Limits, own: PrefillLimits, world: World, sources: tuple[Source, ...]) -> None:
-        self.limits, self.own, self.world, self.commands = limits, own, world, Commands(world)
+        self.limits, self.own, self.world, self.commands = limits, own, world, Commands(limits, world)
         self.tree = PrefixTree(Slots(limits.pages))
         self.host = HostTier(self.tree, own.host_pages)
         self.sender = Sender(limits, world, self.commands, sources)
@@ -77,7 +63,7 @@ class PrefillScheduler:
         self.queue: list[Task] = []
         self.running: list[Task] = []
         self._stepping: list[Task] = []
-        self._speed = Speed(world)
+        self.epoch, self._pace = Epoch(), Pace(world)
         self._counts = Counter[str]()
 
     def receive(self, peer: str, message: ToPrefill) -> None:
@@ -85,9 +71,10 @@ class PrefillScheduler:
             self.sender.receive(peer, message)
         elif attempt := self.sender.open(peer, message, lambda error: self._end(task, error)):
             self._counts["num_requests_total"] += 1
-            keys = extend_keys([], message.salt, message.tokens, self.limits.page_size)
+            keys = extend_keys([], self.epoch.salt(message.salt), message.tokens, self.limits.page_size)
             task = Task(attempt, keys, self.world.now() + message.seconds, Chain(self.tree, [], 0))
-            refusal = self._refusal(message)
+            task.owed = self._owed(task)
+            refusal = self._refusal(task)
             # A request that was preempted has no room, and goes before new work.
             bisect.insort(self.queue, task, key=lambda t: t.attempt.opening.room is not None)
             if refusal:
@@ -99,6 +86,7 @@ class PrefillScheduler:
                 self.sender.abort(task.attempt, HUNG_UP)
 
     def tick(self) -> None:
+        self.commands.check_progress()
         self.sender.tick()
         now, tasks = self.world.now(), [*self.queue, *self.running]
         self.rooms.expire({task.attempt.opening.room for task in tasks})
@@ -117,11 +105,12 @@ class PrefillScheduler:
             self.commands.issue(WriteBack(copy), lambda _, copy=copy: self.host.end_save(copy))  # type: ignore[misc]
         if not self._stepping:
             self._step()
-        if not (self.commands or self.running):
+        if not (self.running or self.commands):
             self.tree.check_idle()
             self.host.tree.check_idle()
 
     def flush(self) -> None:
+        self.epoch.number += 1
         self.tree.flush()
         self.host.tree.flush()
 
@@ -136,8 +125,8 @@ class PrefillScheduler:
             "cache_hit_rate": self._counts["cached_tokens_total"] / max(self._counts["prompt_tokens_total"], 1),
         }
 
-    def _refusal(self, opening: Open) -> RequestError | None:
-        limits, tokens = self.limits, opening.tokens
+    def _refusal(self, task: Task) -> RequestError | None:
+        limits, opening, tokens = self.limits, task.attempt.opening, task.attempt.opening.tokens
         if opening.fingerprint != limits.fingerprint:
             return unavailable("the prefill and decode workers differ in weights, dtype, page size or version")
         if len(tokens) > limits.context_length:
@@ -147,9 +136,20 @@ class PrefillScheduler:
             return invalid("the attempt's tokens or pages are out of range")
         if self.rooms.is_abandoned(opening.room):
             return HUNG_UP
-        if len(self.queue) >= limits.queue and opening.room is not None:
+        if opening.room is None:
+            return None  # It resumes, ahead of the queue.
+        if len(self.queue) >= limits.queue:
             return unavailable(f"overloaded: {len(self.queue)} requests are waiting")
-        return None
+        ahead = sum(min(other.owed, other.remaining) for other in (*self.running, *self.queue))
+        return TOO_SLOW if self._pace.is_too_slow(ahead + task.owed, task.deadline, contended=ahead > 0) else None
+
+    def _owed(self, task: Task) -> int:
+        keys = self._usable_keys(task)
+        known = max(len(self.tree.match(keys)), len(self.host.tree.match(keys)))
+        for other in (*self.running, *self.queue):
+            while known < min(len(keys), len(other.keys)) and keys[known] == other.keys[known]:
+                known += 1
+        return len(task.attempt.opening.tokens) - known * self.limits.page_size
 
     def _step(self) -> None:
         tokens, tiles, pages = self.own.step_tokens, self.own.step_tiles, set[int]()
@@ -193,8 +193,8 @@ class PrefillScheduler:
         if self._awaits_another(task) or not self.tree.fits(cached, total - len(cached)):
             return False
         task.cached = size * max(len(cached), len(self.host.tree.match(keys)))
-        if self.world.now() + (length - task.cached) / self._speed.best > task.deadline:
-            self.sender.abort(task.attempt, unavailable("the prompt cannot be prefilled within the prefill timeout"))
+        if self._pace.is_too_slow(length - task.cached, task.deadline, contended=len(self.queue) > 1):
+            self.sender.abort(task.attempt, TOO_SLOW)
             return False
         task.chain, task.computed = Chain.reserve(self.tree, cached, total), task.cached
         task.load = self.host.begin_load(task.chain, keys)
@@ -210,7 +210,7 @@ class PrefillScheduler:
     def _stepped(self, chunks: dict[Task, Chunk], began: float, results: list[list[Token]]) -> None:
         self._stepping = []
         if sum(len(chunk.tokens) for chunk in chunks.values()) == self.own.step_tokens:
-            self._speed.observe(self.own.step_tokens / max(self.world.now() - began, 1e-6))
+            self._pace.observe(self.own.step_tokens, began)
         for (task, chunk), tokens in zip(chunks.items(), results, strict=True):
             self.host.end_load(task.load)
             task.load, task.computed = Copy(), task.computed + len(chunk.tokens)
@@ -219,6 +219,9 @@ class PrefillScheduler:
             self.host.save(task.chain, task.keys)
             if task not in self.running:  # Aborted during the step. What it finished stays in the cache.
                 task.chain.release()
+            elif not all(math.isfinite(token.logprob) for token in tokens):
+                self.sender.abort(task.attempt, not_finite())
+                self.flush()  # A cached page may be the cause, and would fail every retry.
             elif not task.remaining:
                 *prompt, token = task.scores
                 self.sender.hand_over(

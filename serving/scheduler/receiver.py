@@ -20,7 +20,7 @@ class Attempt:
     peer: str
     rank: int
     chain: Chain  # The attempt's until it succeeds. One that is aborted releases it.
-    keys: list[bytes]
+    keys: tuple[bytes, ...]  # Of its own tokens. Its request may go on elsewhere, and fill what is here a partial page.
     on_end: Callable[[First | RequestError], None]  # Not called after the caller's own abort.
 
     state: State = State.OPEN

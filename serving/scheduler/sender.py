@@ -54,6 +54,7 @@ class Attempt:
     parcels: dict[int, Parcel] = field(default_factory=dict)  # Those that decode has not said have landed.
     unaccounted: bool = False  # A parcel expired: its write may yet happen.
     first: First | None = None
+    first_arrived: bool = False
     error: RequestError = DECODE_ABORTED
 
     @property
@@ -89,9 +90,10 @@ class Sender:
         attempt.heard = self.world.now()
         for parcel in message.landed:
             self._forget(attempt, parcel)
+        attempt.first_arrived |= isinstance(message, Ack) and message.has_first
         if isinstance(message, Abort) or attempt.state is State.ABORTED:
             self.abort(attempt, DECODE_ABORTED)
-        elif message.has_first and not attempt.parcels and self.offered_all(attempt):
+        elif attempt.first_arrived and not attempt.parcels and self.offered_all(attempt):
             self._close(attempt)
 
     def abort(self, attempt: Attempt, error: RequestError) -> None:
@@ -149,7 +151,7 @@ class Sender:
         for parcel in attempt.parcels.values():
             if parcel.expires:
                 self.world.send(attempt.peer, parcel.offer)
-        standing = attempt.first or Alive(attempt.opening.ticket)
+        standing = attempt.first if attempt.first and not attempt.first_arrived else Alive(attempt.opening.ticket)
         self.world.send(attempt.peer, standing if attempt.state is State.OPEN else attempt.answer)
 
     def _forget(self, attempt: Attempt, parcel: int) -> None:

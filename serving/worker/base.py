@@ -236,7 +236,11 @@ def _machine(role: Role, mesh: Mesh, config: WorkerConfig) -> Machine:
     ranks = local_ranks(mesh)
     device = next(iter(ranks))
     memory = None if device.platform == "cpu" else int(device.memory_stats()["bytes_limit"] * config.memory_share)
-    own = {"flags": repr((role, config.dtype, config.options, mesh.shape)), "host": host_memory(), "device": memory}
+    own = {
+        "flags": repr((role, config.dtype, config.kernels, config.options, mesh.shape)),
+        "host": host_memory(),
+        "device": memory,
+    }
     hosts = exchange(own)
     if other := next((host["flags"] for host in hosts if host["flags"] != own["flags"]), None):
         raise SetupError(f"the hosts were started with different flags: {own['flags']} here, {other} on another")

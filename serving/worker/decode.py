@@ -52,7 +52,7 @@ class DecodeWorker(Worker):
             sampling=Sampling(given.temperature, given.top_p, max(given.top_k, 0), seed, top),
             stop_tokens=frozenset(given.stop_token_ids) | (frozenset() if given.ignore_eos else self._stop_tokens),
             salt=body.cache_salt,
-            scores_prompt=body.return_logprob and 0 <= body.logprob_start_len < len(body.input_ids),
+            scores_prompt=body.scores_prompt,
         )
 
     async def _replies(self, body: GenerateRequest) -> AsyncGenerator[dict[str, Any]]:
@@ -83,7 +83,7 @@ class Reply:
 
     def add(self, output: Output) -> None:
         body = self._body
-        if not self._count and body.return_logprob and 0 <= body.logprob_start_len < len(body.input_ids):
+        if not self._count and body.scores_prompt:
             # The first token follows nothing, so it has no log-probability.
             first = {"input_token_logprobs": [None, body.input_ids[0], None], "input_top_logprobs": None}
             scores = self._scores("input", output.prompt)

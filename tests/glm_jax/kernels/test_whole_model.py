@@ -11,7 +11,7 @@ from kvstore.host_tier import Copy
 from serving.executor.decode import DecodeExecutor
 from serving.executor.prefill import PrefillExecutor
 from serving.executor.sizing import Machine, Options, size
-from serving.scheduler.commands import Chunk, DecodeStep, PrefillStep, Sampling
+from serving.scheduler.commands import Chunk, DecodeStep, PrefillStep, Row, Sampling
 from sharding.mesh import make_mesh
 from tests.glm_jax.kernels.versions import PALLAS
 from tests.models import GLM52, TOLERANCE, cases
@@ -30,6 +30,6 @@ def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens():
     (tokens,) = prefill.run(PrefillStep((Chunk(prompt[40:], 40, pages, Sampling()),), Copy()))
     decode.pool.arrays = jax.block_until_ready(prefill.pool.arrays)
     for position in (65, 66):
-        tokens += decode.run(DecodeStep(((Chunk((tokens[-1].id,), position, pages, Sampling()),),)))[0]
+        tokens += decode.run(DecodeStep(((Row(tokens[-1].id, position, Sampling(), pages),),)))[0]
     assert [token.id for token in tokens] == case["tokens"][:3]
     np.testing.assert_allclose([token.logprob for token in tokens], case["logprobs"][:3], rtol=0, atol=TOLERANCE)

@@ -62,14 +62,21 @@ def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(launc
 
 
 @pytest.mark.parametrize(
-    ("lost", "number"), [(1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGKILL), (0, signal.SIGSTOP)]
+    ("role", "lost", "number"),
+    [
+        ("decode", 1, signal.SIGKILL),
+        ("prefill", 1, signal.SIGSTOP),
+        ("prefill", 0, signal.SIGKILL),
+        ("decode", 0, signal.SIGSTOP),
+    ],
 )
-def test_losing_a_host_ends_its_worker_and_the_gateway_routes_around_it(launch, lost, number):
-    hosts = two_hosts(launch, ["serving.decode"], dp_size=2)
-    prefill, spare = launch.worker("serving.prefill"), launch.worker("serving.decode")
-    client = launch.gateway(prefill.ready(), [hosts[0].ready(), spare.ready()])
+def test_losing_a_host_ends_its_worker_and_the_gateway_routes_around_it(launch, role, lost, number):
+    hosts = two_hosts(launch, [f"serving.{role}"], cp_size=2, dp_size=2)
+    workers = {name: [launch.worker(f"serving.{name}")] for name in ("prefill", "decode")}
+    workers[role].insert(0, hosts[0])
+    client = launch.gateway(*([worker.ready() for worker in of_role] for of_role in workers.values()))
     with Load(client) as load:
-        wait_until(lambda: load.right >= 4 and Client(hosts[0].ready()).metric("num_running_reqs", "decode"), 120)
+        wait_until(lambda: load.right >= 4 and Client(hosts[0].ready()).metric("num_running_reqs", role), 120)
         hosts[lost].signal(number)
         assert hosts[1 - lost].popen.wait(30) != 0
     # The leader also runs JAX's coordinator, whose client may be the first to say that it is gone.

@@ -2,6 +2,7 @@
 
 A fake row names the salt and every token up to its own, and the token after it. So a row that is foreign, stale or
 missing differs from the one that its reader expects, and every step checks every row that it reads.
+Each page is also checked as it is shared, in case nobody reads it.
 """
 
 import functools
@@ -11,9 +12,11 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
+from kvstore.prefix_tree import extend_keys
 from serving.errors import RequestError
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import (
+    Chunk,
     Commit,
     DecodeStep,
     Export,
@@ -25,7 +28,7 @@ from serving.scheduler.commands import (
     WriteBack,
 )
 from serving.scheduler.decode import DecodeLimits, DecodeScheduler, Job
-from serving.scheduler.handoff import Timing
+from serving.scheduler.handoff import Open, Timing
 from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
 from serving.scheduler.receiver import Receiver
 
@@ -33,7 +36,7 @@ PAGE, VOCABULARY, TICK = 2, 3, 0.25
 
 
 class Violation(AssertionError):
-    """A request read a row that is not its own."""
+    """A request read a row that is not its own, or such a row was shared."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Node:
 
     def __init__(self, sim, name, pages):
         self.sim, self.name, self.dead, self.frozen_until, self._busy_until = sim, name, False, 0, 0
-        self._started, s = [], sim.setup
+        self._started, self._checked, s = [], {}, sim.setup
         self.limits = Limits("same", PAGE, pages, s.context_length, VOCABULARY, s.queue, s.parcel_pages, s.timing)
         self.later(TICK, self._tick, counted=False)
 
@@ -114,7 +117,7 @@ class Node:
 
         def arrive():
             node = sim.nodes[peer]
-            node.later(0, lambda: node.scheduler.receive(self.name, message))
+            node.later(0, lambda: node.deliver(self.name, message))
 
         for _ in range(1 + sim.happens(setup.repeat)):
             sim.at(sim.time + sim.duration(0.005, setup.delay, 12), arrive, counted=False)
@@ -122,9 +125,12 @@ class Node:
     def execute(self, number, command):
         """Commands start in order. A copy ends whenever it likes."""
         self.sim.counts[type(command).__name__] += 1
-        self._busy_until = max(self._busy_until, self.sim.time, self.frozen_until) + self.sim.random.uniform(1e-4, 0.01)
+        self._busy_until = max(self._busy_until, self.sim.time, self.frozen_until) + self.cost(command)
         self._started.append((number, command))
         self.later(self._busy_until - self.sim.time, self._run_next)
+
+    def cost(self, command):
+        return self.sim.random.uniform(1e-4, 0.01)
 
     def _run_next(self):
         number, command = self._started.pop(0)
@@ -147,6 +153,22 @@ class Node:
         for tree in self.trees:
             assert tree.in_use + tree.available == tree.slots.count
         assert self.budget.used <= self.limits.parcel_pages
+        for tree, pool in zip(self.trees, self.pools, strict=False):
+            shared = set(tree._by_key.items())
+            for key, slot in shared - self._checked.get(tree, set()):
+                if pool[slot] != self.sim.pages[key]:
+                    raise Violation(f"{self.name} shared a page that holds foreign rows")
+            self._checked[tree] = shared
+
+    def expect(self, call):
+        """Notes what the pages of a request must hold, under this worker's keys for them."""
+        for i, key in enumerate(extend_keys([], self.scheduler.epoch.salt(call.job.salt), call.truth, PAGE)):
+            self.sim.pages[key] = call.rows[i * PAGE : (i + 1) * PAGE]
+
+    def deliver(self, peer, message):
+        if isinstance(message, Open):
+            self.expect(self.sim.calls[message.sampling.seed])
+        self.scheduler.receive(peer, message)
 
     def _tick(self):
         self.scheduler.tick()
@@ -162,6 +184,7 @@ class Prefill(Node):
         s = sim.setup
         super().__init__(sim, name, s.prefill_pages)
         self.pool, self.host, self.offers = blank(s.prefill_pages), blank(s.host_pages), {}
+        self.pools = [self.pool]  # The host tier's pages are shared before they are written.
         own = PrefillLimits(s.step_tokens, 6, 3, s.prefill_pages, 2, s.host_pages, s.prefill_timeout + 30)
         sim.transfers[address := f"{name}:{self.random_id()}"] = self
         self.scheduler = PrefillScheduler(self.limits, own, self, (Source(address, (0,)),))
@@ -205,7 +228,8 @@ class Decode(Node):
     def run(self, command, done):
         match command:
             case DecodeStep(ranks):
-                pairs = zip(self.pools, ranks, strict=True)
+                self.previous = [[self._chunk(rank, row) for row in rows] for rank, rows in enumerate(ranks)]
+                pairs = zip(self.pools, self.previous, strict=True)
                 done([[self.compute(pool, chunk)[0] for chunk in chunks] for pool, chunks in pairs])
             case Pull(parcel, _, (source,), _, seconds):
                 peer = self.sim.transfers[source.address]
@@ -221,9 +245,13 @@ class Decode(Node):
                     self.pools[rank][page] = rows
                 done()
 
+    def _chunk(self, rank, row):
+        earlier = self.previous[rank][row.earlier].pages[: row.first_page] if row.first_page else ()
+        return Chunk((row.token,), row.position, earlier + row.pages, row.sampling)
+
     def is_idle(self):
         s = self.scheduler
-        return not (s.queue or any(s.seated) or s.commands or s.receiver.attempts or self.staged)
+        return not (s.queue or any(s.seated) or s.commands or s.receiver.attempts or self.staged or self.budget.used)
 
 
 class Simulation:
@@ -231,7 +259,7 @@ class Simulation:
         self.random, self.setup, self.time = random.Random(seed), setup, 0.0
         self.counts, self.calls, self.transfers, self.faulty = Counter(), [], {}, True
         self._heap, self._order = [], itertools.count()
-        self.nodes = {}
+        self.nodes, self.pages = {}, {}
         for i, kind in itertools.product(range(setup.workers), (Prefill, Decode)):
             self.nodes[f"{kind.__name__}{i}"] = kind(self, f"{kind.__name__}{i}")
 
@@ -305,6 +333,7 @@ class Simulation:
         def reach_decode():
             try:
                 if not call.ending:
+                    call.decode.expect(call)
                     call.request = call.decode.scheduler.submit(job, functools.partial(self._hear, call))
             except RequestError as error:
                 self._end(call, error)

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from serving.errors import WorkerError
+from serving.scheduler.commands import DecodeStep, PrefillStep, Pull
 from serving.scheduler.handoff import Abort, Ack, Closed, First, Offer, Open, State, Timing
 from tests.serving.scheduler.simulation import PAGE, Setup, Simulation
 
@@ -227,15 +229,110 @@ def test_a_full_queue_refuses_at_once(running):
 
 def test_work_that_cannot_meet_its_deadline_is_refused_before_it_reserves():
     sim, prefill, decode = start(step_tokens=1)
-    prefill.execute = lambda number, command, run=prefill.execute: prefill.later(0.1, lambda: run(number, command))
+    prefill.cost = lambda _: 0.1
     finish(sim, sim.submit(prompt(0, 4), 1))
     steps, decode.scheduler.own = sim.counts["PrefillStep"], replace(decode.scheduler.own, prefill_timeout=20)
     call = sim.submit(prompt(1, 300), 1)
     sim.run_for(0.5)
     assert "cannot be prefilled" in call.ending.message and sim.counts["PrefillStep"] == steps
-    del prefill.execute
+    del prefill.cost
     sim.run_for(60)
     finish(sim, sim.submit(prompt(1, 300), 1))  # Those slow steps are not held against it for good.
+
+
+def test_one_stalled_step_refuses_nobody():
+    sim, prefill, _ = start(decode_pages=4000, prefill_timeout=60)
+    prefill.cost = lambda command: 8 if sim.counts["PrefillStep"] == 2 and isinstance(command, PrefillStep) else 0.01
+    finish(sim, *(sim.submit(prompt(i, 100), 1) for i in range(8)))
+
+
+def slow_prefill(**changes):
+    """80 tokens take 7.25 s, and their last step costs twice their first."""
+    sim, prefill, _ = start(prefill_timeout=60, **{"decode_pages": 4000, "running": 256, "host_pages": 0} | changes)
+    prefill.cost = lambda c: 0.5 * (1 + c.chunks[0].start / 80) if isinstance(c, PrefillStep) else 1e-4
+    return sim
+
+
+@pytest.mark.parametrize("running", [256, 2], ids=["waiting on prefill", "waiting on decode"])
+def test_three_times_the_load_keeps_prefill_busy_with_requests_that_finish(running):
+    sim, sent = slow_prefill(running=running), {}
+    while sim.time < 600:
+        sent[sim.submit(prompt(len(sent), 80), 1)] = sim.time
+        sim.run_for(2.4)
+    late = [call for call in sent if call.ending and call.ended_at > 200]
+    assert sum(call.ending == "finished" for call in late) >= 0.9 * 400 / 7.25
+    assert running == 2 or all(call.ending == "finished" or call.ended_at - sent[call] < 1 for call in late)
+
+
+def test_a_prefix_that_many_wait_for_counts_once_against_their_deadline():
+    sim = slow_prefill()
+    finish(sim, sim.submit(prompt(0, 80), 1))
+    finish(sim, *(sim.submit([*prompt(1, 81), *prompt(i, 2)], 1) for i in range(30)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_aborted_attempt_never_shares_the_partial_page_that_its_request_filled_elsewhere(seed):
+    sim = Simulation(seed, replace(ROOMY, ranks=2, decode_pages=100, context_length=200, step_tokens=64))
+    prefill, lost = sim.nodes["Prefill0"], []
+    older = [sim.submit(prompt(1, 90), 80), sim.submit(prompt(2, 150), 40)]
+    sim.run_until(lambda: all(call.output for call in older))
+
+    def lose_the_last_offer_once(peer, message, send=prefill.send):
+        if isinstance(message, Offer) and message.first_page + message.pages == 26 and not lost:
+            lost.append(message)
+        else:
+            send(peer, message)
+
+    prefill.send = lose_the_last_offer_once
+    moved = finish(sim, sim.submit(prompt(3, 51), 6))
+    assert lost and moved.request.preempted
+    sim.hang_up(older[0])
+    sim.run_for(3)
+    finish(sim, *(sim.submit(moved.truth[:53], 20) for _ in range(2)))
+
+
+def test_a_flush_also_forgets_pages_that_are_in_use():
+    sim, prefill, decode = start()
+    running = sim.submit(prompt(0, 41), 300)
+    sim.run_until(lambda: running.output)
+    for node in (prefill, decode):
+        node.scheduler.flush()
+    assert finish(sim, sim.submit(prompt(0, 41), 1)).cached == 0
+    assert decode.scheduler.stats()["kv_transfer_tokens_total"] == 82
+    finish(sim, running)
+
+
+@pytest.mark.parametrize("role", ["Prefill0", "Decode0"])
+def test_a_step_that_hangs_ends_its_worker(role):
+    sim, _, _ = start()
+    sim.nodes[role].cost = lambda command: 1e9 if isinstance(command, PrefillStep | DecodeStep) else 0.01
+    sim.submit(prompt(0, 10), 5)
+    with pytest.raises(WorkerError, match="Step has not ended"):
+        sim.run_for(ROOMY.timing.command + 5)
+
+
+def test_pulls_that_never_end_are_borne_from_one_peer_and_end_the_worker_before_they_starve_it():
+    sim, _, decode = start(step_tokens=400)
+
+    def vanish(seed):
+        decode.run = lambda c, done: None if isinstance(c, Pull) else type(decode).run(decode, c, done)
+        sim.submit(prompt(seed, 300), 1)
+        sim.run_for(1)
+        sim.crash("Prefill0")
+        del decode.run
+        sim.run_for(200)
+
+    vanish(0)
+    finish(sim, sim.submit(prompt(1, 300), 1))
+    with pytest.raises(WorkerError, match="vanished"):
+        vanish(2)
+
+
+def test_the_first_token_is_not_repeated_once_it_has_arrived():
+    sim, _, _ = start(always_lose=(Offer,))
+    sim.submit(prompt(0, 10), 1)
+    sim.run_for(5)
+    assert sim.counts["First"] == 1
 
 
 def test_a_frozen_peer_keeps_at_most_half_of_the_staging_budget():

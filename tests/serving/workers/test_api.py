@@ -18,6 +18,7 @@ from tests.serving.workers.harness import (
     cached_tokens,
     decode_worker,
     deploy,
+    is_idle,
     limited,
     spoil,
     together,
@@ -121,11 +122,14 @@ def test_a_cache_that_is_late_is_a_retryable_error():
         stall.resume()
 
 
-def test_a_token_from_logits_that_are_not_finite_is_never_returned(server):
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_logits_that_are_not_finite_give_no_token_and_the_retry_avoids_the_bad_pages(server, role):
     server.complete(CASE["prompt"], 1)
-    spoil(server.decode.executor.pool.arrays)
+    wait_until(lambda: is_idle(server))
+    spoil(getattr(server, role).executor.pool.arrays)
     response = server.complete(CASE["prompt"], 8)
     assert response.status_code == 503 and "not finite" in response.text
+    assert as_case(server.complete(CASE["prompt"], 8))["tokens"] == CASE["tokens"][:8]
 
 
 @pytest.mark.parametrize("order", [("prefill", "decode"), ("decode", "prefill")])

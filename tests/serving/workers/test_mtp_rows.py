@@ -29,7 +29,7 @@ def test_the_rows_that_prefill_and_decode_wrote_give_the_reference_draft():
         server.complete(case["prompt"], 32)
         wait_until(lambda: is_idle(server))
         worker, (tree,) = server.decode, server.decode.scheduler.trees
-        pages = tree.match(extend_keys([], hashlib.sha256(b"").hexdigest(), tokens, PAGE))
+        pages = tree.match(extend_keys([], worker.scheduler.epoch.salt(hashlib.sha256(b"").hexdigest()), tokens, PAGE))
     assert len(pages) == 20
     batch = Batch(np.array([[tokens[position]]]), np.array([[position]]), np.array([[*pages, 127]]))
     run = program(draft, worker.mesh, (specs(worker.model), BY_RANK, BY_RANK, BY_RANK), BY_RANK)
