@@ -128,8 +128,8 @@ def _contents(lowered: Lowered, name: str) -> dict[str, Any]:
             if math.prod(lowered.mesh.shape[axis] for axis in axes) > 1:
                 size = sum(v.aval.size * v.aval.dtype.itemsize for v in equation.invars)  # type: ignore[attr-defined]
                 collectives.setdefault(equation.primitive.name, Counter()).update(calls=1, input_bytes_per_device=size)
-        elif "compiler_params" in params and params.get("name") in in_module:
-            kernel = kernels.setdefault(params["name"], Counter())
+        elif "compiler_params" in params and (params.get("name") or "kernel") in in_module:
+            kernel = kernels.setdefault(params["name"] or "megablox", Counter())  # JAX's own kernel has no name.
             kernel["calls"] += 1
             kernel |= Counter({memory: int(size) for memory, size in (params["metadata"] or {}).items()})
     return {"file": f"{name}.mlir", "kernels": kernels, "collectives": collectives}

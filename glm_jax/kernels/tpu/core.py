@@ -24,6 +24,11 @@ class Core:
     info: pltpu.TpuInfo
     interpret: bool = False  # Run on the CPU in Pallas's TPU interpreter, which raises at a data race.
 
+    @property
+    def interpreter(self) -> Any:
+        """`pallas_call`'s `interpret`."""
+        return self.interpret and pltpu.InterpretParams(detect_races=True, num_cores_or_threads=self.info.num_cores)
+
     def call(
         self,
         name: str,
@@ -57,7 +62,6 @@ class Core:
                     f"{there:,}; use a shorter --context_length, a larger --page_size, or --kernels=xla"
                 )
         semantics: list[Any] = ["parallel"] + ["arbitrary"] * (len(grid) - 1)  # Two cores divide the first axis.
-        interpreter = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=self.info.num_cores)
         return pl.pallas_call(
             body,
             output[0],
@@ -65,7 +69,7 @@ class Core:
                 len(scalars), grid, [spec for _, spec in inputs], output[1], scratch
             ),
             compiler_params=pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=limit),
-            interpret=self.interpret and interpreter,
+            interpret=self.interpreter,
             name=name,
             metadata={"vmem_bytes": str(vmem), "smem_bytes": str(smem)},
         )(*scalars, *(array for array, _ in inputs))

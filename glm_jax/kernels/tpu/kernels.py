@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 from glm_jax.batch import Batch
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.linear import Index, Matrices
-from glm_jax.kernels.tpu import cost, gather, indexer, masked_mla, matmul, sparse_mla
+from glm_jax.kernels.tpu import cost, gather, indexer, masked_mla, matmul, megablox, sparse_mla
 from glm_jax.kernels.tpu.core import Core, pad_to, round_up
 from glm_jax.kernels.xla import Kernels
 from kvstore.paged import Paged
@@ -57,7 +57,8 @@ class PallasKernels(Kernels):
         return sparse_mla.attend(self.core, self.gather, queries, latent, long, batch.tables, mixed)[:, :heads]
 
     def experts(self, x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, load: int) -> jax.Array:
-        return matmul.experts(self.core, x, routes, matrices, layer, load)
+        plain = all(scale is None for _, scale in matrices)
+        return (megablox if plain else matmul).experts(self.core, x, routes, matrices, layer, load)
 
     def project(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
         if matrices[1] is None:

@@ -65,9 +65,8 @@ def per_head(core: Core, x: jax.Array, matrices: Matrices, layer: Index, rows: s
     ]
     output = one_at_a_time(jax.ShapeDtypeStruct((heads, tokens, stop - start if transposed else width), jnp.float32))
     scratch = [pltpu.VMEM((stop - start, width), x.dtype)]
-    return core.call("fp8_per_head", kernel, (heads,), [layer], inputs, output, scratch, 4 * tokens * width).swapaxes(
-        0, 1
-    )
+    by_head = core.call("fp8_per_head", kernel, (heads,), [layer], inputs, output, scratch, 4 * tokens * width)
+    return by_head.swapaxes(0, 1)
 
 
 def _grouped(
@@ -76,9 +75,8 @@ def _grouped(
     """Tile i of `x` times the matrix of expert `owners[i]`. Only the first `live` tiles of the result are written."""
     (value, scale), rows = matrices, len(x) // len(owners)
     layers, count, out, width = value.shape
-    layer = jnp.minimum(
-        layer, layers - 1
-    )  # As XLA does. A layer with no indexer asks for NOWHERE, and drops the result.
+    # As XLA does. A layer with no indexer asks for NOWHERE, and drops the result.
+    layer = jnp.minimum(layer, layers - 1)
     block = (1, 1) if scale is None else _block(value, scale)
     unit = math.lcm(LANES, block[0])
     fitting = [n for n in range(unit, out + 1, unit) if out % n == 0 and n <= max(WEIGHT_TILE // width, 2 * LANES)]

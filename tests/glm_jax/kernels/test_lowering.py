@@ -79,6 +79,15 @@ def test_every_kernel_lowers_and_fits_the_chip(chip, each, options):
         assert sizes["smem"] <= int(stated["smem_bytes"]) <= info.smem_capacity_bytes, call["name"]
 
 
+@pytest.mark.parametrize("chip", ["v7x", pytest.param("v6e", marks=slow), pytest.param("v5p", marks=slow)])
+def test_experts_that_are_not_fp8_run_on_jaxs_grouped_matmul(chip):
+    jaxpr, text = trace_layer(chip, 16, config=GLM.replace(fp8_block=None))
+    calls = [e for e in equations(jaxpr) if e.primitive.name == "jit" and e.params["name"] == "gmm"]
+    assert len(calls) == 3 and 'kernel_name = "kernel"' in text()
+    for call in calls:  # It reads the whole stack where it lies, and accumulates in float32.
+        assert call.invars[1].aval.shape[0] == len(GLM.expert_layers) * 16 and call.outvars[0].aval.dtype == np.float32
+
+
 @pytest.mark.parametrize(
     ("context", "page_size", "message"),
     [(1 << 22, 16, "indexer kernel needs 2,0.* of SMEM.*1,048,576"), (1 << 23, 512, "topk kernel needs 6.* of VMEM")],

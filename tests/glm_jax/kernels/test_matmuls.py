@@ -62,10 +62,18 @@ def test_no_routing_drops_a_token(kernels, config):
         assert_close(program(x, choices, gates, matrices), mixed(x, choices, gates, matrices), trial.tolerance)
 
 
+@versions()
+def test_more_pairs_than_twice_the_expected_load_drop_none(kernels):
+    config, choices = NARROW.replace(fp8_block=None, n_routed_experts=64), np.tile([0, 1], (100, 1))
+    trial = mixture(config, choices, 2)
+    assert_close(run(trial, kernels), mixed(*trial.arguments), trial.tolerance)
+
+
 @slow
 @versions(two_cores=TWO_CORES)
-def test_an_expert_of_full_size(kernels):
-    trial = mixture(GLM, np.array([[0], [1], [0]]), 1)
+@pytest.mark.parametrize("config", [GLM, GLM.replace(fp8_block=None)], ids=["fp8", "bf16"])
+def test_an_expert_of_full_size(kernels, config):
+    trial = mixture(config, np.array([[0], [1], [0]]), 1)
     assert_close(run(trial, kernels), mixed(*trial.arguments), trial.tolerance)
 
 
