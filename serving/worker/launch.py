@@ -3,6 +3,7 @@
 import importlib.util
 import ipaddress
 import os
+import signal
 import socket
 import sys
 import traceback
@@ -55,6 +56,7 @@ CACHE_DIR = flags.DEFINE_string(
 
 def start(main: Callable[[], None]) -> NoReturn:
     """Runs a command, and then leaves at once: JAX's threads may be in a compile, or in a pull that never ends."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until it serves. A shell's background job starts with it ignored.
     for name in (common.__name__, __name__):  # So that --help lists them.
         for flag in flags.FLAGS.get_flags_for_module(name):
             flags.FLAGS.register_key_flag_for_module(sys.argv[0], flag)

@@ -44,7 +44,9 @@ def test_the_default_command_serves_a_chat_and_ctrl_c_leaves_nothing_behind(laun
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_during_start_up_ends_it_at_once(launch, number):
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As a shell leaves it for a background job.
     process = launch("serving", page_size=3)
+    signal.signal(signal.SIGINT, previous)
     wait_until(lambda: "Loading weights" in process.output)
     assert_stops_cleanly(process, number)
 

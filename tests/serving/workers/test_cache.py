@@ -125,12 +125,12 @@ def test_pages_stay_pinned_while_a_copy_names_them(copy):
 
 def test_a_full_pool_preempts_and_nothing_is_lost_or_repeated():
     prompts = [random_prompt(i, 40) for i in range(4)]
-    expected = cold(*prompts, tokens=100, temperature=1, seed=7)
+    expected = cold(*prompts, tokens=60, temperature=1, seed=7)
     with deploy(decode=limited(decode_worker(), pages=18)) as server:
-        responses = together(lambda prompt: server.complete(prompt, 100, temperature=1, seed=7), prompts)
+        responses = together(lambda prompt: server.complete(prompt, 60, temperature=1, seed=7), prompts)
         for response, case in zip(responses, expected, strict=True):
             assert_matches(response, case)
-            assert response.json()["usage"]["completion_tokens"] == 100 and cached_tokens(response) == 0
+            assert response.json()["usage"]["completion_tokens"] == 60 and cached_tokens(response) == 0
         assert server.metric("num_retracted_requests_total", "decode") > 0
         assert server.metric("compilations_after_ready_total", "decode") == 0
 

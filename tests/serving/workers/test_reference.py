@@ -64,7 +64,8 @@ def test_every_expected_token_alone_batched_and_from_both_tiers(model, prefill, 
         assert server.metric("compilations_after_ready_total", "decode") == 0
 
 
-@pytest.mark.parametrize("model", [GLM5, pytest.param(GLM52, marks=slow)], ids=["glm5-mini", "glm52-mini-fp8"])
+@slow
+@pytest.mark.parametrize("model", [GLM5, GLM52], ids=["glm5-mini", "glm52-mini-fp8"])
 def test_bfloat16_is_within_twice_the_error_of_transformers(model):
     def errors(case):
         """Scored on the expected tokens, so that one that flips does not change the rest."""
