@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from kvstore.parcels import Budget
 from serving.errors import WorkerError
 from serving.scheduler.commands import DecodeStep, PrefillStep, Pull
 from serving.scheduler.handoff import Abort, Ack, Closed, First, Offer, Open, State, Timing
@@ -162,11 +163,13 @@ def test_an_offer_of_pages_that_have_already_come_ends_the_attempt():
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
-    sim, prefill, _ = start()
-    calls = [sim.submit([*prompt(0, 101), *prompt(i, 10)], 2) for i in range(1, 7)]
-    finish(sim, *calls)
-    stats = prefill.scheduler.stats()
-    assert stats["prompt_tokens_total"] - stats["cached_tokens_total"] <= 111 + 5 * 11
+    sim, prefill, _ = start(step_tokens=12)  # Two of them would fit in one step.
+    prefill.cost = lambda _: 0.1
+    blocker = sim.submit(prompt(1, 12), 1)
+    sim.run_for(0.05)
+    calls = [sim.submit([*prompt(0, 5), i % 3], 2) for i in range(6)]
+    finish(sim, blocker, *calls)
+    assert sorted(call.cached for call in calls) == [0] + [4] * 5
 
 
 def test_pages_move_while_prefill_goes_on():
@@ -336,9 +339,12 @@ def test_the_first_token_is_not_repeated_once_it_has_arrived():
 
 
 def test_a_frozen_peer_keeps_at_most_half_of_the_staging_budget():
-    sim, frozen, decode = start(workers=2, timing=Timing(silence=100), step_tokens=400, parcel_pages=32)
+    sim, frozen, decode = start(workers=2, timing=Timing(silence=100), parcel_pages=32)
+    frozen.scheduler.sender.budget = Budget(1000)
     sim.submit(prompt(0, 300), 1)
-    sim.run_until(lambda: sim.counts["Offer"])
+    sim.run_until(lambda: sim.counts["Open"])
+    decode.frozen_until = 2  # Offers pile up, and their source freezes before any is pulled.
+    sim.run_for(1.5)
     frozen.frozen_until = 50
     finish(sim, sim.submit(prompt(1, 300), 20, prefill="Prefill1"))
     assert sim.time < 5 and 0 < decode.budget.used <= 16
