@@ -24,7 +24,7 @@ from tests.models import GLM52, assert_matches, cases
 PAGE = 16
 
 
-@functools.cache
+@functools.lru_cache(6)  # Not all of them: each program takes memory mappings, of which a process has only so many.
 def _worker(kind, model, shape, dtype, options):
     devices = jax.devices()[:8] if kind is PrefillWorker else jax.devices()[8:]
     return kind(WorkerConfig(model, dtype, options), make_mesh(*shape, devices), Metrics())
