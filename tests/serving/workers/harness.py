@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import http.client
 import json
 import threading
@@ -24,7 +25,7 @@ from tests.models import GLM52, assert_matches, cases
 PAGE = 16
 
 
-@functools.lru_cache(6)  # Not all of them: each program takes memory mappings, of which a process has only so many.
+@functools.cache
 def _worker(kind, model, shape, dtype, options):
     devices = jax.devices()[:8] if kind is PrefillWorker else jax.devices()[8:]
     return kind(WorkerConfig(model, dtype, options), make_mesh(*shape, devices), Metrics())
@@ -38,6 +39,13 @@ def prefill_worker(model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, ch
 def decode_worker(model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, **options):
     options = {"max_total_tokens": 2048, "max_running_requests": 8} | options
     return copy.copy(_worker(DecodeWorker, model, mesh, dtype, Options(page_size, **options)))
+
+
+def forget_workers():
+    """A compiled worker takes about 2,000 memory mappings, and Linux allows a process 65,530."""
+    _worker.cache_clear()
+    jax.clear_caches()
+    gc.collect()
 
 
 def limited(worker, **limits):

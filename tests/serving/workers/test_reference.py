@@ -9,11 +9,18 @@ from tests.serving.workers.harness import (
     decode_worker,
     deploy,
     evict_device_tiers,
+    forget_workers,
     prefill_worker,
     together,
 )
 
 slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def one_setting_at_a_time():
+    yield
+    forget_workers()
 
 
 def setting(model, prefill, decode, page, chunk, marks=(), **options):
