@@ -9,7 +9,7 @@ from jax import lax
 
 
 class Batch(NamedTuple):
-    """One rank's share. Padding has position -1, and comes last both in a tile and among the tiles."""
+    """One rank's share. Padding has position -1, and comes last in a tile."""
 
     tokens: jax.Array  # [tiles, queries]
     positions: jax.Array  # [tiles, queries]
@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     def map_tiles(self, function: Callable[..., Any], *arrays: jax.Array, live: jax.Array | None = None) -> Any:
         """Calls `function(tile, *rows)` with each tile's rows of `arrays` [tokens, ...], and joins the results.
 
-        Only the first `live` tiles cost any work; the rest give zeros. By default that is all but the padding.
+        Only the first `live` tiles cost any work; the rest give zeros. By default, up to the last with a token.
         """
         tiles, queries = self.positions.shape
         tiled = [x.reshape(tiles, queries, *x.shape[1:]) for x in arrays]
@@ -33,4 +33,4 @@ class Batch(NamedTuple):
 
     @property
     def live_tiles(self) -> jax.Array:
-        return jnp.sum(self.positions[:, 0] >= 0)
+        return jnp.max(jnp.where(self.positions[:, 0] >= 0, jnp.arange(len(self.positions)) + 1, 0))

@@ -54,6 +54,7 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     index_topk_pattern: Annotated[str, Field(pattern="^[FS]+$")] | None = None
     index_topk_freq: PositiveInt = 1
     index_skip_topk_offset: int = 2
+    index_share_for_mtp_iteration: bool = False
 
     intermediate_size: PositiveInt
     first_k_dense_replace: NonNegativeInt = 3

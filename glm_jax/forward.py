@@ -1,8 +1,7 @@
-"""The forward pass where each rank holds every layer of its own requests: decode's step, and logits with no server."""
+"""The forward pass where each rank holds every layer of its own requests: for decode, and for logits with no server."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +13,9 @@ from glm_jax.batch import Batch
 from glm_jax.config import INDEX
 from glm_jax.kernels.linear import Index
 from glm_jax.model import Glm, Layer, describe_layer, specs
-from glm_jax.sampling import Scores, Settings, mask_unused, sample
 from kvstore.layout import PageLayout
 from kvstore.paged import Paged, Places, places
-from sharding.collectives import all_tokens
-from sharding.mesh import BY_RANK, EVERYWHERE, program
+from sharding.mesh import EVERYWHERE, program
 
 QUERY_TILE = 16
 type Pools = dict[str, jax.Array]
@@ -61,21 +58,6 @@ def run_layers(
     chosen = jnp.zeros((len(h), config.index_topk), jnp.int32)
     h, _, pools = lax.fori_loop(0, config.num_hidden_layers, one_layer, (h, chosen, pools))
     return model.final_norm(h), DirectCache(pools, where, layout)
-
-
-def decode_program(model: Glm, mesh: Mesh, vocabulary: int, layout: PageLayout | None = None) -> Any:
-    """(model's leaves, pools, batch, settings) -> (pools, scores). One token a request; `pools` is donated."""
-    structure = jax.tree.structure(model)
-
-    def decode(leaves: list[jax.Array], pools: Pools, batch: Batch, settings: Settings) -> tuple[Pools, Scores]:
-        model = jax.tree.unflatten(structure, leaves)
-        final, cache = run_layers(model, pools, batch, layout)
-        scores = sample(mask_unused(model.logits(final), vocabulary), settings, batch.positions.ravel() + 1)
-        model.store_mtp_rows(final, scores.tokens, batch, cache)
-        return cache.pools, jax.tree.map(all_tokens, scores)
-
-    inputs = (jax.tree.leaves(specs(model)), BY_RANK, BY_RANK, BY_RANK)
-    return program(decode, mesh, inputs, (BY_RANK, EVERYWHERE), donate=[1])
 
 
 def logits(model: Glm, tokens: Sequence[int], fp8_cache: bool = False) -> jax.Array:

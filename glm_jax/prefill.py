@@ -125,19 +125,22 @@ class PrefillPrograms:
         self._layout = layout
         weights, ranked, same = jax.tree.leaves(specs(model)), BY_RANK, EVERYWHERE
         config = self.config = model.config
+        options = model.kernels.compiler_options
 
-        self.begin = program(self._begin, mesh, (weights, ranked, same, ranked, same), (same, ranked, same), donate=[2])
+        self.begin = program(
+            self._begin, mesh, (weights, ranked, same, ranked, same), (same, ranked, same), [2], options
+        )
         inputs, outputs = (
             (weights, ranked, same, same, ranked, same, ranked, same, same),
             (ranked, same, same, ranked, same),
         )
         kinds = [describe_layer(config, number)[-2:] for number in range(config.num_hidden_layers)]
         programs = {
-            kind: program(self._layer_of(*kind), mesh, inputs, outputs, donate=[1, 2, 3, 4]) for kind in set(kinds)
+            kind: program(self._layer_of(*kind), mesh, inputs, outputs, [1, 2, 3, 4], options) for kind in set(kinds)
         }
         self.layers = [programs[kind] for kind in kinds]
         inputs_of_end = (weights, ranked, ranked, same, ranked, same, same)
-        self.end = program(self._end, mesh, inputs_of_end, (ranked, same, same), donate=[1])
+        self.end = program(self._end, mesh, inputs_of_end, (ranked, same, same, same), [1], options)
 
     def numbers(self, number: int) -> tuple[Any, ...]:
         """The last argument of a layer's program: its places in the stacks, and the layers before and after it."""
@@ -175,7 +178,8 @@ class PrefillPrograms:
 
     def _end(
         self, leaves: list[jax.Array], pools: Pools, h: jax.Array, rows: Pools, batch: Batch, paging: Paging, ends: Ends
-    ) -> tuple[Pools, Scores, Scores]:
+    ) -> tuple[Pools, Scores, jax.Array, Scores]:
+        """Gives the first tokens, the states that they were sampled from, and the prompts' scores."""
         model: Glm = jax.tree.unflatten(self._structure, leaves)
         owner, final = OwnerCache(pools, paging.in_pool, self._split, self._layout), model.final_norm(h)
         owner.store(cached_layers(self.config, self.config.num_hidden_layers - 1), rows)
@@ -195,4 +199,4 @@ class PrefillPrograms:
         scored = batch.map_tiles(
             score_tile, final, next_tokens, live=jnp.where(ends.scores_prompt, batch.live_tiles, 0)
         )
-        return owner.pools, sampled, jax.tree.map(all_tokens, scored)
+        return owner.pools, sampled, last, jax.tree.map(all_tokens, scored)

@@ -13,9 +13,8 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from glm_jax.config import Config
 from glm_jax.kernels.linear import Index, Matrices, layer_of
 from glm_jax.kernels.xla import XLA, Kernels
+from kvstore.words import FP8
 from sharding.partition import Split
-
-FP8 = jnp.float8_e4m3fn
 
 
 @dataclass(frozen=True)

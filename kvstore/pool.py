@@ -1,20 +1,22 @@
 """The pages on a mesh, and the programs that copy them in and out."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from kvstore import parcels
 from kvstore.layout import PageLayout, Part
 from kvstore.paged import NOWHERE, Paged
-from sharding.collectives import sum_over_tp
+from sharding.collectives import broadcast, sum_over_tp
 from sharding.layer_split import LayerSplit
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, TP, local_ranks, program, put, zeros
 
 type Arrays = dict[str, jax.Array]
+type Staged = dict[str, list[jax.Array]]  # For each part, its layers.
 
 
 def pool_shape(layout: PageLayout, part: Part, split: LayerSplit, ranks: int, pages: int) -> tuple[int, ...]:
@@ -39,6 +41,9 @@ class DevicePool:
         self._load = program(_load, mesh, (BY_RANK, EVERYWHERE, EVERYWHERE, BY_RANK), BY_RANK, donate=[0])
         self._by_device = NamedSharding(mesh, PartitionSpec((DATA, TP)))
         self._commit = program(_commit, mesh, (BY_RANK, BY_RANK, self._by_device.spec), BY_RANK, donate=[0])
+        self._compare = program(
+            functools.partial(_compare, layout), mesh, (BY_RANK, BY_RANK, self._by_device.spec), EVERYWHERE
+        )
         self._blanks: dict[tuple[Part, int], dict[Any, jax.Array]] = {}
 
     @property
@@ -60,9 +65,16 @@ class DevicePool:
 
     def commit(self, rank: int, pages: Sequence[int], layers: Sequence[jax.Array] | None) -> None:
         """Writes whole pages on one rank. `layers` follow `layout.layers`; only the staging device's host has them."""
+        self.arrays = self._commit(self.arrays, *self._staged(rank, pages, layers))
+
+    def compare(self, rank: int, pages: Sequence[int], layers: Sequence[jax.Array] | None) -> Arrays:
+        """How far `pages` are from what `commit` would write: for each part, [layers, rows] of relative errors."""
+        return self._compare(self.arrays, *self._staged(rank, pages, layers))
+
+    def _staged(self, rank: int, pages: Sequence[int], layers: Sequence[jax.Array] | None) -> tuple[jax.Array, Staged]:
         targets = np.full((self.ranks, len(pages)), NOWHERE, np.int32)
         targets[rank] = pages
-        staged: dict[str, list[jax.Array]] = {part.name: [] for part in self.layout.parts}
+        staged: Staged = {part.name: [] for part in self.layout.parts}
         for i, (part, _) in enumerate(self.layout.layers):
             shape = self.layout.block(part, len(pages))
             shards = self._blank(part, len(pages)) | ({self.staging_device(rank): layers[i]} if layers else {})
@@ -70,11 +82,7 @@ class DevicePool:
             staged[part.name].append(
                 jax.make_array_from_single_device_arrays(whole, self._by_device, [*shards.values()])
             )
-        self.arrays = self._commit(self.arrays, put(targets.ravel(), self.mesh, BY_RANK), staged)
-
-    def warm_up_commits(self) -> None:
-        for size in parcels.SIZES:
-            self.commit(0, [NOWHERE] * size, None)
+        return put(targets.ravel(), self.mesh, BY_RANK), staged
 
     def _blank(self, part: Part, pages: int) -> dict[Any, jax.Array]:
         if (part, pages) not in self._blanks:
@@ -96,8 +104,23 @@ def _load(array: jax.Array, shelf: jax.Array, pages: jax.Array, contents: jax.Ar
     return Paged(array, shelf).with_pages(pages, contents).pool
 
 
-def _commit(pool: Arrays, pages: jax.Array, staged: dict[str, list[jax.Array]]) -> Arrays:
+def _commit(pool: Arrays, pages: jax.Array, staged: Staged) -> Arrays:
     return {
-        name: array.at[:, pages].set(sum_over_tp(jax.numpy.stack(staged[name])), mode="drop")
-        for name, array in pool.items()
+        name: array.at[:, pages].set(sum_over_tp(jnp.stack(staged[name])), mode="drop") for name, array in pool.items()
     }
+
+
+def _compare(layout: PageLayout, pool: Arrays, pages: jax.Array, staged: Staged) -> Arrays:
+    def errors(part: Part) -> jax.Array:
+        def rows(blocks: jax.Array) -> jax.Array:
+            values = words.rows_of_pages(jax.lax.collapse(blocks, 0, 2)) if (words := layout.words(part)) else blocks
+            return values.reshape(part.layers, -1, part.width).astype(jnp.float32)
+
+        own, right = (
+            rows(pool[part.name].at[:, pages].get(mode="clip")),
+            rows(sum_over_tp(jnp.stack(staged[part.name]))),
+        )
+        relative = jnp.linalg.norm(own - right, axis=-1) / (jnp.linalg.norm(right, axis=-1) + 1e-20)
+        return broadcast(jnp.where(jnp.isnan(relative), jnp.inf, relative), pages[0] != NOWHERE, DATA)
+
+    return {part.name: errors(part) for part in layout.parts}

@@ -3,13 +3,15 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvstore.slots import Slots
 
 
-def extend_keys(keys: list[bytes], salt: str, tokens: Sequence[int], page_size: int) -> list[bytes]:
+def extend_keys(
+    keys: list[bytes], salt: str, tokens: Sequence[int], page_size: int, renamed: Mapping[bytes, bytes]
+) -> list[bytes]:
     """Appends the key of each further page of `tokens` that is full and has a token after it.
 
     The key is (salt, parent, tokens, next token). It needs the next token because the page's last MTP row does.
@@ -18,6 +20,8 @@ def extend_keys(keys: list[bytes], salt: str, tokens: Sequence[int], page_size: 
     parent = keys[-1] if keys else hashlib.sha256(salt.encode()).digest()
     for start in range(len(keys) * page_size, len(tokens) - page_size, page_size):
         parent = hashlib.sha256(parent + array("i", tokens[start : start + page_size + 1]).tobytes()).digest()
+        while parent in renamed:
+            parent = renamed[parent]
         keys.append(parent)
     return keys
 
@@ -35,6 +39,7 @@ class PrefixTree:
         self._by_key: dict[bytes, int] = {}
         self._shared: dict[int, tuple[bytes, int | None]] = {}  # slot -> its key and its parent's slot
         self._idle: OrderedDict[int, None] = OrderedDict()
+        self._dropped: set[int] = set()  # Shared pages that go as soon as they fall idle.
 
     @property
     def in_use(self) -> int:
@@ -53,6 +58,9 @@ class PrefixTree:
             found.append(self._by_key[key])
         return found
 
+    def is_idle(self, slot: int) -> bool:
+        return slot in self._idle
+
     def fits(self, cached: Sequence[int], fresh: int) -> bool:
         """Whether `fresh` slots can be allocated while `cached` are locked."""
         return fresh + sum(slot in self._idle for slot in cached) <= self.available
@@ -60,7 +68,7 @@ class PrefixTree:
     def allocate(self) -> int:
         """A private slot, locked once."""
         if not self.slots.free:
-            self._evict()
+            self._evict(next(iter(self._idle)))
         slot = self.slots.take()
         self._locks[slot] = 1
         return slot
@@ -73,6 +81,8 @@ class PrefixTree:
             return earlier
         self._by_key[key], self._shared[slot] = slot, (key, parent)
         self.lock([] if parent is None else [parent])
+        if parent in self._dropped:
+            self._dropped.add(slot)
         return slot
 
     def lock(self, slots: Iterable[int]) -> None:
@@ -90,7 +100,10 @@ class PrefixTree:
             while slot is not None and self._locks[slot] == 1:
                 del self._locks[slot]
                 if slot in self._shared:
-                    self._idle[slot], slot = None, self._shared[slot][1]
+                    self._idle[slot], parent = None, self._shared[slot][1]
+                    if slot in self._dropped:
+                        self._evict(slot)
+                    slot = parent
                 else:
                     self.slots.release(slot)
                     slot = None
@@ -99,15 +112,24 @@ class PrefixTree:
 
     def flush(self) -> None:
         """Forgets every page that nobody has locked."""
-        while self._idle:
-            self._evict()
+        for slot in list(self._idle):
+            self._evict(slot)
+
+    def drop(self, key: bytes) -> None:
+        """Forgets a page and all that follow it, each as soon as nobody has it locked."""
+        for slot, (own, parent) in self._shared.items():  # Parents come first.
+            if own == key or parent in self._dropped:
+                self._dropped.add(slot)
+        for slot in self._dropped & self._idle.keys():
+            self._evict(slot)
 
     def check_idle(self) -> None:
         if self._locks or self.available != self.slots.count:
             raise RuntimeError(f"pages leaked: an idle worker can use only {self.available} of {self.slots.count}")
 
-    def _evict(self) -> None:
-        slot, _ = self._idle.popitem(last=False)
+    def _evict(self, slot: int) -> None:
+        del self._idle[slot]
+        self._dropped.discard(slot)
         del self._by_key[self._shared.pop(slot)[0]]
         self.slots.release(slot)
 

@@ -8,15 +8,19 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
+from absl.flags import adopt_module_key_flags
+
 from glm_jax.errors import SetupError
 from serving import flags, http
-from serving.api.app import Gateway, GatewayConfig
+from serving.api import launch as gateway_flags
+from serving.api.app import Gateway
 from serving.metrics import Metrics
 from serving.worker import launch
 from serving.worker.decode import DecodeWorker
 from serving.worker.prefill import PrefillWorker
 
 LOOPBACK = "127.0.0.1"
+adopt_module_key_flags(gateway_flags)
 
 
 def main() -> None:
@@ -41,8 +45,9 @@ def main() -> None:
     for worker in as_completed(workers):
         worker.result()
     prefill, decode = ((http.url(*sock.getsockname()),) for sock in sockets)
-    gateway = Gateway(GatewayConfig(config.model_path, prefill, decode, tuple(keys), key), metrics)
-    http.run(*(worker.result().run(sock) for worker, sock in zip(workers, sockets, strict=True)), gateway.run(public))
+    gateway = Gateway(gateway_flags.gateway_config(prefill, decode, key), metrics)
+    parts = [worker.result().run(sock) for worker, sock in zip(workers, sockets, strict=True)]
+    http.run(*parts, gateway.run(public), drain=gateway.drain)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The flags that every command has, and how a command starts."""
 
+import contextlib
 import logging
 import os
+import resource
 import sys
 from collections.abc import Callable
 
@@ -18,6 +20,8 @@ API_KEY = flags.DEFINE_multi_string("api_key", [], "A key that callers must pres
 WORKER_API_KEY = flags.DEFINE_string(
     "worker_api_key", None, "The key that the gateway and the workers share. Also GLM_JAX_WORKER_API_KEY."
 )
+DRAIN_TIMEOUT = flags.DEFINE_float("drain_timeout", 300, "Seconds that requests have to end after SIGTERM.", 0)
+LOG_LEVEL = flags.DEFINE_enum("log_level", "info", ["info", "warning", "error"], "At info, every request is logged.")
 
 
 def api_keys() -> list[str]:
@@ -35,6 +39,9 @@ def start(main: Callable[[], None]) -> None:
         if argv[1:]:
             raise app.UsageError(f"unexpected argument {argv[1]}")
         logging.getLogger().setLevel(logging.WARNING)  # At INFO, libraries log every HTTP call.
+        logging.getLogger("serving").setLevel(LOG_LEVEL.value.upper())
+        with contextlib.suppress(ValueError, OSError):  # A request takes three sockets, and the usual limit is 1,024.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1], most))
         try:
             main()
         except (SetupError, WorkerError) as error:

@@ -6,19 +6,21 @@ python -m serving.gateway --prefill http://HOST:PORT --decode http://HOST:PORT
 from absl import flags as absl_flags
 
 from serving import flags, http
-from serving.api.app import Gateway, GatewayConfig
+from serving.api import launch
+from serving.api.app import Gateway
 from serving.metrics import Metrics
 
 PREFILL = absl_flags.DEFINE_multi_string("prefill", [], "A prefill worker's URL, as decode workers reach it; repeats.")
 DECODE = absl_flags.DEFINE_multi_string("decode", [], "A decode worker's URL; repeats.")
 absl_flags.adopt_module_key_flags(flags)
+absl_flags.adopt_module_key_flags(launch)
 
 
 def main() -> None:
-    keys = tuple(flags.api_keys())
-    config = GatewayConfig(flags.MODEL_PATH.value, tuple(PREFILL.value), tuple(DECODE.value), keys, flags.worker_key())
-    with http.listen(flags.HOST.value, flags.PORT.value, keys, "--api_key") as sock:
-        http.run(Gateway(config, Metrics()).run(sock))
+    config = launch.gateway_config(tuple(PREFILL.value), tuple(DECODE.value), flags.worker_key())
+    with http.listen(flags.HOST.value, flags.PORT.value, config.api_keys, "--api_key") as sock:
+        gateway = Gateway(config, Metrics())
+        http.run(gateway.run(sock), drain=gateway.drain)
 
 
 if __name__ == "__main__":

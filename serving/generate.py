@@ -1,49 +1,57 @@
 """The body of a worker's `POST /generate`, in SGLang's form."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from glm_jax.limits import TOP_LOGPROBS
 
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 
-# Options that would change the result and that the engine lacks, each with its neutral value.
-UNSUPPORTED = {
-    "n": 1, "min_p": 0, "min_new_tokens": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1,
-    "stop": None, "stop_regex": None, "logit_bias": None, "json_schema": None, "regex": None, "ebnf": None,
-    "structural_tag": None, "lora_path": None, "image_data": None, "custom_logit_processor": None,
-    "token_ids_logprob": None,
-}  # fmt: skip
+# Options that would change the result and that the engine lacks, each with the values that change nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["n", "repetition_penalty"], (1,)),
+    **dict.fromkeys(["min_p", "min_new_tokens", "frequency_penalty", "presence_penalty"], (0,)),
+    **dict.fromkeys(["stop_regex", "logit_bias", "json_schema", "regex", "ebnf", "structural_tag"], ()),
+    **dict.fromkeys(["lora_path", "image_data", "custom_logit_processor", "token_ids_logprob"], ()),
+}
 
 
-class _Body(BaseModel):
+class Body(BaseModel):
+    """Null means the default, which routers send for what their client left out. Unknown fields are ignored."""
+
     model_config = ConfigDict(allow_inf_nan=False)
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _only_what_is_supported(cls, body: Any) -> Any:
-        """Also reads null as the default, which routers send for what their client left out."""
         if not isinstance(body, dict):
             return body
-        for name, neutral in UNSUPPORTED.items():
-            if body.get(name) not in (None, neutral, "", [], {}):
-                raise ValueError(f"{name} is not supported")
+        for name, neutral in cls.unsupported.items():
+            if body.get(name) not in (None, "", [], {}, *neutral):
+                allowed = f", except as {' or '.join(map(str, neutral))}" if any(neutral) else ""
+                raise ValueError(f"{name} is not supported{allowed}")
         return {name: value for name, value in body.items() if value is not None}
 
 
-class SamplingParams(_Body):
+class _WorkerBody(Body):
+    unsupported = UNSUPPORTED | {"stop": ()}  # Workers see no text.
+
+
+class SamplingParams(_WorkerBody):
     max_new_tokens: int = Field(128, ge=0)
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(-1, ge=-1)  # -1 and 0 both mean no limit.
     sampling_seed: int | None = Field(None, validation_alias=AliasChoices("sampling_seed", "seed"))
-    stop_token_ids: list[TokenId] = []
+    stop_token_ids: TokenIds = []
     ignore_eos: bool = False
 
 
-class GenerateRequest(_Body):
-    input_ids: list[TokenId] = Field(min_length=1)
+class GenerateRequest(_WorkerBody):
+    input_ids: TokenIds = Field(min_length=1)
     sampling_params: SamplingParams = Field(default_factory=lambda: SamplingParams.model_validate({}))
     stream: bool = False
     incremental: bool = False  # Each event holds only what is new, instead of everything so far.

@@ -1,20 +1,20 @@
-"""What the gateway's and the workers' HTTP servers share: keys, errors, hang-ups and stopping."""
+"""What the gateway's and the workers' HTTP servers share: bodies, streams, hang-ups and stopping."""
 
 import asyncio
 import contextlib
-import hmac
 import ipaddress
 import json
-import logging
+import re
 import signal
 import socket
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pydantic
 import uvicorn
-from fastapi import Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -22,9 +22,15 @@ from starlette.types import Receive, Scope, Send
 
 from glm_jax.errors import SetupError
 from serving.errors import RequestError, invalid
+from serving.guard import Guard, Shape, note_failure
+from serving.intake import Intake
 from serving.metrics import Metrics
 
-log = logging.getLogger(__name__)
+BODY_BYTES, BODY_VALUES, BODY_SECONDS = 32 << 20, 2_000_000, 120
+# JavaScript clients send half a surrogate pair when they cut a text inside an emoji. It stays in their history, so a
+# refusal would never end.
+_HALF_A_PAIR = re.compile(rb"\\(?:\\(?:\\\\)*+|u[dD][89abAB]\w\w\\u[dD][c-fC-F]|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
+_THREADS = ThreadPoolExecutor(4, "requests")
 
 
 def listen(host: str, port: int, keys: Sequence[str], key_flag: str) -> socket.socket:
@@ -59,36 +65,20 @@ def bearer(key: str | None) -> dict[str, str]:
 
 def error_body(error: RequestError) -> dict[str, Any]:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
-    code = "context_length_exceeded" if error.message.startswith("prompt is too long") else None
-    return {"error": {"message": error.message, "type": kind, "param": None, "code": code}}
+    return {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}
 
 
-def make_app(keys: Sequence[str], metrics: Metrics) -> FastAPI:
-    """An app with /metrics whose every route but /health needs one of `keys`, if there are any.
-
-    `request.state.key` is the key that passed, or "" where none is needed.
-    """
-
-    async def authorize(request: Request) -> None:
-        given = request.headers.get("authorization", "").partition(" ")[2], request.headers.get("x-api-key", "")
-        passed = [key for key in keys for text in given if hmac.compare_digest(key.encode(), text.encode())]
-        if keys and not passed and request.scope["route"].path != "/health":
-            raise RequestError(401, "missing or wrong API key")
-        request.state.key = passed[0] if passed else ""
-
-    app = FastAPI(dependencies=[Depends(authorize)], openapi_url=None)
-
-    @app.exception_handler(RequestError)
-    async def refuse(_: Request, error: RequestError) -> Response:
-        return JSONResponse(error_body(error), error.status, {"retry-after": "1"} if error.status == 503 else None)
+def make_app(
+    keys: Sequence[str], metrics: Metrics, intake: Intake | None = None, shapes: Mapping[str, Shape] | None = None
+) -> FastAPI:
+    """An app with /metrics, behind a `Guard`. Errors have OpenAI's shape, except under the paths in `shapes`."""
+    app = FastAPI(openapi_url=None)
+    app.state.intake = intake or Intake()
+    app.add_middleware(Guard, keys=keys, intake=app.state.intake, shapes={**(shapes or {}), "": error_body})
 
     @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        return await refuse(request, RequestError(error.status_code, error.detail))
-
-    @app.exception_handler(ClientDisconnect)
-    async def nobody_listens(_: Request, __: ClientDisconnect) -> Response:
-        return Response(status_code=499)
+    async def no_route(_: Request, error: HTTPException) -> Response:
+        raise RequestError(error.status_code, error.detail)
 
     @app.get("/metrics")
     async def scrape() -> Response:
@@ -99,14 +89,41 @@ def make_app(keys: Sequence[str], metrics: Metrics) -> FastAPI:
 
 async def parse[Body: pydantic.BaseModel](request: Request, kind: type[Body]) -> Body:
     """The JSON body, whatever content type it claims: `curl -d` claims a form."""
+    body = await _read(request)
+    return _validate(body, kind) if len(body) < 16384 else await off_loop(_validate, body, kind)
+
+
+async def _read(request: Request) -> bytearray:
+    body, announced = bytearray(), int(request.headers.get("content-length", 0))
     try:
-        return kind.model_validate_json(await request.body())
+        async with asyncio.timeout(BODY_SECONDS), contextlib.aclosing(request.stream()) as chunks:
+            while max(announced, len(body)) <= BODY_BYTES:
+                if not (chunk := await anext(chunks)):
+                    return body
+                body += chunk
+    except TimeoutError:
+        raise RequestError(408, f"the body did not arrive within {BODY_SECONDS:g} s") from None
+    raise RequestError(413, f"the body is larger than {BODY_BYTES >> 20} MiB")
+
+
+def _validate[Body: pydantic.BaseModel](body: bytearray, kind: type[Body]) -> Body:
+    # The parser bounds nesting by itself, but holds the GIL for as long as there are values.
+    if sum(map(body.count, b",[{")) > BODY_VALUES:
+        raise RequestError(413, f"the body has more than {BODY_VALUES:,} commas and opening brackets")
+    try:
+        return kind.model_validate_json(_HALF_A_PAIR.sub(lambda found: rb"\ufffd" if found[1] else found[0], body))
     except pydantic.ValidationError as error:
         raise invalid(describe(error)) from error
 
 
+async def off_loop[T](function: Callable[..., T], *arguments: Any) -> T:
+    """For work that grows with a request. Not on the loop's own threads, which resolve the workers' names."""
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, function, *arguments)
+
+
 def describe(error: pydantic.ValidationError) -> str:
-    return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'body'}: {e['msg']}" for e in error.errors()[:3])
+    errors = error.errors(include_url=False, include_context=False, include_input=False)[:3]
+    return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'body'}: {e['msg']}" for e in errors)
 
 
 async def while_connected[T](request: Request, work: Awaitable[T]) -> T:
@@ -123,27 +140,36 @@ async def while_connected[T](request: Request, work: Awaitable[T]) -> T:
         await asyncio.wait([task])
 
 
-async def event_stream(request: Request, events: AsyncGenerator[dict[str, Any]]) -> Response:
-    """Server-sent events. A failure before the first is an HTTP status; a later one is an error event."""
-    return _EventStream(await while_connected(request, anext(events)), events)
+async def event_stream(
+    request: Request, events: AsyncGenerator[dict[str, Any]], failed: Shape = error_body, named: bool = False
+) -> Response:
+    """Server-sent events. A failure before the first is an HTTP status; a later one is the event that `failed` makes.
+
+    Either each event is `named` after its type, or [DONE] follows the last.
+    """
+    return _EventStream(await while_connected(request, anext(events)), events, request, failed, named)
 
 
 class _EventStream(StreamingResponse):
-    def __init__(self, first: dict[str, Any], rest: AsyncGenerator[dict[str, Any]]) -> None:
-        self._first, self._rest = first, rest
-        super().__init__(self._lines(), media_type="text/event-stream", headers={"cache-control": "no-cache"})
+    def __init__(
+        self, first: dict[str, Any], rest: AsyncGenerator[dict[str, Any]], request: Request, failed: Shape, named: bool
+    ) -> None:
+        self._first, self._rest, self._state, self._failed, self._named = first, rest, request.state, failed, named
+        headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        super().__init__(self._lines(), media_type="text/event-stream", headers=headers)
+
+    def _line(self, event: dict[str, Any]) -> str:
+        return (f"event: {event['type']}\n" if self._named else "") + f"data: {json.dumps(event)}\n\n"
 
     async def _lines(self) -> AsyncIterator[str]:
-        yield f"data: {json.dumps(self._first)}\n\n"
+        yield self._line(self._first)
         try:
             async for event in self._rest:
-                yield f"data: {json.dumps(event)}\n\n"
-        except RequestError as error:
-            yield f"data: {json.dumps(error_body(error))}\n\n"
-        except Exception:  # Clients keep what a stream said if it just ends, so even a bug must be announced.
-            log.exception("a stream failed")
-            yield f"data: {json.dumps(error_body(RequestError(500, 'internal error')))}\n\n"
-        yield "data: [DONE]\n\n"
+                yield self._line(event)
+        except Exception as error:  # Clients keep what a stream said if it just ends, so even a bug is announced.
+            yield self._line(self._failed(note_failure(self._state, error)))
+        if not self._named:
+            yield "data: [DONE]\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Starlette may notice a hang-up only at its next write, and leaves the generator to the garbage collector.
@@ -170,6 +196,7 @@ async def serve(app: FastAPI, sock: socket.socket) -> None:
         app, log_config=None, log_level="warning", lifespan="off", timeout_keep_alive=75, timeout_graceful_shutdown=2
     )
     server = _Server(config)
+    app.state.intake.connections = server.server_state.connections
     task = asyncio.create_task(server.serve([sock]))
     try:
         await asyncio.shield(task)
@@ -194,12 +221,17 @@ async def until_one_ends(*parts: Awaitable[Any]) -> None:
         task.result()
 
 
-def run(*parts: Awaitable[None]) -> None:
-    """`until_one_ends`, or until SIGINT or SIGTERM arrives."""
-    stop = asyncio.Event()
+def run(*parts: Awaitable[None], drain: Callable[[], Awaitable[None]] | None = None) -> None:
+    """`until_one_ends`, or until a signal arrives. SIGTERM first awaits `drain`, which another signal cuts short."""
+    signals = asyncio.Queue[int]()
+
+    async def stop() -> None:
+        if await signals.get() == signal.SIGTERM and drain:
+            await until_one_ends(drain(), signals.get())
+
     with asyncio.Runner() as runner, contextlib.ExitStack() as handlers:
         loop = runner.get_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            previous = signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
+            previous = signal.signal(number, lambda number, _: loop.call_soon_threadsafe(signals.put_nowait, number))
             handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
-        runner.run(until_one_ends(*parts, stop.wait()))
+        runner.run(until_one_ends(*parts, stop()))

@@ -1,6 +1,7 @@
 """The Prometheus series of one process, whichever roles it runs."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,8 +12,13 @@ SERIES = {
     "num_queue_reqs": "Requests waiting for pages or a seat.",
     "num_requests_total": "Requests received.",
     "num_aborted_requests_total": "Requests that failed or were cancelled.",
+    "num_refused_requests_total": "Requests turned away by the limit on those in progress, or by a drain.",
+    "num_retries_total": "Jobs run again, unseen by their clients.",
+    "malformed_tool_calls_total": "Tool calls that could not be read, and were sent as text.",
+    "num_usable_workers": "Workers that get new jobs.",
     "num_retracted_requests_total": "Preemptions.",
     "prompt_tokens_total": "Prompt tokens, cached or not.",
+    "prefill_steps_total": "Steps of prefill.",
     "cached_tokens_total": "Prompt tokens found in the cache.",
     "generation_tokens_total": "Tokens generated.",
     "cache_hit_rate": "Cached tokens over prompt tokens, since the start.",
@@ -23,8 +29,17 @@ SERIES = {
     "load_back_tokens_total": "Tokens loaded from the host tier.",
     "kv_transfer_tokens_total": "Tokens whose cache decode received.",
     "stale_writes_dropped_total": "Commits refused for their generation.",
+    "spec_accept_length": "Tokens a step, over the latest steps with drafts.",
+    "spec_accept_rate": "Accepted over proposed drafts, over the latest steps.",
+    "spec_verify_calls_total": "Requests' steps that verified drafts.",
+    "spec_accepted_drafts_total": "Drafts accepted.",
+    "spec_proposed_drafts_total": "Drafts verified.",
+    "monitor_trips_total": "Requests whose draft acceptance looked wrong.",
+    "monitor_audit_tokens_total": "Tokens prefilled again for audits.",
     "compilations_after_ready_total": "Programs compiled after the worker reported ready.",
 }
+# Such a series is reported as a value for each set of labels.
+LABELS = {"monitor_trips_total": ("rule", "verdict"), "num_usable_workers": ("worker_role",)}
 LATENCIES = {
     "time_to_first_token_seconds": "From a request's arrival to its first token.",
     "inter_token_latency_seconds": "From one token to the next.",
@@ -37,7 +52,7 @@ class Metrics:
     """Each role adds a function that reports its values of `SERIES`; it is called at every scrape."""
 
     def __init__(self) -> None:
-        self.sources: dict[str, Callable[[], Mapping[str, float]]] = {}
+        self.sources: dict[str, Callable[[], Mapping[str, Any]]] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self.latencies = {
@@ -50,7 +65,9 @@ class Metrics:
         for role, source in self.sources.items():
             for name, value in source().items():
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                families.setdefault(name, kind(PREFIX + name, SERIES[name], labels=["role"])).add_metric([role], value)
+                families.setdefault(name, kind(PREFIX + name, SERIES[name], labels=["role", *LABELS.get(name, ())]))
+                for labels, each in value.items() if name in LABELS else [((), value)]:
+                    families[name].add_metric([role, *labels], each)
         return iter(families.values())
 
     def render(self) -> bytes:

@@ -4,7 +4,7 @@ Both roles have the same two axes. `DATA` splits tokens: it is prefill's cp and 
 dense widths. Experts are split over both.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,12 +23,19 @@ def make_mesh(data: int = 1, tp: int = 1, devices: Sequence[Any] | None = None) 
     return Mesh(np.array(chosen).reshape(data, tp), (DATA, TP))
 
 
-def program(body: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any, donate: Sequence[int] = ()) -> Any:
+def program(
+    body: Callable[..., Any],
+    mesh: Mesh,
+    inputs: Any,
+    outputs: Any,
+    donate: Sequence[int] = (),
+    options: Mapping[str, Any] | None = None,
+) -> Any:
     """`body` as a jitted program that sees each device's own shards, and names its collectives itself."""
     mapped = jax.shard_map(body, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
     # With the outputs' shardings stated, a donated array is tied to its output when the program is lowered.
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), outputs)
-    return jax.jit(mapped, out_shardings=shardings, donate_argnums=tuple(donate))
+    return jax.jit(mapped, out_shardings=shardings, donate_argnums=tuple(donate), compiler_options=dict(options or {}))
 
 
 def put(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:

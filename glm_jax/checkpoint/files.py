@@ -100,6 +100,11 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         raise SetupError(f"cannot read {path}: {error}") from error
 
 
+def tokenizer_digest(tokenizer: Tokenizer) -> str:
+    """Of what each id means, however the file is laid out."""
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:32]
+
+
 def read_stop_tokens(folder: Path) -> frozenset[int]:
     """The ids that end a generation: those of the config and of the generation config together."""
     paths = [folder / name for name in ("config.json", "generation_config.json") if (folder / name).exists()]

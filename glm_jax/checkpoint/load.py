@@ -14,6 +14,7 @@ from glm_jax.checkpoint.files import MANIFEST, is_hub_id, metadata_folder, shard
 from glm_jax.checkpoint.safetensors import read_headers
 from glm_jax.checkpoint.stacks import Checkpoint, Shard
 from glm_jax.config import Config
+from glm_jax.kernels.numerics import block_of
 from glm_jax.model import Glm, abstract_model
 from glm_jax.weights import Stack, Weight, abstract_weight
 from sharding.mesh import make_mesh
@@ -74,7 +75,7 @@ def load(
                 functools.partial(checkpoint.read, stack),
             )
             if scale is not None:
-                scale = place(scale, functools.partial(read, steps=_block(value, scale)))
+                scale = place(scale, functools.partial(read, steps=block_of(value, scale)))
             return Weight(stack, place(value, read), scale)
 
         return Glm(config, make)
@@ -91,7 +92,3 @@ def _local_shards(array: Any) -> list[tuple[Shard, list[Any]]]:
 
 def _local_bytes(array: Any) -> int:
     return len(_local_shards(array)) * int(np.prod(array.sharding.shard_shape(array.shape))) * array.dtype.itemsize
-
-
-def _block(value: Any, scale: Any) -> tuple[int, int]:
-    return value.shape[-2] // scale.shape[-2], value.shape[-1] // scale.shape[-1]

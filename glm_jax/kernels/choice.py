@@ -12,6 +12,7 @@ from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import trials
+from glm_jax.kernels.cpu.kernels import CpuKernels, has_bf16
 from glm_jax.kernels.trials import Trial
 from glm_jax.kernels.xla import XLA, Kernels
 from glm_jax.model import Glm, abstract_model
@@ -25,7 +26,9 @@ PAGE_SIZES = (16, 32, 64, 128, 256, 512)  # Whole tiles of bfloat16, that divide
 
 
 def choose(choice: str, config: Config, page_size: int, platform: str) -> Kernels:
-    """Pallas on a TPU, unless `choice` is "xla". With "xla_gather" it leaves the SparseCore alone."""
+    """The platform's own, unless `choice` is "xla". With "xla_gather" a TPU leaves its SparseCore alone."""
+    if choice != "xla" and platform == "cpu":
+        return CpuKernels(has_bf16())
     if choice == "xla" or platform != "tpu":
         return XLA
     if reason := misfit(config, page_size):
@@ -45,13 +48,15 @@ def misfit(config: Config, page_size: int) -> str | None:
     return None if page_size in PAGE_SIZES else f"a --page_size among {PAGE_SIZES}"
 
 
-def verify(kernels: Kernels, config: Config, layout: PageLayout, mesh: Mesh) -> None:
+def verify(kernels: Kernels, config: Config, layout: PageLayout, mesh: Mesh, drafts: int = 0) -> None:
     """Raises `SetupError` on every host if a kernel fails on any. All call it together. XLA's have no check."""
-    if kernels == XLA:
+    if kernels == XLA or isinstance(kernels, CpuKernels):
         return
     # One device a host and no collective, so that a host that fails leaves no other waiting inside a kernel.
     with jax.default_device(next(iter(local_ranks(mesh)))):
-        problems = (_problem(kernels, trial) for trial in small_trials(abstract_model(config, mesh), layout, mesh))
+        problems = (
+            _problem(kernels, trial) for trial in small_trials(abstract_model(config, mesh), layout, mesh, drafts)
+        )
         problem = next(filter(None, problems), None)
     if jax.process_count() > 1 and (failed := multihost_utils.process_allgather(np.array(bool(problem)))).any():
         problem = problem or f"a kernel failed its check on host {failed.argmax()}"
@@ -59,10 +64,10 @@ def verify(kernels: Kernels, config: Config, layout: PageLayout, mesh: Mesh) -> 
         raise SetupError(f"{problem}. Refusing to serve; --kernels=xla runs without the TPU kernels")
 
 
-def small_trials(model: Glm, layout: PageLayout, mesh: Mesh) -> Iterator[Trial]:
+def small_trials(model: Glm, layout: PageLayout, mesh: Mesh, drafts: int = 0) -> Iterator[Trial]:
     """Every kernel, at the widths that a device has of `model`. The contexts take both kinds of attention."""
     c, k = model.config, model.config.index_topk
-    for each in (1, QUERY_TILE):
+    for each in sorted({1, 1 + drafts, QUERY_TILE}):
         yield trials.selection(c, layout, (k // 2, k + 1, 9 * k + 3), each)
         yield trials.attention(c, layout, (k // 2, k + 1, 9 * k + 3), each, mesh.shape[TP])
     if experts := model.experts:

@@ -1,5 +1,7 @@
 """The indexer's scores and their exact top-k, on the paged pool."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -27,13 +29,21 @@ def reference(queries: jax.Array, weights: jax.Array, keys: jax.Array, positions
     return jnp.where(best <= positions[:, None], best, -1)
 
 
-def select(queries: jax.Array, weights: jax.Array, keys: Paged, batch: Batch, k: int) -> jax.Array:
+def select(
+    queries: jax.Array,
+    weights: jax.Array,
+    keys: Paged,
+    batch: Batch,
+    k: int,
+    score: Callable[..., jax.Array] = score,
+    block: int = 0,
+) -> jax.Array:
     """For each token, the `k` positions up to its own with the highest scores, [tokens, k]. Unused places hold -1.
 
-    Ties go to the lower position. The context is scored a block at a time and ranked a span at a time, so work and
-    memory follow its live length.
+    Ties go to the lower position. The context is scored a `block` at a time, by default 2 `k`, and ranked a span at a
+    time, so work and memory follow its live length.
     """
-    block_pages = -(-max(2 * k, 256) // keys.page_size)
+    block_pages = -(-max(block or 2 * k, 256) // keys.page_size)
     block = block_pages * keys.page_size
     span = SPAN_BLOCKS * block
 

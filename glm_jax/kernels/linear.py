@@ -20,13 +20,14 @@ def project(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
 
 def to_latent(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
     """[tokens, heads, width] -> [tokens, heads, in], in float32, through the first `width` rows of each head."""
-    return einsum("thd,hdr->thr", x, _by_head(x, matrices, layer)[:, : x.shape[2]])
+    return einsum("thd,hdr->thr", x, by_head(x, matrices, layer)[:, : x.shape[2]])
 
 
 def from_latent(x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:
     """[tokens, heads, in] -> [tokens, heads, width], in float32, through the last `width` rows of each head."""
-    return einsum("thr,hdr->thd", x, _by_head(x, matrices, layer)[:, -width:])
+    return einsum("thr,hdr->thd", x, by_head(x, matrices, layer)[:, -width:])
 
 
-def _by_head(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
+def by_head(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
+    """The layer's matrix as [heads, rows, in], for the heads of `x`."""
     return layer_of(matrices, layer, x.dtype).reshape(x.shape[1], -1, matrices[0].shape[-1])

@@ -4,11 +4,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+MASKED = -1e30  # A score. Finite, so that a query with nothing chosen in a block gives no NaN.
+
 
 def einsum(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """Accumulates in float32, and takes float32 inputs at full precision: accelerators do neither by default."""
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def block_of(value: jax.Array, scale: jax.Array) -> tuple[int, int]:
+    """The rows and columns that share a scale."""
+    return value.shape[-2] // scale.shape[-2], value.shape[-1] // scale.shape[-1]
 
 
 def dequantize(value: jax.Array, scale: jax.Array | None, dtype: jnp.dtype) -> jax.Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-WORD, FOLDS = 32, 16
+WORD = 32
 LOWEST = jnp.iinfo(jnp.int32).min
 
 
@@ -25,9 +25,7 @@ def top_k(keys: jax.Array, k: int) -> jax.Array:
     places = jnp.arange(keys.shape[1], dtype=jnp.int32)
 
     def count(mask: jax.Array) -> jax.Array:
-        # Folding the row first keeps the mask in registers: four times faster on a CPU than one long sum.
-        first, *rest = jnp.split(mask.astype(jnp.int32), FOLDS, 1)
-        return jnp.sum(sum(rest, first), 1, keepdims=True)
+        return jnp.sum(mask, 1, jnp.int32, keepdims=True)
 
     # The k-th largest key, a bit at a time. Adding the top bit to LOWEST wraps around to 0.
     cut = largest(lambda trial: count(keys >= trial) >= k, jnp.full((len(keys), 1), LOWEST), 32)

@@ -16,9 +16,10 @@ from glm_jax.kernels.experts import sort_routes
 from glm_jax.kernels.linear import Matrices
 from glm_jax.kernels.reference import REFERENCE
 from glm_jax.kernels.xla import Kernels
-from glm_jax.weights import FP8, Weight
+from glm_jax.weights import Weight
 from kvstore.layout import PageLayout, Part
 from kvstore.paged import Paged, places
+from kvstore.words import FP8
 
 # Of the largest error over the largest value. The versions round at different steps, each time by up to 2**-9 in bf16.
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2}
@@ -35,7 +36,7 @@ class Trial:
     bytes: float
 
     def program(self, kernels: Kernels) -> Any:
-        return jax.jit(functools.partial(self.run, kernels))
+        return jax.jit(functools.partial(self.run, kernels), compiler_options=dict(kernels.compiler_options))
 
     @functools.cached_property
     def expected(self) -> jax.Array:

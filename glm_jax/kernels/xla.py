@@ -1,8 +1,8 @@
-"""The operations that a model runs, in their XLA versions. `tpu.kernels` replaces them."""
+"""The operations that a model runs, in their XLA versions. `tpu.kernels` and `cpu.kernels` replace them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 
@@ -19,6 +19,7 @@ class Kernels:
 
     name: ClassVar[str] = "xla"
     needs_words: ClassVar[bool] = False  # Whether the latent rows must be stored as `kvstore.words`.
+    compiler_options: ClassVar[Mapping[str, Any]] = {}  # For the programs that run them.
 
     def select(self, queries: jax.Array, weights: jax.Array, keys: Paged, batch: Batch, k: int) -> jax.Array:
         return indexer.select(queries, weights, keys, batch, k)

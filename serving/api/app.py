@@ -11,20 +11,27 @@ from fastapi.responses import JSONResponse
 
 from glm_jax.errors import SetupError
 from serving import http
-from serving.api import chat, completions, tokens
+from serving.api import chat, completions, messages, responses, tokens
 from serving.api.meter import Meter
 from serving.api.model import read_model
 from serving.api.pool import Pool
+from serving.api.retries import Budget
 from serving.api.service import Service
 from serving.api.tasks import Tasks
 from serving.api.worker import Worker
+from serving.errors import too_long, unavailable
+from serving.intake import Intake
 from serving.metrics import Metrics
+from serving.text.vocabulary import MOST_TOKENS, Overlong
 
 type Adapter = Callable[[Service, Request], Awaitable[Response]]
 
 ADAPTERS: dict[str, Adapter] = {
     "/v1/completions": completions.complete,
     "/v1/chat/completions": chat.chat,
+    "/v1/responses": responses.create,
+    "/v1/messages": messages.create,
+    "/v1/messages/count_tokens": messages.count_tokens,
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,
 }
@@ -38,20 +45,26 @@ class GatewayConfig:
     api_keys: tuple[str, ...] = ()
     worker_key: str | None = None
     worker_timeout: float = 10.0  # Seconds of failed health polls after which a worker's requests end.
+    max_retries: int = 2  # Of one job.
+    max_concurrent_requests: int = 2048
+    drain_timeout: float = 300
 
 
 class Gateway:
     def __init__(self, config: GatewayConfig, metrics: Metrics) -> None:
         if not (config.prefill and config.decode):
             raise SetupError("the gateway needs at least one --prefill URL and one --decode URL")
+        model = read_model(config.model_path)
         workers = [
-            Worker(role, url, config.worker_key, config.worker_timeout)
+            Worker(role, url, config.worker_key, config.worker_timeout, model.tokenizer)
             for role, urls in (("prefill", config.prefill), ("decode", config.decode))
             for url in urls
         ]
-        self._service = Service(read_model(config.model_path), Pool(workers), Meter(metrics))
-        self._app = http.make_app(config.api_keys, metrics)
-        _add_routes(self._app, self._service)
+        self._intake, self._drain_timeout = Intake(config.max_concurrent_requests), config.drain_timeout
+        pool = Pool(workers)
+        self._service = Service(model, pool, Meter(metrics, pool, self._intake), Budget(config.max_retries))
+        self._app = http.make_app(config.api_keys, metrics, self._intake, {"/v1/messages": messages.error_body})
+        _add_routes(self._app, self._service, self._intake)
 
     async def run(self, sock: socket.socket) -> None:
         """Serves until cancelled."""
@@ -61,19 +74,27 @@ class Gateway:
             watches = (worker.watch(usable.set) for worker in self._service.pool.workers)
             await http.until_one_ends(http.serve(self._app, sock), *watches)
 
+    async def drain(self) -> None:
+        """Returns when it may stop. Requests that outlast the timeout get the error that has their clients retry."""
+        if not await self._intake.drain(self._drain_timeout):
+            for worker in self._service.pool.workers:
+                worker.fail_jobs(unavailable("the gateway is stopping"))
+            await self._intake.drain(1)
+
     async def _announce(self, url: str, usable: asyncio.Event) -> None:
         while self._service.pool.context_length() is None:
             await usable.wait()
             usable.clear()
-        note = " (the bundled model's weights are random, so its output is noise)"
+        note = " (the bundled model is a toy, and cannot drive an agent)"
         print(f"glm-jax is ready on {url}{note if self._service.model.bundled else ''}", flush=True)
 
 
-def _add_routes(app: FastAPI, service: Service) -> None:
+def _add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
     card = {"id": service.model.name, "object": "model", "created": int(time.time()), "owned_by": "glm-jax"}
 
     @app.get("/health")
     async def health() -> Response:
+        intake.check_open()
         service.pool.pairs()
         return JSONResponse({"status": "ok"})
 
@@ -92,6 +113,9 @@ def _add_routes(app: FastAPI, service: Service) -> None:
 
 def _bind(adapter: Adapter, service: Service) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
-        return await adapter(service, request)
+        try:
+            return await adapter(service, request)
+        except Overlong as error:
+            raise too_long(error.tokens, (service.pool.context_length() or MOST_TOKENS) - 1) from None
 
     return endpoint

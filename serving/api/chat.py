@@ -1,86 +1,57 @@
 """POST /v1/chat/completions."""
 
-import asyncio
+import dataclasses
+import json
 import sys
-from typing import Any, Literal
+import uuid
+from typing import Any, ClassVar, Literal
 
 from fastapi import Request, Response
-from pydantic import AliasChoices, ConfigDict, Field, field_validator
+from pydantic import AliasChoices, Field
 
 from glm_jax.limits import TOP_LOGPROBS
 from serving import http
-from serving.api.job import Delta, Job, Token
-from serving.api.model import Model
-from serving.api.openai import UNSUPPORTED, Body, Json, Options, Reply
+from serving.api.body import UNSUPPORTED, Content, Items
+from serving.api.job import Delta, Token
+from serving.api.openai import ChoiceOptions, Reply
 from serving.api.service import Service
+from serving.api.turn import Arguments, Function, Turn
 from serving.errors import invalid
-from serving.text.parser import opens_reasoning
+from serving.generate import Body
+from serving.text.conversation import Call, Conversation, Json, Message
 
 
-class Message(Body):
-    unsupported = dict.fromkeys(["tool_calls", "function_call", "audio"], ())
+class CalledFunction(Body):
+    name: str
+    arguments: Arguments = {}
+
+
+class InputCall(Body):
+    id: str = ""
+    function: CalledFunction
+
+
+class InputMessage(Body):
+    unsupported = dict.fromkeys(["function_call", "audio"], ())
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
-    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    content: Content = []
+    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Items[InputCall] = []
+    tool_call_id: str = ""
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        """Joined here, not by the template, so that two parts cannot spell a control token between them."""
-        return "".join(map(_text_of, content)) if isinstance(content, list) else content
-
-    def for_template(self) -> Json:
-        return self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
+    def message(self) -> Message:
+        calls = [Call(call.function.name, call.function.arguments, call.id) for call in self.tool_calls]
+        return Message(self.role, self.content, self.reasoning, calls, self.tool_call_id)
 
 
-def _text_of(part: Any) -> str:
-    match part:
-        case str(text) | {"type": "text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise ValueError(f"parts of type {kind} are not supported")
-    raise ValueError('a part must look like {"type": "text", "text": "..."}')
-
-
-class TemplateOptions(Body):
-    model_config = ConfigDict(extra="forbid")
-
-    enable_thinking: bool | None = None
-    clear_thinking: bool | None = None
-    reasoning_effort: str | None = None
-
-
-class Thinking(Body):
-    """Z.ai's form of the same options."""
-
-    type: Literal["enabled", "adaptive", "disabled"] = "enabled"
-    clear_thinking: bool = False  # Earlier reasoning stays, so that each turn's prompt extends the last.
-
-
-class Conversation(Body):
-    messages: list[Message] = Field(min_length=1)
-    add_generation_prompt: bool = True
-    reasoning_effort: str | None = None
-    thinking: Thinking = Thinking()
-    chat_template_kwargs: TemplateOptions = TemplateOptions()
-
-    async def encode(self, model: Model) -> list[int]:
-        if model.template is None:
-            raise invalid(f"{model.name} has no chat template; use /v1/completions")
-        options: Json = {
-            "add_generation_prompt": self.add_generation_prompt,
-            "enable_thinking": self.thinking.type != "disabled" and self.reasoning_effort != "none",
-            "clear_thinking": self.thinking.clear_thinking,
-            **self.model_dump(include={"reasoning_effort"}, exclude_none=True),
-            **self.chat_template_kwargs.model_dump(exclude_none=True),
-        }
-        messages = [message.for_template() for message in self.messages]
-        return await asyncio.to_thread(model.template.encode, messages, **options)
+class InputTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
 
 
 CHAT_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["tools", "functions", "audio", "web_search_options", "documents", "chat_template"], ()),
+    **dict.fromkeys(["functions", "audio", "web_search_options", "documents", "chat_template"], ()),
     **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     **dict.fromkeys(["continue_final_message", "echo"], (False,)),
     "separate_reasoning": (True,),
@@ -88,36 +59,38 @@ CHAT_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class ChatRequest(Options, Conversation):
+class ChatRequest(Turn, ChoiceOptions):
     unsupported = UNSUPPORTED | CHAT_UNSUPPORTED
 
+    messages: Items[InputMessage] = Field(min_length=1)
+    tools: Items[InputTool] = []
+    tool_choice: Any = "auto"
+    add_generation_prompt: bool = True
     max_tokens: int = Field(sys.maxsize, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=TOP_LOGPROBS)
+
+    def conversation(self) -> Conversation:
+        tools = [tool.function.tool() for tool in self.tools if self.tool_choice != "none"]
+        options = {"add_generation_prompt": self.add_generation_prompt}
+        return Conversation([message.message() for message in self.messages], tools, options)
 
 
 async def chat(service: Service, request: Request) -> Response:
     body = await http.parse(request, ChatRequest)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs needs logprobs: true")
-    if not (prompt := await body.encode(service.model)):
-        raise invalid("the chat template renders these messages as an empty prompt")
-    reply = _Chat(service, body)
-    job = Job(
-        id=reply.id,
-        key=request.state.key,
-        prompt=prompt,
-        sampling=body.sampling(service.model, body.max_tokens),
-        stops=body.stop,
-        thinking=opens_reasoning(service.model.vocabulary, prompt),
-        skip_special_tokens=body.skip_special_tokens,
-        top_logprobs=body.top_logprobs if body.logprobs else None,
-    )
-    return await reply.send(request, [job])
+    job = await body.job(service.model, request)
+    if body.logprobs:
+        job = dataclasses.replace(job, top_logprobs=body.top_logprobs)
+    if body.stream and (body.logprobs or body.return_token_ids):
+        job = dataclasses.replace(job, delivery="tokens")
+    return await _Chat(service, body).send(request, [job])
 
 
 class _Chat(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    idle_choice: ClassVar[Json] = {"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}
 
     def __init__(self, service: Service, body: ChatRequest) -> None:
         super().__init__(service, body)
@@ -125,14 +98,27 @@ class _Chat(Reply):
 
     def content(self, index: int, delta: Delta, first: bool) -> Json:
         logprobs = {"content": [self._scores(token) for token in delta.tokens]} if self._body.logprobs else None
+        calls = [*map(_call, delta.calls)]
         if not self._body.stream:
-            message = {"role": "assistant", "content": delta.text, "reasoning_content": delta.reasoning or None}
+            message: Json = {"role": "assistant", "content": delta.text, "reasoning_content": delta.reasoning or None}
+            if calls:
+                message |= {"content": delta.text or None, "tool_calls": calls}
             return {"message": message, "logprobs": logprobs}
-        new = {"role": "assistant" if first else None, "reasoning_content": delta.reasoning, "content": delta.text}
-        return {"delta": {name: text for name, text in new.items() if text}, "logprobs": logprobs}
+        new = {
+            "role": "assistant" if first else None,
+            "reasoning_content": delta.reasoning,
+            "content": delta.text,
+            "tool_calls": [{"index": number, **call} for number, call in enumerate(calls)],
+        }
+        return {"delta": {name: value for name, value in new.items() if value}, "logprobs": logprobs}
 
     def _scores(self, token: Token) -> Json:
         return self._score(token.id, token.logprob) | {"top_logprobs": [self._score(*other) for other in token.top]}
 
     def _score(self, token: int, logprob: float | None) -> Json:
         return {"token": self._vocabulary.name(token), "logprob": logprob, "bytes": [*self._vocabulary.to_bytes(token)]}
+
+
+def _call(call: Call) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}

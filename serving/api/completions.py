@@ -1,6 +1,5 @@
 """POST /v1/completions."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,19 +9,21 @@ from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field
 
 from glm_jax.limits import TOP_LOGPROBS
 from serving import http
+from serving.api.body import UNSUPPORTED, Items
 from serving.api.job import Delta, Job, Token
-from serving.api.openai import UNSUPPORTED, Json, Options, Reply
+from serving.api.openai import ChoiceOptions, Reply
 from serving.api.service import Service
 from serving.errors import invalid
-from serving.generate import TokenId
+from serving.generate import TokenIds
+from serving.text.conversation import Json
 from serving.text.detokenizer import Detokenizer
 from serving.text.vocabulary import Vocabulary
 
 
-class CompletionRequest(Options):
+class CompletionRequest(ChoiceOptions):
     unsupported = UNSUPPORTED | {"suffix": (), "prompt_embeds": ()}
 
-    prompt: list[str | list[TokenId]]
+    prompt: Items[str | TokenIds]
     max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=TOP_LOGPROBS)
     echo: bool = False
@@ -46,14 +47,14 @@ class CompletionRequest(Options):
 async def complete(service: Service, request: Request) -> Response:
     body = await http.parse(request, CompletionRequest)
     vocabulary = service.model.vocabulary
-    prompts = await asyncio.to_thread(_encode, vocabulary, body)
+    prompts = await http.off_loop(_encode, vocabulary, body)
     if not all(prompts):
         raise invalid("prompt is empty")
-    echoes = await asyncio.to_thread(_echoes, vocabulary, prompts) if body.echo else []
+    echoes = await http.off_loop(_echoes, vocabulary, prompts) if body.echo else []
     reply, sampling = _Completion(service, body, echoes), body.sampling(service.model, body.max_tokens)
     jobs = [
         Job(
-            id=f"{reply.id}-{index}",
+            id=f"{request.state.id}-{index}",
             key=request.state.key,
             prompt=prompt,
             sampling=sampling,
@@ -61,6 +62,7 @@ async def complete(service: Service, request: Request) -> Response:
             skip_special_tokens=body.skip_special_tokens,
             top_logprobs=body.logprobs,
             score_prompt=body.echo and body.logprobs is not None,
+            delivery="tokens" if body.stream else "whole",
         )
         for index, prompt in enumerate(prompts)
     ]

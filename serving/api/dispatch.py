@@ -11,8 +11,8 @@ from typing import Any
 from serving.api.job import Finish, Job, Token
 from serving.api.pool import Pair
 from serving.api.tasks import Tasks, cancel
-from serving.api.worker import Worker
-from serving.errors import RequestError, invalid, unavailable
+from serving.api.worker import Failure, Worker
+from serving.errors import RequestError
 from serving.generate import GenerateRequest
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
@@ -28,6 +28,7 @@ class Step:
     cached_tokens: int
     accepted_drafts: int
     rejected_drafts: int
+    drafted: list[bool]  # For each of these tokens, whether it was a draft.
 
 
 type Inbox = asyncio.Queue[Step | RequestError]
@@ -40,10 +41,11 @@ async def dispatch(job: Job, pair: Pair) -> AsyncGenerator[Step]:
     fail = inbox.put_nowait
     pair.prefill.dependents.add(fail)
     pair.decode.dependents.add(fail)
+    pair.prefill.relied_on += 1
     try:
         async with Tasks() as tasks:
-            prefill = tasks.start(_ask_prefill(pair.prefill, body, inbox))
-            tasks.start(_read_decode(pair.decode, body, inbox))
+            prefill = tasks.start(_ask_prefill(pair.prefill, job, body, inbox))
+            tasks.start(_read_decode(pair.decode, job, body, inbox))
             step = await inbox.get()
             # From here on only decode needs prefill, to resume a preempted job, and it reports if that fails.
             pair.prefill.dependents.discard(fail)
@@ -55,6 +57,7 @@ async def dispatch(job: Job, pair: Pair) -> AsyncGenerator[Step]:
                 step = await inbox.get()
             raise step
     finally:
+        pair.prefill.relied_on -= 1
         pair.prefill.dependents.discard(fail)
         pair.decode.dependents.discard(fail)
 
@@ -78,31 +81,34 @@ def _body(job: Job, pair: Pair) -> bytes:
     return request.model_dump_json().encode()
 
 
-async def _ask_prefill(worker: Worker, body: bytes, inbox: Inbox) -> None:
+async def _ask_prefill(worker: Worker, job: Job, body: bytes, inbox: Inbox) -> None:
     try:
-        async with worker.open("POST", "/generate", body) as response:
+        async with worker.open("POST", "/generate", body, id=job.id) as response:
             await response.aread()
     except RequestError as error:
         if inbox.empty():  # Otherwise decode's first step got there before.
             inbox.put_nowait(error)
 
 
-async def _read_decode(worker: Worker, body: bytes, inbox: Inbox) -> None:
+async def _read_decode(worker: Worker, job: Job, body: bytes, inbox: Inbox) -> None:
     ending = worker.broke_off()  # Nobody reads past a step that finishes, so only an early end is seen.
     try:
-        async with worker.open("POST", "/generate", body) as response:
+        async with worker.open("POST", "/generate", body, id=job.id) as response:
             async for line in response.aiter_lines():
                 if line.startswith("data: {"):
-                    inbox.put_nowait(_step(json.loads(line.removeprefix("data: "))))
+                    inbox.put_nowait(_step(worker, json.loads(line.removeprefix("data: "))))
     except RequestError as error:
         ending = error
     finally:
         inbox.put_nowait(ending)
 
 
-def _step(event: dict[str, Any]) -> Step:
+def _step(worker: Worker, event: dict[str, Any]) -> Step:
     if error := event.get("error"):
-        raise (invalid if error.get("type") == "invalid_request_error" else unavailable)(error["message"])
+        message, code = error["message"], error["code"]
+        if error["type"] == "invalid_request_error":
+            raise RequestError(400, message, code)
+        raise Failure(worker, message, code=code)
     meta = event["meta_info"]
     finish = meta.get("finish_reason")
     return Step(
@@ -112,6 +118,7 @@ def _step(event: dict[str, Any]) -> Step:
         cached_tokens=meta["cached_tokens"],
         accepted_drafts=meta.get("accepted_prediction_tokens", 0),
         rejected_drafts=meta.get("rejected_prediction_tokens", 0),
+        drafted=meta.get("output_drafted", []),
     )
 
 

@@ -5,19 +5,26 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from serving.generate import SamplingParams
+from serving.text.conversation import Call, Tool
 
 
 @dataclass(frozen=True)
 class Job:
-    id: str
+    id: str  # For the logs of the gateway and the workers.
     key: str  # The caller's API key. Callers share cached pages only under the same one.
     prompt: list[int]
     sampling: SamplingParams  # `max_new_tokens` may exceed the room left in the context.
+    session: str = ""  # The name that the caller gives its conversation.
     stops: Sequence[str] = ()
     thinking: bool = False  # The output starts inside reasoning.
+    tools: Sequence[Tool] = ()
+    parallel_calls: bool = True  # Else only the first call counts.
     skip_special_tokens: bool = True
     top_logprobs: int | None = None  # Alternatives for each token; None for no log-probabilities at all.
     score_prompt: bool = False
+    # When the caller gets a delta: at the end, whenever there is new text, or at every token. Until it has had one,
+    # the job can be run again unseen.
+    delivery: Literal["whole", "text", "tokens"] = "whole"
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +61,11 @@ class Delta:
     prompt_scores: Sequence[Token]  # In the first delta, if the job asks for them.
     usage: Usage  # So far.
     finish: Finish | None  # In the last delta.
+    calls: Sequence[Call] = ()  # In the last delta.
 
 
 def join(deltas: Iterable[Delta]) -> Delta:
-    """A whole reply is its stream in one delta."""
+    """Several deltas as one. A whole reply is its stream in one delta."""
     parts = list(deltas)
     return replace(
         parts[-1],

@@ -19,6 +19,7 @@ from serving.text.vocabulary import Vocabulary
 class Model:
     name: str
     bundled: bool
+    tokenizer: str  # Its digest.
     vocabulary: Vocabulary
     template: ChatTemplate | None
     sampling_defaults: dict[str, Any]
@@ -28,9 +29,10 @@ def read_model(model_path: str) -> Model:
     folder = files.metadata_folder(model_path)
     bundled = folder.resolve() == Path(files.BUNDLED).resolve()
     local = folder == Path(model_path).expanduser()
-    name = "glm5-mini" if bundled else Path(os.path.abspath(folder)).name if local else model_path
-    vocabulary = Vocabulary(files.read_tokenizer(folder))
-    return Model(name, bundled, vocabulary, read_template(folder, vocabulary), _sampling_defaults(folder))
+    name = "glm5-tiny" if bundled else Path(os.path.abspath(folder)).name if local else model_path
+    tokenizer = files.read_tokenizer(folder)
+    digest, vocabulary = files.tokenizer_digest(tokenizer), Vocabulary(tokenizer)
+    return Model(name, bundled, digest, vocabulary, read_template(folder, vocabulary), _sampling_defaults(folder))
 
 
 def _sampling_defaults(folder: Path) -> dict[str, Any]:

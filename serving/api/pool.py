@@ -4,9 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from serving.api.affinity import Affinity, prefix_hashes
 from serving.api.job import Job
 from serving.api.worker import Worker
 from serving.errors import RequestError, too_long, unavailable
+
+SLACK = 8  # A worker is overloaded with this many jobs more than twice those of the idlest in its role.
 
 
 @dataclass(frozen=True)
@@ -15,10 +18,16 @@ class Pair:
     decode: Worker
     context_length: int
 
+    @property
+    def workers(self) -> tuple[Worker, Worker]:
+        return self.prefill, self.decode
+
 
 class Pool:
     def __init__(self, workers: Sequence[Worker]) -> None:
         self.workers = workers
+        self._affinity = Affinity[Pair]()
+        self._turns = dict.fromkeys(workers, 0)  # Higher for the workers that last got a new conversation.
 
     def pairs(self) -> list[Pair]:
         """At least one, or a 503 that says why not."""
@@ -43,13 +52,32 @@ class Pool:
         except RequestError:
             return None
 
-    def pick(self, job: Job) -> Pair:
-        """The least loaded pair with room for the prompt and, if any is wanted, a token of output."""
+    def fitting(self, job: Job) -> list[Pair]:
+        """The pairs with room for the prompt and, if any is wanted, a token of output."""
         pairs, output = self.pairs(), min(job.sampling.max_new_tokens, 1)
         fitting = [pair for pair in pairs if len(job.prompt) + output <= pair.context_length]
         if not fitting:
             raise too_long(len(job.prompt), max(pair.context_length for pair in pairs) - output)
-        return min(fitting, key=lambda pair: len(pair.prefill.dependents) + len(pair.decode.dependents))
+        return fitting
+
+    def pick(self, job: Job, pairs: list[Pair]) -> Pair:
+        """In each role the worker with the job's cache, unless it is overloaded. Else the least loaded, in turns."""
+        if len(self.workers) == 2:
+            return pairs[0]
+        hashes = prefix_hashes(job)
+        home, kept = self._affinity.find(job, hashes), set()
+        for role, worker in enumerate(home.workers if home else ()):
+            if worker.load <= 2 * min(pair.workers[role].load for pair in pairs) + SLACK:
+                kept.add(worker)
+
+        def cost(pair: Pair) -> tuple[int, int, int]:
+            others = [worker for worker in pair.workers if worker not in kept]
+            return len(others), sum(worker.load for worker in others), sum(self._turns[worker] for worker in others)
+
+        pair = min(pairs, key=cost)
+        self._turns |= dict.fromkeys(set(pair.workers) - kept, max(self._turns.values()) + 1)
+        self._affinity.remember(job, hashes, pair)
+        return pair
 
     async def flush_cache(self) -> None:
         """Asks every worker, and fails if any of them may still hold its cache."""

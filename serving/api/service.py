@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
@@ -9,25 +10,66 @@ from serving.api.dispatch import Step, dispatch
 from serving.api.job import Delta, Finish, Job, Token, Usage, join
 from serving.api.meter import Meter
 from serving.api.model import Model
-from serving.api.pool import Pool
+from serving.api.pool import Pair, Pool
+from serving.api.retries import Budget, Tries
 from serving.api.tasks import Tasks
+from serving.api.worker import Failure
+from serving.errors import RequestError
 from serving.text.parser import OutputParser
 
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE = 5.0  # Seconds.
 JOBS_AT_ONCE = 32  # Of one request, so that a long list of prompts does not overflow the workers' queues.
 
 
 class Service:
-    def __init__(self, model: Model, pool: Pool, meter: Meter) -> None:
-        self.model, self.pool, self._meter = model, pool, meter
+    def __init__(self, model: Model, pool: Pool, meter: Meter, budget: Budget) -> None:
+        self.model, self.pool, self._meter, self._budget = model, pool, meter, budget
 
-    def stream(self, job: Job) -> AsyncGenerator[Delta]:
+    async def stream(self, job: Job) -> AsyncGenerator[Delta]:
         """The job's deltas, or a RequestError. Close the generator to abort the job."""
-        return self._meter.measure(self._deltas(job))
+        tries, sent = Tries(self._budget), False
+        with self._meter.measure() as saw:
+            pairs = self.pool.fitting(job)
+            while True:
+                pair, held = self.pool.pick(job, pairs), list[Delta]()
+                try:
+                    async with contextlib.aclosing(self._deltas(job, pair)) as deltas:
+                        async for delta in deltas:
+                            saw(delta)
+                            held.append(delta)
+                            if _is_due(job, delta):
+                                sent = True
+                                yield join(held)
+                                held.clear()
+                    return
+                except Failure as failure:
+                    tries.record(pair, failure, started=bool(held))
+                    if sent or not (pairs := tries.best(self._still_fitting(job))) or not tries.spend(failure):
+                        raise
+                    self._meter.retries += 1
+                    log.warning("[%s] is run again: %s", job.id, failure.message)
 
-    async def stream_all(self, jobs: Sequence[Job]) -> AsyncGenerator[tuple[int, Delta]]:
-        """The deltas of several jobs as they come, each with its job's index. One failure ends them all."""
-        for job in jobs:
-            self.pool.pick(job)  # A prompt that cannot fit is refused before any other starts.
+    def _still_fitting(self, job: Job) -> list[Pair]:
+        try:
+            return self.pool.fitting(job)
+        except RequestError:
+            return []
+
+    async def stream_all(
+        self, jobs: Sequence[Job], keep_alive: bool = False
+    ) -> AsyncGenerator[tuple[int, Delta | None]]:
+        """The deltas of several jobs as they come, each with its job's index. One failure ends them all.
+
+        With `keep_alive`, None stands in for a delta whenever there has been none for a while.
+        """
+        try:
+            for job in jobs:
+                self.pool.fitting(job)  # A prompt that cannot fit is refused before any other starts.
+        except RequestError:
+            self._meter.never_started(len(jobs))
+            raise
         inbox: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue()
         waiting = enumerate(jobs)
 
@@ -45,25 +87,29 @@ class Service:
                 tasks.start(work())
             unfinished = len(jobs)
             while unfinished:
-                if isinstance(item := await inbox.get(), Exception):
+                try:
+                    item = await asyncio.wait_for(inbox.get(), KEEP_ALIVE if keep_alive else None)
+                except TimeoutError:
+                    yield 0, None
+                    continue
+                if isinstance(item, Exception):
                     raise item
                 unfinished -= item[1].finish is not None
                 yield item
 
     async def complete_all(self, jobs: Sequence[Job]) -> list[Delta]:
-        parts: list[list[Delta]] = [[] for _ in jobs]
-        async for index, delta in self.stream_all(jobs):
-            parts[index].append(delta)
-        return [join(deltas) for deltas in parts]
+        """For jobs that are delivered whole."""
+        deltas = {index: delta async for index, delta in self.stream_all(jobs) if delta}
+        return [deltas[index] for index in range(len(jobs))]
 
-    async def _deltas(self, job: Job) -> AsyncGenerator[Delta]:
-        parser = OutputParser(self.model.vocabulary, job.stops, job.thinking, job.skip_special_tokens)
+    async def _deltas(self, job: Job, pair: Pair) -> AsyncGenerator[Delta]:
+        parser = OutputParser(self.model.vocabulary, job.stops, job.thinking, job.skip_special_tokens, job.tools)
         count = 0
-        async with contextlib.aclosing(dispatch(job, self.pool.pick(job))) as steps:
+        async with contextlib.aclosing(dispatch(job, pair)) as steps:
             async for step in steps:
                 tokens, finish = _parse(parser, step)
                 count += len(tokens)
-                accepted = min(step.accepted_drafts, count)
+                accepted = step.accepted_drafts - sum(step.drafted[len(tokens) :])  # Not those past a stop string.
                 usage = Usage(
                     len(job.prompt), step.cached_tokens, count, parser.reasoning_tokens, accepted, step.rejected_drafts
                 )
@@ -71,7 +117,20 @@ class Service:
                 if finish:
                     break
                 yield delta
-        yield delta  # After the connection has closed, so that decode does not run on past a stop string.
+        self._meter.malformed_calls += parser.malformed_calls
+        log.info("[%s] %s, by %s and %s", job.id, _summary(delta), pair.prefill.name, pair.decode.name)
+        # After the connection has closed, so that decode does not run on past a stop string.
+        yield replace(delta, calls=parser.calls if job.parallel_calls else parser.calls[:1])
+
+
+def _summary(delta: Delta) -> str:
+    usage = delta.usage
+    return f"{usage.prompt_tokens} tokens in, {usage.cached_tokens} of them cached, {usage.completion_tokens} out"
+
+
+def _is_due(job: Job, delta: Delta) -> bool:
+    visible = bool(delta.reasoning or delta.text)
+    return delta.finish is not None or job.delivery == "tokens" or (job.delivery == "text" and visible)
 
 
 def _parse(parser: OutputParser, step: Step) -> tuple[list[Token], Finish | None]:

@@ -1,30 +1,28 @@
 """POST /tokenize and /detokenize, in a form that both SGLang's and vLLM's clients read."""
 
-import asyncio
-
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from serving import http
-from serving.api.chat import CHAT_UNSUPPORTED, Conversation, Message
-from serving.api.openai import Body
+from serving.api.body import Items
+from serving.api.chat import CHAT_UNSUPPORTED, ChatRequest, InputMessage
 from serving.api.service import Service
 from serving.errors import invalid
-from serving.generate import TokenId
+from serving.generate import Body, TokenIds
 from serving.text.vocabulary import Vocabulary
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(ChatRequest):
     unsupported = CHAT_UNSUPPORTED
 
     prompt: str | None = None
-    messages: list[Message] = Field(default_factory=list)
+    messages: Items[InputMessage] = Field(default_factory=list)
     add_special_tokens: bool = True
 
 
 class DetokenizeRequest(Body):
-    tokens: list[TokenId]
+    tokens: TokenIds
     skip_special_tokens: bool = False
 
 
@@ -33,14 +31,14 @@ async def tokenize(service: Service, request: Request) -> Response:
     if (body.prompt is not None) == bool(body.messages):
         raise invalid("give either prompt or messages")
     if body.prompt is None:
-        tokens = await body.encode(service.model)
+        tokens, _ = await http.off_loop(body.encode, service.model)
     else:
-        [tokens] = await asyncio.to_thread(service.model.vocabulary.encode, [body.prompt], body.add_special_tokens)
+        [tokens] = await http.off_loop(service.model.vocabulary.encode, [body.prompt], body.add_special_tokens)
     return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": service.pool.context_length()})
 
 
 async def detokenize(service: Service, request: Request) -> Response:
-    text = await asyncio.to_thread(_decode, service.model.vocabulary, await http.parse(request, DetokenizeRequest))
+    text = await http.off_loop(_decode, service.model.vocabulary, await http.parse(request, DetokenizeRequest))
     return JSONResponse({"text": text, "prompt": text})
 
 

@@ -14,7 +14,8 @@ import pydantic
 from glm_jax.errors import SetupError
 from serving import http
 from serving.api.tasks import Tasks
-from serving.errors import RequestError, invalid, unavailable
+from serving.errors import DRAINING, RequestError
+from serving.guard import REQUEST_ID
 
 log = logging.getLogger(__name__)
 
@@ -23,20 +24,46 @@ class ServerInfo(pydantic.BaseModel):
     disaggregation_mode: str
     context_length: int
     fingerprint: str
+    tokenizer: str  # Its digest.
+
+
+class Failure(RequestError):
+    """A job's failure on a worker. After a `fault`, such as logits that are not finite, it has dropped the cause."""
+
+    def __init__(self, worker: "Worker", message: str, fault: bool = False, code: str | None = None) -> None:
+        super().__init__(503, message, code)
+        self.worker, self.fault = worker, fault
+
+
+class Silent(Failure):
+    """A call that timed out."""
+
+
+class Draining(Failure):
+    """A worker that takes no new jobs, but finishes those that it has."""
 
 
 class Worker:
-    def __init__(self, role: str, url: str, key: str | None, patience: float) -> None:
+    def __init__(self, role: str, url: str, key: str | None, patience: float, tokenizer: str) -> None:
         self.role, self.url = role, _parse_url(role, url)
-        self._name = f"the {role} worker at {http.url(self.url.host, self.port)}"
+        self.name = f"the {role} worker at {http.url(self.url.host, self.port)}"
         self._headers = {"content-type": "application/json", **http.bearer(key)}
-        self._patience = patience
+        self._patience, self._tokenizer = patience, tokenizer
         self._silence = 0.0
         self._was_usable = False
         self.info: ServerInfo | None = None  # None while it must get no new requests; `problem` says why.
-        self.problem = f"{self._name} has not answered yet"
-        # One for each request that depends on this worker, to call if it is lost. Their number is its load.
+        self.problem = f"{self.name} has not answered yet"
+        # One for each request that depends on this worker, to call if it is lost.
         self.dependents: set[Callable[[RequestError], None]] = set()
+        self.relied_on = 0  # By jobs that may yet come back to this prefill worker, to resume or to be audited.
+
+    @property
+    def load(self) -> int:
+        return len(self.dependents)
+
+    def fail_jobs(self, error: RequestError) -> None:
+        for fail in list(self.dependents):
+            fail(error)
 
     @property
     def port(self) -> int:
@@ -44,7 +71,7 @@ class Worker:
 
     @contextlib.asynccontextmanager
     async def open(
-        self, method: str, path: str, body: bytes | None = None, limit: float | None = None
+        self, method: str, path: str, body: bytes | None = None, limit: float | None = None, id: str = ""
     ) -> AsyncIterator[httpx.Response]:
         """The worker's 200 reply, still unread. Any failure, then or while reading, is a RequestError.
 
@@ -52,7 +79,8 @@ class Worker:
         shared pool, whose cost for each request grows with the connections in it.
         """
         timeouts = {"timeout": httpx.Timeout(limit).as_dict()}
-        request = httpx.Request(method, self.url.join(path), headers=self._headers, content=body, extensions=timeouts)
+        headers = self._headers | ({REQUEST_ID: id} if id else {})
+        request = httpx.Request(method, self.url.join(path), headers=headers, content=body, extensions=timeouts)
         try:
             async with httpx.AsyncHTTPTransport(verify=_tls(), trust_env=False) as transport:
                 response = await transport.handle_async_request(request)
@@ -60,9 +88,9 @@ class Worker:
                     raise self._refusal(response.status_code, await response.aread())
                 yield response
         except httpx.TimeoutException as error:
-            raise Silent(503, f"{self._name} does not answer") from error
+            raise Silent(self, f"{self.name} does not answer") from error
         except httpx.ConnectError as error:
-            raise unavailable(f"{self._name} is not reachable") from error
+            raise Failure(self, f"{self.name} is not reachable") from error
         except httpx.TransportError as error:
             raise self.broke_off() from error
 
@@ -71,16 +99,22 @@ class Worker:
             return await response.aread()
 
     def broke_off(self) -> RequestError:
-        return unavailable(f"{self._name} broke off its reply")
+        return Failure(self, f"{self.name} broke off its reply")
 
     def _refusal(self, status: int, body: bytes) -> RequestError:
         try:
-            message = str(json.loads(body)["error"]["message"])
+            error = json.loads(body)["error"]
+            message, code = str(error["message"]), error["code"]
         except (ValueError, LookupError, TypeError):
-            message = f"status {status}"
+            message, code = f"status {status}", None
+        if message == DRAINING:
+            self._set_aside(f"{self.name} is draining")
+            return Draining(self, self.problem)
         if status == 401:
             message = "the gateway's --worker_api_key is missing or wrong"
-        return invalid(message) if status == 400 else unavailable(f"{self._name} refused: {message}")
+        if status == 400:
+            return RequestError(400, message, code)
+        return Failure(self, f"{self.name} refused: {message}", status == 500, code)
 
     async def watch(self, on_usable: Callable[[], None]) -> None:
         """Polls until cancelled. Polls overlap, so that one that hangs does not hide a recovery."""
@@ -93,35 +127,45 @@ class Worker:
                 self._silence += interval
                 if self._silence > self._patience:
                     if self.info:
-                        self._set_aside(f"{self._name} has not answered for {self._patience:g} s")
-                    for fail in list(self.dependents):
-                        fail(unavailable(self.problem))
+                        self._set_aside(f"{self.name} has not answered for {self._patience:g} s")
+                    self.fail_jobs(Failure(self, self.problem))
 
     async def _poll(self, on_usable: Callable[[], None]) -> None:
         try:
-            await self.call("GET", "/health")
+            draining = await self._check_health()
             # Read every time, since a worker can restart with other weights between two polls.
-            info = ServerInfo.model_validate_json(await self.call("GET", "/server_info"))
+            path = "/server_info?relied_on=true" if self.relied_on else "/server_info"
+            info = ServerInfo.model_validate_json(await self.call("GET", path))
         except Silent:
             return  # `watch` decides when slow has become lost.
         except RequestError as error:
             return self._set_aside(error.message)
         except pydantic.ValidationError:
-            return self._set_aside(f"{self._name} is not a glm-jax worker")
+            return self._set_aside(f"{self.name} is not a glm-jax worker")
         if info.disaggregation_mode != self.role:
-            return self._set_aside(f"{self._name} is a {info.disaggregation_mode} worker")
-        self.info, self._silence, self._was_usable = info, 0.0, True
-        on_usable()
+            return self._set_aside(f"{self.name} is a {info.disaggregation_mode} worker")
+        if info.tokenizer != self._tokenizer:
+            return self._set_aside(f"{self.name} has another tokenizer than the gateway's --model_path")
+        self._silence = 0.0
+        if not draining:
+            if self._was_usable and not self.info:
+                log.info("%s is in use again", self.name)
+            self.info, self._was_usable = info, True
+            on_usable()
+
+    async def _check_health(self) -> bool:
+        """Whether it is draining, which is no failure."""
+        try:
+            await self.call("GET", "/health")
+        except Draining:
+            return True
+        return False
 
     def _set_aside(self, problem: str) -> None:
         starting = not self._was_usable and problem.endswith("not reachable")
         if (self.info or problem != self.problem) and not starting:
             log.warning("%s", problem)
         self.info, self.problem = None, problem
-
-
-class Silent(RequestError):
-    """A call that timed out."""
 
 
 @functools.cache
@@ -133,6 +177,7 @@ def _tls() -> ssl.SSLContext:
 def _parse_url(role: str, text: str) -> httpx.URL:
     with contextlib.suppress(httpx.InvalidURL):
         url = httpx.URL(text)
-        if url.scheme in ("http", "https") and url.host and url.path == "/" and (url.port or 0) < 65536:
+        schemes = ("http",) if role == "prefill" else ("http", "https")  # Decode calls prefill too, with no TLS.
+        if url.scheme in schemes and url.host and url.path == "/" and (url.port or 0) < 65536:
             return url
     raise SetupError(f"--{role} {text} is not a URL of the form http://HOST:PORT")

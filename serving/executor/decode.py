@@ -1,35 +1,47 @@
 """Runs decode's commands."""
 
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from glm_jax.batch import Batch
-from glm_jax.forward import decode_program
+from glm_jax import decode
+from glm_jax.config import Config
 from glm_jax.model import Glm
+from kvstore import parcels
+from kvstore.paged import NOWHERE
 from kvstore.pool import DevicePool
 from kvstore.transfer import Manifest, Transfer
 from serving.executor.base import settings_of, token_at
 from serving.executor.sizing import Sizes
-from serving.scheduler.commands import Command, Commit, DecodeStep, Pull, Row, Token
+from serving.scheduler.commands import Command, Commit, Compare, DecodeStep, Errors, Pull, Row, Start, Token, Verified
 from sharding.mesh import BY_RANK, put
 
 
 class DecodeExecutor:
     def __init__(self, model: Glm, mesh: Mesh, sizes: Sizes, vocabulary: int, transfer: Transfer) -> None:
         self.sizes, self.transfer, self.leaves = sizes, transfer, jax.tree.leaves(model)
-        self.pool = DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
-        self.program = decode_program(model, mesh, vocabulary, sizes.layout)
-        self._tables: list[list[np.ndarray]] = []  # The previous step's page tables, by rank and row.
+        self.pool, self._config = DevicePool(sizes.layout, sizes.split, mesh, sizes.pages), model.config
+        self.program = decode.decode_program(model, mesh, vocabulary, sizes.layout, sizes.drafts)
+        self._seat_program = decode.seat_program(mesh)
+        self._seats = put(empty_seats(model.config, self.pool.ranks * sizes.buckets[-1]), mesh, BY_RANK)
+        self._tables = np.zeros((self.pool.ranks, sizes.buckets[-1], sizes.context_pages), np.int32)  # By seat.
         self._staged: dict[int, list[jax.Array]] = {}
+        self._reader = ThreadPoolExecutor(1, "results")  # One thread, so that steps end in order.
 
     def warm_up(self) -> None:
-        for seats in self.sizes.buckets:
-            self._step(DecodeStep(((),) * self.pool.ranks), seats)
-        self.pool.warm_up_commits()
+        with ThreadPoolExecutor() as threads:  # These are the slowest to compile, so they compile side by side.
+            for compiled in [threads.submit(self._lower(rows).compile) for rows in self.sizes.buckets]:
+                compiled.result()
+        self._seat(0, NOWHERE, Start(0, 0, empty_seats(self._config, 1).states.tobytes()))
+        for rows in self.sizes.buckets:
+            self._step(DecodeStep(((),) * self.pool.ranks), rows).result()
+        for size in parcels.SIZES:
+            self.pool.commit(0, [NOWHERE] * size, None)
+            if self.sizes.drafts:
+                jax.block_until_ready(self.pool.compare(0, [0] * size, None))
 
     def run(self, command: Command) -> Any:
         match command:
@@ -40,26 +52,43 @@ class DecodeExecutor:
             case Commit():
                 layers = self._staged.pop(command.parcel, None)
                 return self.pool.commit(command.rank, command.pages, layers) if command.pages else None
+            case Compare():
+                errors = self.pool.compare(command.rank, command.pages, self._staged.pop(command.parcel, None))
+                return self._reader.submit(_worst_layers, errors)
         raise TypeError(f"a decode worker cannot run {type(command).__name__}")
 
-    def _step(self, step: DecodeStep, seats: int) -> list[list[Token]]:
-        self._tables = [[self._table(rank, row) for row in rows] for rank, rows in enumerate(step.ranks)]
-        rows = {
-            rank * seats + i: (row, self._tables[rank][i])
-            for rank, own in enumerate(step.ranks)
-            for i, row in enumerate(own)
-        }
-        inputs = put(decode_inputs(rows, self.pool.ranks * seats, self.sizes.context_pages), self.pool.mesh, BY_RANK)
-        self.pool.arrays, scores = self.program(self.leaves, self.pool.arrays, *inputs)
-        scores = jax.device_get(scores)
-        return [
-            [token_at(scores, rank * seats + i, row.sampling) for i, row in enumerate(own)]
-            for rank, own in enumerate(step.ranks)
-        ]
+    def _lower(self, each: int) -> Any:
+        inputs = put(decode_rows({}, self.pool.ranks * each, self.sizes.context_pages), self.pool.mesh, BY_RANK)
+        return self.program.lower(self.leaves, self.pool.arrays, self._seats, inputs)
 
-    def _table(self, rank: int, row: Row) -> np.ndarray:
-        new = np.array(row.pages, np.int32)
-        return np.concatenate([self._tables[rank][row.earlier][: row.first_page], new]) if row.first_page else new
+    def _step(self, step: DecodeStep, each: int) -> Future[list[list[Verified]]]:
+        """Only starts the step, so that the next can be prepared and queued while the device runs this one."""
+        rows = {}
+        for rank, own in enumerate(step.ranks):
+            for i, row in enumerate(own):
+                table = self._tables[rank, row.seat]
+                table[row.first_page : row.first_page + len(row.pages)] = row.pages
+                rows[rank * each + i] = row, table[: row.first_page + len(row.pages)]
+                if row.start:
+                    self._seat(rank, row.seat, row.start)
+        inputs = put(decode_rows(rows, self.pool.ranks * each, self.sizes.context_pages), self.pool.mesh, BY_RANK)
+        self.pool.arrays, self._seats, results = self.program(self.leaves, self.pool.arrays, self._seats, inputs)
+
+        def read() -> list[list[Verified]]:
+            found = jax.device_get(results)
+            return [
+                [_verified(found, rank * each + i, row) for i, row in enumerate(own)]
+                for rank, own in enumerate(step.ranks)
+            ]
+
+        return self._reader.submit(read)
+
+    def _seat(self, rank: int, seat: int, start: Start) -> None:
+        places: Any = np.full(self.pool.ranks, NOWHERE, np.int32)
+        newcomers: Any = empty_seats(self._config, self.pool.ranks)
+        places[rank], newcomers.tokens[rank], newcomers.positions[rank] = seat, start.token, start.position
+        newcomers.states[rank] = np.frombuffer(start.state, newcomers.states.dtype)
+        self._seats = self._seat_program(self._seats, *put((places, newcomers), self.pool.mesh, BY_RANK))
 
     def _pull(self, pull: Pull) -> Future[bool] | bool:
         layout, device = self.pool.layout, self.pool.staging_device(pull.rank)
@@ -91,11 +120,30 @@ class DecodeExecutor:
         return arrived
 
 
-def decode_inputs(rows: dict[int, tuple[Row, np.ndarray]], count: int, context_pages: int) -> tuple[Any, ...]:
-    """The batch and the sampling settings, on the host. `rows` has each row that is not padding, with its pages."""
-    tokens, positions = np.zeros((count, 1), np.int32), np.full((count, 1), -1, np.int32)
+def empty_seats(config: Config, count: int) -> decode.Seats:
+    arrays: Any = *np.zeros((2, count), np.int32), np.zeros((count, config.hidden_size), config.dtype)
+    return decode.Seats(*arrays)
+
+
+def decode_rows(rows: dict[int, tuple[Row, np.ndarray]], count: int, context_pages: int) -> decode.Rows:
+    """On the host. `rows` has each row that is not padding, with its pages."""
+    seats, ends = np.full(count, NOWHERE, np.int32), np.zeros(count, np.int32)
     tables = np.zeros((count, context_pages), np.int32)
     for i, (row, pages) in rows.items():
-        tokens[i], positions[i], tables[i, : len(pages)] = row.token, row.position, pages
+        seats[i], ends[i], tables[i, : len(pages)] = row.seat, row.end, pages
     settings = settings_of([rows[i][0].sampling if i in rows else None for i in range(count)])
-    return Batch(tokens, positions, tables), settings  # type: ignore[arg-type]
+    return decode.Rows(seats, ends, tables, settings)  # type: ignore[arg-type]
+
+
+def _verified(found: decode.Results, i: int, row: Row) -> Verified:
+    first = i * (1 + found.drafts.tokens.shape[1])
+    tokens = (token_at(found.scores, first + j, row.sampling) for j in range(found.kept[i]))
+    drafts = (array[i, : found.proposed[i]].tolist() for array in found.drafts)
+    return Verified(tuple(tokens), tuple(map(Token, *drafts)))
+
+
+def _worst_layers(errors: dict[str, jax.Array]) -> Errors:
+    """Each part's last layer is the MTP layer."""
+    parts = [np.asarray(part) for part in errors.values()]
+    model, drafts = (np.concatenate([part[layers] for part in parts]) for layers in (slice(-1), slice(-1, None)))
+    return Errors(model.max(0).tolist(), drafts.max(0).tolist())

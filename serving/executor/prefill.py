@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -96,12 +97,12 @@ class PrefillExecutor:
         load.finish()
         pool.arrays, *scores = programs.end(leaves, pool.arrays, stream[0], rows, batch, paging, ends)
 
-        (sampled, scored), results = jax.device_get(scores), []
+        (sampled, states, scored), results = jax.device_get(scores), []
         for i, (chunk, at) in enumerate(zip(step.chunks, packed.rows, strict=True)):
             samples = chunk.next_token is None
             prompt = at[: len(at) - samples].tolist() if chunk.scores_prompt else []
             results.append([token_at(scored, row, chunk.sampling) for row in prompt])
-            results[-1] += [token_at(sampled, i, chunk.sampling)] * samples
+            results[-1] += [replace(token_at(sampled, i, chunk.sampling), state=states[i].tobytes())] * samples
         return results
 
     def _export(self, export: Export) -> None:

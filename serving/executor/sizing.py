@@ -20,7 +20,7 @@ from kvstore.layout import PageLayout
 from sharding.layer_split import LayerSplit
 from sharding.mesh import DATA, TP
 
-CPU_POOL_TOKENS = 32768
+CPU_POOL_TOKENS, DRAFTS = 32768, 3
 WORKING_SHARE = 0.1  # Of a device's memory: the least that is left for a step's activations and the compiler.
 PARCEL_SHARE = 0.01  # Of a device's memory, for offers or staging.
 HOST_TIER_SHARE, HOST_TIER_LIMIT = 0.7, 0.9  # Of the host's memory: the most by default, and the most when asked.
@@ -48,6 +48,7 @@ class Options:
     hicache_ratio: float | None = None
     layer_split: bool = True
     kv_cache_dtype: str = "auto"
+    speculative_num_steps: int | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Sizes:
     context_length: int
     step: int  # Prefill's tokens or decode's requests, over all ranks.
     buckets: tuple[int, ...]  # Prefill's tiles or decode's requests on one rank, ascending.
+    drafts: int
     parcel_pages: int
     weight_bytes: int  # On one device, as are the next two.
     working_bytes: int
@@ -105,8 +107,9 @@ def weight_bytes(config: Config, data: int, tp: int) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def step_bytes(role: Role, config: Config, data: int, tp: int, step: int, context_pages: int) -> int:
+def step_bytes(role: Role, config: Config, data: int, tp: int, step: int, context_pages: int, drafts: int = 0) -> int:
     """A generous count of what the largest step keeps on a device, beside weights and cache."""
+    step *= 1 + drafts * (role == "decode")
     c, own = config, -(-step // data)
     tiles = own if role == "decode" else -(-own // QUERY_TILE)
     sampled = own if role == "decode" else tiles * data + QUERY_TILE
@@ -125,6 +128,11 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
     longest = options.context_length or config.max_position_embeddings
     if longest > config.max_position_embeddings:
         raise SetupError(f"--context_length {longest} is more than the model's {config.max_position_embeddings}")
+    drafts = (
+        DRAFTS * bool(config.mtp_layers) if options.speculative_num_steps is None else options.speculative_num_steps
+    )
+    if drafts and not config.mtp_layers:
+        raise SetupError(f"--speculative_num_steps {drafts} needs an MTP layer, and the checkpoint has none")
 
     memory = machine.device_bytes or machine.host_bytes // (machine.local_ranks * tp)
     page, weights, context_pages = layout.page_bytes(split), weight_bytes(config, data, tp), -(-longest // page_size)
@@ -133,7 +141,7 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
         step = options.chunked_prefill_size or (512 if on_cpu else 512 * data)
     else:
         step = options.max_running_requests or (16 if on_cpu else 16 * data)
-    working = max(int(WORKING_SHARE * memory), step_bytes(role, config, data, tp, step, context_pages))
+    working = max(int(WORKING_SHARE * memory), step_bytes(role, config, data, tp, step, context_pages, drafts))
     fixed = weights + working + parcel_pages * page
     # Prefill's scratch is two layers of the pages of one step: a quarter of the pool's, or the longest request's.
     scratch = 2 * sum(map(layout.layer_bytes, layout.parts)) * prefill
@@ -176,6 +184,7 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
         context_length=min(longest, pages * page_size),
         step=step,
         buckets=buckets,
+        drafts=drafts,
         parcel_pages=parcel_pages,
         weight_bytes=weights,
         working_bytes=working,

@@ -1,6 +1,7 @@
 """What the two schedulers have in common: their limits, their commands, and their only ways to reach the world."""
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -38,6 +39,27 @@ class World(Protocol):
     def send(self, peer: str, message: ToPrefill | ToDecode) -> None: ...
 
 
+class Recent[Key, Value]:
+    """A table whose entries expire, and that never has more than `LIMIT` of them."""
+
+    LIMIT = 65536
+
+    def __init__(self, world: World, seconds: float) -> None:
+        self._world, self._seconds = world, seconds
+        self._entries: OrderedDict[Key, tuple[float, Value]] = OrderedDict()
+
+    def put(self, key: Key, value: Value) -> None:
+        now = self._world.now()
+        self._entries.pop(key, None)
+        self._entries[key] = now + self._seconds, value
+        while len(self._entries) > self.LIMIT or next(iter(self._entries.values()))[0] < now:
+            self._entries.popitem(last=False)
+
+    def get(self, key: Key, remove: bool = False) -> Value | None:
+        entry = self._entries.pop(key, None) if remove else self._entries.get(key)
+        return entry[1] if entry and entry[0] >= self._world.now() else None
+
+
 class Pending(NamedTuple):
     command: Command
     issued: float
@@ -72,13 +94,3 @@ class Commands:
                 raise WorkerError(f"a {type(command).__name__} has not ended in {timing.command:g} s")
         if 2 * lost > self._limits.parcel_pages:  # More than one peer can hold.
             raise WorkerError("most of the staging memory is held by pulls from prefill workers that have vanished")
-
-
-class Epoch:
-    """Part of every page's salt. Moving it on makes all cached pages unreachable, even those that are locked."""
-
-    def __init__(self) -> None:
-        self.number = 0
-
-    def salt(self, salt: str) -> str:
-        return f"{self.number} {salt}"

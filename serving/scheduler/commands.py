@@ -1,6 +1,7 @@
 """What a scheduler tells its executor. Commands are plain data, and one thread starts them in the order given."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvstore.host_tier import Copy
 
@@ -19,6 +20,7 @@ class Token:
     id: int
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
+    state: bytes = b""  # Of prefill's: the final state that it was sampled from, where drafting starts.
 
 
 @dataclass(frozen=True)
@@ -42,20 +44,37 @@ class PrefillStep:
 
 
 @dataclass(frozen=True)
-class Row:
-    """A request's last token. Whole page tables would make every step's command as long as the context."""
+class Start:
+    """Where a request stands when it takes its seat. From then on only the device knows, until a step has ended."""
 
     token: int
     position: int
+    state: bytes
+
+
+@dataclass(frozen=True)
+class Row:
+    """A request in a step. Whole page tables would make every step's command as long as the context."""
+
+    seat: int
+    end: int  # The most tokens that it may have.
     sampling: Sampling
-    pages: tuple[int, ...]  # The request's, from `first_page` on.
+    pages: tuple[int, ...]  # The request's, from `first_page` on. Its seat has those before.
     first_page: int = 0
-    earlier: int = 0  # The row of this rank's previous step that has the pages before those.
+    start: Start | None = None
+
+
+@dataclass(frozen=True)
+class Verified:
+    """What a step gave a request: the accepted drafts and one token more. Nothing, if it had reached its end."""
+
+    tokens: tuple[Token, ...]
+    drafts: tuple[Token, ...] = ()  # All that were proposed, with the MTP layer's log-probabilities.
 
 
 @dataclass(frozen=True)
 class DecodeStep:
-    """Gives a list of tokens for each rank."""
+    """Gives a list of `Verified` for each rank. Steps end in order."""
 
     ranks: tuple[tuple[Row, ...], ...]
 
@@ -102,4 +121,20 @@ class Commit:
     pages: tuple[int, ...]
 
 
-type Command = PrefillStep | DecodeStep | WriteBack | Export | Pull | Commit
+@dataclass(frozen=True)
+class Compare:
+    """Gives the `Errors` of `pages`, taking a staged parcel as right. Drops the parcel."""
+
+    parcel: int
+    rank: int
+    pages: tuple[int, ...]
+
+
+class Errors(NamedTuple):
+    """For each row, the largest relative error in any layer."""
+
+    model: list[float]
+    drafts: list[float]  # In the MTP layer, which cannot change the output.
+
+
+type Command = PrefillStep | DecodeStep | WriteBack | Export | Pull | Commit | Compare

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from serving.scheduler.commands import Sampling, Source, Token
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,40 @@ def move(state: State, to: State) -> State:
 
 
 @dataclass(frozen=True)
+class Bar:
+    """An audit found this page of some tokens wrong. A worker drops it, and all that follow it, once for each id."""
+
+    id: int
+    page: int
+    harmful: bool  # False if only the MTP layer's rows were wrong.
+
+
+@dataclass(frozen=True)
 class Open:
     """Decode has reserved its slots. It lacks the pages from `first_page` on."""
 
     ticket: int
     worker: str  # Decode's process: a restarted one is another.
     fingerprint: str
-    room: int | None  # The /generate call that waits on prefill. None once the request has been preempted.
+    room: int | None  # The /generate call that waits on prefill. None after a preemption, and in an audit.
     tokens: tuple[int, ...]
     salt: str
     sampling: Sampling
     scores_prompt: bool
     first_page: int
     seconds: float  # How much longer decode will wait.
+    audit: bool = False  # Every page is to be computed afresh, and none cached.
+    bars: tuple[Bar, ...] = ()  # All that decode knows on these tokens, so a retry cannot overtake its `Purge`.
+
+
+@dataclass(frozen=True)
+class Purge:
+    """Repeated until prefill answers, or for as long as it keeps a tombstone."""
+
+    ticket: int  # Of the audit.
+    salt: str
+    tokens: tuple[int, ...]
+    bar: Bar
 
 
 @dataclass(frozen=True)
@@ -105,7 +126,13 @@ class Closed:
     safe: bool
     reason: str
     status: int = 503
+    code: str | None = None
 
 
-type ToPrefill = Open | Ack | Abort
-type ToDecode = Alive | Offer | First | Closed
+@dataclass(frozen=True)
+class Purged:
+    ticket: int
+
+
+type ToPrefill = Open | Ack | Abort | Purge
+type ToDecode = Alive | Offer | First | Closed | Purged

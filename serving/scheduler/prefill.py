@@ -7,16 +7,21 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from kvstore.host_tier import Copy, HostTier
-from kvstore.prefix_tree import Chain, PrefixTree, extend_keys
+from kvstore.prefix_tree import Chain, PrefixTree
 from kvstore.slots import Slots
-from serving.errors import RequestError, invalid, not_finite, too_long, unavailable
-from serving.scheduler.base import Commands, Epoch, Limits, World
+from serving.errors import RequestError, corrupt, invalid, not_finite, too_long, unavailable
+from serving.scheduler.base import Commands, Limits, World
 from serving.scheduler.commands import Chunk, PrefillStep, Source, Token, WriteBack
-from serving.scheduler.handoff import First, Open, State, ToPrefill
+from serving.scheduler.handoff import Bar, First, Open, Purge, Purged, State, ToPrefill
+from serving.scheduler.keys import Keys
 from serving.scheduler.pace import Pace
 from serving.scheduler.rooms import Rooms
 from serving.scheduler.sender import Attempt, Sender
 
+COUNTED = (
+    "num_requests", "num_aborted_requests", "prefill_steps",
+    "prompt_tokens", "cached_tokens", "load_back_tokens", "monitor_audit_tokens",
+)  # fmt: skip
 HUNG_UP = unavailable("the request was aborted on the prefill worker")
 TOO_SLOW = unavailable("overloaded: the prompt cannot be prefilled within the prefill timeout")
 
@@ -63,19 +68,24 @@ class PrefillScheduler:
         self.queue: list[Task] = []
         self.running: list[Task] = []
         self._stepping: list[Task] = []
-        self.epoch, self._pace = Epoch(), Pace(world)
+        self.keys, self._pace = Keys(limits.page_size, (self.tree, self.host.tree)), Pace(world)
         self._counts = Counter[str]()
 
     def receive(self, peer: str, message: ToPrefill) -> None:
-        if not isinstance(message, Open):
+        if isinstance(message, Purge):
+            self._purge(message.salt, message.tokens, message.bar)
+            self.world.send(peer, Purged(message.ticket))
+        elif not isinstance(message, Open):
             self.sender.receive(peer, message)
         elif attempt := self.sender.open(peer, message, lambda error: self._end(task, error)):
             self._counts["num_requests_total"] += 1
-            keys = extend_keys([], self.epoch.salt(message.salt), message.tokens, self.limits.page_size)
+            for bar in message.bars:
+                self._purge(message.salt, message.tokens, bar)
+            keys = [] if message.audit else self._keys(message.salt, message.tokens)
             task = Task(attempt, keys, self.world.now() + message.seconds, Chain(self.tree, [], 0))
             task.owed = self._owed(task)
             refusal = self._refusal(task)
-            # A request that was preempted has no room, and goes before new work.
+            # A request that was preempted or is audited has no room, and goes before new work.
             bisect.insort(self.queue, task, key=lambda t: t.attempt.opening.room is not None)
             if refusal:
                 self.sender.abort(attempt, refusal)
@@ -96,9 +106,8 @@ class PrefillScheduler:
 
     def plan(self) -> None:
         for task in list(self.running):
-            self.sender.offer(
-                task.attempt, self.tree, task.chain.pages[: task.chain.shared if task.remaining else None]
-            )
+            finished = task.computed // self.limits.page_size if task.attempt.opening.audit else task.chain.shared
+            self.sender.offer(task.attempt, self.tree, task.chain.pages[: finished if task.remaining else None])
             if task.attempt.first and self.sender.offered_all(task.attempt):
                 self._end(task, replace(task.attempt.first, prompt=()))
         for copy in self.host.begin_saves():
@@ -110,13 +119,10 @@ class PrefillScheduler:
             self.host.tree.check_idle()
 
     def flush(self) -> None:
-        self.epoch.number += 1
-        self.tree.flush()
-        self.host.tree.flush()
+        self.keys.flush()
 
     def stats(self) -> dict[str, float]:
-        counted = ("num_requests", "num_aborted_requests", "prompt_tokens", "cached_tokens", "load_back_tokens")
-        return {f"{name}_total": self._counts[f"{name}_total"] for name in counted} | {
+        return {f"{name}_total": self._counts[f"{name}_total"] for name in COUNTED} | {
             "num_running_reqs": len(self.running),
             "num_queue_reqs": len(self.queue),
             "kv_pages_in_use": self.tree.in_use,
@@ -125,10 +131,23 @@ class PrefillScheduler:
             "cache_hit_rate": self._counts["cached_tokens_total"] / max(self._counts["prompt_tokens_total"], 1),
         }
 
+    def _keys(self, salt: str, tokens: tuple[int, ...]) -> list[bytes]:
+        return self.keys.extend([], self.keys.salt(salt), tokens)
+
+    def _purge(self, salt: str, tokens: tuple[int, ...], bar: Bar) -> None:
+        if bar in self.keys or not 0 <= bar.page < len(keys := self._keys(salt, tokens)):
+            return
+        self.keys.bar(keys[bar.page], bar)
+        for task in [t for t in (*self.queue, *self.running) if t.keys[bar.page : bar.page + 1] == [keys[bar.page]]]:
+            if task in self.queue:
+                task.keys = self._keys(salt, task.attempt.opening.tokens)
+            elif bar.harmful:
+                self.sender.abort(task.attempt, corrupt())
+
     def _refusal(self, task: Task) -> RequestError | None:
         limits, opening, tokens = self.limits, task.attempt.opening, task.attempt.opening.tokens
         if opening.fingerprint != limits.fingerprint:
-            return unavailable("the prefill and decode workers differ in weights, dtype, page size or version")
+            return unavailable("the prefill and decode workers differ in weights, dtype, page size, drafts or version")
         if len(tokens) > limits.context_length:
             return too_long(len(tokens), limits.context_length)
         in_vocabulary = tokens and min(tokens) >= 0 and max(tokens) < limits.vocab_size
@@ -157,7 +176,7 @@ class PrefillScheduler:
         for task in [*(t for t in self.running if t.remaining), *self.queue]:
             opening = task.attempt.opening
             full = not tokens or not tiles or len(chunks) == self.own.step_requests
-            if full or (chunks and len(pages) + len(task.keys) + 1 > self.own.step_pages):
+            if full or (chunks and len(pages) + self.limits.pages_for(len(opening.tokens)) > self.own.step_pages):
                 break
             if not task.chain.pages and not self._admit(task):
                 if task.attempt.state is State.OPEN and not self._awaits_another(task):
@@ -173,6 +192,7 @@ class PrefillScheduler:
             pages.update(reach)
         if chunks:
             self._stepping = list(chunks)
+            self._counts["prefill_steps_total"] += 1
             load = Copy(*(sum((getattr(t.load, side) for t in chunks), ()) for side in ("device", "host")))
             then = functools.partial(self._stepped, chunks, self.world.now())
             self.commands.issue(PrefillStep(tuple(chunks.values()), load), then)
@@ -201,7 +221,7 @@ class PrefillScheduler:
         self.queue.remove(task)
         self.running.append(task)
         self._counts.update(
-            prompt_tokens_total=length,
+            {"monitor_audit_tokens_total" if task.attempt.opening.audit else "prompt_tokens_total": length},
             cached_tokens_total=task.cached,
             load_back_tokens_total=size * len(task.load.host),
         )

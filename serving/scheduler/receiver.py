@@ -1,6 +1,7 @@
-"""Decode's side of the hand-off: pulls parcels, commits them, and keeps aborted slots in quarantine."""
+"""Decode's side of the hand-off: pulls parcels, commits or compares them, and keeps aborted slots in quarantine."""
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,10 +9,23 @@ from dataclasses import dataclass, field
 from kvstore.parcels import SIZES, Budget
 from kvstore.prefix_tree import Chain
 from kvstore.slots import Handle
-from serving.errors import RequestError, unavailable
+from serving.errors import NO_CACHE, RequestError, no_cache
 from serving.scheduler.base import Commands, Limits, World
-from serving.scheduler.commands import Commit, Pull
-from serving.scheduler.handoff import Abort, Ack, Alive, Closed, First, Offer, Open, State, ToDecode, move
+from serving.scheduler.commands import Commit, Compare, Errors, Pull
+from serving.scheduler.handoff import (
+    Abort,
+    Ack,
+    Alive,
+    Closed,
+    First,
+    Offer,
+    Open,
+    Purge,
+    Purged,
+    State,
+    ToDecode,
+    move,
+)
 
 
 @dataclass(eq=False)
@@ -34,6 +48,11 @@ class Attempt:
     offered: set[int] = field(default_factory=set)
     landed: list[int] = field(default_factory=list)
     writing: int = 0  # Commits that the executor has not finished.
+    errors: dict[int, Errors] = field(default_factory=dict)  # An audit's, by each parcel's first page.
+
+    def row_errors(self, rows: int) -> Errors:
+        sides = zip(*(self.errors[page] for page in sorted(self.errors)), strict=True)
+        return Errors(*(list(itertools.chain(*side))[:rows] for side in sides))
 
 
 @dataclass(frozen=True)
@@ -56,6 +75,7 @@ class Receiver:
         self.staging = Budget(limits.parcel_pages)  # A pull that hangs counts for as long as it does.
         self.stale_writes = self.tokens_received = 0
         self._waiting: deque[Write] = deque()
+        self._purges: dict[int, tuple[str, Purge, float, float]] = {}  # Unanswered: to whom, what, next, until.
 
     def open(self, attempt: Attempt) -> None:
         chain = attempt.chain
@@ -69,10 +89,17 @@ class Receiver:
         attempt.state, attempt.lease = move(attempt.state, State.ABORTED), self.world.now() + self.limits.timing.lease
         self._speak(attempt)
 
+    def purge(self, peer: str, message: Purge, until: float | None = None) -> None:
+        now, timing = self.world.now(), self.limits.timing
+        self._purges[message.ticket] = peer, message, now + timing.heartbeat, until or now + timing.tombstone
+        self.world.send(peer, message)
+
     def in_quarantine(self, rank: int) -> bool:
         return any(a.state is State.ABORTED and a.rank == rank for a in self.attempts.values())
 
     def receive(self, peer: str, message: ToDecode) -> None:
+        if isinstance(message, Purged):
+            self._purges.pop(message.ticket, None)
         if (attempt := self.attempts.get(message.ticket)) is None:
             if isinstance(message, Alive):  # Prefill is working for nobody.
                 self.world.send(peer, Abort(message.ticket, ()))
@@ -85,7 +112,8 @@ class Receiver:
                 attempt.first = message
                 self._advance(attempt)
             case Closed():
-                self._fail(attempt, RequestError(message.status, message.reason))
+                code = message.code or (NO_CACHE if message.status >= 500 else None)
+                self._fail(attempt, RequestError(message.status, message.reason, code))
                 if message.safe and attempt.state is State.ABORTED:
                     self.end_quarantine(attempt)
 
@@ -95,9 +123,14 @@ class Receiver:
             if attempt.state is State.ABORTED and now >= attempt.lease:
                 self.end_quarantine(attempt)
             elif attempt.state is State.OPEN and now - attempt.heard >= timing.silence:
-                self._fail(attempt, unavailable(f"prefill worker {attempt.peer} does not answer"))
+                self._fail(attempt, no_cache(f"prefill worker {attempt.peer} does not answer"))
             elif now - attempt.spoke >= timing.heartbeat:
                 self._speak(attempt)
+        for peer, purge, due, until in list(self._purges.values()):
+            if now >= until:
+                del self._purges[purge.ticket]
+            elif now >= due:
+                self.purge(peer, purge, until)
 
     def start_pulls(self) -> None:
         for _ in range(len(self._waiting)):
@@ -126,18 +159,19 @@ class Receiver:
         if offer.pages in SIZES and offer.sources and all(i in attempt.unoffered for i in pages):
             self._waiting.append(Write(attempt, offer, tuple(attempt.unoffered.pop(i) for i in pages)))
         else:  # A page is written once: it may be shared by now.
-            self._fail(attempt, unavailable("prefill offered pages that were not asked for"))
+            self._fail(attempt, no_cache("prefill offered pages that were not asked for"))
 
     def _pulled(self, write: Write, arrived: bool) -> None:
         attempt, allowed = write.attempt, arrived and self.may_write(write)
         if not arrived:
-            self._fail(attempt, unavailable(f"the cache could not be fetched from prefill worker {attempt.peer}"))
-        self.stale_writes += arrived and not allowed
+            self._fail(attempt, no_cache(f"the cache could not be fetched from prefill worker {attempt.peer}"))
+        self.stale_writes += arrived and not allowed and not attempt.opening.audit
         attempt.writing += allowed
-        commit = Commit(write.offer.parcel, attempt.rank, tuple(h.slot for h in write.handles) if allowed else ())
-        self.commands.issue(commit, lambda _: self._committed(write, allowed))
+        kind = Compare if attempt.opening.audit and allowed else Commit
+        command = kind(write.offer.parcel, attempt.rank, tuple(h.slot for h in write.handles) if allowed else ())
+        self.commands.issue(command, functools.partial(self._committed, write, allowed))
 
-    def _committed(self, write: Write, written: bool) -> None:
+    def _committed(self, write: Write, written: bool, errors: Errors | None) -> None:
         attempt, offer, size = write.attempt, write.offer, self.limits.page_size
         self.staging.give_back(write.source, offer.pages)
         attempt.writing -= written
@@ -146,6 +180,7 @@ class Receiver:
         elif attempt.state is not State.CLOSED and written:
             self.tokens_received += min(offer.pages * size, len(attempt.opening.tokens) - offer.first_page * size)
             attempt.landed.append(offer.parcel)
+            attempt.errors |= {offer.first_page: errors} if errors else {}
             attempt.missing -= set(range(offer.first_page, offer.first_page + offer.pages))
             attempt.chain.publish(attempt.keys, min(attempt.missing, default=len(attempt.chain.pages)))
             self._advance(attempt)

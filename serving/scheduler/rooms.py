@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from serving.errors import RequestError, invalid, unavailable
-from serving.scheduler.base import World
+from serving.scheduler.base import Recent, World
 from serving.scheduler.handoff import First
-from serving.scheduler.sender import Recent
 
 type Outcome = First | RequestError
 

@@ -1,38 +1,16 @@
 """Prefill's side of the hand-off: offers pages, and says when an aborted attempt's slots are safe to release."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from kvstore import parcels
 from kvstore.prefix_tree import PrefixTree
 from serving.errors import RequestError, unavailable
-from serving.scheduler.base import Commands, Limits, World
+from serving.scheduler.base import Commands, Limits, Recent, World
 from serving.scheduler.commands import Export, Source
 from serving.scheduler.handoff import Abort, Ack, Alive, Closed, First, Offer, Open, State, move
 
 DECODE_ABORTED = RequestError(499, "the decode worker aborted the attempt")
-
-
-class Recent[Key, Value]:
-    """A table whose entries expire, and that never has more than `LIMIT` of them."""
-
-    LIMIT = 65536
-
-    def __init__(self, world: World, seconds: float) -> None:
-        self._world, self._seconds = world, seconds
-        self._entries: OrderedDict[Key, tuple[float, Value]] = OrderedDict()
-
-    def put(self, key: Key, value: Value) -> None:
-        now = self._world.now()
-        self._entries.pop(key, None)
-        self._entries[key] = now + self._seconds, value
-        while len(self._entries) > self.LIMIT or next(iter(self._entries.values()))[0] < now:
-            self._entries.popitem(last=False)
-
-    def get(self, key: Key, remove: bool = False) -> Value | None:
-        entry = self._entries.pop(key, None) if remove else self._entries.get(key)
-        return entry[1] if entry and entry[0] >= self._world.now() else None
 
 
 @dataclass
@@ -60,7 +38,7 @@ class Attempt:
     @property
     def answer(self) -> Closed:
         safe = not self.parcels and not self.unaccounted
-        return Closed(self.opening.ticket, safe, self.error.message, self.error.status)
+        return Closed(self.opening.ticket, safe, self.error.message, self.error.status, self.error.code)
 
 
 class Sender:

@@ -1,1 +1,1 @@
-"""Between text and token ids: the chat template, detokenizing, stop strings and reasoning."""
+"""Between text and token ids: the chat template, detokenizing, stop strings, reasoning and tool calls."""

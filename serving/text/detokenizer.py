@@ -14,8 +14,10 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.length = 0  # Characters given out so far.
 
-    def push(self, token: int) -> str:
-        return "" if token in self._skipped else self._decode(self._vocabulary.to_bytes(token), final=False)
+    def push(self, token: int, keep_special: bool = False) -> str:
+        if token in self._skipped and not keep_special:
+            return ""
+        return self._decode(self._vocabulary.to_bytes(token), final=False)
 
     def flush(self) -> str:
         return self._decode(b"", final=True)

@@ -1,7 +1,10 @@
-"""Splits a model's output into reasoning and answer, and ends the answer at a stop string."""
+"""Splits a model's output into reasoning, answer and tool calls, and ends the answer at a stop string."""
 
+import itertools
 from collections.abc import Sequence
 
+from serving.text.calls import END_KEY, END_THINKING, MARKS, OPEN, find_calls, spell
+from serving.text.conversation import Call, Tool
 from serving.text.detokenizer import Detokenizer
 from serving.text.stops import StopStrings
 from serving.text.vocabulary import Vocabulary
@@ -14,18 +17,31 @@ def opens_reasoning(vocabulary: Vocabulary, prompt: Sequence[int]) -> bool:
 
 
 class OutputParser:
-    """Takes one token at a time, so that streamed and whole replies are the same."""
+    """Takes one token at a time, so that streamed and whole replies are the same.
+
+    Reasoning and the answer come out as they arrive. If there are tools, everything from the first <tool_call> on is
+    held until `finish`: a client runs a call as soon as it has it, whatever happens to the generation afterwards.
+    """
 
     def __init__(
-        self, vocabulary: Vocabulary, stops: Sequence[str], thinking: bool, skip_special_tokens: bool = True
+        self,
+        vocabulary: Vocabulary,
+        stops: Sequence[str],
+        thinking: bool,
+        skip_special_tokens: bool = True,
+        tools: Sequence[Tool] = (),
     ) -> None:
         self._detokenizer = Detokenizer(vocabulary, skip_special_tokens)
         self._stops = StopStrings(stops)
         self._thinking, self._end_of_thinking = thinking, vocabulary.control.get("</think>")
+        self._tools = {tool.name: tool for tool in tools}
+        self._marks = {vocabulary.control.get(tag): mark for tag, mark in MARKS.items() if tools}
+        self._held: list[str] = []  # A piece for each token.
         self._reasoning: list[str] = []
         self._reasoning_taken = 0
         self._answer = ""
-        self.reasoning_tokens = 0
+        self.calls: list[Call] = []
+        self.reasoning_tokens = self.malformed_calls = 0
 
     @property
     def offset(self) -> int:
@@ -37,15 +53,28 @@ class OutputParser:
         return self._stops.matched
 
     def push(self, token: int) -> None:
+        mark = self._marks.get(token)
+        if mark == OPEN and not self._held:
+            self._write(self._detokenizer.flush())
+        if self._thinking and mark == END_THINKING and self._held and not any(END_KEY in each for each in self._held):
+            # No value can be open, so the reasoning only spoke of the tag, and the answer need not wait.
+            self.reasoning_tokens += len(self._held)
+            self._write(spell("".join(self._held)))
+            self._held.clear()
+        if self._held or mark == OPEN:
+            piece = self._detokenizer.flush() + mark if mark else self._detokenizer.push(token, keep_special=True)
+            self._held.append(piece)
+            return
         self.reasoning_tokens += self._thinking
         if self._thinking and token == self._end_of_thinking:
             self._write(self._detokenizer.flush())
             self._thinking = False
         else:
-            self._write(self._detokenizer.push(token))
+            self._write(self._detokenizer.push(token, keep_special=bool(mark)))
 
     def finish(self, cut_off: bool) -> None:
-        self._write(self._detokenizer.flush())
+        rest = "".join(self._held) + self._detokenizer.flush()
+        self._release(self._after_reasoning(rest) if self._thinking else rest, cut_off)
         if self._thinking and not cut_off:
             # The model ended its turn with no `</think>`, so that was its answer. It has gone out as reasoning.
             self._thinking = False
@@ -57,6 +86,39 @@ class OutputParser:
         new = "".join(self._reasoning[self._reasoning_taken :]), self._answer
         self._reasoning_taken, self._answer = len(self._reasoning), ""
         return new
+
+    def _after_reasoning(self, held: str) -> str:
+        """A call ends the reasoning, unless a `</think>` that is in no call's value shows that it was only a draft."""
+        spans = list(find_calls(held, self._tools))
+        edges = [0, *(edge for span in spans if span.call for edge in (span.start, span.end)), len(held)]
+        ends = (held.find(END_THINKING, start, stop) for start, stop in itertools.batched(edges, 2))
+        if (end := next((end for end in ends if end >= 0), None)) is not None:
+            reasoning, rest = held[:end], held[end + 1 :]
+        elif spans:
+            reasoning, rest = held[: spans[0].start], held[spans[0].start :]
+        else:
+            reasoning, rest = held, ""
+        self._write(spell(reasoning))
+        self._thinking = end is None and not spans
+        self.reasoning_tokens += sum(at <= len(held) - len(rest) for at in itertools.accumulate(map(len, self._held)))
+        return rest
+
+    def _release(self, held: str, cut_off: bool) -> None:
+        """A malformed call is text. A generation that was cut off has no calls, and its text ends before the first."""
+        position = 0
+        for span in find_calls(held, self._tools):
+            if span.call or cut_off:
+                between = held[position : span.start]
+                self._write(spell(between) if between.strip() else "")
+                if cut_off or self.stop_string:
+                    return
+                position = span.end
+            if span.call:
+                self.calls.append(span.call)
+            else:
+                self.malformed_calls += 1
+        if not self.calls or held[position:].strip():
+            self._write(spell(held[position:]))
 
     def _write(self, text: str) -> None:
         if self._thinking:

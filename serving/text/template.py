@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from glm_jax.checkpoint.files import read_json
@@ -34,6 +35,7 @@ class ChatTemplate:
             self._template = sandbox.from_string(source, {**helpers, **(named_tokens or {})})
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"the chat template is not valid, at line {error.lineno}: {error.message}") from error
+        self.takes_tools = "tools" in jinja2.meta.find_undeclared_variables(sandbox.parse(source))
         self._vocabulary = vocabulary
         # Digits pass unchanged through every filter, and no message can guess these.
         self._mark = str(10**40 + secrets.randbelow(10**40))

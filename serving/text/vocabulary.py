@@ -11,6 +11,15 @@ from glm_jax.errors import SetupError
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {0x100 + rank: byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
+MOST_TOKENS, SLICE = 1_500_000, 100_000  # Beyond every GLM's context; characters.
+
+
+class Overlong(Exception):
+    """A text that no context holds, with an estimate of its tokens."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+
 
 class Vocabulary:
     """Control tokens are all of the tokenizer's added tokens: `<think>` is one, though it is not special."""
@@ -35,12 +44,11 @@ class Vocabulary:
 
     def encode(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
         """A control token's spelling becomes the token."""
-        # Unlike `encode`, the batch call releases the GIL, so other streams go on.
-        return [e.ids for e in self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+        return [_encode(self._tokenizer, [text], add_special_tokens)[0] for text in texts]
 
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
-        """A control token's spelling stays text."""
-        return [e.ids for e in self._plain.encode_batch_fast(texts)]
+        """A control token's spelling stays text. The texts are the parts of one prompt."""
+        return _encode(self._plain, texts, False)
 
     def to_bytes(self, token: int) -> bytes:
         """Empty for the rows that pad a model's embedding beyond its tokenizer."""
@@ -58,3 +66,14 @@ class Vocabulary:
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def _encode(tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    """Unlike `encode`, the batch call releases the GIL, so other streams go on."""
+    # Tokenizing takes some 200 bytes a token, so a huge text is first counted in slices.
+    if sum(len(text.encode()) for text in texts) > MOST_TOKENS:
+        whole, count = "".join(texts), 0
+        for end in range(SLICE, len(whole) + SLICE, SLICE):
+            if (count := count + len(tokenizer.encode_batch_fast([whole[end - SLICE : end]])[0])) > MOST_TOKENS:
+                raise Overlong(count * len(whole) // min(end, len(whole)))
+    return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]

@@ -16,26 +16,30 @@ from fastapi import FastAPI, Request, Response
 from jax.sharding import Mesh
 
 from glm_jax.checkpoint.digest import digest
-from glm_jax.checkpoint.files import metadata_folder, read_tokenizer
+from glm_jax.checkpoint.files import metadata_folder, read_tokenizer, tokenizer_digest
 from glm_jax.checkpoint.load import load
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.kernels.choice import choose, verify
 from kvstore.transfer import Transfer
 from serving import http
-from serving.errors import RequestError, invalid
+from serving.errors import RequestError, invalid, unavailable
 from serving.executor.base import CommandThread, Compilations
 from serving.executor.sizing import Machine, Options, Role, host_memory, refusing_overflow, size
+from serving.intake import Intake
 from serving.metrics import Metrics
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import Command
 from serving.scheduler.handoff import VERSION, Timing, ToDecode, ToPrefill
+from serving.scheduler.monitor import Rules
 from serving.worker.codec import Codec
 from serving.worker.hosts import HEARTBEAT, Done, Hosts, exchange
 from serving.worker.peers import REPLY_HOST, REPLY_PORT, Peers
+from serving.worker.progress import Progress
 from sharding.mesh import local_ranks
 
 TICK = 0.05
+LINGER = 3  # Seconds: several of a gateway's polls.
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,13 @@ class WorkerConfig:
     transfer_host: str = "127.0.0.1"
     prefill_timeout: float = 300
     max_queued_requests: int = 1024
+    step_timeout: float = 60
+    drain_timeout: float = 300
     timing: Timing = field(default_factory=Timing)
     node_rank: int = 0
     memory_share: float = 1  # Of each device, where two workers have to share one.
     kernels: str = "auto"
+    monitor: Rules = field(default_factory=Rules)
 
 
 class Worker:
@@ -69,12 +76,14 @@ class Worker:
         kernels = choose(config.kernels, described, config.options.page_size, mesh.devices.flat[0].platform)
         machine = replace(_machine(self.role, mesh, config), needs_words=kernels.needs_words)
         fit = functools.partial(size, self.role, data=data, tp=tp, options=config.options, machine=machine)
-        verify(kernels, described, fit(described).layout, mesh)
-        tokens = read_tokenizer(self.folder).get_vocab_size()
+        planned = fit(described)
+        verify(kernels, described, planned.layout, mesh, planned.drafts)
+        tokenizer = read_tokenizer(self.folder)
+        tokens, self._tokenizer = tokenizer.get_vocab_size(), tokenizer_digest(tokenizer)
         self.model = load(config.model_path, dtype=config.dtype, mesh=mesh, check=fit).using(kernels)
         self.sizes = sizes = fit(self.model.config)
         vocabulary = min(tokens, self.model.config.vocab_size)
-        identity = f"{VERSION} {digest(self.model)} {sizes.layout} {vocabulary}"
+        identity = f"{VERSION} {digest(self.model)} {sizes.layout} {sizes.drafts} {vocabulary}"
         self.limits = Limits(
             fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
             page_size=sizes.layout.page_size,
@@ -98,7 +107,8 @@ class Worker:
     def add_routes(self, app: FastAPI) -> None: ...
 
     async def run(self, sock: socket.socket) -> None:
-        """On the leader: serves until cancelled. A failed program or check raises: the pool cannot be trusted."""
+        """On the leader: serves until drained or cancelled. A failed program or check raises: the pool is suspect."""
+        self._leaving, self._intake, self._progress, self._relied_on_until = asyncio.Event(), Intake(), Progress(), 0.0
         compiled, (host, port) = Compilations.total, sock.getsockname()[:2]
         await self.hosts.gather_followers()
         self._peers = Peers(self.outgoing, next(iter(self.config.keys), None), host, port)
@@ -112,17 +122,34 @@ class Worker:
         )
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._start_commands(lambda number, result: self.hosts.report(number, result, self._complete))
-        parts = http.serve(self._app(), sock), self._tick(), self.hosts.lead(self._complete)
+        parts = http.serve(self._app(), sock), self._tick(), self.hosts.lead(self._complete, self._leaving)
         try:
-            await http.until_one_ends(*parts, self._failure)
+            await http.until_one_ends(*parts, self._drain_when_asked(), self._failure)
         finally:
             self.commands.close()
             await self._peers.close()
 
     async def follow(self) -> None:
         """On every other host."""
-        self._failure = asyncio.get_running_loop().create_future()
-        await http.until_one_ends(self.hosts.follow(self._start_commands), self._failure)
+        self._failure, self._leaving = asyncio.get_running_loop().create_future(), asyncio.Event()
+        await http.until_one_ends(self.hosts.follow(self._start_commands, self._leaving), self._failure)
+
+    async def drain(self) -> None:
+        """On any host: has the leader drain the whole worker. It never returns, but `run` and `follow` do."""
+        self._leaving.set()
+        await asyncio.Event().wait()
+
+    def linger(self) -> None:
+        """Holds off the end of a drain, for requests that decode may bring back: to resume them, or for an audit."""
+        self._relied_on_until = self.now() + LINGER
+
+    def is_needed(self) -> bool:
+        """By more than the HTTP requests that it has in progress."""
+        return self.now() < self._relied_on_until
+
+    async def _drain_when_asked(self) -> None:
+        await self._leaving.wait()
+        await self._intake.drain(self.config.drain_timeout, self.is_needed)
 
     def _start_commands(self, done: Done) -> CommandThread:
         loop = asyncio.get_running_loop()
@@ -165,6 +192,7 @@ class Worker:
         return secrets.randbits(63)
 
     def execute(self, number: int, command: Command) -> None:
+        self._progress.issued(number, command, self.now())
         self.hosts.broadcast(number, command)
         self.commands.submit(number, command)
 
@@ -172,6 +200,7 @@ class Worker:
         self._peers.send(peer, message)
 
     def _complete(self, number: int, result: Any) -> None:
+        self._progress.ended(number, self.now())
         with self.scheduling():
             self.scheduler.commands.complete(number, result)
 
@@ -180,26 +209,33 @@ class Worker:
             self._failure.set_exception(error)
 
     def _app(self) -> FastAPI:
-        app = http.make_app(self.config.keys, self.metrics)
+        app = http.make_app(self.config.keys, self.metrics, self._intake)
         self.add_routes(app)
         (data, tp), sizes, path = self.mesh.devices.shape, self.sizes, self.config.model_path
 
         @app.get("/health")
         async def health() -> Response:
+            if kind := self._progress.hung(self.now(), self.config.step_timeout):
+                raise unavailable(f"it has hung: a {kind} has not ended in {self.config.step_timeout:g} s")
+            self._intake.check_open()
             return Response()
 
         @app.get("/server_info")
         @app.get("/model_info")
-        async def info() -> dict[str, Any]:
+        async def info(request: Request) -> dict[str, Any]:
+            if "relied_on" in request.query_params:
+                self.linger()
             return {
                 "disaggregation_mode": self.role,
                 "model_path": path,
                 "served_model_name": path,
                 "is_generation": True,
                 "fingerprint": self.limits.fingerprint,
+                "tokenizer": self._tokenizer,
                 "dtype": sizes.layout.dtype,
                 "kv_cache_dtype": self.config.options.kv_cache_dtype,
                 "kernels": self.model.kernels.name,
+                "speculative_num_steps": sizes.drafts,
                 "page_size": sizes.layout.page_size,
                 "context_length": sizes.context_length,
                 "max_total_tokens": sizes.pages * sizes.layout.page_size,

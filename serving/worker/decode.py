@@ -14,9 +14,10 @@ from serving.errors import RequestError
 from serving.executor.decode import DecodeExecutor
 from serving.generate import GenerateRequest
 from serving.scheduler.commands import Sampling, Token
-from serving.scheduler.decode import DecodeLimits, DecodeScheduler, Job, Output
+from serving.scheduler.decode import DecodeLimits, DecodeScheduler
 from serving.scheduler.handoff import ToDecode, ToPrefill
 from serving.scheduler.receiver import Receiver
+from serving.scheduler.request import Job, Output
 from serving.worker.base import Worker
 from serving.worker.codec import Codec
 
@@ -28,7 +29,8 @@ class DecodeWorker(Worker):
 
     def make_scheduler(self) -> DecodeScheduler:
         self._stop_tokens = read_stop_tokens(self.folder)
-        own = DecodeLimits(self.executor.pool.ranks, self.sizes.step, self.config.prefill_timeout)
+        sizes, config = self.sizes, self.config
+        own = DecodeLimits(self.executor.pool.ranks, sizes.step, config.prefill_timeout, sizes.drafts, config.monitor)
         return DecodeScheduler(self.limits, own, self, self.receiver_type)
 
     def add_routes(self, app: FastAPI) -> None:
@@ -53,6 +55,7 @@ class DecodeWorker(Worker):
             stop_tokens=frozenset(given.stop_token_ids) | (frozenset() if given.ignore_eos else self._stop_tokens),
             salt=body.cache_salt,
             scores_prompt=body.scores_prompt,
+            id=body.rid,
         )
 
     async def _replies(self, body: GenerateRequest) -> AsyncGenerator[dict[str, Any]]:
@@ -77,7 +80,9 @@ class Reply:
 
     def __init__(self, body: GenerateRequest) -> None:
         self._body, self._count, self._cached = body, 0, 0
+        self._accepted = self._rejected = 0
         self._tokens: list[Token] = []
+        self._drafted: list[bool] = []
         self._prompt: dict[str, list[Any]] = {}
         self.finish: dict[str, Any] | None = None
 
@@ -89,6 +94,8 @@ class Reply:
             scores = self._scores("input", output.prompt)
             self._prompt = {name: [first[name], *rest][body.logprob_start_len :] for name, rest in scores.items()}
         self._tokens += output.tokens
+        self._drafted += [i < output.accepted for i in range(len(output.tokens))]
+        self._accepted, self._rejected = self._accepted + output.accepted, self._rejected + output.rejected
         self._count, self._cached = self._count + len(output.tokens), output.cached_tokens
         if output.finish == "stop":
             self.finish = {"type": "stop", "matched": output.tokens[-1].id}
@@ -103,11 +110,14 @@ class Reply:
             "completion_tokens": self._count,
             "cached_tokens": self._cached,
             "finish_reason": self.finish,
+            "accepted_prediction_tokens": self._accepted,
+            "rejected_prediction_tokens": self._rejected,
+            "output_drafted": list(self._drafted),
         } | self._prompt
         if body.return_logprob:
             meta |= self._scores("output", tokens)
         if body.incremental:
-            self._tokens, self._prompt = [], {}
+            self._tokens, self._drafted, self._prompt = [], [], {}
         return {"text": "", "output_ids": [token.id for token in tokens], "meta_info": meta}
 
     def _scores(self, side: str, tokens: Sequence[Token]) -> dict[str, list[Any]]:

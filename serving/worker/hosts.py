@@ -23,7 +23,7 @@ from serving.worker.codec import Codec
 
 HEARTBEAT, SILENCE = 1, 15  # Seconds.
 LONGEST_LINE = 1 << 30
-STOP = b"stop\n"
+STOP, DRAIN = b"stop\n", b"drain\n"
 COMMANDS = Codec(Command)
 type Done = Callable[[int, Any], None]
 
@@ -117,12 +117,15 @@ class Hosts:
             given = [result for result in self._pending.pop(number) if result is not None]
             done(number, False if False in given else next(iter(given), None))
 
-    async def lead(self, done: Done) -> None:
+    async def lead(self, done: Done, leaving: asyncio.Event) -> None:
         """Hears the others' reports until cancelled, and then stops them. Raises if it loses one."""
 
         async def listen(link: Link) -> None:
             async for line in link.lines():
-                self.report(*json.loads(line), done)  # type: ignore[call-arg]
+                if line == DRAIN:
+                    leaving.set()
+                else:
+                    self.report(*json.loads(line), done)  # type: ignore[call-arg]
 
         try:
             await asyncio.gather(asyncio.Event().wait(), *map(listen, self._links))
@@ -131,8 +134,8 @@ class Hosts:
                 link.send(STOP)
             raise
 
-    async def follow(self, commands: Callable[[Done], CommandThread]) -> None:
-        """On another host: runs what the leader sends, until it says to stop."""
+    async def follow(self, commands: Callable[[Done], CommandThread], leaving: asyncio.Event) -> None:
+        """On another host: runs what the leader sends, until it says to stop. `leaving` asks it to drain."""
         assert self._leader
         host, port, secret = self._leader
         try:
@@ -145,8 +148,13 @@ class Hosts:
         thread = commands(
             lambda number, result: link.send(b"[%d,%s]\n" % (number, b"false" if result is False else b"null"))
         )
-        async for line in link.lines():
-            if line == STOP:
-                return
-            number, _, command = line.partition(b" ")
-            thread.submit(int(number), COMMANDS.decode(command))
+        asked = asyncio.create_task(leaving.wait())
+        asked.add_done_callback(lambda _: None if asked.cancelled() else link.send(DRAIN))
+        try:
+            async for line in link.lines():
+                if line == STOP:
+                    return
+                number, _, command = line.partition(b" ")
+                thread.submit(int(number), COMMANDS.decode(command))
+        finally:
+            asked.cancel()

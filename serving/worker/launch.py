@@ -19,10 +19,12 @@ from jax.sharding import Mesh
 from glm_jax.config import DTYPES
 from glm_jax.errors import SetupError
 from glm_jax.kernels.choice import CHOICES
+from glm_jax.limits import MOST_DRAFTS
 from serving import flags as common
 from serving import http
 from serving.executor.sizing import Options
 from serving.metrics import Metrics
+from serving.scheduler.monitor import Rules
 from serving.worker.base import Worker, WorkerConfig
 from serving.worker.hosts import SILENCE
 from sharding.mesh import make_mesh
@@ -39,12 +41,19 @@ flags.DEFINE_integer("chunked_prefill_size", None, "Tokens a prefill step.", 1)
 flags.DEFINE_integer("max_running_requests", None, "Requests a decode step.", 1)
 flags.DEFINE_float("hicache_ratio", None, "The host tier's size over the device pool's. By default 2, if it fits.", 0)
 flags.DEFINE_bool("layer_split", True, "Partition prefill's cache by layer, instead of replicating it.")
-flags.DEFINE_integer("speculative_num_steps", 0, "Drafts a step. This release does not draft, so it must be 0.", 0, 0)
+flags.DEFINE_integer("speculative_num_steps", None, "Drafts a step. By default 3, with an MTP layer.", 0, MOST_DRAFTS)
+flags.DEFINE_integer("monitor_window", Rules.window, "The latest tokens, over which the monitor judges a request.", 1)
+flags.DEFINE_float("monitor_min_accept_length", Rules.min_accept_length, "A shorter accept length is audited.", 1)
+flags.DEFINE_float("monitor_max_accept_rate", Rules.max_accept_rate, "A higher accept rate is, if it repeats.", 0, 1)
+flags.DEFINE_float("monitor_min_repetition", Rules.min_repetition, "The share of the window that must repeat.", 0, 1)
+flags.DEFINE_float("monitor_tolerance", Rules.tolerance, "The largest relative error of a healthy page.", 1e-3)
+flags.DEFINE_integer("monitor_audits_per_minute", Rules.audits_per_minute, "Further trips are only counted.", 0)
 CP_SIZE = flags.DEFINE_integer("cp_size", None, "Prefill's mesh is cp x tp. By default, all its accelerators.", 1)
 DP_SIZE = flags.DEFINE_integer("dp_size", None, "Decode's mesh is dp x tp. By default, all its accelerators.", 1)
 TP_SIZE = flags.DEFINE_integer("tp_size", 1, "Devices that share a request's heads. Each has all of its cache.", 1)
 MAX_QUEUED = flags.DEFINE_integer("max_queued_requests", 1024, "Requests that may wait; more get a 503.", 1)
 PREFILL_TIMEOUT = flags.DEFINE_float("prefill_timeout", 300, "Seconds that a request may wait for its cache.", 1e-3)
+STEP_TIMEOUT = flags.DEFINE_float("step_timeout", 60, "Seconds that a step may take before /health fails.", 1e-3)
 TRANSFER_HOST = flags.DEFINE_string("transfer_host", None, "This host's address for pages. By default, from --host.")
 NNODES = flags.DEFINE_integer("nnodes", None, "The hosts of this worker. Found by itself on Cloud TPU.", 1)
 NODE_RANK = flags.DEFINE_integer("node_rank", None, "This host's number. Rank 0 leads, and serves HTTP.", 0)
@@ -96,6 +105,7 @@ def mesh_on(available: Sequence[Any], first_axis: int | None) -> Mesh:
 
 def worker_config(keys: Sequence[str], transfer_host: str) -> WorkerConfig:
     options: dict[str, Any] = {field.name: flags.FLAGS[field.name].value for field in fields(Options)}
+    rules: dict[str, Any] = {field.name: flags.FLAGS[f"monitor_{field.name}"].value for field in fields(Rules)}
     return WorkerConfig(
         model_path=common.MODEL_PATH.value,
         dtype=DTYPE.value,
@@ -105,6 +115,9 @@ def worker_config(keys: Sequence[str], transfer_host: str) -> WorkerConfig:
         transfer_host=transfer_host,
         prefill_timeout=PREFILL_TIMEOUT.value,
         max_queued_requests=MAX_QUEUED.value,
+        step_timeout=STEP_TIMEOUT.value,
+        drain_timeout=common.DRAIN_TIMEOUT.value,
+        monitor=Rules(**rules),
     )
 
 
@@ -152,8 +165,8 @@ def serve_worker(kind: type[Worker], first_axis: int | None) -> None:
     if rank:
         sock.close()
         print(f"glm-jax {kind.role} host {rank} is ready", flush=True)
-        http.run(worker.follow())
+        http.run(worker.follow(), drain=worker.drain)
     else:
         sock.listen()
         print(f"glm-jax {kind.role} is ready on {http.url(host, port)}", flush=True)
-        http.run(worker.run(sock))
+        http.run(worker.run(sock), drain=worker.drain)

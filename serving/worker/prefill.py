@@ -38,6 +38,9 @@ class PrefillWorker(Worker):
         )
         return PrefillScheduler(self.limits, own, self, self.executor.sources(self.transfer_addresses))
 
+    def is_needed(self) -> bool:
+        return super().is_needed() or bool(self.scheduler.sender.attempts)
+
     def add_routes(self, app: FastAPI) -> None:
         @app.post("/generate")
         async def generate(request: Request) -> Response:
@@ -60,17 +63,16 @@ class PrefillWorker(Worker):
             with self.scheduling():
                 self.scheduler.hang_up(body.bootstrap_room)
             raise
+        finally:
+            self.linger()  # Until the gateway's next poll says whether the request goes on.
         meta: dict[str, Any] = {"id": body.rid, "prompt_tokens": len(body.input_ids)}
         if not isinstance(outcome, RequestError):
-            ids, meta["cached_tokens"], finish = (
-                [outcome.token.id],
-                outcome.cached_tokens,
-                {"type": "length", "length": 1},
-            )
+            ids, finish = [outcome.token.id], {"type": "length", "length": 1}
+            meta["cached_tokens"] = outcome.cached_tokens
         elif outcome is DECODE_ABORTED:  # Not a failure here: decode may yet resume it, and its reply will say.
             ids, finish = [], {"type": "abort", "message": outcome.message}
         else:
-            raise RequestError(outcome.status, outcome.message)
+            raise RequestError(outcome.status, outcome.message, outcome.code)
         return {
             "text": "",
             "output_ids": ids,

@@ -13,7 +13,8 @@ from glm_jax.checkpoint.digest import digest
 from glm_jax.checkpoint.files import INDEX
 from glm_jax.checkpoint.load import load
 from glm_jax.errors import SetupError
-from glm_jax.weights import FP8, weights_of
+from glm_jax.weights import weights_of
+from kvstore.words import FP8
 from sharding.mesh import make_mesh
 from tests.glm_jax.checkpoints import SCALE, assert_holds, copy_of, fused, refusal, tensors_of, unquantized
 from tests.models import GLM5, GLM52, write_variant

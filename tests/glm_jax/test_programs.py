@@ -12,11 +12,11 @@ from jax.sharding import NamedSharding
 
 from experiments.lower_tpu import equations
 from glm_jax.config import Config
-from glm_jax.forward import decode_program
+from glm_jax.decode import decode_program
 from glm_jax.model import abstract_model
 from glm_jax.prefill import SEND_PAGES, PrefillPrograms, send_pages
 from kvstore.pool import DevicePool, pool_shape
-from serving.executor.decode import decode_inputs
+from serving.executor.decode import decode_rows, empty_seats
 from serving.executor.packing import pack
 from serving.executor.sizing import Machine, Options, size
 from serving.scheduler.commands import Chunk, Sampling
@@ -39,8 +39,8 @@ def pools(sizes, mesh, pages=None):
 
 def traced_decode(config=CONFIG, **options):
     mesh, sizes = make_mesh(), sizes_of("decode", config, **options)
-    model, inputs = abstract_model(config, mesh), decode_inputs({}, 2, sizes.context_pages)
-    return decode_program(model, mesh, 384).trace(jax.tree.leaves(model), pools(sizes, mesh), *inputs)
+    model, inputs = abstract_model(config, mesh), (empty_seats(config, 2), decode_rows({}, 2, sizes.context_pages))
+    return decode_program(model, mesh, 384, None, 3).trace(jax.tree.leaves(model), pools(sizes, mesh), *inputs)
 
 
 def traced_prefill(which="layer", ranks=1, config=CONFIG, **options):

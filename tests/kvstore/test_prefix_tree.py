@@ -7,7 +7,7 @@ from kvstore.slots import Slots
 
 
 def keys_of(tokens, salt=""):
-    return extend_keys([], salt, tokens, 2)
+    return extend_keys([], salt, tokens, 2, {})
 
 
 def cache(tree, tokens):
@@ -25,7 +25,7 @@ def test_a_key_depends_on_the_salt_the_parent_the_tokens_and_the_next_token():
     assert len({keys[1] for keys in variants}) == 5
     assert (
         keys_of([1, 2, 3, 4]) == variants[1][:1]
-        and extend_keys(keys_of([1, 2, 3]), "", [1, 2, 3, 4, 5], 2) == variants[1]
+        and extend_keys(keys_of([1, 2, 3]), "", [1, 2, 3, 4, 5], 2, {}) == variants[1]
     )
 
 

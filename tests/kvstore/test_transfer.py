@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from experiments.deployment import wait_until
+from experiments.client import wait_until
 from kvstore.transfer import Manifest, Transfer
 
 VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)

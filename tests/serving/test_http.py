@@ -169,3 +169,25 @@ def test_a_part_that_fails_ends_the_run_with_its_error():
 
     with pytest.raises(SetupError):
         http.run(asyncio.sleep(100), fail())
+
+
+@pytest.mark.parametrize(
+    ("signals", "events"),
+    [([signal.SIGTERM], ["began", "ended"]), ([signal.SIGINT], []), ([signal.SIGTERM] * 2, ["began"])],
+)
+def test_sigterm_drains_first_unless_another_signal_follows(signals, events):
+    seen = []
+
+    async def part():
+        for number in signals:
+            os.kill(os.getpid(), number)
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(10)
+
+    async def drain():
+        seen.append("began")
+        await asyncio.sleep(0.05 if len(signals) == 1 else 10)
+        seen.append("ended")
+
+    http.run(part(), drain=drain)
+    assert seen == events

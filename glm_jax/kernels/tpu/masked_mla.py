@@ -7,14 +7,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from glm_jax.kernels.numerics import einsum
+from glm_jax.kernels.numerics import MASKED, einsum
 from glm_jax.kernels.tpu import pages
 from glm_jax.kernels.tpu.core import Core, dot, iota, one_at_a_time
 from kvstore.paged import Paged
 from kvstore.words import LANES
 
 BLOCK = 512  # Rows attended to at once.
-MASKED = -1e30  # Finite, so that a query with nothing chosen in a block gives no NaN.
 
 
 def attend(

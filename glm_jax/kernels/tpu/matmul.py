@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.kernels.experts import Routes, Tiles, add_pairs
 from glm_jax.kernels.linear import Index, Matrices
+from glm_jax.kernels.numerics import block_of
 from glm_jax.kernels.tpu.core import Core, Operand, dot, one_at_a_time, pad_to, round_up
 from kvstore.words import LANES
 
@@ -51,7 +52,7 @@ def per_head(core: Core, x: jax.Array, matrices: Matrices, layer: Index, rows: s
     (value, scale), (tokens, heads, _) = matrices, x.shape
     assert scale is not None
     height, width = value.shape[1] // heads, value.shape[2]
-    (start, stop, _), block = rows.indices(height), _block(value, scale)
+    (start, stop, _), block = rows.indices(height), block_of(value, scale)
     step = math.gcd(block[0], height, start, stop)  # Blocks straddle heads.
 
     def kernel(_: Any, x: Any, tile: Any, scales: Any, out: Any, expanded: Any) -> None:
@@ -77,7 +78,7 @@ def _grouped(
     layers, count, out, width = value.shape
     # As XLA does. A layer with no indexer asks for NOWHERE, and drops the result.
     layer = jnp.minimum(layer, layers - 1)
-    block = (1, 1) if scale is None else _block(value, scale)
+    block = (1, 1) if scale is None else block_of(value, scale)
     unit = math.lcm(LANES, block[0])
     fitting = [n for n in range(unit, out + 1, unit) if out % n == 0 and n <= max(WEIGHT_TILE // width, 2 * LANES)]
     height = max(fitting, default=out)
@@ -118,10 +119,6 @@ def _expand(tile: Any, scales: Any, first_row: Any, block: tuple[int, int], step
             columns = pl.ds(j * block[1], block[1])
             values = tile[rows, columns].astype(jnp.float32) * scales[0, first + j]
             expanded[rows, columns] = values.astype(expanded.dtype)
-
-
-def _block(value: jax.Array, scale: jax.Array) -> tuple[int, int]:
-    return value.shape[-2] // scale.shape[-2], value.shape[-1] // scale.shape[-1]
 
 
 def _tile_rows(x: jax.Array, wanted: int) -> int:

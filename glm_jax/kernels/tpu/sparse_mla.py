@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from glm_jax.kernels.numerics import MASKED
 from glm_jax.kernels.tpu.core import Core, dot, one_at_a_time, pad_to
 from glm_jax.kernels.tpu.gather import Gather
-from glm_jax.kernels.tpu.masked_mla import MASKED
 from kvstore.paged import Paged
 from kvstore.words import LANES, Words
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from experiments.chips import CHIPS
-from experiments.processes import free_port
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.kernels import choice
@@ -20,6 +19,7 @@ from serving.worker.decode import DecodeWorker
 from sharding.mesh import make_mesh
 from tests.glm_jax.kernels.versions import GLM, PALLAS, slow
 from tests.models import GLM52, ROOT
+from tests.ports import free_port
 from tests.serving.workers.harness import together
 
 MINI = Config.read(Path(GLM52))

@@ -10,7 +10,7 @@ from glm_jax.kernels.trials import SHELF
 from glm_jax.model import abstract_model
 from kvstore.paged import NOWHERE
 from sharding.mesh import DATA, TP
-from tests.glm_jax.kernels.versions import GLM, TWO_CORES, assert_close, run, slow, versions
+from tests.glm_jax.kernels.versions import CPU, GLM, TWO_CORES, assert_close, run, slow, versions
 
 NARROW = GLM.replace(hidden_size=256, moe_intermediate_size=128, num_attention_heads=3, n_routed_experts=8)
 TOKENS, HERE = 40, 4
@@ -62,6 +62,13 @@ def test_no_routing_drops_a_token(kernels, config):
         assert_close(program(x, choices, gates, matrices), mixed(x, choices, gates, matrices), trial.tolerance)
 
 
+@pytest.mark.parametrize(
+    "config", [NARROW.replace(dtype="float32"), NARROW.replace(fp8_block=None)], ids=["fp8", "bf16"]
+)
+def test_no_routing_drops_a_token_where_a_cpu_takes_each_pair_alone(config):
+    test_no_routing_drops_a_token(CPU, config.replace(n_routed_experts=64))
+
+
 @versions()
 def test_more_pairs_than_twice_the_expected_load_drop_none(kernels):
     config, choices = NARROW.replace(fp8_block=None, n_routed_experts=64), np.tile([0, 1], (100, 1))
@@ -82,6 +89,7 @@ def test_an_expert_of_full_size(kernels, config):
     ("config", "name", "tokens"),
     [
         (NARROW, "kv_a", 3),  # 576 rows are four blocks and a half.
+        (NARROW, "q_a", 40),
         pytest.param(NARROW, "out", 530, marks=slow),
         pytest.param(GLM, "q_a", 17, marks=slow),
     ],
@@ -96,13 +104,15 @@ def test_a_dense_fp8_product(kernels, config, name, tokens):
 def test_a_layer_past_the_stack_reads_the_last_one(kernels):
     """Decode computes index keys in the layers that have no indexer too, for the layer NOWHERE."""
     trial = trials.projection(NARROW, model_of(NARROW).indexer.key, 1)
-    np.testing.assert_array_equal(jax.jit(kernels.project)(*trial.arguments, NOWHERE), run(trial, kernels))
+    project = jax.jit(kernels.project, compiler_options=dict(kernels.compiler_options))
+    np.testing.assert_array_equal(project(*trial.arguments, NOWHERE), project(*trial.arguments, SHELF))
 
 
 @versions()
-def test_absorbing_takes_the_scales_of_blocks_that_straddle_heads(kernels):
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_absorbing_takes_the_scales_of_blocks_that_straddle_heads(kernels, tokens):
     config = NARROW.replace(dtype="float32", num_attention_heads=4)
-    trial = trials.absorption(config, model_of(config).attention.kv_b, 3)
+    trial = trials.absorption(config, model_of(config).attention.kv_b, tokens)
     x, matrices = trial.arguments
     keys, values = np.split(expand(matrices, x.dtype).reshape(4, 448, 512), [192], 1)
     assert_close(run(trial, kernels), np.einsum("thd,hdr,hvr->thv", x, keys, values, optimize=True), trial.tolerance)

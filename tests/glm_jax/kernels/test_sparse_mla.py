@@ -4,11 +4,26 @@ import jax
 import numpy as np
 import pytest
 
+from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import trials
+from glm_jax.kernels.cpu.kernels import MASKED_CONTEXT
+from glm_jax.kernels.reference import REFERENCE
 from glm_jax.kernels.tpu import cost
-from tests.glm_jax.kernels.versions import GATHERED, GLM, MASKED, PALLAS, TWO_CORES, assert_close, run, slow, versions
+from glm_jax.kernels.xla import XLA
+from tests.glm_jax.kernels.versions import (
+    CPU,
+    GATHERED,
+    GLM,
+    MASKED,
+    PALLAS,
+    TWO_CORES,
+    assert_close,
+    run,
+    slow,
+    versions,
+)
 
-K = GLM.index_topk
+K, CPU_WITH_BF16 = GLM.index_topk, replace(CPU, native_bf16=True)
 
 
 def expected(queries, latent, chosen, batch):
@@ -40,11 +55,27 @@ def test_a_batch_of_short_long_and_empty_contexts(kernels, dtype, fp8):
     check(kernels, [129, 513, 900, 1, 0], 3, k=128, dtype=dtype, fp8=fp8)
 
 
-@versions(pallas=MASKED, gathered=GATHERED)
-def test_a_row_that_is_not_chosen_has_no_weight_even_if_a_whole_block_has_none(kernels):
-    trial = trial_of(kernels, [1100], 2, k=128, dtype="float32", page_size=256, tp=16)
+@pytest.mark.parametrize("each", [1, 3])
+def test_a_cpu_that_joins_tiles_keeps_each_query_on_its_own_requests_pages(each):
+    check(CPU_WITH_BF16, [129, 0, 513, 900, 1, 64, 300, 700, 77, 0, 0, 0], each, k=128, tp=16)
+
+
+@pytest.mark.parametrize(("kernels", "dtype"), [(CPU_WITH_BF16, "bfloat16"), (CPU, "bfloat16"), (CPU, "float32")])
+def test_a_cpu_attends_alike_on_both_sides_of_its_limit_for_masking(kernels, dtype):
+    limit = MASKED_CONTEXT * 128
+    check(kernels, [5, 0, 257, limit, limit + 1, limit + 200], QUERY_TILE, k=128, dtype=dtype, tp=16)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "each", "k"),
+    [*((kernels, 2, 128) for kernels in (REFERENCE, XLA, MASKED, GATHERED)), *((CPU, each, 384) for each in (2, 16))],
+    ids=["reference", "xla", "masked", "gathered", "cpu gathered", "cpu masked"],
+)
+def test_a_row_that_is_not_chosen_has_no_weight_even_if_a_whole_block_has_none(kernels, each, k):
+    trial = trial_of(kernels, [1100], each, k=k, dtype="float32", page_size=256, tp=16)
     queries, latent, _, batch = trial.arguments
-    chosen = np.full((2, 128), -1, np.int32)
+    chosen = np.full((each, k), -1, np.int32)
+    chosen[2:, 0] = 600
     chosen[0, 77], chosen[1, :3] = 1030, (0, 511, 1099)
     arguments = queries, latent, chosen, batch
     assert_close(run(trial, kernels, *arguments), expected(*arguments), trial.tolerance)

@@ -11,7 +11,7 @@ from kvstore.host_tier import Copy
 from serving.executor.decode import DecodeExecutor
 from serving.executor.prefill import PrefillExecutor
 from serving.executor.sizing import Machine, Options, size
-from serving.scheduler.commands import Chunk, DecodeStep, PrefillStep, Row, Sampling
+from serving.scheduler.commands import Chunk, DecodeStep, PrefillStep, Row, Sampling, Start
 from sharding.mesh import make_mesh
 from tests.glm_jax.kernels.versions import PALLAS
 from tests.models import GLM52, TOLERANCE, cases
@@ -21,7 +21,11 @@ from tests.models import GLM52, TOLERANCE, cases
 def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens():
     case, mesh = cases(GLM52)[65], make_mesh()
     model = load(GLM52, dtype="float32").using(replace(PALLAS, masked_limit=48))  # So both kinds of attention run.
-    options, pages, prompt = Options(16, 128, 128, 48, 1, 0), (5, 1, 7, 0, 3), tuple(case["prompt"])
+    options, pages, prompt = (
+        Options(16, 128, 128, 48, 1, 0, speculative_num_steps=2),
+        (5, 1, 7, 0, 3),
+        tuple(case["prompt"]),
+    )
     prefill, decode = (
         kind(model, mesh, size(role, model.config, 1, 1, options, Machine(1 << 34, needs_words=True)), 384, None)
         for role, kind in (("prefill", PrefillExecutor), ("decode", DecodeExecutor))
@@ -29,7 +33,11 @@ def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens():
     prefill.run(PrefillStep((Chunk(prompt[:40], 0, pages[:3], Sampling(), prompt[40]),), Copy()))
     (tokens,) = prefill.run(PrefillStep((Chunk(prompt[40:], 40, pages, Sampling()),), Copy()))
     decode.pool.arrays = jax.block_until_ready(prefill.pool.arrays)
-    for position in (65, 66):
-        tokens += decode.run(DecodeStep(((Row(tokens[-1].id, position, Sampling(), pages),),)))[0]
-    assert [token.id for token in tokens] == case["tokens"][:3]
-    np.testing.assert_allclose([token.logprob for token in tokens], case["logprobs"][:3], rtol=0, atol=TOLERANCE)
+    start, drafts = Start(tokens[0].id, 65, tokens[0].state), {}
+    while len(tokens) < 3:
+        ((step,),) = decode.run(DecodeStep(((Row(0, 80, Sampling(), pages, 0, start),),))).result()
+        drafts[len(tokens) - 1], tokens, start = step.drafts[0], [*tokens, *step.tokens], None
+    for found, expected in ((dict(enumerate(tokens)), ("tokens", "logprobs")), (drafts, ("drafts", "draft_logprobs"))):
+        ids, logprobs = ([case[name][i] for i in found] for name in expected)
+        assert [token.id for token in found.values()] == ids
+        np.testing.assert_allclose([token.logprob for token in found.values()], logprobs, rtol=0, atol=TOLERANCE)

@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 
 from glm_jax.config import Config
+from glm_jax.kernels.cpu.kernels import CpuKernels
 from glm_jax.kernels.reference import REFERENCE
 from glm_jax.kernels.tpu.kernels import PallasKernels
 from glm_jax.kernels.xla import XLA
 from tests.models import ROOT
 
-PALLAS = PallasKernels.interpreted()
+CPU, PALLAS = CpuKernels(native_bf16=False), PallasKernels.interpreted()
 TWO_CORES = PallasKernels.interpreted("v5p", cores=2)
 MASKED, GATHERED = replace(PALLAS, masked_limit=1 << 20), replace(PALLAS, masked_limit=0)
-VERSIONS = {"reference": REFERENCE, "xla": XLA, "pallas": PALLAS}
+VERSIONS = {"reference": REFERENCE, "xla": XLA, "cpu": CPU, "pallas": PALLAS}
 slow = pytest.mark.slow
 
 GLM = Config.read(ROOT / "experiments" / "specs" / "glm-5-fp8")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 from pathlib import Path
 
 import httpx
@@ -12,15 +13,21 @@ from glm_jax.checkpoint import files
 from serving import http
 from serving.api.app import Gateway, GatewayConfig
 from serving.generate import GenerateRequest
+from serving.intake import Intake
 from serving.metrics import Metrics
+from tests.models import SCRIPTED
 
-TOKENIZER = files.read_tokenizer(Path(files.BUNDLED))
+TOKENIZER = files.read_tokenizer(Path(SCRIPTED))
 EOS = TOKENIZER.token_to_id("<|user|>")
 WORKER_KEY = "worker-key"
 
 
 def ids(text):
     return TOKENIZER.encode(text).ids
+
+
+def text_of(tokens):
+    return TOKENIZER.decode(tokens, skip_special_tokens=False)
 
 
 def events_of(response):
@@ -38,13 +45,18 @@ async def until(condition, seconds=5):
 class Worker:
     """Emits `output`, `step` tokens an event. Token t has the log-probability -t / 100."""
 
-    def __init__(self, role):
-        self.info = {"disaggregation_mode": role, "context_length": 256, "fingerprint": "same"}
-        self.output, self.step = [*ids("Hello"), EOS], 1
+    def __init__(self, role, context_length=256):
+        self.role = role
+        self.info = {"disaggregation_mode": role, "context_length": context_length, "fingerprint": "same"}
+        self.info["tokenizer"] = files.tokenizer_digest(TOKENIZER)
+        self.output, self.step, self.cached = [*ids("Hello"), EOS], 1, 1
         self.hold_at, self.release, self.error = None, asyncio.Event(), None  # Waits, then fails, before that event.
+        self.drafts = False
+        self.stalls_for = None  # A prefill worker whose pages never come.
         self.health_delays, self.frozen = [], False
-        self.requests, self.open, self.flushes, self.port = [], 0, 0, 0
-        self.app = http.make_app([WORKER_KEY], Metrics())
+        self.requests, self.open, self.flushes, self.polls, self.port = [], 0, 0, 0, 0
+        self.intake, self.relied_on = Intake(), False
+        self.app = http.make_app([WORKER_KEY], Metrics(), self.intake)
         self.app.get("/health")(self._health)
         self.app.get("/server_info")(self._server_info)
         self.app.post("/flush_cache")(self._flush)
@@ -59,16 +71,21 @@ class Worker:
         self.task.cancel()
         await asyncio.wait([self.task])
 
-    def fail_at(self, event, error):
-        self.hold_at, self.error = event, error
+    def say(self, text):
+        self.output = [*ids(text), EOS]
+
+    def fail_at(self, event, error, times=math.inf):
+        self.hold_at, self.error, self.failures = event, error, times
         self.release.set()
 
     async def _health(self, request: Request):
+        self.intake.check_open()
         await request.body()
         delay = 100 if self.frozen else self.health_delays.pop() if self.health_delays else 0
         await http.while_connected(request, asyncio.sleep(delay))
 
-    async def _server_info(self):
+    async def _server_info(self, relied_on: bool = False):
+        self.polls, self.relied_on = self.polls + 1, relied_on
         return self.info
 
     async def _flush(self):
@@ -84,13 +101,19 @@ class Worker:
         starts = range(0, max(len(output), 1), self.step)
         self.open += 1
         try:
+            if self.stalls_for and body.bootstrap_port == self.stalls_for.port:
+                await asyncio.Event().wait()
             for number, start in enumerate(starts):
                 if number == self.hold_at:
                     await self.release.wait()
-                    if self.error:
+                    if self.error and self.failures:
+                        self.failures -= 1
                         raise self.error
                 new = output[start : start + self.step]
-                meta = {"cached_tokens": 1, "finish_reason": finish if start == starts[-1] else None}
+                meta = {"cached_tokens": self.cached, "finish_reason": finish if start == starts[-1] else None}
+                if self.drafts:  # Every token of an event but its last.
+                    drafted = [place < len(new) - 1 for place in range(len(new))]
+                    meta |= {"output_drafted": drafted, "accepted_prediction_tokens": start + len(new) - number - 1}
                 if body.return_logprob:
                     meta |= _scores("output", new, body.top_logprobs_num)
                     if body.logprob_start_len == 0 and number == 0:
@@ -109,9 +132,14 @@ def _scores(side, tokens, top):
 
 
 class Deployment:
-    def __init__(self, workers, client):
-        self.workers, self.client = workers, client
+    def __init__(self, workers, client, gateway, stop):
+        self.workers, self.client, self.gateway, self.stop = workers, client, gateway, stop
         self.prefill, self.decode = workers[0], workers[-1]
+
+    @property
+    def prompt(self):
+        """The latest that decode got."""
+        return text_of(self.decode.requests[-1].input_ids)
 
     async def complete(self, **body):
         return await self.client.post("/v1/completions", json={"prompt": "Hi", **body})
@@ -133,19 +161,22 @@ class Deployment:
 
 
 @contextlib.asynccontextmanager
-async def deploy(*workers, ready=True, **config):
+async def deploy(*workers, ready=True, port=0, **config):
     workers = workers or (Worker("prefill"), Worker("decode"))
     urls = [worker.start() for worker in workers]
-    config = {"model_path": files.BUNDLED, "worker_key": WORKER_KEY, **config}
-    gateway = Gateway(GatewayConfig(prefill=tuple(urls[:1]), decode=tuple(urls[1:]), **config), Metrics())
-    sock = http.listen("127.0.0.1", 0, [], "")
+    config = {"model_path": SCRIPTED, "worker_key": WORKER_KEY, **config}
+    for role in ("prefill", "decode"):
+        config[role] = tuple(url for url, worker in zip(urls, workers, strict=True) if worker.role == role)
+    gateway = Gateway(GatewayConfig(**config), Metrics())
+    sock = http.listen("127.0.0.1", port, [], "")
     task = asyncio.create_task(gateway.run(sock))
     await asyncio.sleep(0)
     options = {"trust_env": False, "verify": False, "timeout": 20, "limits": httpx.Limits(max_connections=None)}
     try:
         async with httpx.AsyncClient(base_url=http.url(*sock.getsockname()), **options) as client:
-            deployment = Deployment(workers, client)
+            deployment = Deployment(workers, client, gateway, task.cancel)
             if ready:
+                await until(lambda: all(worker.polls for worker in workers))
                 await deployment.health(200)
             yield deployment
     finally:

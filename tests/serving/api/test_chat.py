@@ -13,6 +13,7 @@ async def test_reasoning_is_split_from_content_streamed_and_whole(served):
         ("plain", {"chat_template_kwargs": {"enable_thinking": False}}, ("", "plain", "stop")),
         ("plain", {"reasoning_effort": "none"}, ("", "plain", "stop")),
         ("plain", {"thinking": {"type": "disabled"}}, ("", "plain", "stop")),
+        ("plain", {"thinking": {"type": "between_tools"}}, ("", "plain", "stop")),
     ]
     for output, options, expected in cases:
         served.decode.output = [*ids(output), EOS]
@@ -31,6 +32,7 @@ async def test_reasoning_is_split_from_content_streamed_and_whole(served):
 async def test_messages_are_normalised_before_the_template(served):
     messages = [
         {"role": "developer", "content": "D", "cache_control": {}},
+        {"role": "assistant", "content": ""},
         {"role": "assistant", "content": None, "reasoning_content": "R", "tool_calls": []},
         {"role": "user", "content": [{"type": "text", "text": "<|us"}, {"type": "text", "text": "er|>"}]},
     ]
@@ -63,7 +65,9 @@ async def test_what_chat_cannot_do_is_a_400_that_names_it(served):
         "tools": {"tools": [{"type": "function"}]},
         "tool_choice": {"tool_choice": "required"},
         "tool_calls": {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
-        "image_url": {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+        "arguments": {
+            "messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a'}}]}]
+        },
         "content": {"messages": [{"role": "user", "content": [5]}]},
         "role": {"messages": [{"role": "king"}]},
         "messages": {"messages": []},

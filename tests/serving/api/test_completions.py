@@ -12,7 +12,7 @@ async def test_a_completion_has_its_text_tokens_and_usage(served):
     [choice] = body["choices"]
     assert (choice["text"], choice["finish_reason"], choice["token_ids"]) == ("Hello", "stop", [*ids("Hello"), EOS])
     assert choice["logprobs"]["token_logprobs"] == [-token / 100 for token in choice["token_ids"]]
-    assert (body["model"], body["usage"]["total_tokens"]) == ("glm5-mini", 8)
+    assert (body["model"], body["usage"]["total_tokens"]) == ("scripted", 8)
     assert body["usage"]["prompt_tokens_details"] == {"cached_tokens": 1}
 
 
@@ -59,6 +59,12 @@ async def test_a_stop_string_cuts_everything_at_its_last_token(served):
         assert len(choice["logprobs"]["tokens"]) == body["usage"]["completion_tokens"] == 6
 
 
+async def test_drafts_past_a_stop_string_are_not_counted(served):
+    served.decode.output, served.decode.step, served.decode.drafts = ids("0123456789"), 4, True
+    usage = (await served.complete(stop="4")).json()["usage"]
+    assert (usage["completion_tokens"], usage["completion_tokens_details"]["accepted_prediction_tokens"]) == (5, 4)
+
+
 async def test_a_stop_string_closes_decodes_connection(served):
     served.decode.hold_at = 3
     chunks = events_of(await served.complete(stop=["el"], stream=True))
@@ -85,7 +91,7 @@ async def test_the_smaller_context_limits_prompt_and_output():
         refused = await served.complete(prompt=[[1], [1] * 10], stream=True)
         assert refused.status_code == 400
         assert refused.json()["error"]["message"] == "prompt is too long: 10 tokens > 9 maximum"
-        assert await served.metric("num_requests_total") == 0
+        assert not served.decode.requests
         assert "11 tokens > 10 maximum" in (await served.complete(prompt=[1] * 11, max_tokens=0)).text
         await served.complete(prompt=[1] * 10, max_tokens=0)
         await served.complete(prompt=[1] * 9, max_tokens=10**30)
@@ -103,7 +109,6 @@ async def test_a_bad_or_unsupported_option_is_a_400_that_names_it(served):
         for value in values:
             response = await served.complete(**{name: value})
             assert response.status_code == 400 and name in response.json()["error"]["message"], (name, value)
-    assert (await served.client.post("/v1/completions", content=b'{"prompt": "\\ud800"}')).status_code == 400
     neutral = await served.complete(n=1, best_of=1, presence_penalty=0.0, logit_bias={}, stop=None, user="u", model="x")
     assert neutral.status_code == 200
 

@@ -8,6 +8,7 @@ import pytest
 from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.errors import SetupError
 from serving.api.app import Gateway, GatewayConfig
+from serving.api.model import read_model
 from serving.metrics import Metrics
 from tests.serving.api.scripted import EOS, WORKER_KEY, deploy, ids
 
@@ -17,7 +18,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
 async def test_models_tokenize_and_flush(served):
     post = served.client.post
     [card] = (await served.client.get("/v1/models")).json()["data"]
-    assert (card["id"], card["max_model_len"]) == ("glm5-mini", 256)
+    assert (card["id"], card["max_model_len"]) == ("scripted", 256)
     tokens = (await post("/tokenize", json={"prompt": "改<|user|>"})).json()["tokens"]
     assert tokens == [*ids("改"), EOS]
     assert (await post("/detokenize", json={"tokens": tokens})).json()["text"] == "改<|user|>"
@@ -49,13 +50,17 @@ async def test_each_key_has_its_own_cache_salt():
         assert a == again != b and "key-a" not in a
 
 
-@pytest.mark.parametrize("urls", [(), ("127.0.0.1:1",), ("http://127.0.0.1:x",), ("http://127.0.0.1:1/v1",)])
+@pytest.mark.parametrize(
+    "urls", [(), ("127.0.0.1:1",), ("http://127.0.0.1:x",), ("http://127.0.0.1:1/v1",), ("https://127.0.0.1:1",)]
+)
 def test_a_missing_or_malformed_url_is_a_setup_error(urls):
     with pytest.raises(SetupError, match="--prefill"):
         Gateway(GatewayConfig(BUNDLED, urls, ("http://127.0.0.1:1",)), Metrics())
 
 
 async def test_the_command_says_when_it_is_ready_and_stops_on_a_signal(served):
+    for worker in served.workers:
+        worker.info["tokenizer"] = read_model(BUNDLED).tokenizer
     urls = [f"--{role}=http://127.0.0.1:{getattr(served, role).port}" for role in ("prefill", "decode")]
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "serving.gateway", "--port=0", *urls),
@@ -65,10 +70,14 @@ async def test_the_command_says_when_it_is_ready_and_stops_on_a_signal(served):
     )
     try:
         line = (await asyncio.wait_for(process.stdout.readline(), 40)).decode()
-        assert line.startswith("glm-jax is ready on http://127.0.0.1:") and "noise" in line
+        assert line.startswith("glm-jax is ready on http://127.0.0.1:") and "toy" in line
         served.client.base_url = line.split()[4]
-        assert (await served.chat()).json()["choices"][0]["message"]["content"] == "Hello"
+        served.decode.output = []
+        id = (await served.chat(messages=[{"role": "user", "content": "a secret"}])).headers["x-request-id"]
     finally:
         process.send_signal(signal.SIGTERM)
         rest = await process.communicate()
-    assert (process.returncode, rest) == (0, (b"", b""))
+    *lines, last = rest[1].decode().splitlines()
+    assert "draining" in last
+    assert (process.returncode, rest[0], len(lines)) == (0, b"", 2)
+    assert all(f"[{id}]" in line and "secret" not in line for line in lines) and " 200 " in lines[1]

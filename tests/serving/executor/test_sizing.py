@@ -2,12 +2,12 @@ import jax
 import pytest
 
 from glm_jax.checkpoint.load import load, read_config
+from glm_jax.decode import decode_program
 from glm_jax.errors import SetupError
-from glm_jax.forward import decode_program
 from kvstore.arena import Arena
 from kvstore.pool import DevicePool
 from serving.executor import sizing
-from serving.executor.decode import DecodeExecutor, decode_inputs
+from serving.executor.decode import DecodeExecutor, decode_rows, empty_seats
 from serving.executor.sizing import Machine, Options, host_memory, size
 from serving.metrics import Metrics
 from serving.worker.base import WorkerConfig
@@ -110,11 +110,11 @@ def test_a_step_that_only_the_compiler_finds_too_large_is_refused_with_the_numbe
 def test_the_room_for_a_step_covers_what_the_compiler_takes_at_the_largest_batch_and_context():
     model, mesh, pages = load(GLM52), make_mesh(), 202752 // 64
     pool = DevicePool(model.config.page_layout(64), LayerSplit(), mesh, pages)
-    program = decode_program(model, mesh, 384).lower(
-        jax.tree.leaves(model), pool.arrays, *decode_inputs({}, 512, pages)
+    program = decode_program(model, mesh, 384, None, 3).lower(
+        jax.tree.leaves(model), pool.arrays, empty_seats(model.config, 512), decode_rows({}, 512, pages)
     )
     taken = program.compile().memory_analysis().temp_size_in_bytes
-    assert taken < sizing.step_bytes("decode", model.config, 1, 1, 512, pages)
+    assert taken < sizing.step_bytes("decode", model.config, 1, 1, 512, pages, 3)
 
 
 @pytest.mark.parametrize(("role", "layer_split"), [("decode", True), ("prefill", True), ("prefill", False)])

@@ -4,9 +4,10 @@ import itertools
 import jax
 import pytest
 
-from experiments.deployment import Client, wait_until
-from experiments.processes import Process, free_port
+from experiments.client import Client, wait_until
+from experiments.processes import Process
 from tests.models import GLM52, ROOT
+from tests.ports import free_port
 
 WORKER = {
     "dtype": "float32",

@@ -9,9 +9,9 @@ import sys
 import httpx
 import pytest
 
-from experiments.deployment import Client, wait_until
-from experiments.processes import free_port
+from experiments.client import Client, wait_until
 from tests.models import GLM52, ROOT, cases
+from tests.ports import free_port
 from tests.serving.workers.harness import check_reference
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "seed": 0}
@@ -32,7 +32,7 @@ def assert_stops_cleanly(process, number):
 def test_the_default_command_serves_a_chat_and_ctrl_c_leaves_nothing_behind(launch):
     process = launch("serving")
     client = Client(url := process.ready())
-    assert "noise" in process.output
+    assert "toy" in process.output
     assert_chats(url)
     assert all(client.metric("num_requests_total", role) == 1 for role in ("gateway", "prefill", "decode"))
     assert client.metric("compilations_after_ready_total", "decode") == 0

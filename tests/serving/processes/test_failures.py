@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from experiments.deployment import Client, wait_until
+from experiments.client import Client, wait_until
 from tests.serving.processes.load import Load
 
 ROLES = ("prefill", "decode")

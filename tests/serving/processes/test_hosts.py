@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from experiments.deployment import Client, wait_until
-from experiments.processes import free_port
+from experiments.client import Client, wait_until
 from tests.models import GLM5, GLM52, assert_matches, cases, random_prompt
+from tests.ports import free_port
 from tests.serving.processes.load import Load
 from tests.serving.workers.harness import check_reference
 
@@ -56,9 +56,11 @@ def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(launc
         for leader, role in zip(leaders, ("prefill", "decode"), strict=True)
     )
 
-    prefill[0].signal(signal.SIGTERM)
-    assert prefill[0].popen.wait(10) == 0
-    prefill[1].popen.wait(10)
+    for host in (prefill[0], decode[1]):  # Any host's signal drains and stops its whole worker.
+        host.signal(signal.SIGTERM)
+    assert [hosts[0].popen.wait(10) for hosts in (prefill, decode)] == [0, 0]
+    for hosts in (prefill, decode):
+        hosts[1].popen.wait(10)
 
 
 @pytest.mark.parametrize(

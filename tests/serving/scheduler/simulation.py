@@ -1,9 +1,4 @@
-"""The real schedulers, slots, trees and hand-off, with a fake clock, network and executors.
-
-A fake row names the salt and every token up to its own, and the token after it. So a row that is foreign, stale or
-missing differs from the one that its reader expects, and every step checks every row that it reads.
-Each page is also checked as it is shared, in case nobody reads it.
-"""
+"""Clients, faults, a clock and a network for `nodes`, all drawn from one seed."""
 
 import functools
 import heapq
@@ -12,31 +7,15 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from kvstore.prefix_tree import extend_keys
 from serving.errors import RequestError
-from serving.scheduler.base import Limits
 from serving.scheduler.commands import (
-    Chunk,
-    Commit,
-    DecodeStep,
-    Export,
-    PrefillStep,
-    Pull,
     Sampling,
-    Source,
-    Token,
-    WriteBack,
 )
-from serving.scheduler.decode import DecodeLimits, DecodeScheduler, Job
-from serving.scheduler.handoff import Open, Timing
-from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
+from serving.scheduler.handoff import Timing
+from serving.scheduler.monitor import Rules
 from serving.scheduler.receiver import Receiver
-
-PAGE, VOCABULARY, TICK = 2, 3, 0.25
-
-
-class Violation(AssertionError):
-    """A request read a row that is not its own, or such a row was shared."""
+from serving.scheduler.request import Job
+from tests.serving.scheduler.nodes import VOCABULARY, Decode, Prefill, digests, rows_of
 
 
 @dataclass(frozen=True)
@@ -54,6 +33,9 @@ class Setup:
     prefill_timeout: float = 4
     timing: Timing = field(default_factory=Timing)
     receiver: type = Receiver
+    drafts: int = 0
+    accept: float = 0.6  # The chance of each draft.
+    monitor: Rules = field(default_factory=Rules)
     # Faults, each as a probability: of a message, of a copy, or with each new request.
     lose: float = 0
     repeat: float = 0
@@ -63,6 +45,7 @@ class Setup:
     crash: float = 0
     freeze: float = 0
     flush: float = 0
+    alarm: float = 0  # An audit takes a parcel of right rows for wrong.
     always_lose: tuple = ()
 
 
@@ -73,185 +56,15 @@ class Call:
     job: Job
     truth: list  # The prompt and all that follows it.
     rows: list
-    prefill: "Prefill"
-    decode: "Decode"
+    prefill: Prefill
+    decode: Decode
     request: object = None
     output: list = field(default_factory=list)
     cached: int = 0
+    accepted: int = 0
     ending: object = None
     ended_at: float = 0
     room_answered: bool = False
-
-
-class Node:
-    """One worker's process, and its scheduler's `World`."""
-
-    def __init__(self, sim, name, pages):
-        self.sim, self.name, self.dead, self.frozen_until, self._busy_until = sim, name, False, 0, 0
-        self._started, self._checked, s = [], {}, sim.setup
-        self.limits = Limits("same", PAGE, pages, s.context_length, VOCABULARY, s.queue, s.parcel_pages, s.timing)
-        self.later(TICK, self._tick, counted=False)
-
-    def now(self):
-        return self.sim.time
-
-    def random_id(self):
-        return self.sim.random.getrandbits(63)
-
-    def later(self, delay, action, counted=True):
-        def happen():
-            if self.sim.time < self.frozen_until:
-                self.sim.at(self.frozen_until, happen, counted=False)
-            elif not self.dead:
-                action()
-                self.scheduler.plan()
-                self.check()
-
-        self.sim.at(self.sim.time + delay, happen, counted)
-
-    def send(self, peer, message):
-        sim, setup = self.sim, self.sim.setup
-        sim.counts[type(message).__name__] += 1
-        if isinstance(message, setup.always_lose) or sim.happens(setup.lose):
-            return
-
-        def arrive():
-            node = sim.nodes[peer]
-            node.later(0, lambda: node.deliver(self.name, message))
-
-        for _ in range(1 + sim.happens(setup.repeat)):
-            sim.at(sim.time + sim.duration(0.005, setup.delay, 12), arrive, counted=False)
-
-    def execute(self, number, command):
-        """Commands start in order. A copy ends whenever it likes."""
-        self.sim.counts[type(command).__name__] += 1
-        self._busy_until = max(self._busy_until, self.sim.time, self.frozen_until) + self.cost(command)
-        self._started.append((number, command))
-        self.later(self._busy_until - self.sim.time, self._run_next)
-
-    def cost(self, command):
-        return self.sim.random.uniform(1e-4, 0.01)
-
-    def _run_next(self):
-        number, command = self._started.pop(0)
-        self.run(command, lambda result=None: self.scheduler.commands.complete(number, result))
-
-    def compute(self, pool, chunk):
-        call = self.sim.calls[chunk.sampling.seed]
-        read = [row for page in chunk.pages for row in pool[page]][: chunk.start]
-        if read != call.rows[: chunk.start]:
-            raise Violation(f"request {chunk.sampling.seed} read a foreign row on {self.name}")
-        end = chunk.start + len(chunk.tokens)
-        assert list(chunk.tokens) == call.truth[chunk.start : end]
-        assert chunk.next_token in (None, call.truth[end])
-        for position in range(chunk.start, end):
-            pool[chunk.pages[position // PAGE]][position % PAGE] = call.rows[position]
-        first = chunk.start + 1 if chunk.scores_prompt else end + (chunk.next_token is not None)
-        return [Token(token, -1.0) for token in call.truth[first : end + 1]]
-
-    def check(self):
-        for tree in self.trees:
-            assert tree.in_use + tree.available == tree.slots.count
-        assert self.budget.used <= self.limits.parcel_pages
-        for tree, pool in zip(self.trees, self.pools, strict=False):
-            shared = set(tree._by_key.items())
-            for key, slot in shared - self._checked.get(tree, set()):
-                if pool[slot] != self.sim.pages[key]:
-                    raise Violation(f"{self.name} shared a page that holds foreign rows")
-            self._checked[tree] = shared
-
-    def expect(self, call):
-        """Notes what the pages of a request must hold, under this worker's keys for them."""
-        for i, key in enumerate(extend_keys([], self.scheduler.epoch.salt(call.job.salt), call.truth, PAGE)):
-            self.sim.pages[key] = call.rows[i * PAGE : (i + 1) * PAGE]
-
-    def deliver(self, peer, message):
-        if isinstance(message, Open):
-            self.expect(self.sim.calls[message.sampling.seed])
-        self.scheduler.receive(peer, message)
-
-    def _tick(self):
-        self.scheduler.tick()
-        self.later(TICK, self._tick, counted=False)
-
-
-def blank(pages):
-    return [[None] * PAGE for _ in range(pages)]
-
-
-class Prefill(Node):
-    def __init__(self, sim, name):
-        s = sim.setup
-        super().__init__(sim, name, s.prefill_pages)
-        self.pool, self.host, self.offers = blank(s.prefill_pages), blank(s.host_pages), {}
-        self.pools = [self.pool]  # The host tier's pages are shared before they are written.
-        own = PrefillLimits(s.step_tokens, 6, 3, s.prefill_pages, 2, s.host_pages, s.prefill_timeout + 30)
-        sim.transfers[address := f"{name}:{self.random_id()}"] = self
-        self.scheduler = PrefillScheduler(self.limits, own, self, (Source(address, (0,)),))
-        self.trees, self.budget = [self.scheduler.tree, self.scheduler.host.tree], self.scheduler.sender.budget
-
-    def run(self, command, done):
-        match command:
-            case PrefillStep(chunks, load):
-                self.sim.counts["loaded"] += len(load.host)
-                for device, host in zip(load.device, load.host, strict=True):
-                    self.pool[device] = list(self.host[host])
-                done([self.compute(self.pool, chunk) for chunk in chunks])
-            case Export(parcel, pages, seconds):
-                self.offers[parcel] = self.sim.time + seconds, [list(self.pool[page]) for page in pages]
-                done()
-            case WriteBack(copy):
-
-                def land():
-                    """Reads the device's pages as late as it can."""
-                    for device, host in zip(copy.device, copy.host, strict=True):
-                        self.host[host] = list(self.pool[device])
-                    done()
-
-                self.later(self.sim.duration(0.02, self.sim.setup.stall, 3), land)
-
-    def is_idle(self):
-        s = self.scheduler
-        return not (s.queue or s.running or s.commands or s.sender.attempts)
-
-
-class Decode(Node):
-    def __init__(self, sim, name):
-        s = sim.setup
-        super().__init__(sim, name, s.decode_pages)
-        self.pools, self.staged = [blank(s.decode_pages) for _ in range(s.ranks)], {}
-        self.scheduler = DecodeScheduler(
-            self.limits, DecodeLimits(s.ranks, s.running, s.prefill_timeout), self, s.receiver
-        )
-        self.trees, self.budget = self.scheduler.trees, self.scheduler.receiver.staging
-
-    def run(self, command, done):
-        match command:
-            case DecodeStep(ranks):
-                self.previous = [[self._chunk(rank, row) for row in rows] for rank, rows in enumerate(ranks)]
-                pairs = zip(self.pools, self.previous, strict=True)
-                done([[self.compute(pool, chunk)[0] for chunk in chunks] for pool, chunks in pairs])
-            case Pull(parcel, _, (source,), _, seconds):
-                peer = self.sim.transfers[source.address]
-                expires, pages = peer.offers.pop(parcel, (0, None))
-                if peer.dead or self.sim.time > expires:
-                    self.later(seconds, lambda: done(False))
-                    return
-                self.staged[parcel] = pages
-                frozen = max(peer.frozen_until - self.sim.time, 0)
-                self.later(frozen + self.sim.duration(0.02, self.sim.setup.stall, 16), lambda: done(True))
-            case Commit(parcel, rank, pages):
-                for page, rows in zip(pages, self.staged.pop(parcel, ()), strict=bool(pages)):
-                    self.pools[rank][page] = rows
-                done()
-
-    def _chunk(self, rank, row):
-        earlier = self.previous[rank][row.earlier].pages[: row.first_page] if row.first_page else ()
-        return Chunk((row.token,), row.position, earlier + row.pages, row.sampling)
-
-    def is_idle(self):
-        s = self.scheduler
-        return not (s.queue or any(s.seated) or s.commands or s.receiver.attempts or self.staged or self.budget.used)
 
 
 class Simulation:
@@ -309,7 +122,9 @@ class Simulation:
             assert not node.budget.used
             for tree in node.trees:
                 tree.check_idle()
-            self.counts.update({k: v for k, v in node.scheduler.stats().items() if k.endswith("_total")})
+            stats = node.scheduler.stats()
+            self.counts.update({k: v for k, v in stats.items() if k.endswith("_total") and isinstance(v, int)})
+        self.counts += sum((node.verdicts for node in self.nodes.values() if isinstance(node, Decode)), Counter())
 
     def crash(self, name):
         old = self.nodes[name]
@@ -320,20 +135,17 @@ class Simulation:
 
     def submit(self, prompt, max_tokens, prefill="Prefill0", decode="Decode0", salt="", scores_prompt=False):
         """Sends a job to both workers, in either order."""
-        truth, digests = list(prompt), [hash(tuple(salt.encode()))]
-        for position in range(len(prompt) + max_tokens):
-            digests.append(hash((digests[-1], truth[position])))
-            if position + 1 == len(truth):
-                truth.append(digests[-1] % VOCABULARY)
+        truth = list(prompt)
+        for _ in range(max_tokens + 1):
+            truth.append(digests(salt, truth)[-1] % VOCABULARY)
         number = len(self.calls)
         job = Job(tuple(prompt), max_tokens, prefill, number, Sampling(seed=number), frozenset(), salt, scores_prompt)
-        call = Call(job, truth, list(zip(digests[1:], truth[1:], strict=True)), self.nodes[prefill], self.nodes[decode])
+        call = Call(job, truth, rows_of(salt, truth), self.nodes[prefill], self.nodes[decode])
         self.calls.append(call)
 
         def reach_decode():
             try:
                 if not call.ending:
-                    call.decode.expect(call)
                     call.request = call.decode.scheduler.submit(job, functools.partial(self._hear, call))
             except RequestError as error:
                 self._end(call, error)
@@ -386,7 +198,7 @@ class Simulation:
         scored = call.truth[1:length] if call.job.scores_prompt and not call.output else []
         assert [token.id for token in output.prompt] == scored
         call.output += [token.id for token in output.tokens]
-        call.cached = output.cached_tokens
+        call.cached, call.accepted = output.cached_tokens, call.accepted + output.accepted
         if output.finish:
             assert call.output == call.truth[length : min(length + call.job.max_tokens, self.setup.context_length)]
             self._end(call, "finished")

@@ -9,7 +9,8 @@ from kvstore.parcels import Budget
 from serving.errors import WorkerError
 from serving.scheduler.commands import DecodeStep, PrefillStep, Pull
 from serving.scheduler.handoff import Abort, Ack, Closed, First, Offer, Open, State, Timing
-from tests.serving.scheduler.simulation import PAGE, Setup, Simulation
+from tests.serving.scheduler.nodes import PAGE
+from tests.serving.scheduler.simulation import Setup, Simulation
 
 ROOMY = Setup(
     workers=1, ranks=1, prefill_pages=400, decode_pages=400, context_length=400, queue=256, prefill_timeout=300
@@ -197,7 +198,7 @@ def test_decode_takes_pages_as_it_grows():
     sim, _, decode = start()
     call = sim.submit(prompt(0, 10), 380)
     sim.run_until(lambda: len(call.output) == 10)
-    assert in_use(decode) == [20 // PAGE]
+    assert in_use(decode) == [20 // PAGE + 1]  # One is for the step that is queued behind the running one.
 
 
 def test_the_youngest_is_preempted_and_resumes_before_new_work():
@@ -256,6 +257,7 @@ def slow_prefill(**changes):
     return sim
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("running", [256, 2], ids=["waiting on prefill", "waiting on decode"])
 def test_three_times_the_load_keeps_prefill_busy_with_requests_that_finish(running):
     sim, sent = slow_prefill(running=running), {}

@@ -7,8 +7,8 @@ from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.errors import SetupError
 from serving.errors import RequestError
 from serving.text.template import ChatTemplate, read_template
+from tests.models import shared
 
-REAL = Path(__file__).parents[3] / "../shared/glm5/GLM-5.2"
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -41,13 +41,16 @@ def test_control_tokens_in_a_message_stay_text(bundled, vocabulary, role):
     assert vocabulary.decode(hostile) == vocabulary.decode(harmless).replace("x", text)
 
 
-@pytest.mark.skipif(not REAL.exists(), reason="GLM-5.2's template is not part of the repository")
 def test_the_real_template_gives_its_recorded_prompts(vocabulary):
-    template = read_template(REAL, vocabulary)
-    cases = [case for case in json.loads((REAL / "template_renders.json").read_bytes()) if "prompt" in case]
+    template = read_template(folder := shared("glm5/GLM-5.2"), vocabulary)
+    cases = json.loads((folder / "template_renders.json").read_bytes())
     assert cases
     for case in cases:
-        assert [template.encode(**case["input"])] == vocabulary.encode([case["prompt"]])
+        if "error" in case:
+            with pytest.raises(RequestError, match="no attribute 'items'"):
+                template.encode(**case["input"])
+        else:
+            assert [template.encode(**case["input"])] == vocabulary.encode([case["prompt"]])
 
 
 @pytest.mark.parametrize(

@@ -7,20 +7,21 @@ import gc
 import http.client
 import json
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 
 import jax
 import numpy as np
 
-from experiments.deployment import Deployment, wait_until
+from experiments.client import concurrently, wait_until
+from experiments.deployment import Deployment
 from serving.executor.sizing import Options
 from serving.metrics import Metrics
 from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
 from serving.worker.prefill import PrefillWorker
 from sharding.mesh import make_mesh
-from tests.models import GLM52, assert_matches, cases
+from tests.models import GLM52, TOLERANCE, assert_matches, cases
 
 PAGE = 16
 
@@ -79,19 +80,27 @@ def is_idle(server):
 
 
 def together(function, items):
-    with ThreadPoolExecutor(len(items)) as threads:
-        return list(threads.map(function, items))
+    return concurrently(function, items, len(items))
 
 
 def check_reference(server, model, batched):
     def check(case):
-        response = server.complete(case["prompt"], 32)
+        response = server.complete(case["prompt"], 32, seed=len(case["prompt"]))
         assert_matches(response, case)
         assert response.json()["usage"]["completion_tokens"] == 32
         return cached_tokens(response)
 
     all_cases = list(cases(model).values())
     return together(check, all_cases) if batched else [check(case) for case in all_cases]
+
+
+def assert_drafts_match(steps, case):
+    """Each step's first draft, against what transformers' layers give with no cache."""
+    drafts = {position - len(case["prompt"]): step.drafts[0] for position, step in steps if step.drafts}
+    assert 0 in drafts and len(drafts) > 5
+    assert [draft.id for draft in drafts.values()] == [case["drafts"][i] for i in drafts]
+    expected = [case["draft_logprobs"][i] for i in drafts]
+    np.testing.assert_allclose([draft.logprob for draft in drafts.values()], expected, rtol=0, atol=TOLERANCE)
 
 
 def cached_tokens(response):
@@ -108,7 +117,7 @@ def evict_device_tiers(server):
     """Leaves only the host tier, with NaN where the evicted pages were."""
     wait_until(lambda: is_idle(server))
     for tree in (server.prefill.scheduler.tree, *server.decode.scheduler.trees):
-        tree.flush()
+        server.on_loop(tree.flush)
     spoil(server.prefill.executor.pool.arrays, server.decode.executor.pool.arrays)
 
 

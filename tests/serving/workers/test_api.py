@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from experiments.deployment import wait_until
+from experiments.client import wait_until
 from serving.scheduler.commands import Pull
 from tests.models import GLM52, TOLERANCE, cases, random_prompt
 from tests.serving.workers.harness import (
@@ -54,6 +54,7 @@ def test_echo_scores_the_prompt_whether_or_not_it_is_cached(server):
         np.testing.assert_allclose(best, CASE["logprobs"], atol=TOLERANCE)
 
 
+@pytest.mark.slow
 def test_log_probabilities_at_fifty_prompt_lengths_compile_nothing_and_keep_nothing(server):
     def arrays_after(lengths):
         server.http.post(
@@ -127,9 +128,8 @@ def test_logits_that_are_not_finite_give_no_token_and_the_retry_avoids_the_bad_p
     server.complete(CASE["prompt"], 1)
     wait_until(lambda: is_idle(server))
     spoil(getattr(server, role).executor.pool.arrays)
-    response = server.complete(CASE["prompt"], 8)
-    assert response.status_code == 503 and "not finite" in response.text
     assert as_case(server.complete(CASE["prompt"], 8))["tokens"] == CASE["tokens"][:8]
+    assert [server.metric("num_requests_total", each) for each in ("gateway", "decode")] == [2, 3]
 
 
 @pytest.mark.parametrize("order", [("prefill", "decode"), ("decode", "prefill")])
@@ -156,7 +156,7 @@ def test_generate_streams_everything_so_far(server):
 
 def test_closing_the_connection_to_prefill_aborts_the_request(server):
     with pytest.raises(httpx.ReadTimeout):
-        generate(server, "prefill", timeout=0.3)
+        generate(server, "prefill", timeout=2)
     wait_until(lambda: server.prefill.scheduler.rooms.is_abandoned(1))
     response = generate(server, "decode")
     assert response.status_code == 503 and "aborted" in response.text

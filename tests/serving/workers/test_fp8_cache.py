@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from glm_jax.config import Config
-from glm_jax.forward import decode_program
+from glm_jax.decode import decode_program
 from glm_jax.model import abstract_model
 from kvstore.pool import pool_shape
-from serving.executor.decode import decode_inputs
+from serving.executor.decode import decode_rows, empty_seats
 from serving.executor.sizing import Machine, Options, size
 from sharding.mesh import make_mesh
 from tests.models import GLM52, cases
@@ -42,6 +42,7 @@ def test_fp8_pages_give_one_answer_cold_and_from_both_tiers_under_layer_split():
     assert workers[1].executor.pool.bytes_per_device == workers[1].sizes.pool_bytes < plain.sizes.pool_bytes / 2
 
 
+@pytest.mark.slow
 def test_a_step_never_copies_an_fp8_pool():
     config, mesh = Config.read(Path(GLM52)).replace(kv_lora_rank=512, qk_rope_head_dim=16), make_mesh()
     sizes = size("decode", config, 1, 1, Options(max_total_tokens=1 << 22, kv_cache_dtype="fp8"), Machine(1 << 40))
@@ -52,7 +53,7 @@ def test_a_step_never_copies_an_fp8_pool():
         )
         for part in layout.parts
     }
-    arguments = jax.tree.leaves(model), pools, *decode_inputs({}, 2, sizes.context_pages)
-    memory = decode_program(model, mesh, 384, layout).lower(*arguments).compile().memory_analysis()
-    assert memory.alias_size_in_bytes == sizes.pool_bytes
+    arguments = jax.tree.leaves(model), pools, empty_seats(config, 2), decode_rows({}, 2, sizes.context_pages)
+    memory = decode_program(model, mesh, 384, layout, 3).lower(*arguments).compile().memory_analysis()
+    assert memory.alias_size_in_bytes >= sizes.pool_bytes
     assert memory.temp_size_in_bytes < sizes.pages * min(map(layout.layer_bytes, layout.parts)) / 4

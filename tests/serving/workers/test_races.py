@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from experiments.deployment import wait_until
+from experiments.client import wait_until
 from experiments.unsafe import NoAnswer, NoAnswerNoGeneration, NoGeneration, NoIndexWait
 from glm_jax.config import INDEX, LATENT
 from kvstore.arena import Load
@@ -92,7 +92,7 @@ def race_2(load_type, slow_part):
     with deploy(prefill) as server, pytest.MonkeyPatch.context() as patch:
         server.complete(CASE["prompt"], 1)
         server.complete(random_prompt(0, 21 * PAGE - 1), 1)
-        server.decode.scheduler.flush()
+        server.on_loop(server.decode.scheduler.flush)
         arena = prefill.executor.arena
 
         class Held:

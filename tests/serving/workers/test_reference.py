@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from experiments.deployment import recording
 from tests.models import GLM5, GLM52, ODD, cases
 from tests.serving.workers.harness import (
+    assert_drafts_match,
     check_reference,
     decode_worker,
     deploy,
@@ -34,7 +36,7 @@ def setting(model, prefill, decode, page, chunk, marks=(), **options):
     ("model", "prefill", "decode", "page", "chunk", "options"),
     [
         setting(GLM52, (1, 1), (1, 1), 16, 128),
-        setting(GLM5, (4, 1), (2, 2), 64, 50),
+        setting(GLM5, (4, 1), (2, 2), 64, 50, slow),
         setting(ODD, (2, 3), (3, 1), 7, 23, slow),
         setting(GLM5, (1, 1), (1, 1), 5, 13, slow),
         setting(GLM5, (1, 1), (1, 1), 64, 2048, slow),
@@ -43,30 +45,39 @@ def setting(model, prefill, decode, page, chunk, marks=(), **options):
         setting(GLM52, (2, 4), (4, 1), 16, 32, slow),
         *(
             setting(model, (cp, 1), (1, 1), 16, 16 * cp, slow, **options)
-            for model in (GLM5, GLM52)
+            for model, options in ((GLM52, {}), (GLM52, {"layer_split": False}))
             for cp in (2, 4, 8)
-            for options in ({}, {"layer_split": False})
         ),
+        setting(GLM5, (8, 1), (1, 1), 16, 128, slow),
     ],
 )
-def test_every_expected_token_alone_batched_and_from_both_tiers(model, prefill, decode, page, chunk, options):
+def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(model, prefill, decode, page, chunk, options):
     workers = (
         prefill_worker(model, prefill, page_size=page, chunked_prefill_size=chunk, **options),
         decode_worker(model, decode, page_size=page),
     )
     reusable = [(length - 1) // page * page for length in cases(model)]
-    with deploy(*workers) as server:
-        assert not any(check_reference(server, model, batched=False))
+
+    def check(batched):
+        steps.clear()
+        cached = check_reference(server, model, batched)
+        for length, case in cases(model).items():
+            if "drafts" in case:
+                assert_drafts_match(steps[length], case)
+        return cached
+
+    with recording(workers[1]) as steps, deploy(*workers) as server:
+        assert not any(check(batched=False))
         server.http.post("/flush_cache").raise_for_status()
-        assert not any(check_reference(server, model, batched=True))
+        assert not any(check(batched=True))
 
         for tree in server.decode.scheduler.trees:
-            tree.flush()
-        assert check_reference(server, model, batched=True) == reusable
+            server.on_loop(tree.flush)
+        assert check(batched=True) == reusable
         assert server.metric("load_back_tokens_total", "prefill") == 0
 
         evict_device_tiers(server)
-        assert check_reference(server, model, batched=True) == reusable
+        assert check(batched=True) == reusable
         assert server.metric("load_back_tokens_total", "prefill") == sum(reusable)
         assert server.metric("compilations_after_ready_total", "decode") == 0
 

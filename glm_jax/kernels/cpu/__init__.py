@@ -1,0 +1,1 @@
+"""The operations in plain JAX, arranged for XLA's CPU backend."""

@@ -1,0 +1,255 @@
+"""Prefill and decode as the real schedulers over fake executors.
+
+A fake row names the salt and every token up to its own, and the token after it. So a row that is foreign, stale or
+missing differs from the one that its reader expects, and every step checks every row that it reads.
+Each page is also checked as it is shared, in case nobody reads it.
+"""
+
+import functools
+import itertools
+from collections import Counter
+
+from serving.scheduler.base import Limits
+from serving.scheduler.commands import (
+    Chunk,
+    Commit,
+    Compare,
+    DecodeStep,
+    Errors,
+    Export,
+    PrefillStep,
+    Pull,
+    Source,
+    Token,
+    Verified,
+    WriteBack,
+)
+from serving.scheduler.decode import DecodeLimits, DecodeScheduler
+from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
+
+PAGE, VOCABULARY, TICK = 2, 3, 0.25
+
+
+class Violation(AssertionError):
+    """A request read a row that is not its own, or such a row was shared."""
+
+
+def digests(salt, tokens):
+    return list(itertools.accumulate(tokens, lambda *both: hash(both), initial=hash(tuple(salt.encode()))))[1:]
+
+
+def rows_of(salt, tokens):
+    return list(zip(digests(salt, tokens), tokens[1:], strict=False))
+
+
+class Node:
+    """One worker's process, and its scheduler's `World`."""
+
+    def __init__(self, sim, name, pages):
+        self.sim, self.name, self.dead, self.frozen_until, self._busy_until = sim, name, False, 0, 0
+        self._started, self._checked, s = [], {}, sim.setup
+        self.limits = Limits("same", PAGE, pages, s.context_length, VOCABULARY, s.queue, s.parcel_pages, s.timing)
+        self.later(TICK, self._tick, counted=False)
+
+    def now(self):
+        return self.sim.time
+
+    def random_id(self):
+        return self.sim.random.getrandbits(63)
+
+    def later(self, delay, action, counted=True):
+        def happen():
+            if self.sim.time < self.frozen_until:
+                self.sim.at(self.frozen_until, happen, counted=False)
+            elif not self.dead:
+                action()
+                self.scheduler.plan()
+                self.check()
+
+        self.sim.at(self.sim.time + delay, happen, counted)
+
+    def send(self, peer, message):
+        sim, setup = self.sim, self.sim.setup
+        sim.counts[type(message).__name__] += 1
+        if isinstance(message, setup.always_lose) or sim.happens(setup.lose):
+            return
+
+        def arrive():
+            node = sim.nodes[peer]
+            node.later(0, lambda: node.scheduler.receive(self.name, message))
+
+        for _ in range(1 + sim.happens(setup.repeat)):
+            sim.at(sim.time + sim.duration(0.005, setup.delay, 12), arrive, counted=False)
+
+    def execute(self, number, command):
+        """Commands start in order. A copy ends whenever it likes."""
+        self.sim.counts[type(command).__name__] += 1
+        self._busy_until = max(self._busy_until, self.sim.time, self.frozen_until) + self.cost(command)
+        self._started.append((number, command))
+        self.later(self._busy_until - self.sim.time, self._run_next)
+
+    def cost(self, command):
+        return self.sim.random.uniform(1e-4, 0.01)
+
+    def _run_next(self):
+        number, command = self._started.pop(0)
+        self.run(command, lambda result=None: self.scheduler.commands.complete(number, result))
+
+    def compute(self, pool, chunk):
+        call = self.sim.calls[chunk.sampling.seed]
+        read = [row for page in chunk.pages for row in pool[page]][: chunk.start]
+        if read != call.rows[: chunk.start]:
+            raise Violation(f"request {chunk.sampling.seed} read a foreign row on {self.name}")
+        end = chunk.start + len(chunk.tokens)
+        assert list(chunk.tokens) == call.truth[chunk.start : end]
+        assert chunk.next_token in (None, call.truth[end])
+        for position in range(chunk.start, end):
+            pool[chunk.pages[position // PAGE]][position % PAGE] = call.rows[position]
+        first = chunk.start + 1 if chunk.scores_prompt else end + (chunk.next_token is not None)
+        return [Token(token, -1.0) for token in call.truth[first : end + 1]]
+
+    def check(self):
+        for tree in self.trees:
+            assert tree.in_use + tree.available == tree.slots.count
+        assert self.budget.used <= self.limits.parcel_pages
+        for tree, pool in zip(self.trees, self.pools, strict=False):
+            shared = set(tree._by_key.items())
+            for key, slot in shared - self._checked.get(tree, set()):
+                if pool[slot] != self.sim.pages[key]:
+                    raise Violation(f"{self.name} shared a page that holds foreign rows")
+            self._checked[tree] = shared
+
+    def note_keys(self):
+        """Whenever the scheduler makes a key, this notes what its page must hold."""
+        extend = self.scheduler.keys.extend
+
+        def noting(keys, salt, tokens):
+            known = len(keys)
+            if len(extend(keys, salt, tokens)) > known:
+                rows = rows_of(salt.partition(" ")[2], tokens)
+                for i, key in enumerate(keys[known:], known):
+                    page = rows[i * PAGE : (i + 1) * PAGE]
+                    assert self.sim.pages.setdefault(key, page) == page
+            return keys
+
+        self.scheduler.keys.extend = noting
+
+    def _tick(self):
+        self.scheduler.tick()
+        self.later(TICK, self._tick, counted=False)
+
+
+def blank(pages):
+    return [[None] * PAGE for _ in range(pages)]
+
+
+class Prefill(Node):
+    def __init__(self, sim, name):
+        s = sim.setup
+        super().__init__(sim, name, s.prefill_pages)
+        self.pool, self.host, self.offers = blank(s.prefill_pages), blank(s.host_pages), {}
+        self.pools = [self.pool]  # The host tier's pages are shared before they are written.
+        own = PrefillLimits(s.step_tokens, 6, 3, s.prefill_pages, 2, s.host_pages, s.prefill_timeout + 30)
+        sim.transfers[address := f"{name}:{self.random_id()}"] = self
+        self.scheduler = PrefillScheduler(self.limits, own, self, (Source(address, (0,)),))
+        self.note_keys()
+        self.trees, self.budget = [self.scheduler.tree, self.scheduler.host.tree], self.scheduler.sender.budget
+
+    def run(self, command, done):
+        match command:
+            case PrefillStep(chunks, load):
+                self.sim.counts["loaded"] += len(load.host)
+                for device, host in zip(load.device, load.host, strict=True):
+                    self.pool[device] = list(self.host[host])
+                done([self.compute(self.pool, chunk) for chunk in chunks])
+            case Export(parcel, pages, seconds):
+                self.offers[parcel] = self.sim.time + seconds, [list(self.pool[page]) for page in pages]
+                done()
+            case WriteBack(copy):
+
+                def land():
+                    """Reads the device's pages as late as it can."""
+                    for device, host in zip(copy.device, copy.host, strict=True):
+                        self.host[host] = list(self.pool[device])
+                    done()
+
+                self.later(self.sim.duration(0.02, self.sim.setup.stall, 3), land)
+
+    def is_idle(self):
+        s = self.scheduler
+        return not (s.queue or s.running or s.commands or s.sender.attempts)
+
+
+class Decode(Node):
+    def __init__(self, sim, name):
+        s = sim.setup
+        super().__init__(sim, name, s.decode_pages)
+        self.pools, self.staged = [blank(s.decode_pages) for _ in range(s.ranks)], {}
+        self.scheduler = DecodeScheduler(
+            self.limits, DecodeLimits(s.ranks, s.running, s.prefill_timeout, s.drafts, s.monitor), self, s.receiver
+        )
+        self.note_keys()
+        self.tables, self.positions, self.damaged, self._results = {}, {}, {}, []
+        self.trees, self.budget = self.scheduler.trees, self.scheduler.receiver.staging
+
+    def run(self, command, done):
+        match command:
+            case DecodeStep(ranks):
+                self._report(done, [[self._verify(rank, row) for row in rows] for rank, rows in enumerate(ranks)])
+            case Pull(parcel, _, (source,), _, seconds):
+                peer = self.sim.transfers[source.address]
+                expires, pages = peer.offers.pop(parcel, (0, None))
+                if peer.dead or self.sim.time > expires:
+                    self.later(seconds, lambda: done(False))
+                    return
+                self.staged[parcel] = pages
+                frozen = max(peer.frozen_until - self.sim.time, 0)
+                self.later(frozen + self.sim.duration(0.02, self.sim.setup.stall, 16), lambda: done(True))
+            case Commit(parcel, rank, pages):
+                for page, rows in zip(pages, self.staged.pop(parcel, ()), strict=bool(pages)):
+                    self.pools[rank][page] = rows
+                    self.damaged.pop((rank, page), None)
+                done()
+            case Compare(parcel, rank, pages):
+                self._report(done, self._compare(rank, pages, self.staged.pop(parcel)))
+
+    def _report(self, done, result):
+        """Results reach the host in order, but may be overtaken by the next commands."""
+        self._results.append(functools.partial(done, result))
+        self.later(self.sim.random.uniform(0, 0.002), lambda: self._results.pop(0)())
+
+    def _verify(self, rank, row):
+        seat, setup, call = (rank, row.seat), self.sim.setup, self.sim.calls[row.sampling.seed]
+        table = self.tables[seat] = self.tables.get(seat, ())[: row.first_page] + row.pages
+        start = row.start.position if row.start else self.positions[seat]
+        assert not row.start or row.start.token == call.truth[start]
+        width, tokens = min(1 + setup.drafts, row.end - 1 - start), []
+        for position in range(start, start + width):
+            if len(tokens) == position - start and (not tokens or self.sim.random.random() < setup.accept):
+                tokens += self.compute(self.pools[rank], Chunk((call.truth[position],), position, table, row.sampling))
+            else:
+                self.pools[rank][table[position // PAGE]][position % PAGE] = "rejected"
+        self.positions[seat] = start + len(tokens)
+        return Verified(tuple(tokens), (Token(0, -1.0),) * (width - 1))
+
+    def _compare(self, rank, pages, fresh):
+        """`damaged` says of some slots which side of `Errors` is to be wrong, though their rows read as right."""
+        alarm = self.sim.happens(self.sim.setup.alarm) and self.sim.random.choice(Errors._fields)
+        rows = [
+            (own != right, self.damaged.get((rank, page), alarm))
+            for page, rights in zip(pages, fresh, strict=True)
+            for own, right in zip(self.pools[rank][page], rights, strict=True)
+        ]
+        return Errors(*([float(differs or wrong == side) for differs, wrong in rows] for side in Errors._fields))
+
+    @property
+    def verdicts(self):
+        trips = self.scheduler.stats()["monitor_trips_total"]
+        return sum(
+            (Counter({verdict.replace("failed", "unsettled"): count}) for (_, verdict), count in trips.items()),
+            Counter(),
+        )
+
+    def is_idle(self):
+        s = self.scheduler
+        return not (s.queue or any(s.seated) or s.commands or s.receiver.attempts or self.staged or self.budget.used)

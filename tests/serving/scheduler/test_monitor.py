@@ -1,0 +1,223 @@
+"""The monitor's rules, and what its verdicts do to the simulated workers."""
+
+import itertools
+import logging
+from dataclasses import replace
+
+import pytest
+
+from serving.errors import CORRUPT, NO_CACHE
+from serving.scheduler.commands import DecodeStep, Token, Verified
+from serving.scheduler.handoff import Bar, Open, Purge
+from serving.scheduler.monitor import Rules, Watch, page_errors
+from tests.serving.scheduler.nodes import PAGE
+from tests.serving.scheduler.test_scenarios import finish, in_use, prompt, start
+
+ALWAYS = Rules(window=16, min_accept_length=9, audits_per_minute=100)
+
+
+def first_trip(tokens, kept, rules=None):
+    """With 3 drafts a step, the steps giving `kept` tokens in turn."""
+    watch, tokens, count = Watch(rules or Rules()), iter(tokens), 0
+    for size in itertools.cycle(kept):
+        if not (step := tuple(Token(token, 0) for token in itertools.islice(tokens, size))):
+            return None
+        count += len(step)
+        if rule := watch.observe(Verified(step, (Token(0, 0),) * 3)):
+            return rule, count
+
+
+def test_a_short_accept_length_trips_once_there_is_a_window_of_tokens():
+    assert first_trip(range(1000), [1, 1, 2]) == ("short", 128)
+    assert first_trip(range(1000), [1, 2]) is None
+
+
+def test_only_the_latest_tokens_count():
+    rule, count = first_trip(range(9000), [4] * 1000 + [1] * 1000)
+    assert rule == "short" and 4000 + 70 < count < 4000 + 128
+
+
+def test_copying_trips_only_the_bare_rule_and_a_loop_trips_both():
+    assert first_trip(range(1000), [4]) is None
+    assert first_trip(range(1000), [4], Rules(min_repetition=0)) == ("loop", 128)
+    for period in (1, 7, 300):
+        assert first_trip((i % period for i in range(1000)), [4])[0] == "loop"
+    assert first_trip((i % 7 for i in range(1000)), [4, 3]) is None
+
+
+def test_a_few_wrong_rows_do_not_condemn_a_page_whatever_its_size():
+    rows = [1.0] * 3 + [0.0] * 61 + [1.0] * 64 + [1.0]
+    assert page_errors(rows, 64) == {0: 0, 1: 1, 2: 0}
+    assert [page for page, error in page_errors(rows, 1).items() if error] == [64, 80, 96, 112]
+
+
+def audited(**changes):
+    return start(**{"drafts": 3, "monitor": ALWAYS} | changes)
+
+
+def damage(sim, decode, call, side, pages=range(8, 16)):
+    sim.run_until(lambda: call.output)
+    decode.damaged |= {(0, call.request.chain.pages[page]): side for page in pages}
+
+
+def test_a_false_alarm_is_only_a_pause_and_the_next_comes_twice_as_late(caplog):
+    caplog.set_level(logging.INFO)
+    sim, prefill, decode = audited(accept=0)
+    lengths, send = [], decode.send
+    decode.send = lambda peer, m: (isinstance(m, Open) and m.audit and lengths.append(len(m.tokens)), send(peer, m))
+    finish(sim, sim.submit(prompt(0, 10), 300))
+    assert [b - a for a, b in itertools.pairwise(lengths)] == [32, 64, 128] and decode.verdicts == {"healthy": 4}
+    assert caplog.text.count("tripped the short rule (accept length 1.00, rate 0.00): healthy") == 4
+    assert prefill.scheduler.stats()["monitor_audit_tokens_total"] == sum(lengths)
+    assert len(prefill.scheduler.tree._by_key) == 4  # An audit leaves nothing in the cache.
+
+
+def test_an_audit_needs_no_room_in_decodes_pool():
+    sim, _, decode = audited(decode_pages=50, context_length=100)
+    finish(sim, sim.submit(prompt(0, 80), 20))
+    assert decode.verdicts == {"healthy": 1}
+
+
+def test_a_generation_that_trips_on_its_last_step_does_not_end_before_the_verdict():
+    sim, _, decode = audited(accept=1)
+    damage(sim, decode, call := sim.submit(prompt(0, 60), 17), "model")
+    sim.settle()
+    assert "corrupt" in call.ending.message and len(call.output) == 13
+
+
+@pytest.mark.parametrize("lost", [(), (Purge,)], ids=["purge heard", "purge lost"])
+def test_corrupt_pages_leave_every_tier_and_everyone_who_read_them_fails(lost):
+    sim, prefill, decode = audited(always_lose=lost, accept=0)
+    damage(sim, decode, call := sim.submit(prompt(0, 61), 100), "model")
+    decode.scheduler.own = replace(decode.scheduler.own, monitor=Rules(window=1000))
+    reader, before = (sim.submit([*prompt(0, 61)[:n], (prompt(0, 61)[n] + 1) % 3], 300) for n in (19, 17))
+    finish(sim, before)
+    sim.settle()
+    assert "corrupt" in call.ending.message and "corrupt" in reader.ending.message and decode.verdicts == {"corrupt": 1}
+    keys = prefill.scheduler._keys("", call.job.prompt)
+    assert lost or [len(tree._by_key) for tree in prefill.trees] == [8, 8] == [
+        len(t.match(keys)) for t in prefill.trees
+    ]
+    assert finish(sim, sim.submit(prompt(0, 61), 5)).cached == 8 * PAGE
+    assert finish(sim, sim.submit(prompt(0, 61), 5)).cached == 60  # The new copies are cached as usual.
+
+
+def test_a_barred_page_does_not_come_back_from_another_prefill_worker():
+    sim, _, decode = audited(workers=2)
+    finish(sim, sim.submit(prompt(0, 61), 1, prefill="Prefill1"))
+    damage(sim, decode, sim.submit(prompt(0, 61), 100), "model")
+    sim.settle()
+    assert finish(sim, sim.submit(prompt(0, 61), 1, prefill="Prefill1")).cached == 8 * PAGE
+
+
+def test_if_only_the_mtp_rows_differ_the_pages_go_and_the_request_lives():
+    sim, prefill, decode = audited()
+    damage(sim, decode, call := sim.submit(prompt(0, 61), 30), "drafts")
+    finish(sim, call)
+    assert decode.verdicts == {"corrupt_drafts": 1} and call.request.preempted
+    assert prefill.scheduler.stats()["cached_tokens_total"] == 8 * PAGE
+
+
+@pytest.mark.parametrize("cause", ["prefill is gone", "it takes too long"])
+def test_an_audit_that_fails_purges_nothing(cause):
+    sim, prefill, decode = audited(prefill_timeout=3 if cause == "it takes too long" else 300)
+    damage(sim, decode, call := sim.submit(prompt(0, 61), 30), "model")
+    prefill.frozen_until = sim.time + 15
+    finish(sim, call)
+    sim.settle()
+    assert decode.verdicts == {"unsettled": 1}
+    assert finish(sim, sim.submit(prompt(0, 61), 1)).cached == 60
+
+
+def test_past_the_budget_trips_are_only_counted():
+    sim, _, decode = audited(monitor=replace(ALWAYS, audits_per_minute=2))
+    finish(sim, *(sim.submit(prompt(i, 10), 30) for i in range(5)))
+    assert decode.verdicts == {"healthy": 2, "skipped": 3}
+    sim.run_for(60)
+    finish(sim, sim.submit(prompt(0, 10), 30))
+    assert decode.verdicts["healthy"] == 3
+
+
+def test_a_hang_up_during_an_audit_leaks_nothing():
+    sim, prefill, decode = audited(step_tokens=1)
+    call = sim.submit(prompt(0, 200), 100)
+    sim.run_until(lambda: call.request and call.request.audit)
+    sim.run_for(0.4)
+    sim.hang_up(call)
+    sim.run_for(1)
+    assert in_use(prefill, decode) == [0, 0] and decode.verdicts == {"unsettled": 1}
+
+
+def test_the_next_step_is_issued_before_the_last_has_ended():
+    sim, _, decode = audited(monitor=Rules())
+    call = sim.submit(prompt(0, 10), 100)
+    sim.run_until(lambda: len(call.output) > 10)
+    assert sum(isinstance(p.command, DecodeStep) for p in decode.scheduler.commands._pending.values()) == 2
+
+
+def test_a_request_that_leaves_keeps_its_pages_held_until_the_steps_that_name_them_end():
+    sim, _, decode = audited(monitor=Rules())
+    call = sim.submit(prompt(0, 10), 100)
+    sim.run_until(lambda: len(call.output) > 10)
+    pages = len(call.request.chain.pages)
+    decode.scheduler.cancel(call.request)
+    assert in_use(decode) == [pages]
+    sim.run_for(1)
+    assert in_use(decode) == [0]
+
+
+def test_a_prompt_that_prefill_finds_to_be_on_a_bad_page_fails_as_corrupt_and_a_lost_one_as_no_cache():
+    sim, prefill, _ = audited(step_tokens=1)
+    call = sim.submit(prompt(0, 300), 1)
+    sim.run_until(lambda: sim.counts["PrefillStep"] > 20)
+    prefill.scheduler.receive("Decode0", Purge(1, "", call.job.prompt, Bar(1, 2, harmful=True)))
+    sim.run_until(lambda: call.ending)
+    prefill.frozen_until, lost = sim.time + 60, sim.submit(prompt(1, 10), 1)
+    sim.run_until(lambda: lost.ending)
+    assert (call.ending.code, lost.ending.code) == (CORRUPT, NO_CACHE)
+
+
+def found_corrupt(sim, decode, before_the_audit=lambda: None):
+    damage(sim, decode, call := sim.submit(prompt(0, 61), 100), "model")
+    before_the_audit()
+    sim.run_until(lambda: call.ending)
+    assert "corrupt" in call.ending.message
+
+
+def test_a_lost_purge_is_repeated_for_the_other_decode_workers_sake_and_then_no_more():
+    sim, _, decode = audited(workers=2, always_lose=(Purge,))
+    found_corrupt(sim, decode)
+    sim.setup = replace(sim.setup, always_lose=())
+    sim.run_for(5)
+    assert finish(sim, sim.submit(prompt(0, 61), 1, decode="Decode1")).cached == 8 * PAGE
+    assert sim.counts["Purge"] == 2
+
+
+def test_a_flush_of_decode_does_not_lose_a_bar():
+    sim, _, decode = audited(always_lose=(Purge,))
+    found_corrupt(sim, decode, decode.scheduler.flush)
+    assert finish(sim, sim.submit(prompt(0, 61), 1)).cached == 8 * PAGE
+
+
+def test_a_bar_that_is_repeated_does_not_bring_back_pages_that_prefill_has_flushed():
+    sim, prefill, decode = audited()
+    found_corrupt(sim, decode)
+    finish(sim, sim.submit(prompt(0, 61), 1))
+    sim.settle()
+    tree, keys = prefill.scheduler.tree, prefill.scheduler._keys("", prompt(0, 61))
+    tree.lock(held := tree.match(keys))
+    prefill.scheduler.flush()
+    tree.unlock(held)
+    finish(sim, sim.submit(prompt(0, 61)[:18], 1))
+    assert finish(sim, sim.submit(prompt(0, 61), 1)).cached == 8 * PAGE
+
+
+def test_a_full_pool_does_not_cut_an_audit_short():
+    sim, prefill, decode = audited(decode_pages=60, context_length=120, accept=0, monitor=Rules(window=1000))
+    old = sim.submit(prompt(1, 4), 110)
+    sim.run_until(lambda: old.output)
+    decode.scheduler.own = replace(decode.scheduler.own, monitor=ALWAYS)
+    damage(sim, decode, young := sim.submit(prompt(0, 40), 17), "model")
+    prefill.frozen_until = sim.time + 5
+    finish(sim, old)
+    assert "corrupt" in young.ending.message and not young.request.preempted
