@@ -17,7 +17,6 @@ class Chip:
     hbm_bytes: float
     hbm_bandwidth: float
     bf16_flops: float
-    fp8_flops: float  # 0 where there is no FP8 matmul.
     # JAX knows the figures above, and a test compares them. These are from Cloud TPU's documentation.
     ici_bandwidth: float  # Bytes sent, over all links.
     host_bytes: float
@@ -34,7 +33,7 @@ class Chip:
 
 
 CHIPS = {
-    "v5p": Chip("TPU v5p", 2, 1, 103e9, 2.46e12, 459e12, 0, ici_bandwidth=600e9, host_bytes=448e9),
-    "v6e": Chip("TPU v6 lite", 1, 1, 34.4e9, 1.64e12, 920e12, 920e12, ici_bandwidth=400e9, host_bytes=720e9),
-    "v7x": Chip("TPU7x", 1, 2, 103e9, 3.7e12, 1155e12, 2300e12, ici_bandwidth=300e9, host_bytes=960e9),
+    "v5p": Chip("TPU v5p", 2, 1, 103e9, 2.46e12, 459e12, ici_bandwidth=600e9, host_bytes=448e9),
+    "v6e": Chip("TPU v6 lite", 1, 1, 34.4e9, 1.64e12, 920e12, ici_bandwidth=400e9, host_bytes=720e9),
+    "v7x": Chip("TPU7x", 1, 2, 103e9, 3.7e12, 1155e12, ici_bandwidth=300e9, host_bytes=960e9),
 }

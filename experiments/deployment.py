@@ -1,55 +1,26 @@
 """A gateway and two workers on a thread of this process, for whoever replaces a part or looks inside."""
 
 import asyncio
-import json
+import contextlib
+import functools
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, Self
+from unittest import mock
 
-import httpx
-from prometheus_client.parser import text_string_to_metric_families
+import jax
 
+from experiments.client import Client, wait_until
 from serving import http
 from serving.api.app import Gateway, GatewayConfig
-from serving.metrics import PREFIX, Metrics
+from serving.metrics import Metrics
+from serving.scheduler.commands import Command, DecodeStep, Verified
+from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
 from serving.worker.prefill import PrefillWorker
-
-
-class Client:
-    """Talks to a gateway, or reads a worker's metrics."""
-
-    def __init__(self, url: str) -> None:
-        self.url = url
-        self.http = httpx.Client(base_url=url, timeout=600, trust_env=False, limits=httpx.Limits())
-
-    def complete(self, prompt: Sequence[int], max_tokens: int, **options: Any) -> httpx.Response:
-        return self.http.post("/v1/completions", json=self._body(prompt, max_tokens) | options)
-
-    def stream(self, prompt: Sequence[int], max_tokens: int, **options: Any) -> Iterator[dict[str, Any]]:
-        body = self._body(prompt, max_tokens) | {"stream": True, "stream_options": {"include_usage": True}} | options
-        with self.http.stream("POST", "/v1/completions", json=body) as response:
-            if response.status_code != 200:
-                yield json.loads(response.read())
-                return
-            yield from (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
-
-    def metric(self, name: str, role: str) -> float:
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples)
-        return next(s.value for s in samples if s.name == PREFIX + name and s.labels["role"] == role)
-
-    def is_healthy(self) -> bool:
-        with suppress(httpx.TransportError):
-            return self.http.get("/health").status_code == 200
-        return False
-
-    @staticmethod
-    def _body(prompt: Sequence[int], max_tokens: int) -> dict[str, Any]:
-        greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
-        return {"prompt": list(prompt), "max_tokens": max_tokens, **greedy}
+from sharding.mesh import make_mesh
 
 
 class Deployment(Client):
@@ -78,7 +49,16 @@ class Deployment(Client):
         if self._failures:
             raise self._failures[0]
 
+    def on_loop[Result](self, function: Callable[[], Result]) -> Result:
+        """Calls it on the servers' thread, which alone may change a scheduler."""
+
+        async def call() -> Result:
+            return function()
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
+
     async def _run(self) -> None:
+        self._loop = asyncio.get_running_loop()
         parts = [part.run(sock) for part, sock in zip(self._parts, self._sockets, strict=True)]
         try:
             await http.until_one_ends(*parts, asyncio.to_thread(self._stop.wait))
@@ -87,11 +67,35 @@ class Deployment(Client):
         self._stop.set()
         for worker in (self.prefill, self.decode):
             worker.commands.join()
+            # The stop may have overtaken a worker's own failure.
+            if not worker._failure.cancelled() and (failure := worker._failure.exception()):
+                self._failures.append(failure)
 
 
-def wait_until(condition: Callable[[], Any], seconds: float = 60) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"the condition did not hold within {seconds:g} s")
-        time.sleep(0.01)
+def compile_workers(config: WorkerConfig) -> tuple[PrefillWorker, DecodeWorker]:
+    """On the first device and the last."""
+    first, last = (make_mesh(devices=[jax.devices()[i]]) for i in (0, -1))
+    return PrefillWorker(config, first, Metrics()), DecodeWorker(config, last, Metrics())
+
+
+@contextlib.contextmanager
+def recording(decode: DecodeWorker) -> Iterator[dict[int, list[tuple[int, Verified]]]]:
+    """Each request's steps, by its seed, each with the position of the token that it started from."""
+    steps, run = defaultdict[int, list[tuple[int, Verified]]](list), decode.executor.run
+    positions: dict[tuple[int, int], int] = {}
+
+    def note(step: DecodeStep, results: Future[list[list[Verified]]]) -> None:
+        for rank, (rows, own) in enumerate(zip(step.ranks, results.result(), strict=True)):
+            for row, verified in zip(rows, own, strict=True):
+                position = row.start.position if row.start else positions[rank, row.seat]
+                positions[rank, row.seat] = position + len(verified.tokens)
+                steps[row.sampling.seed].append((position, verified))
+
+    def noting(command: Command) -> Any:
+        result = run(command)
+        if isinstance(command, DecodeStep):
+            result.add_done_callback(functools.partial(note, command))
+        return result
+
+    with mock.patch.object(decode.executor, "run", noting):
+        yield steps

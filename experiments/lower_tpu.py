@@ -25,12 +25,12 @@ from experiments.capacity import ROLES, Slice, choose_tp
 from experiments.chips import CHIPS
 from glm_jax.checkpoint.load import read_config
 from glm_jax.config import Config
-from glm_jax.forward import decode_program
+from glm_jax.decode import decode_program
 from glm_jax.kernels.choice import choose
 from glm_jax.model import Glm, abstract_model, describe_layer
 from glm_jax.prefill import PrefillPrograms
 from kvstore.pool import pool_shape
-from serving.executor.decode import decode_inputs
+from serving.executor.decode import decode_rows, empty_seats
 from serving.executor.packing import pack
 from serving.executor.sizing import Options, Role, Sizes
 from serving.worker import launch
@@ -61,8 +61,9 @@ def lower(role: Role, config: Config, where: Slice, options: Options, tp: int | 
 
 
 def _decode(model: Glm, mesh: Any, sizes: Sizes) -> dict[str, Any]:
-    inputs = _placed(decode_inputs({}, mesh.shape[DATA] * sizes.buckets[-1], sizes.context_pages), mesh, BY_RANK)
-    step = decode_program(model, mesh, model.config.vocab_size, sizes.layout)
+    count = mesh.shape[DATA] * sizes.buckets[-1]
+    inputs = _placed((empty_seats(model.config, count), decode_rows({}, count, sizes.context_pages)), mesh, BY_RANK)
+    step = decode_program(model, mesh, model.config.vocab_size, sizes.layout, sizes.drafts)
     return {"decode": step.trace(jax.tree.leaves(model), _pools(mesh, sizes), *inputs)}
 
 

@@ -12,16 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from absl import flags
 
 from experiments import report, timing
-from experiments.deployment import Deployment, wait_until
+from experiments.client import wait_until
+from experiments.deployment import Deployment, compile_workers
 from serving.executor.sizing import Options
-from serving.metrics import Metrics
 from serving.worker.base import WorkerConfig
-from serving.worker.decode import DecodeWorker
-from serving.worker.prefill import PrefillWorker
-from sharding.mesh import make_mesh
 
 CACHED_SHARE = 0.9
 
@@ -38,9 +34,9 @@ def measure(server: Deployment, model: str, length: int, trace: Path) -> dict[st
 
     def request(seed: int, from_host: bool = False) -> dict[str, float]:
         wait_until(lambda: not server.metric("kv_pages_in_use", "prefill"))
-        server.decode.scheduler.flush()
+        server.on_loop(server.decode.scheduler.flush)
         if from_host:
-            server.prefill.scheduler.tree.flush()
+            server.on_loop(server.prefill.scheduler.tree.flush)
         loaded = server.metric("load_back_tokens_total", "prefill")
         times = timing.time_request(server, prefix + timing.random_tokens(model, seed, length - len(prefix)), 1)
         loaded = server.metric("load_back_tokens_total", "prefill") - loaded
@@ -77,16 +73,15 @@ def read_trace(folder: Path, layers: int) -> tuple[list[Span], list[Span]]:
 
 
 def run(output: Path, quick: bool) -> dict[str, Any]:
-    length = timing.QUICK_PROMPT_TOKENS if quick else timing.PROMPT_TOKENS
+    length = 640 if quick else 8192
     with tempfile.TemporaryDirectory() as folder:
         model, trace = timing.checkpoint(Path(folder, "model"), quick), Path(folder, "trace")
-        config, devices = WorkerConfig(model, options=Options(max_total_tokens=2 * length)), jax.devices()
-        prefill = PrefillWorker(config, make_mesh(devices=devices[:1]), Metrics())
-        with Deployment(prefill, DecodeWorker(config, make_mesh(devices=devices[-1:]), Metrics())) as server:
+        options = Options(max_total_tokens=2 * length, speculative_num_steps=0)
+        with Deployment(*compile_workers(WorkerConfig(model, options=options))) as server:
             results: dict[str, Any] = {"machine": timing.machine(), "prompt_tokens": length} | measure(
                 server, model, length, trace
             )
-        loads, computes = read_trace(trace, prefill.model.config.num_hidden_layers)
+        loads, computes = read_trace(trace, server.prefill.model.config.num_hidden_layers)
     results["overlaps"] = [
         {"loading": load.layer, "computing": compute.layer}
         for load in loads
@@ -108,6 +103,4 @@ def run(output: Path, quick: bool) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    QUICK = flags.DEFINE_bool("quick", False, "A short prompt on the bundled model, to see that it runs.")
-    jax.config.update("jax_num_cpu_devices", 2)
-    report.start(lambda output: print(json.dumps(run(output, QUICK.value), indent=1)))
+    report.start(lambda output: print(json.dumps(run(output, report.QUICK.value), indent=1)))

@@ -2,9 +2,9 @@
 
     python -m experiments.random_checkpoint --spec SPEC.json --output_dir DIR
 
-A spec is {"seed", "shards", "config"}; its config overrides BASE. The weights are shaped so that
-mistakes show: no norm weight is 1, no bias is 0, the routing bias sits on a large offset as in the
-real model, and the MTP layer guesses right often enough to exercise both accept and reject.
+A spec is {"seed", "shards", "config"}, and perhaps a default "temperature"; its config overrides BASE.
+The weights are shaped so that mistakes show: no norm weight is 1, no bias is 0, the routing bias sits on a
+large offset as in the real model, and the MTP layer guesses right often enough to exercise both accept and reject.
 """
 
 import json
@@ -20,7 +20,7 @@ from safetensors.numpy import save_file
 type Json = dict[str, Any]
 type Tensors = Iterator[tuple[str, np.ndarray]]
 
-BENCHMARK_SPEC = Path(__file__).parent / "specs" / "bench.json"
+SPECS = Path(__file__).parent / "specs"
 ROLES = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
 STOPS = ["<|endoftext|>", "<|user|>", "<|observation|>"]
 TAGS = [f"<{s}{n}>" for n in ("think", "tool_call", "tool_response", "arg_key", "arg_value") for s in ("", "/")]
@@ -121,15 +121,25 @@ def stored(name: str, w: np.ndarray, block: list[int] | None) -> dict[str, np.nd
     return {name: quantised.astype(ml_dtypes.float8_e4m3fn), f"{name}_scale_inv": scale}
 
 
+def spec_of(name: str, **config: Any) -> Json:
+    """One of `SPECS`, with changes to its config."""
+    spec = json.loads((SPECS / f"{name}.json").read_bytes())
+    return spec | {"config": spec["config"] | config}
+
+
 def write(spec: Json, out: Path) -> None:
+    config = BASE | spec["config"]
+    save(spec, weights(config, np.random.default_rng(spec["seed"])), byte_tokenizer(config["vocab_size"]), out)
+
+
+def save(spec: Json, named: Tensors, tokenizer: Json, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     config = BASE | spec["config"]
-    tokenizer = byte_tokenizer(config["vocab_size"])
     stops = [t["id"] for t in tokenizer["added_tokens"] if t["content"] in STOPS]
     config |= {"eos_token_id": stops, "pad_token_id": stops[0], "num_key_value_heads": config["num_attention_heads"]}
     block = config.get("quantization_config", {}).get("weight_block_size")
     tensors: dict[str, np.ndarray] = {}
-    for name, w in weights(config, np.random.default_rng(spec["seed"])):
+    for name, w in named:
         tensors |= stored(name, w, block)
     count = spec["shards"]
     files = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
@@ -139,7 +149,7 @@ def write(spec: Json, out: Path) -> None:
     for file, body in {
         "config.json": config,
         "tokenizer.json": tokenizer,
-        "generation_config.json": {"eos_token_id": stops, "temperature": 1.0, "top_p": 0.95},
+        "generation_config.json": {"eos_token_id": stops, "temperature": spec.get("temperature", 1.0), "top_p": 0.95},
         "model.safetensors.index.json": {
             "metadata": {"total_size": sum(t.nbytes for t in tensors.values())},
             "weight_map": where,
@@ -149,6 +159,6 @@ def write(spec: Json, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    SPEC = flags.DEFINE_string("spec", str(BENCHMARK_SPEC), "The spec. By default, the benchmark checkpoint's.")
+    SPEC = flags.DEFINE_string("spec", str(SPECS / "bench.json"), "The spec. By default, the benchmark checkpoint's.")
     OUTPUT_DIR = flags.DEFINE_string("output_dir", None, "Where to write the checkpoint.", required=True)
     app.run(lambda _: write(json.loads(Path(SPEC.value).read_bytes()), Path(OUTPUT_DIR.value)))

@@ -11,6 +11,7 @@ from glm_jax.errors import SetupError
 from serving import flags as common
 
 OUTPUT_DIR = flags.DEFINE_string("output_dir", "results", "Where to write the results, as JSON and a plot.")
+QUICK = flags.DEFINE_bool("quick", False, "The smallest inputs that show that a long experiment runs.")
 
 
 def start(main: Callable[[Path], None]) -> None:
@@ -24,6 +25,7 @@ def start(main: Callable[[Path], None]) -> None:
             raise SetupError(f"cannot write to {folder}: {error.strerror}") from error
         main(folder)
 
+    flags.set_default(common.LOG_LEVEL, "error")
     common.start(with_folder)
 
 

@@ -19,13 +19,14 @@ from absl import flags
 from experiments import report
 from experiments.checks import deployment, device
 from experiments.checks.finding import Finding
-from experiments.deployment import Client
+from experiments.client import Client
+from experiments.random_checkpoint import SPECS
 from glm_jax.checkpoint.load import read_config
 from glm_jax.kernels.choice import choose
 from serving import flags as common
 from serving.worker import launch
 
-GLM5_FP8 = str(Path(__file__).parent / "specs" / "glm-5-fp8")
+GLM5_FP8 = str(SPECS / "glm-5-fp8")
 COLOURS = {"passed": "C2", "failed": "C3", "not judged": "C7"}
 
 
@@ -40,9 +41,7 @@ def on_this_device(quick: bool) -> tuple[str, Iterator[Finding]]:
 
 
 def of_deployment(url: str, quick: bool) -> tuple[str, Iterator[Finding]]:
-    client = Client(url)
-    if keys := common.api_keys():
-        client.http.headers["Authorization"] = f"Bearer {keys[0]}"
+    client = Client(url, next(iter(common.api_keys()), None))
     folder = common.MODEL_PATH.value if common.MODEL_PATH.present else None
     return url, deployment.check(client, folder, 256 if quick else 32768)
 
@@ -78,5 +77,4 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     flags.DEFINE_string("url", None, "A gateway to check, instead of this machine.")
-    flags.DEFINE_bool("quick", False, "The smallest inputs that still run every check.")
     report.start(main)

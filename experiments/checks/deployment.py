@@ -5,24 +5,28 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
+from statistics import median_high, median_low
 from typing import Any
 
 import httpx
 import numpy as np
 
 from experiments.checks.finding import Finding, Outcome, attempt
-from experiments.deployment import Client
+from experiments.client import Client
 from glm_jax.errors import SetupError
+from serving.scheduler.monitor import Rules
 
 # Nats, at the median. bf16 and an FP8 cache stay below this; other weights or another request's pages do not.
 TOLERANCE = 0.15
-LEAST_ACCEPT_LENGTH = 1.4  # Below this, Z.ai found output to be garbled.
+LEAST_ACCEPT_LENGTH = Rules.min_accept_length
 QUESTIONS = {
     "What is the capital of France? Answer in one word.": "paris",
     "What is 17 times 23? Answer with the number only.": "391",
     "Which Python keyword starts the definition of a function? Answer in one word.": "def",
 }
+REPEATED_PROMPTS = 7
 TEST_MODEL_TOKENS = 2048  # Such a model is likely to be on a CPU.
 NO_LANGUAGE = "the tokenizer has no words, so this is a test model"
 
@@ -71,17 +75,20 @@ class Checks:
         return Outcome(value in reply, f"{detail}, and the value is {value}")
 
     def cold_against_cached(self) -> Outcome:
-        """New random prompts, each sent twice. Single tokens may flip in bf16, so the median decides."""
-        differences, cached = [], 0
-        for _ in range(4):
+        """New random prompts, each sent twice.
+
+        Decode has its own copy of their pages, so prefill's cache shows mainly in the first token.
+        """
+        replies, cached = [], 0
+        for _ in range(REPEATED_PROMPTS):
             prompt = self._tokens("\n".join(self._records(self.longest // 2)))
             cold, again = (self._complete(prompt, 16) for _ in range(2))
             if hit := again["usage"]["prompt_tokens_details"]["cached_tokens"]:
-                differences += _differences(_generated(again), _generated(cold))
+                replies.append(_differences(_generated(again), _generated(cold)))
                 cached += hit
         if not cached:
             return Outcome(None, "no repeated prompt was found in a cache")
-        return _judge(differences, f"with {cached} cached tokens")
+        return _judge(replies, f"with {cached} cached tokens")
 
     def accept_length(self) -> Outcome:
         _, usage = self._ask("Explain how a hash table works.", min(256, self.context // 4))
@@ -94,11 +101,11 @@ class Checks:
         return Outcome(length >= LEAST_ACCEPT_LENGTH, f"{length:.2f} tokens a step, of {LEAST_ACCEPT_LENGTH} needed")
 
     def _answers_in(self, file: Path) -> Outcome:
-        differences = []
+        replies = []
         for case in json.loads(file.read_text())["cases"]:
             if len(case["prompt"]) + len(case["tokens"]) <= self.context:
-                differences += _differences(_generated(self._complete(case["prompt"], len(case["tokens"]))), case)
-        return _judge(differences, f"against {file}") if differences else Outcome(None, "no prompt fits")
+                replies.append(_differences(_generated(self._complete(case["prompt"], len(case["tokens"]))), case))
+        return _judge(replies, f"against {file}") if replies else Outcome(None, "no prompt fits")
 
     def _records(self, tokens: int) -> list[str]:
         def record() -> str:
@@ -141,9 +148,10 @@ def _differences(a: dict[str, Any], b: dict[str, Any]) -> list[float]:
     return differences + [np.inf] * (agreed < len(a["tokens"]))
 
 
-def _judge(differences: list[float], what: str) -> Outcome:
-    median = float(np.median(differences))
-    detail = (
-        f"{what}, {len(differences)} log-probabilities differ by {median:.2g} at the median, of {TOLERANCE} allowed"
+def _judge(replies: list[list[float]], what: str) -> Outcome:
+    """Single tokens may flip in bf16, so medians decide. Each reply counts once, however soon it went astray."""
+    first, later = (median_high(map(summary, replies)) for summary in (itemgetter(0), median_low))
+    detail = f"{what}, the first tokens of {len(replies)} replies differ by {first:.2g} nats at the median"
+    return Outcome(
+        max(first, later) <= TOLERANCE, f"{detail} and all their tokens by {later:.2g}, of {TOLERANCE} allowed"
     )
-    return Outcome(median <= TOLERANCE, detail)

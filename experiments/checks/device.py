@@ -203,7 +203,9 @@ class Layers:
             final, cache = run_layers(model, pools, batch, self.layout)
             return cache.pools, final
 
-        return program(step, self.mesh, (specs(model), EVERYWHERE, EVERYWHERE), EVERYWHERE, donate=[1])
+        return program(
+            step, self.mesh, (specs(model), EVERYWHERE, EVERYWHERE), EVERYWHERE, [1], model.kernels.compiler_options
+        )
 
     def _pools(self, batch: Batch) -> Pools:
         pools = {}

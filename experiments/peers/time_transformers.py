@@ -1,6 +1,6 @@
 """Tokens a second for Hugging Face transformers on a checkpoint: prefill, then greedy decode.
 
-    python time_transformers.py CHECKPOINT_DIR {float32,bfloat16} PROMPT_TOKENS STEPS
+    python time_transformers.py CHECKPOINT_DIR {float32,bfloat16} PROMPT_TOKENS STREAMS STEPS
 
 It runs in an environment of its own, with torch and transformers 5.27 or later.
 """
@@ -13,12 +13,12 @@ from typing import Any
 CHUNK = 512
 
 
-def main(folder: str, dtype: str, length: int, steps: int) -> None:
+def main(folder: str, dtype: str, length: int, streams: int, steps: int) -> None:
     import torch
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype)).eval()
-    prompt = torch.randint(model.config.vocab_size, (1, length))
+    prompt = torch.randint(model.config.vocab_size, (streams, length))
 
     def step(ids: Any, cache: Any) -> tuple[Any, Any]:
         out = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
@@ -33,8 +33,10 @@ def main(folder: str, dtype: str, length: int, steps: int) -> None:
         for _ in range(steps):
             token, cache = step(token, cache)
         end = time.perf_counter()
-    print(json.dumps({"prefill": length / (prefilled - start), "decode": steps / (end - prefilled)}))
+    print(
+        json.dumps({"prefill": streams * length / (prefilled - start), "decode": streams * steps / (end - prefilled)})
+    )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))
+    main(sys.argv[1], sys.argv[2], *map(int, sys.argv[3:]))

@@ -38,6 +38,10 @@ def inner_equations(call):
     return equations(call.params["jaxpr"]) if call.primitive.name == "pallas_call" else ()
 
 
+def queries_a_request(role):
+    return 1 + lowered(role).sizes.drafts if role == "decode" else 1
+
+
 roles = pytest.mark.parametrize("role", ["decode", pytest.param("prefill", marks=slow)])
 
 
@@ -47,7 +51,8 @@ def test_no_sort_spans_the_context(role):
     step, kinds = lowered(role).sizes.step, ("sort", "top_k", "approx_top_k")
     sorts = [e for trace in lowered(role).traces.values() for e in equations(trace) if e.primitive.name in kinds]
     widths = {e.invars[0].aval.shape[-1] for e in sorts}
-    assert widths == {GLM.n_routed_experts, step * GLM.num_experts_per_tok, GLM.vocab_size}
+    pairs = {step * GLM.num_experts_per_tok * each for each in (1, queries_a_request(role))}
+    assert widths == {GLM.n_routed_experts, *pairs, GLM.vocab_size}
 
 
 @slow
@@ -55,7 +60,7 @@ def test_no_sort_spans_the_context(role):
 def test_only_one_score_for_each_query_and_key_grows_with_the_context(role):
     """So there is no [queries, heads, context] array, in whatever shape."""
     half, whole = lowered(role, CONTEXT // 2), lowered(role)
-    queries, grown = whole.sizes.step // 16, set()
+    queries, grown = whole.sizes.step // 16 * queries_a_request(role), set()
     for name, trace in whole.traces.items():
         for short, long in zip(outside_kernels(half.traces[name]), outside_kernels(trace), strict=True):
             pairs = zip(short.outvars, long.outvars, strict=True)
@@ -118,7 +123,7 @@ def test_the_command_lowers_a_released_model_with_its_kernels(model, chip, chips
     for role, name in (("prefill", "prefill_layer_experts"), ("decode", "decode")):
         program, text = found[role]["programs"][name], (tmp_path / f"{name}.mlir").read_text()
         assert set(program["kernels"]) == set(re.findall(r'kernel_name = "(\w+)"', text)) == KERNELS
-        assert program["collectives"]["reduce_scatter"]["calls"] == 1
+        assert program["collectives"]["reduce_scatter"]["calls"] == 1 + (role == "decode")  # Its MTP layer's too.
         assert found[role]["context_length"] == CONTEXT
         assert found[role]["total_bytes_per_device"] <= CHIPS[chip].hbm_bytes
     assert (tmp_path / "lower_tpu.png").stat().st_size

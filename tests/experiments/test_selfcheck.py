@@ -1,26 +1,29 @@
 import json
+import math
+import random
 import re
-import subprocess
-import sys
 
 import httpx
 import pytest
 
 from experiments.checks import deployment, device
-from experiments.deployment import Client
+from experiments.client import Client
 from glm_jax.errors import SetupError
 from sharding.mesh import make_mesh
+from tests.experiments.commands import run
 from tests.glm_jax.kernels.test_choice import MINI, Faulty
 from tests.glm_jax.kernels.versions import PALLAS, slow
-from tests.models import GLM5, GLM52, ROOT
+from tests.models import GLM5, GLM52
 from tests.serving.workers.harness import deploy, is_idle, wait_until
 
 
-def run(module, folder, *flags):
-    command = [sys.executable, "-m", f"experiments.{module}", f"--output_dir={folder}", *flags]
-    status = subprocess.run(command, cwd=ROOT).returncode
-    assert (folder / f"{module}.png").stat().st_size
-    return status, json.loads((folder / f"{module}.json").read_text())
+class Seeded(random.Random):
+    """Stands for `secrets`."""
+
+    def token_hex(self, count):
+        return self.randbytes(count).hex()
+
+    randbelow = random.Random.randrange
 
 
 def verdicts(findings):
@@ -33,9 +36,9 @@ def on_device(kernels):
 
 @slow
 def test_the_command_passes_here_at_real_widths(tmp_path):
-    status, found = run("selfcheck", tmp_path, "--quick")
+    found = run("selfcheck", tmp_path, "--quick")
     timed = {check["name"].split(",")[0]: check["verdict"] for check in found["checks"] if check["roofline_seconds"]}
-    assert status == 0 and timed == {
+    assert timed == {
         **dict.fromkeys(["indexer", "sparse_mla", "experts", "2 layers"], "passed"),
         **dict.fromkeys(["q_a_proj", "kv_b_proj"], "not judged"),  # XLA's are their own references.
     }
@@ -68,12 +71,13 @@ def test_the_tpus_versions_are_each_checked(monkeypatch):
 
 
 @slow
-def test_a_real_deployment_passes_what_can_be_judged_and_fails_with_other_weights_or_a_damaged_cache(tmp_path):
+def test_a_real_deployment_passes_what_can_be_judged_and_fails_with_other_weights_or_a_damaged_cache(
+    tmp_path, monkeypatch
+):
     with deploy() as server:
-        status, found = run("selfcheck", tmp_path, f"--url={server.url}", "--quick", f"--model_path={GLM52}")
-        assert status == 0
+        found = run("selfcheck", tmp_path, f"--url={server.url}", "--quick", f"--model_path={GLM52}")
         assert [check["verdict"] for check in found["checks"]] == ["passed", "not judged", "passed", "not judged"]
-        assert run("selfcheck", tmp_path, f"--url={server.url}", "--quick", f"--model_path={GLM5}")[0] == 1
+        run("selfcheck", tmp_path, f"--url={server.url}", "--quick", f"--model_path={GLM5}", status=1)
         assert deployment.Checks(server, None, 256).known_answers().holds is None
 
         def complete_and_damage(*arguments):
@@ -84,7 +88,22 @@ def test_a_real_deployment_passes_what_can_be_judged_and_fails_with_other_weight
             return reply
 
         server.complete = complete_and_damage
+        monkeypatch.setattr(deployment, "secrets", Seeded(0))
         assert deployment.Checks(server, GLM52, 256).cold_against_cached().holds is False
+
+
+@pytest.mark.parametrize(
+    ("replies", "holds"),
+    [
+        ([[0.0] * 16, [0.01, 0.02, 0.9, math.inf], [0.0, math.inf], [math.inf], [0.2, 0.0, 0.0]], True),
+        ([[0.0] * 16, [math.inf], [math.inf], [math.inf]], False),
+        ([[0.5] + [0.0] * 15] * 3, False),
+        ([[0.0] + [0.5] * 15] * 3, False),
+    ],
+    ids=["rounding", "most replies wrong at once", "a wrong cache on prefill", "a wrong cache on decode"],
+)
+def test_replies_are_judged_by_their_first_tokens_and_by_all(replies, holds):
+    assert deployment._judge(replies, "").holds is holds
 
 
 def scripted(healthy, accepted):
@@ -129,5 +148,5 @@ def test_a_gateway_that_refuses_the_key_is_one_line():
 
 @slow
 def test_the_fp8_caches_error_is_measured(tmp_path):
-    status, found = run("fp8_cache", tmp_path, "--tokens=64")
-    assert status == 0 and 0 < found["fp8 cache against bfloat16"]["median_error"] < deployment.TOLERANCE
+    found = run("fp8_cache", tmp_path, "--tokens=64")
+    assert 0 < found["fp8 cache against bfloat16"]["median_error"] < deployment.TOLERANCE

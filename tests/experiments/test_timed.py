@@ -1,25 +1,53 @@
-"""The timed experiments run, and count what they say. Their speeds are not judged here."""
+"""The quick modes of the long experiments run, and count what they say. Their speeds are not judged here."""
 
 import json
 
-import jax
 import pytest
 
-from experiments import benchmark, prefix_cache
+from tests.experiments.commands import run
 
 pytestmark = pytest.mark.slow
 
 
-def test_the_benchmark_times_the_server_and_names_the_peer_that_it_skips(tmp_path):
-    benchmark.run(tmp_path, True, None, compilation_cache_dir=jax.config.jax_compilation_cache_dir)
-    results = json.loads((tmp_path / "benchmark.json").read_text())
-    assert all(speed > 0 for speed in results["tokens_per_second"]["glm-jax bfloat16"].values())
-    assert results["skipped"][0].startswith("transformers") and (tmp_path / "benchmark.png").exists()
+def test_the_benchmark_times_the_server_and_names_the_peers_that_it_skips(tmp_path):
+    results = run("benchmark", tmp_path, "--quick")
+    assert [each["glm-jax"] > 0 for each in results["tokens_per_second"].values()] == [True] * 4
+    assert [line.partition(":")[0] for line in results["skipped"]] == ["llama.cpp", "transformers"]
 
 
 def test_the_prefix_cache_experiment_hits_the_tiers_that_it_names(tmp_path):
-    results = prefix_cache.run(tmp_path, quick=True)
+    results = run("prefix_cache", tmp_path, "--quick")
     counts = {name: (tier["cached_tokens"], tier["loaded_tokens"]) for name, tier in results["tiers"].items()}
     assert counts == {"cold": (0, 0), "device": (512, 0), "host": (512, 512)}
     assert results["pages_sent_for_a_repeat"] == 1
     assert all(pair["loading"] > pair["computing"] for pair in results["overlaps"])
+
+
+def test_replay_keeps_a_traces_arrivals_and_finds_its_shared_prefixes(tmp_path):
+    lines = [
+        {"timestamp": t, "input_length": 2560, "output_length": 80, "hash_ids": [1, 2, 3, 4, t]} for t in (0, 4000)
+    ]
+    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    results = run("replay", tmp_path, f"--trace={trace}", "--scale=8", "--quick")
+    assert results["per_second"]["output_tokens"] * results["seconds"] == pytest.approx(20)
+    assert results["seconds"] > 4 and not results["errors"] and results["inter_token_seconds"]["p50"] > 0
+    assert results["hits"] == pytest.approx({"prefill": 0.3, "prefill_device": 0.3, "prefill_host": 0, "decode": 0.3})
+
+
+def test_replies_go_wrong_under_load_only_without_the_fixes(tmp_path):
+    runs = run("races", tmp_path, "--quick")["runs"]
+    safe = runs["both fixes"]
+    assert sum(each["wrong"] for each in runs.values()) and safe["right"] and safe["tokens_loaded_from_the_host"]
+    assert safe["wrong"] == safe["leaked_pages"] == safe["compilations_after_ready"] == 0
+
+
+def test_layer_split_is_compared_at_one_budget(tmp_path):
+    results = run("layer_split", tmp_path, "--quick")
+    assert len({budget["bytes_per_device"] for budget in results["budgets"].values()}) == 1
+    hits = {load: next(iter(runs.values()))["split"]["device_hits"] for load, runs in results["loads"].items()}
+    assert hits["host tier off"] > 0.85 and hits["nothing cached"] == 0
+
+
+def test_a_long_prompt_is_handed_over_whole(tmp_path):
+    prompt = run("long_context", tmp_path, "--quick")["long_prompt"]
+    assert prompt["tokens_handed_over"] == prompt["prompt_tokens"] and prompt["peak_megabytes"] > 0

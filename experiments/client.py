@@ -1,0 +1,67 @@
+"""Talking to a running server."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from serving import http
+from serving.metrics import PREFIX
+
+
+class Client:
+    """Talks to a gateway, or reads a worker's metrics."""
+
+    def __init__(self, url: str, key: str | None = None) -> None:
+        self.url, headers = url, http.bearer(key)
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=3600, trust_env=False, limits=httpx.Limits())
+
+    def complete(self, prompt: Sequence[int], max_tokens: int, **options: Any) -> httpx.Response:
+        return self.http.post("/v1/completions", json=self._body(prompt, max_tokens) | options)
+
+    def stream(self, prompt: Sequence[int], max_tokens: int, **options: Any) -> Iterator[dict[str, Any]]:
+        body = self._body(prompt, max_tokens) | {"stream": True, "stream_options": {"include_usage": True}} | options
+        with self.http.stream("POST", "/v1/completions", json=body) as response:
+            if response.status_code != 200:
+                yield json.loads(response.read())
+                return
+            yield from (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+    def metric(self, name: str, role: str, **labels: str) -> float:
+        """Summed over the labels that are not given."""
+        first, *others = self.series(name, role, **labels)
+        return sum(others, first)
+
+    def series(self, name: str, role: str, **labels: str) -> list[float]:
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        wanted = (labels | {"role": role}).items()
+        return [s.value for s in samples if s.name == PREFIX + name and wanted <= s.labels.items()]
+
+    def is_healthy(self) -> bool:
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/health").status_code == 200
+        return False
+
+    @staticmethod
+    def _body(prompt: Sequence[int], max_tokens: int) -> dict[str, Any]:
+        greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+        return {"prompt": list(prompt), "max_tokens": max_tokens, **greedy}
+
+
+def concurrently[Item, Result](function: Callable[[Item], Result], items: Iterable[Item], at_once: int) -> list[Result]:
+    with ThreadPoolExecutor(at_once) as threads:
+        return list(threads.map(function, items))
+
+
+def wait_until(condition: Callable[[], Any], seconds: float = 60) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the condition did not hold within {seconds:g} s")
+        time.sleep(0.01)

@@ -1,0 +1,72 @@
+"""How well the bundled model answers held-out questions through the server, and what drafts do to its speed.
+
+python -m experiments.eval_tiny
+"""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from experiments import report, timing
+from experiments.client import Client, concurrently
+from experiments.deployment import Deployment, compile_workers
+from experiments.tiny.exams import TASKS, Exam, Exams
+from glm_jax.checkpoint.files import BUNDLED
+from serving.executor.sizing import Options
+from serving.worker.base import WorkerConfig
+
+SIZES = {"look up": 2048, "copy": 160, "edit": 160}
+STREAMS = 16
+
+
+def grade(client: Client, exams: list[Exam]) -> dict[str, float]:
+    """A reply is right only if every token is, the thinking's and the stop token included."""
+
+    def take(exam: Exam) -> tuple[bool, int, int]:
+        reply = client.complete(exam.prompt, len(exam.reply), ignore_eos=False).raise_for_status().json()
+        tokens, details = reply["choices"][0]["token_ids"], reply["usage"]["completion_tokens_details"]
+        return tokens == exam.reply, len(tokens) - 1, details["accepted_prediction_tokens"]  # The first is prefill's.
+
+    right, decoded, accepted = map(sum, zip(*concurrently(take, exams, STREAMS), strict=True))
+    return {"right": right / len(exams), "accept_length": decoded / (decoded - accepted)}
+
+
+def decode_speeds(client: Client, exams: list[Exam]) -> dict[str, float]:
+    """Tokens a second while copying. The prompts are cached first, so that the streams begin close together."""
+
+    def speed(*some: Exam) -> float:
+        length = min(len(exam.reply) for exam in some)
+        return timing.decode_speed(client, [exam.prompt for exam in some], length, length // 3)
+
+    concurrently(lambda exam: client.complete(exam.prompt, 1), exams, STREAMS)
+    return {"1 stream": statistics.median(map(speed, exams)), f"{STREAMS} streams": speed(*exams)}
+
+
+def run(output: Path, model: str, questions: int) -> dict[str, Any]:
+    exams, speeds, tasks = Exams(model), {}, {}
+    for drafts in (3, 0):
+        with Deployment(*compile_workers(WorkerConfig(model, options=Options(speculative_num_steps=drafts)))) as server:
+            for task in TASKS if drafts else ():
+                tasks[task] = grade(server, [exams.make(task, i, SIZES.get(task, 20)) for i in range(questions)])
+            speeds[f"{drafts} drafts"] = decode_speeds(server, [exams.make("copy", i, 240) for i in range(STREAMS)])
+    results = {"machine": timing.machine(), "questions": questions, "tasks": tasks, "tokens_per_second": speeds}
+
+    figure = report.figure(3)
+    for axes, name in zip(figure.axes, ("right", "accept_length"), strict=False):
+        axes.bar_label(axes.barh(list(tasks), [task[name] for task in tasks.values()]), fmt="%.2f")
+        axes.set(xlabel=name.replace("_", " "))
+    bars = {f"{load}, {drafts}": speed for drafts, each in speeds.items() for load, speed in each.items()}
+    figure.axes[2].bar_label(figure.axes[2].barh(sorted(bars), [bars[name] for name in sorted(bars)]), fmt="%.0f")
+    figure.axes[2].set(xlabel="tokens/s, copying")
+    report.save(output, "eval_tiny", results, figure)
+    return results
+
+
+if __name__ == "__main__":
+    MODEL = flags.DEFINE_string("trained", BUNDLED, "A model that experiments.train_tiny wrote.")
+    report.start(
+        lambda output: print(json.dumps(run(output, MODEL.value, 10 if report.QUICK.value else 100), indent=1))
+    )
