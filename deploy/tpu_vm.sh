@@ -27,7 +27,7 @@ run() {
   printf 'GLM_JAX_API_KEY=%s\nGLM_JAX_WORKER_API_KEY=%s\n' "$GLM_JAX_API_KEY" "$GLM_JAX_WORKER_API_KEY" |
     tpu ssh "glm-$slice" --worker "$host" --command "umask 077 && cat > glm-jax.env &&
       sudo gcloud auth configure-docker --quiet ${IMAGE%%/*} && sudo docker pull $IMAGE &&
-      { sudo docker rm --force $module || true; } &&
+      { sudo docker stop --time 330 $module && sudo docker rm $module || true; } &&
       sudo docker run --detach --name $module --restart unless-stopped --privileged --network host \
         --ulimit memlock=-1 --env-file glm-jax.env --volume glm-jax:/root/.cache $IMAGE $module$flags"
 }

@@ -15,6 +15,7 @@ spec:
         labels: {app.kubernetes.io/name: glm-jax, app.kubernetes.io/component: worker}
       spec:
         serviceAccountName: glm-jax
+        terminationGracePeriodSeconds: 330  # Longer than --drain_timeout.
         nodeSelector:
           cloud.google.com/gke-tpu-accelerator: tpu7x
           cloud.google.com/gke-tpu-topology: 2x2x2
@@ -53,4 +54,5 @@ spec:
               periodSeconds: 10
               failureThreshold: 360
             readinessProbe: {exec: *leader-is-healthy, timeoutSeconds: 10, periodSeconds: 10}
-            livenessProbe: {exec: *leader-is-healthy, timeoutSeconds: 10, periodSeconds: 10, failureThreshold: 6}
+            livenessProbe: {exec: *leader-is-healthy, timeoutSeconds: 10, periodSeconds: 10, failureThreshold: 6,
+                            terminationGracePeriodSeconds: 10}  # A hung worker cannot drain.

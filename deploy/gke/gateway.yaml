@@ -11,6 +11,7 @@ spec:
       labels: {app.kubernetes.io/name: glm-jax, app.kubernetes.io/component: gateway}
     spec:
       serviceAccountName: glm-jax
+      terminationGracePeriodSeconds: 330  # Longer than the pause below and --drain_timeout.
       securityContext: {runAsNonRoot: true, runAsUser: 65532}
       containers:
         - name: gateway
@@ -36,6 +37,7 @@ spec:
             - {name: http, containerPort: 30000}
           resources:
             requests: {cpu: "2", memory: 4Gi}
+          lifecycle: {preStop: {sleep: {seconds: 5}}}  # Until the Service has stopped sending it new requests.
           # /health fails while a role has no worker. Restarting the gateway would not help, so liveness ignores it.
           readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2}
           startupProbe: {tcpSocket: {port: http}, periodSeconds: 2, failureThreshold: 60}

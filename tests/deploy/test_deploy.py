@@ -12,6 +12,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from serving.api.app import GatewayConfig
+from serving.metrics import LATENCIES, PREFIX, SERIES
 from tests.models import ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -105,6 +107,18 @@ def test_only_workers_reach_the_ports_that_take_no_key():
     http_ports = {int(flag(container(pod)["args"], "port")[0]) for pod in WORKERS.values()}
     assert open_ports(GATEWAY["metadata"]["labels"]) == http_ports
     assert not open_ports({"app.kubernetes.io/name": "other", "app.kubernetes.io/component": "worker"})
+
+
+def test_every_pod_has_time_to_drain():
+    for pod in (GATEWAY, *WORKERS.values()):
+        assert pod["spec"]["terminationGracePeriodSeconds"] > GatewayConfig.drain_timeout + 5
+
+
+def test_the_dashboard_shows_every_series_and_no_other():
+    panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
+    queries = " ".join(target["expr"] for panel in panels for target in panel.get("targets", []))
+    assert set(re.findall(rf"{PREFIX}(\w+)", queries)) == {*SERIES, *(f"{name}_bucket" for name in LATENCIES)}
+    assert len({panel["id"] for panel in panels}) == len(panels)
 
 
 def test_the_image_has_every_package():
