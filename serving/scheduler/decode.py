@@ -162,7 +162,7 @@ class DecodeScheduler:
             tokens=tuple(request.tokens),
             salt=job.salt,
             sampling=job.sampling,
-            scores_prompt=job.scores_prompt and request.cached_tokens is None,
+            scores_prompt=job.scores_prompt and not request.has_output,
             first_page=chain.shared,
             seconds=request.deadline - self.world.now(),
             audit=audit,
@@ -181,6 +181,11 @@ class DecodeScheduler:
             return
         if request.cached_tokens is None:
             request.cached_tokens = outcome.cached_tokens
+        for bar in outcome.bars:
+            if bar not in self.keys:
+                self._bar(request, bar)
+        if not request.chain:
+            return  # It was on a harmful page.
         request.start, request.settled = Start(outcome.token.id, len(request.tokens), outcome.token.state), 0
         self._append(request, [replace(outcome.token, state=b"")], prompt=outcome.prompt)
 
@@ -268,26 +273,34 @@ class DecodeScheduler:
         request.watch.rest()
 
     def _purge(self, request: Request, bar: Bar) -> None:
-        """Every request that has read a harmful page fails, and not only the one whose audit found it."""
         if bar.harmful:
             self.cancel(request, corrupt())
         else:
             self._preempt(request)
-        if bar.page >= len(request.keys):
-            return  # It was never shared.
+        if bar.page < len(request.keys):  # Else it was never shared.
+            reach = self._bar(request, bar)
+            self.receiver.purge(request.job.prefill, Purge(bar.id, request.job.salt, tuple(reach), bar))
+
+    def _bar(self, request: Request, bar: Bar) -> list[int]:
+        """Drops a page of the request's, and returns the tokens that name it.
+
+        If it is harmful, every request on it fails, except that one with no token yet asks for its cache again.
+        """
         salt, reach = request.job.salt, request.tokens[: (bar.page + 1) * self.limits.page_size + 1]
         # After a flush the request's own key for the page is not the one that later requests get.
         for key in {request.keys[bar.page], self.keys.extend([], self.keys.salt(salt), reach)[-1]}:
             self.keys.bar(key, bar)
-        self.receiver.purge(request.job.prefill, Purge(bar.id, salt, tuple(reach), bar))
         for other in [*self.queue, *itertools.chain(*self.seated)]:
             if other.job.salt != salt or other.tokens[: len(reach)] != reach:
                 continue
-            if bar.harmful and (other.chain or other.cached_tokens is not None):
+            if bar.harmful and other.has_output:
                 self.cancel(other, corrupt())
-            elif not other.chain:
+            elif bar.harmful or not other.chain:
+                if other.chain:
+                    self._preempt(other)
                 other.salt = self.keys.salt(salt)
                 other.keys = self.keys.extend([], other.salt, other.tokens)
+        return reach
 
     def _append(
         self, request: Request, given: Sequence[Token], proposed: int = 0, prompt: tuple[Token, ...] = ()

@@ -116,6 +116,7 @@ class First:
     token: Token
     prompt: tuple[Token, ...]
     cached_tokens: int
+    bars: tuple[Bar, ...] = ()  # All that prefill knows on these tokens. Another worker's audit may have found them.
 
 
 @dataclass(frozen=True)

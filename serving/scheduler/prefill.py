@@ -244,9 +244,8 @@ class PrefillScheduler:
                 self.flush()  # A cached page may be the cause, and would fail every retry.
             elif not task.remaining:
                 *prompt, token = task.scores
-                self.sender.hand_over(
-                    task.attempt, First(task.attempt.opening.ticket, token, tuple(prompt), task.cached)
-                )
+                ticket, bars = task.attempt.opening.ticket, self.keys.bars_on(task.keys)
+                self.sender.hand_over(task.attempt, First(ticket, token, tuple(prompt), task.cached, bars))
 
     def _end(self, task: Task, outcome: First | RequestError) -> None:
         if task not in (held := self.running if task in self.running else self.queue):

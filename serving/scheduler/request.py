@@ -70,3 +70,7 @@ class Request:
     preempted: bool = False
     cached_tokens: int | None = None
     ended: bool = False
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > len(self.job.prompt)

@@ -193,6 +193,42 @@ def test_a_lost_purge_is_repeated_for_the_other_decode_workers_sake_and_then_no_
     assert sim.counts["Purge"] == 2
 
 
+def copy_on_another_decode_worker(sim):
+    other = sim.nodes["Decode1"]
+    other.scheduler.own = replace(other.scheduler.own, monitor=Rules(window=1000))
+    finish(sim, sim.submit(prompt(0, 61), 1, decode="Decode1"))
+    return other
+
+
+@pytest.mark.parametrize("scores", [False, True])
+def test_another_decode_worker_drops_its_copy_before_it_answers_from_it(scores):
+    sim, _, decode = audited(workers=2)
+    other = copy_on_another_decode_worker(sim)
+    (tree,), keys = other.trees, sim.calls[0].request.keys
+    found_corrupt(sim, decode)
+    other.pools[0][tree.match(keys)[8]] = ["foreign"] * PAGE  # Reading it is a violation.
+    finish(sim, *(sim.submit(prompt(0, 61), 5, decode="Decode1", scores_prompt=scores) for _ in range(2)))
+    received = other.scheduler.receiver.tokens_received
+    assert not finish(sim, sim.submit(prompt(0, 61), 5, decode="Decode1")).request.preempted
+    assert other.scheduler.receiver.tokens_received == received + 1  # The new copy is cached as usual.
+
+
+@pytest.mark.parametrize("side", ["model", "drafts"])
+def test_a_reader_on_another_decode_worker_fails_unless_only_the_mtp_rows_were_wrong(side):
+    sim, _, decode = audited(workers=2, accept=0)
+    other = copy_on_another_decode_worker(sim)
+    reader = sim.submit(prompt(0, 61), 200, decode="Decode1")
+    sim.run_until(lambda: reader.output)
+    other.cost = lambda _: 0.05
+    damage(sim, decode, sim.submit(prompt(0, 61), 30), side)
+    sim.run_until(lambda: decode.verdicts)
+    for _ in range(2):
+        finish(sim, later := sim.submit(prompt(0, 61), 1, decode="Decode1"))
+    assert set(later.request.keys) & set(reader.request.keys) == set(reader.request.keys[:8])
+    sim.settle()
+    assert reader.ending.code == CORRUPT if side == "model" else reader.ending == "finished"
+
+
 def test_a_flush_of_decode_does_not_lose_a_bar():
     sim, _, decode = audited(always_lose=(Purge,))
     found_corrupt(sim, decode, decode.scheduler.flush)

@@ -1,5 +1,6 @@
 """Audits on the bundled model, whose drafts mean something."""
 
+import hashlib
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from experiments.client import wait_until
 from experiments.damage import damaging
 from experiments.tiny.exams import Exams
 from glm_jax.checkpoint.files import BUNDLED
+from serving.scheduler.handoff import Bar, Purge
 from serving.scheduler.monitor import Rules
 from tests.serving.workers.harness import (
     PAGE,
@@ -65,6 +67,17 @@ def test_unwatched_damage_gives_a_wrong_answer_and_stays_in_the_cache(exam):
         assert not says(ask(server, exam), exam)
         evict_device_tiers(server)
         assert not says(ask(server, exam), exam)
+
+
+def test_damage_that_another_decode_worker_has_found_is_not_answered_from_again(exam):
+    prefill, decode = workers(Rules(audits_per_minute=0))
+    with damaging(prefill, "zeroed", {0: range(3, 6)}), deploy(prefill, decode) as server:
+        assert not says(ask(server, exam), exam)
+        purge = Purge(1, hashlib.sha256().hexdigest(), tuple(exam.prompt), Bar(1, 3, harmful=True))
+        server.on_loop(lambda: prefill.scheduler.receive(server.decode_url, purge))
+        response = ask(server, exam)
+        assert says(response, exam) and cached_tokens(response) == 3 * PAGE
+        assert server.metric("num_requests_total", "decode") == 2  # The gateway had nothing to retry.
 
 
 @pytest.mark.parametrize("kind", ["zeroed", "stale"])
