@@ -117,7 +117,7 @@ def under_load(server: Deployment, exams: Sequence[Exam], clean: Sequence[Any], 
     }
 
 
-def run(output: Path, requests: dict[str, int], delays: Delays = DELAYS) -> dict[str, Any]:
+def run(output: Path, requests: int, delays: Delays = DELAYS) -> dict[str, Any]:
     maker = Exams()
     exams = [exam for i in range(DOCUMENTS) for exam in maker.on_one_document(i, DOCUMENT_TOKENS, QUESTIONS)]
     prefill, decode = compile_workers(WorkerConfig(BUNDLED, "float32", OPTIONS))
@@ -131,7 +131,7 @@ def run(output: Path, requests: dict[str, int], delays: Delays = DELAYS) -> dict
             slow_copies(prefill, decode, delays),
             Deployment(prefill, decode) as server,
         ):
-            runs[name] = under_load(server, exams, clean, requests[name])
+            runs[name] = under_load(server, exams, clean, requests)
     results = {"machine": timing.machine(), "prefill_timeout": TIMEOUT, "injected_delays": delays, "runs": runs}
 
     figure = report.figure(1)
@@ -146,14 +146,12 @@ def run(output: Path, requests: dict[str, int], delays: Delays = DELAYS) -> dict
 
 
 def main(output: Path) -> None:
-    quick, given = report.QUICK.value, flags.FLAGS
-    requests = dict.fromkeys(FIXES, given.unsafe_requests) | {"both fixes": given.requests}
-    print(
-        json.dumps(run(output, dict.fromkeys(FIXES, 100), QUICK_DELAYS) if quick else run(output, requests), indent=1)
-    )
+    results = run(output, 100, QUICK_DELAYS) if report.QUICK.value else run(output, flags.FLAGS.requests)
+    print(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":
-    flags.DEFINE_integer("requests", 10_000, "With both fixes.", 1)
-    flags.DEFINE_integer("unsafe_requests", 1000, "In each of the other runs.", 1)
+    flags.DEFINE_integer(
+        "requests", 10_000, "In each run. A thousand have too few aborts to be sure to show race 1.", 1
+    )
     report.start(main)
