@@ -27,7 +27,7 @@ class HostTier:
     """
 
     def __init__(self, device: PrefixTree, pages: int) -> None:
-        self.device, self.tree = device, PrefixTree(Slots(pages))
+        self.device, self.tree = device, PrefixTree(Slots(pages), device.bars)
         self._waiting: deque[Copy] = deque()
         self._copying = 0
 
@@ -35,6 +35,8 @@ class HostTier:
         """What this tier adds to the prefix that `chain` found on the device. Locked until `end_load`."""
         host = self.tree.match(keys)[chain.shared :]
         self.tree.lock(host)
+        if host:
+            chain.add_lineage(self.tree.lineage(host[-1]))
         return Copy(tuple(chain.pages[chain.shared : chain.shared + len(host)]), tuple(host))
 
     def end_load(self, copy: Copy) -> None:
@@ -42,8 +44,11 @@ class HostTier:
 
     def save(self, chain: Chain, keys: Sequence[bytes]) -> None:
         """Queues the write-back of those of the chain's shared pages that this tier lacks, as far as it has room."""
+        if chain.shared and self.device.is_dropped(chain.pages[chain.shared - 1]):
+            return  # No request would find it on the device, so one could load it before its bytes had arrived.
         here = Chain.reserve(self.tree, found := self.tree.match(keys[: chain.shared]), len(found))
         here.pages += [self.tree.allocate() for _ in range(min(chain.shared - len(found), self.tree.available))]
+        here.add_lineage(chain.lineage)
         here.publish(keys, len(here.pages))
         for part in parcels.cut(len(found), len(here.pages)):
             copy = Copy(tuple(chain.pages[i] for i in part), tuple(here.pages[i] for i in part))

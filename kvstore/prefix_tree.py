@@ -3,15 +3,15 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from kvstore.lineage import Bars, Lineage
 from kvstore.slots import Slots
 
 
-def extend_keys(
-    keys: list[bytes], salt: str, tokens: Sequence[int], page_size: int, renamed: Mapping[bytes, bytes]
-) -> list[bytes]:
+def extend_keys(keys: list[bytes], salt: str, tokens: Sequence[int], page_size: int) -> list[bytes]:
     """Appends the key of each further page of `tokens` that is full and has a token after it.
 
     The key is (salt, parent, tokens, next token). It needs the next token because the page's last MTP row does.
@@ -20,10 +20,15 @@ def extend_keys(
     parent = keys[-1] if keys else hashlib.sha256(salt.encode()).digest()
     for start in range(len(keys) * page_size, len(tokens) - page_size, page_size):
         parent = hashlib.sha256(parent + array("i", tokens[start : start + page_size + 1]).tobytes()).digest()
-        while parent in renamed:
-            parent = renamed[parent]
         keys.append(parent)
     return keys
+
+
+class Shared(NamedTuple):
+    key: bytes
+    parent: int | None  # Its slot.
+    page: int  # Its number in every request that has it.
+    lineage: Lineage  # Of the whole request that shared it, so one object serves many pages. It includes the parent's.
 
 
 class PrefixTree:
@@ -33,13 +38,14 @@ class PrefixTree:
     idle longest, which is the next to be evicted, is always a leaf.
     """
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Slots, bars: Bars) -> None:
         self.slots = slots
+        self.bars = bars
         self._locks: dict[int, int] = {}
         self._by_key: dict[bytes, int] = {}
-        self._shared: dict[int, tuple[bytes, int | None]] = {}  # slot -> its key and its parent's slot
+        self._shared: dict[int, Shared] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._dropped: set[int] = set()  # Shared pages that go as soon as they fall idle.
+        self._dropped: set[int] = set()  # Shared pages that no key finds. They go as soon as they fall idle.
 
     @property
     def in_use(self) -> int:
@@ -61,6 +67,18 @@ class PrefixTree:
     def is_idle(self, slot: int) -> bool:
         return slot in self._idle
 
+    def is_dropped(self, slot: int) -> bool:
+        return slot in self._dropped
+
+    def lineage(self, slot: int) -> Lineage:
+        """Of a shared page and those before it."""
+        shared = self._shared[slot]
+        return shared.lineage.prefix(shared.page + 1)
+
+    def wrote(self, computation: int, slot: int) -> bool:
+        shared = self._shared[slot]
+        return shared.lineage.wrote(computation, shared.page)
+
     def fits(self, cached: Sequence[int], fresh: int) -> bool:
         """Whether `fresh` slots can be allocated while `cached` are locked."""
         return fresh + sum(slot in self._idle for slot in cached) <= self.available
@@ -73,16 +91,18 @@ class PrefixTree:
         self._locks[slot] = 1
         return slot
 
-    def share(self, slot: int, key: bytes, parent: int | None) -> int:
+    def share(self, slot: int, shared: Shared, barred: bool) -> int:
         """Publishes a private page. If its key is here already, the caller's lock moves to that slot instead."""
-        if (earlier := self._by_key.get(key)) is not None:
+        if barred or shared.parent in self._dropped:
+            self._dropped.add(slot)
+        elif (earlier := self._by_key.get(shared.key)) is not None:
             self.lock([earlier])
             self.unlock([slot])
             return earlier
-        self._by_key[key], self._shared[slot] = slot, (key, parent)
-        self.lock([] if parent is None else [parent])
-        if parent in self._dropped:
-            self._dropped.add(slot)
+        else:
+            self._by_key[shared.key] = slot
+        self._shared[slot] = shared
+        self.lock([] if shared.parent is None else [shared.parent])
         return slot
 
     def lock(self, slots: Iterable[int]) -> None:
@@ -90,7 +110,7 @@ class PrefixTree:
             slot: int | None = first
             while slot is not None and slot not in self._locks:
                 del self._idle[slot]
-                self._locks[slot], slot = 1, self._shared[slot][1]
+                self._locks[slot], slot = 1, self._shared[slot].parent
             if slot is not None:
                 self._locks[slot] += 1
 
@@ -100,7 +120,7 @@ class PrefixTree:
             while slot is not None and self._locks[slot] == 1:
                 del self._locks[slot]
                 if slot in self._shared:
-                    self._idle[slot], parent = None, self._shared[slot][1]
+                    self._idle[slot], parent = None, self._shared[slot].parent
                     if slot in self._dropped:
                         self._evict(slot)
                     slot = parent
@@ -115,11 +135,17 @@ class PrefixTree:
         for slot in list(self._idle):
             self._evict(slot)
 
-    def drop(self, key: bytes) -> None:
-        """Forgets a page and all that follow it, each as soon as nobody has it locked."""
-        for slot, (own, parent) in self._shared.items():  # Parents come first.
-            if own == key or parent in self._dropped:
+    def drop_barred(self) -> None:
+        """No key finds a barred page from now on, or any that follows it. Whoever has one locked keeps it."""
+        first_barred: dict[int, int | None] = {}  # By the id of a lineage.
+        for slot, shared in self._shared.items():  # Parents come first.
+            if id(shared.lineage) not in first_barred:
+                first_barred[id(shared.lineage)] = self.bars.first_barred_page(shared.lineage)
+            first = first_barred[id(shared.lineage)]
+            barred = first is not None and shared.page >= first
+            if (barred or shared.parent in self._dropped) and slot not in self._dropped:
                 self._dropped.add(slot)
+                del self._by_key[shared.key]
         for slot in self._dropped & self._idle.keys():
             self._evict(slot)
 
@@ -129,8 +155,11 @@ class PrefixTree:
 
     def _evict(self, slot: int) -> None:
         del self._idle[slot]
-        self._dropped.discard(slot)
-        del self._by_key[self._shared.pop(slot)[0]]
+        shared = self._shared.pop(slot)
+        if slot in self._dropped:
+            self._dropped.remove(slot)
+        else:
+            del self._by_key[shared.key]
         self.slots.release(slot)
 
 
@@ -141,18 +170,40 @@ class Chain:
     tree: PrefixTree
     pages: list[int]
     shared: int
+    lineage: Lineage = field(default_factory=Lineage)  # Of every page that it holds or has held.
 
     @classmethod
     def reserve(cls, tree: PrefixTree, cached: list[int], total: int) -> "Chain":
         """`cached`, then fresh pages up to `total`. The tree must fit them."""
         tree.lock(cached)
-        return cls(tree, cached + [tree.allocate() for _ in range(total - len(cached))], len(cached))
+        fresh = [tree.allocate() for _ in range(total - len(cached))]
+        lineage = tree.lineage(cached[-1]) if cached else Lineage()
+        return cls(tree, cached + fresh, len(cached), lineage)
+
+    def add_lineage(self, lineage: Lineage) -> None:
+        """Call it before publishing the pages that `lineage` describes."""
+        self.lineage = self.lineage.merged(lineage)
 
     def publish(self, keys: Sequence[bytes], final: int) -> None:
         """Shares those of the first `final` pages that have a key. No write may still name them."""
-        while (i := self.shared) < min(final, len(keys)):
-            self.pages[i] = self.tree.share(self.pages[i], keys[i], self.pages[i - 1] if i else None)
-            self.shared += 1
+        pages = range(self.shared, min(final, len(keys)))
+        if not pages:
+            return
+        first_barred = self.tree.bars.first_barred_page(self.lineage)
+        for page in pages:
+            own = self.pages[page]
+            parent = self.pages[page - 1] if page else None
+            barred = first_barred is not None and page >= first_barred
+            self.pages[page] = self.tree.share(own, Shared(keys[page], parent, page, self.lineage), barred)
+            if self.pages[page] != own:
+                self.add_lineage(self.tree.lineage(self.pages[page]))
+        self.shared = pages.stop
+
+    def wrote(self, computation: int, page: int) -> bool:
+        """Whether the copy of `page` that it now holds is that computation's."""
+        if page < self.shared:
+            return self.tree.wrote(computation, self.pages[page])
+        return self.lineage.wrote(computation, page)
 
     def release(self) -> None:
         self.tree.unlock(self.pages)

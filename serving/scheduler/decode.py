@@ -5,18 +5,20 @@ import functools
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from kvstore.lineage import Bar, Bars, Lineage
 from kvstore.prefix_tree import Chain, PrefixTree
 from kvstore.slots import Slots
 from serving.errors import RequestError, corrupt, invalid, no_cache, not_finite, too_long, unavailable
 from serving.scheduler.base import Commands, Limits, World
+from serving.scheduler.blame import bars_for_corruption, bars_from, bars_on_everything
 from serving.scheduler.commands import DecodeStep, Row, Start, Token, Verified
-from serving.scheduler.handoff import Bar, First, Open, Purge, ToDecode
+from serving.scheduler.handoff import First, Open, Purge, ToDecode
 from serving.scheduler.keys import Keys
-from serving.scheduler.monitor import Monitor, Rule, Rules, Verdict, Watch
+from serving.scheduler.monitor import Finding, Monitor, Rule, Rules, Verdict, Watch
 from serving.scheduler.receiver import Attempt, Receiver
 from serving.scheduler.request import Audit, Job, Output, Request
 
@@ -54,7 +56,8 @@ class DecodeScheduler:
 
     def __init__(self, limits: Limits, own: DecodeLimits, world: World, receiver: type[Receiver] = Receiver) -> None:
         self.limits, self.own, self.world, self.commands = limits, own, world, Commands(limits, world)
-        self.trees = [PrefixTree(Slots(limits.pages)) for _ in range(own.ranks)]
+        self.bars = Bars()
+        self.trees = [PrefixTree(Slots(limits.pages), self.bars) for _ in range(own.ranks)]
         self.keys, self.receiver = Keys(limits.page_size, self.trees), receiver(limits, world, self.commands)
         self.monitor = Monitor(own.monitor, limits.page_size, world)
         self.queue: list[Request] = []  # Oldest first, which puts the preempted before new work.
@@ -113,8 +116,8 @@ class DecodeScheduler:
             for tree in self.trees:
                 tree.check_idle()
 
-    def flush(self) -> None:
-        self.keys.flush()
+    def flush(self, namespace: str | None = None) -> None:
+        self.keys.flush(namespace)
 
     def stats(self) -> dict[str, Any]:
         in_use = sum(tree.in_use for tree in self.trees)
@@ -154,19 +157,22 @@ class DecodeScheduler:
 
     def _open(self, request: Request, chain: Chain, audit: bool) -> Attempt:
         job = request.job
+        # A running request may not yet have a page for its last token, which no step has read.
+        tokens = request.tokens[: len(chain.pages) * self.limits.page_size]
         opening = Open(
             ticket=self.world.random_id(),
             worker=self._name,
             fingerprint=self.limits.fingerprint,
             room=None if request.preempted or audit else job.room,
-            tokens=tuple(request.tokens),
+            tokens=tuple(tokens),
             salt=job.salt,
             sampling=job.sampling,
             scores_prompt=job.scores_prompt and not request.has_output,
             first_page=chain.shared,
             seconds=request.deadline - self.world.now(),
             audit=audit,
-            bars=self.keys.bars_on(request.keys),
+            cached=chain.lineage,
+            bars=request.bars,
         )
         on_end = functools.partial(self._audited if audit else self._received, request)
         attempt = Attempt(opening, job.prefill, request.rank, chain, () if audit else tuple(request.keys), on_end)
@@ -175,17 +181,23 @@ class DecodeScheduler:
 
     def _received(self, request: Request, outcome: First | RequestError) -> None:
         request.attempt = None
+        chain, request.chain = request.chain, None  # It does not run on these pages until they have passed the bars.
         if isinstance(outcome, RequestError):
-            request.chain = None
             self.cancel(request, outcome)
             return
+        assert chain
+        self._bar(outcome.bars)
+        request.bars = self.bars.on(chain.lineage)
+        if request.bars or request.ended:
+            chain.release()
+            if not request.ended:
+                self._requeue(request)
+            return
+        request.chain = chain
         if request.cached_tokens is None:
             request.cached_tokens = outcome.cached_tokens
-        for bar in outcome.bars:
-            if bar not in self.keys:
-                self._bar(request, bar)
-        if not request.chain:
-            return  # It was on a harmful page.
+        next_page = len(request.tokens) // self.limits.page_size
+        chain.add_lineage(Lineage.of(self.world.random_id(), next_page, self.limits.pages_for(request.end)))
         request.start, request.settled = Start(outcome.token.id, len(request.tokens), outcome.token.state), 0
         self._append(request, [replace(outcome.token, state=b"")], prompt=outcome.prompt)
 
@@ -218,9 +230,14 @@ class DecodeScheduler:
         return self.receiver.in_quarantine(rank) or any(r.has_left and r.chain.tree is self.trees[rank] for r in riders)
 
     def _preempt(self, request: Request) -> None:
-        self._counts["num_retracted_requests_total"] += 1
-        if not request.attempt:
+        if request.is_running:
+            assert request.chain
             request.deadline = self._deadline()
+            request.past = request.past.merged(request.chain.lineage)
+        self._requeue(request)
+
+    def _requeue(self, request: Request) -> None:
+        self._counts["num_retracted_requests_total"] += 1
         self._unseat(request)
         request.preempted = True
         bisect.insort(self.queue, request, key=lambda r: r.age)
@@ -243,28 +260,30 @@ class DecodeScheduler:
             self._record(request, rule, "skipped", "the audits' budget is spent")
         self._append(request, step.tokens, len(step.drafts))
 
-    def _audit(self, request: Request, rule: Rule, step: Verified) -> None:
+    def _audit(self, request: Request, rule: Rule, tripped: Verified | None) -> None:
         """The fresh pages are compared in staging, so an audit needs no room in the pool."""
         assert request.chain
         tree, pages = request.chain.tree, request.chain.pages[: self.limits.pages_for(len(request.tokens))]
         tree.lock(pages)
         request.deadline = self._deadline()
-        request.audit = Audit(rule, self._open(request, Chain(tree, pages, 0), audit=True), [step])
+        request.audit = Audit(rule, self._open(request, Chain(tree, pages, 0), audit=True), tripped)
 
     def _audited(self, request: Request, outcome: First | RequestError) -> None:
         audit, request.audit = request.audit, None
         assert audit
         if isinstance(outcome, RequestError):
             self._record(request, audit.rule, "failed", outcome.message)
+            if audit.required:
+                return self.cancel(request, corrupt())
         else:
             audit.attempt.chain.release()
-            verdict, page, error = self.monitor.judge(audit.attempt.row_errors(len(request.tokens) - 1))
-            where = f", the first bad one is page {page}" * (verdict != "healthy")
-            self._record(request, audit.rule, verdict, f"the pages' largest error is {error:.3f}{where}")
-            if verdict != "healthy":
-                return self._purge(request, Bar(audit.attempt.opening.ticket, page, harmful=verdict == "corrupt"))
-        self._append(request, audit.held[0].tokens, len(audit.held[0].drafts))
-        for step in audit.held[1:]:
+            finding = self.monitor.judge(audit.attempt.row_errors(len(request.tokens) - 1))
+            self._record(request, audit.rule, finding.verdict, str(finding))
+            if finding.verdict != "healthy":
+                return self._drop_bad_pages(request, finding)
+        if audit.tripped:
+            self._append(request, audit.tripped.tokens, len(audit.tripped.drafts))
+        for step in audit.held:
             if not request.ended:
                 self._observe(request, step)
 
@@ -272,35 +291,45 @@ class DecodeScheduler:
         self.monitor.record(request.job.id, request.watch, rule, verdict, detail)
         request.watch.rest()
 
-    def _purge(self, request: Request, bar: Bar) -> None:
-        if bar.harmful:
-            self.cancel(request, corrupt())
-        else:
+    def _drop_bad_pages(self, request: Request, finding: Finding) -> None:
+        """Wrong MTP rows cost a request its pages. Wrong rows of the model's fail whoever runs on that very copy."""
+        chain, page = request.chain, finding.model_page
+        assert chain and finding.first_bad_page is not None
+        bars = bars_from(chain.lineage, finding.first_bad_page)
+        if page is None:
             self._preempt(request)
-        if bar.page < len(request.keys):  # Else it was never shared.
-            reach = self._bar(request, bar)
-            self.receiver.purge(request.job.prefill, Purge(bar.id, request.job.salt, tuple(reach), bar))
+        else:
+            bars += bars_for_corruption(chain, page)
+            slot = chain.pages[page]
+            for reader in [other for other in self.seated[request.rank] if other.runs_on(slot)]:
+                self.cancel(reader, corrupt())
+        self._purge(request, bars)
 
-    def _bar(self, request: Request, bar: Bar) -> list[int]:
-        """Drops a page of the request's, and returns the tokens that name it.
+    def _purge(self, request: Request, bars: list[Bar]) -> None:
+        """Drops pages here and on the request's prefill worker."""
+        request.bars = tuple(bars)
+        self._bar(bars)
+        self.receiver.purge(request.job.prefill, Purge(self.world.random_id(), request.bars))
 
-        If it is harmful, every request on it fails, except that one with no token yet asks for its cache again.
-        """
-        salt, reach = request.job.salt, request.tokens[: (bar.page + 1) * self.limits.page_size + 1]
-        # After a flush the request's own key for the page is not the one that later requests get.
-        for key in {request.keys[bar.page], self.keys.extend([], self.keys.salt(salt), reach)[-1]}:
-            self.keys.bar(key, bar)
-        for other in [*self.queue, *itertools.chain(*self.seated)]:
-            if other.job.salt != salt or other.tokens[: len(reach)] != reach:
-                continue
-            if bar.harmful and other.has_output:
-                self.cancel(other, corrupt())
-            elif bar.harmful or not other.chain:
-                if other.chain:
-                    self._preempt(other)
-                other.salt = self.keys.salt(salt)
-                other.keys = self.keys.extend([], other.salt, other.tokens)
-        return reach
+    def _bar(self, bars: Iterable[Bar]) -> None:
+        news = [bar for bar in bars if self.bars.add(bar)]
+        if not news:
+            return
+        for tree in self.trees:
+            tree.drop_barred()
+        if corruptions := [bar for bar in news if bar.corrupt]:
+            for request in [*self.queue, *itertools.chain(*self.seated)]:
+                self._examine(request, corruptions)
+
+    def _examine(self, request: Request, corruptions: list[Bar]) -> None:
+        """Another copy of a corrupt page may be good, if the damage came after the two parted. An audit tells."""
+        if any(map(request.past.is_under, corruptions)):
+            self.cancel(request, corrupt())  # It no longer has the pages, so nothing can clear its tokens.
+        elif request.chain and request.is_running and any(map(request.chain.lineage.is_under, corruptions)):
+            if not request.audit:
+                self._audit(request, "bar", None)
+            assert request.audit
+            request.audit.required = True
 
     def _append(
         self, request: Request, given: Sequence[Token], proposed: int = 0, prompt: tuple[Token, ...] = ()
@@ -311,8 +340,8 @@ class DecodeScheduler:
         stop = next((i + 1 for i, token in enumerate(given) if token.id in job.stop_tokens), None)
         tokens = tuple(given[:stop])
         if not all(math.isfinite(token.logprob) for token in tokens):
+            self._purge(request, bars_on_everything(request.chain.lineage))
             self.cancel(request, not_finite())
-            self.flush()  # A cached page may be the cause, and would fail every retry.
             return
         request.tokens += [token.id for token in tokens]
         request.chain.publish(self.keys.extend(request.keys, request.salt, request.tokens), len(request.keys))

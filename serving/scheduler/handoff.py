@@ -5,11 +5,12 @@ was seen before changes nothing. Messages name an attempt by its random ticket, 
 """
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from kvstore.lineage import Bar, Lineage
 from serving.scheduler.commands import Sampling, Source, Token
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,6 @@ def move(state: State, to: State) -> State:
 
 
 @dataclass(frozen=True)
-class Bar:
-    """An audit found this page of some tokens wrong. A worker drops it, and all that follow it, once for each id."""
-
-    id: int
-    page: int
-    harmful: bool  # False if only the MTP layer's rows were wrong.
-
-
-@dataclass(frozen=True)
 class Open:
     """Decode has reserved its slots. It lacks the pages from `first_page` on."""
 
@@ -64,17 +56,16 @@ class Open:
     first_page: int
     seconds: float  # How much longer decode will wait.
     audit: bool = False  # Every page is to be computed afresh, and none cached.
-    bars: tuple[Bar, ...] = ()  # All that decode knows on these tokens, so a retry cannot overtake its `Purge`.
+    cached: Lineage = field(default_factory=Lineage)  # Of the pages that decode has.
+    bars: tuple[Bar, ...] = ()  # On the pages of this request's last attempt, so that they are not offered again.
 
 
 @dataclass(frozen=True)
 class Purge:
     """Repeated until prefill answers, or for as long as it keeps a tombstone."""
 
-    ticket: int  # Of the audit.
-    salt: str
-    tokens: tuple[int, ...]
-    bar: Bar
+    ticket: int  # Its own.
+    bars: tuple[Bar, ...]
 
 
 @dataclass(frozen=True)
@@ -106,6 +97,7 @@ class Offer:
     first_page: int
     pages: int
     sources: tuple[Source, ...]
+    lineage: Lineage
 
 
 @dataclass(frozen=True)
@@ -116,7 +108,7 @@ class First:
     token: Token
     prompt: tuple[Token, ...]
     cached_tokens: int
-    bars: tuple[Bar, ...] = ()  # All that prefill knows on these tokens. Another worker's audit may have found them.
+    bars: tuple[Bar, ...] = ()  # On either side's pages of this attempt, and the latest that any audit found.
 
 
 @dataclass(frozen=True)

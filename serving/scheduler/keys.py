@@ -1,43 +1,34 @@
-"""A worker's page keys. It bars pages by changing their keys, which reaches even those that are locked or in flight."""
+"""A worker's page keys. A flush changes them, which reaches even the pages that are locked or in flight."""
 
-import hashlib
+from collections import Counter
 from collections.abc import Sequence
 
 from kvstore.prefix_tree import PrefixTree, extend_keys
-from serving.scheduler.handoff import Bar
-
-MOST_BARS = 4096  # Then it flushes, and starts again with none.
 
 
 class Keys:
+    """A salt's *namespace* is what precedes its first slash. The gateway gives each API key one."""
+
     def __init__(self, page_size: int, trees: Sequence[PrefixTree]) -> None:
-        self._page_size, self._trees, self._epoch = page_size, trees, 0
-        self._renamed: dict[bytes, bytes] = {}
-        self._bars: dict[bytes, Bar] = {}  # By the page's new key.
+        self._page_size = page_size
+        self._trees = trees
+        self._full_flushes = 0
+        self._flushes = Counter[str]()  # Of each namespace, since the last full one.
 
     def salt(self, salt: str) -> str:
         """A request keeps the one that it came with."""
-        return f"{self._epoch} {salt}"
+        namespace = salt.partition("/")[0]
+        return f"{self._full_flushes}.{self._flushes[namespace]} {salt}"
 
     def extend(self, keys: list[bytes], salt: str, tokens: Sequence[int]) -> list[bytes]:
-        return extend_keys(keys, salt, tokens, self._page_size, self._renamed)
+        return extend_keys(keys, salt, tokens, self._page_size)
 
-    def flush(self) -> None:
-        self._epoch, self._renamed, self._bars = self._epoch + 1, {}, {}
+    def flush(self, namespace: str | None = None) -> None:
+        """One namespace's pages are left to be evicted in their turn, so that its flush holds up no other."""
+        if namespace is not None:
+            self._flushes[namespace] += 1
+            return
+        self._full_flushes += 1
+        self._flushes.clear()
         for tree in self._trees:
             tree.flush()
-
-    def bar(self, key: bytes, bar: Bar) -> None:
-        """Drops a page and all that follow it. Whoever still has their keys shares nothing with later requests."""
-        if len(self._bars) >= MOST_BARS:
-            self.flush()
-        self._renamed[key] = new = hashlib.sha256(key + b"%d" % bar.id).digest()
-        self._bars[new] = bar
-        for tree in self._trees:
-            tree.drop(key)
-
-    def __contains__(self, bar: Bar) -> bool:
-        return bar in self._bars.values()
-
-    def bars_on(self, keys: Sequence[bytes]) -> tuple[Bar, ...]:
-        return tuple(self._bars[key] for key in keys if key in self._bars)

@@ -17,7 +17,7 @@ from serving.scheduler.commands import Errors, Verified
 
 log = logging.getLogger(__name__)
 
-type Rule = Literal["short", "loop"]
+type Rule = Literal["short", "loop", "bar"]  # The last: another copy of one of its pages was found corrupt.
 type Verdict = Literal["healthy", "corrupt", "corrupt_drafts", "failed", "skipped"]
 
 PHRASE, PHRASE_REACH = 8, 512  # A token repeats if the phrase that it ends was also output at most this far back.
@@ -105,6 +105,28 @@ def page_errors(rows: Sequence[float], page_size: int) -> dict[int, float]:
     return {i * span // page_size: statistics.median_high(part) for i, part in enumerate(spans)}
 
 
+class Finding(NamedTuple):
+    """What an audit found. Each page is the first that is bad, if any is."""
+
+    model_page: int | None
+    draft_page: int | None  # In the MTP layer's rows.
+    largest_error: float
+
+    @property
+    def first_bad_page(self) -> int | None:
+        return min((page for page in (self.model_page, self.draft_page) if page is not None), default=None)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.model_page is not None:
+            return "corrupt"
+        return "healthy" if self.draft_page is None else "corrupt_drafts"
+
+    def __str__(self) -> str:
+        where = "" if self.first_bad_page is None else f", the first bad one is page {self.first_bad_page}"
+        return f"the pages' largest error is {self.largest_error:.3f}{where}"
+
+
 class Monitor:
     """What all of a worker's requests share: the audits' budget, and the counts."""
 
@@ -126,14 +148,19 @@ class Monitor:
         self._audits.append(now)
         return True
 
-    def judge(self, errors: Errors) -> tuple[Verdict, int, float]:
-        """The verdict, the first bad page, and the largest error of any page."""
+    def judge(self, errors: Errors) -> Finding:
         model, drafts = (page_errors(rows, self._page_size) for rows in errors)
-        worst = {page: max(model[page], drafts[page]) for page in model}
-        bad, largest = [page for page, error in worst.items() if error > self.rules.tolerance], max(worst.values())
-        if not bad:
-            return "healthy", 0, largest
-        return "corrupt" if max(model.values()) > self.rules.tolerance else "corrupt_drafts", bad[0], largest
+        largest = max(*model.values(), *drafts.values())
+        return Finding(self._first_bad(model, errors.model), self._first_bad(drafts, errors.drafts), largest)
+
+    def _first_bad(self, by_page: dict[int, float], rows: Sequence[float]) -> int | None:
+        tolerance = self.rules.tolerance
+        page = next((page for page, error in by_page.items() if error > tolerance), None)
+        if page is None:
+            return None
+        # Small pages were judged together, and readers of only the good ones among them must not fail.
+        pages = itertools.batched(rows[page * self._page_size :], self._page_size)
+        return next(number for number, own in enumerate(pages, page) if statistics.median_high(own) > tolerance)
 
     def record(self, request_id: str, watch: Watch, rule: Rule, verdict: Verdict, detail: str) -> None:
         self._trips[rule, verdict] += 1

@@ -3,16 +3,19 @@
 import bisect
 import functools
 import math
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from kvstore.host_tier import Copy, HostTier
+from kvstore.lineage import Bar, Bars, Lineage
 from kvstore.prefix_tree import Chain, PrefixTree
 from kvstore.slots import Slots
-from serving.errors import RequestError, corrupt, invalid, not_finite, too_long, unavailable
+from serving.errors import RequestError, invalid, not_finite, too_long, unavailable
 from serving.scheduler.base import Commands, Limits, World
+from serving.scheduler.blame import bars_on_everything
 from serving.scheduler.commands import Chunk, PrefillStep, Source, Token, WriteBack
-from serving.scheduler.handoff import Bar, First, Open, Purge, Purged, State, ToPrefill
+from serving.scheduler.handoff import First, Open, Purge, Purged, State, ToPrefill
 from serving.scheduler.keys import Keys
 from serving.scheduler.pace import Pace
 from serving.scheduler.rooms import Rooms
@@ -22,6 +25,7 @@ COUNTED = (
     "num_requests", "num_aborted_requests", "prefill_steps",
     "prompt_tokens", "cached_tokens", "load_back_tokens", "monitor_audit_tokens",
 )  # fmt: skip
+ANNOUNCED_BARS = 16  # With every first token, so that they reach the decode workers that have copies.
 HUNG_UP = unavailable("the request was aborted on the prefill worker")
 TOO_SLOW = unavailable("overloaded: the prompt cannot be prefilled within the prefill timeout")
 
@@ -61,7 +65,9 @@ class PrefillScheduler:
 
     def __init__(self, limits: Limits, own: PrefillLimits, world: World, sources: tuple[Source, ...]) -> None:
         self.limits, self.own, self.world, self.commands = limits, own, world, Commands(limits, world)
-        self.tree = PrefixTree(Slots(limits.pages))
+        self.bars = Bars()
+        self._announced = deque[Bar](maxlen=ANNOUNCED_BARS)
+        self.tree = PrefixTree(Slots(limits.pages), self.bars)
         self.host = HostTier(self.tree, own.host_pages)
         self.sender = Sender(limits, world, self.commands, sources)
         self.rooms = Rooms(world, 8 * limits.queue, own.room_timeout)
@@ -73,14 +79,13 @@ class PrefillScheduler:
 
     def receive(self, peer: str, message: ToPrefill) -> None:
         if isinstance(message, Purge):
-            self._purge(message.salt, message.tokens, message.bar)
+            self._bar(message.bars)
             self.world.send(peer, Purged(message.ticket))
         elif not isinstance(message, Open):
             self.sender.receive(peer, message)
         elif attempt := self.sender.open(peer, message, lambda error: self._end(task, error)):
             self._counts["num_requests_total"] += 1
-            for bar in message.bars:
-                self._purge(message.salt, message.tokens, bar)
+            self._bar(message.bars)
             keys = [] if message.audit else self._keys(message.salt, message.tokens)
             task = Task(attempt, keys, self.world.now() + message.seconds, Chain(self.tree, [], 0))
             task.owed = self._owed(task)
@@ -107,7 +112,7 @@ class PrefillScheduler:
     def plan(self) -> None:
         for task in list(self.running):
             finished = task.computed // self.limits.page_size if task.attempt.opening.audit else task.chain.shared
-            self.sender.offer(task.attempt, self.tree, task.chain.pages[: finished if task.remaining else None])
+            self.sender.offer(task.attempt, task.chain, finished if task.remaining else len(task.chain.pages))
             if task.attempt.first and self.sender.offered_all(task.attempt):
                 self._end(task, replace(task.attempt.first, prompt=()))
         for copy in self.host.begin_saves():
@@ -118,8 +123,8 @@ class PrefillScheduler:
             self.tree.check_idle()
             self.host.tree.check_idle()
 
-    def flush(self) -> None:
-        self.keys.flush()
+    def flush(self, namespace: str | None = None) -> None:
+        self.keys.flush(namespace)
 
     def stats(self) -> dict[str, float]:
         return {f"{name}_total": self._counts[f"{name}_total"] for name in COUNTED} | {
@@ -134,15 +139,13 @@ class PrefillScheduler:
     def _keys(self, salt: str, tokens: tuple[int, ...]) -> list[bytes]:
         return self.keys.extend([], self.keys.salt(salt), tokens)
 
-    def _purge(self, salt: str, tokens: tuple[int, ...], bar: Bar) -> None:
-        if bar in self.keys or not 0 <= bar.page < len(keys := self._keys(salt, tokens)):
-            return
-        self.keys.bar(keys[bar.page], bar)
-        for task in [t for t in (*self.queue, *self.running) if t.keys[bar.page : bar.page + 1] == [keys[bar.page]]]:
-            if task in self.queue:
-                task.keys = self._keys(salt, task.attempt.opening.tokens)
-            elif bar.harmful:
-                self.sender.abort(task.attempt, corrupt())
+    def _bar(self, bars: Iterable[Bar]) -> None:
+        """A task that has read a barred page goes on. Its first token names the bar, and decode then asks again."""
+        news = [bar for bar in bars if self.bars.add(bar)]
+        if news:
+            self._announced.extend(bar for bar in news if bar.corrupt)
+            self.tree.drop_barred()
+            self.host.tree.drop_barred()
 
     def _refusal(self, task: Task) -> RequestError | None:
         limits, opening, tokens = self.limits, task.attempt.opening, task.attempt.opening.tokens
@@ -218,6 +221,7 @@ class PrefillScheduler:
             return False
         task.chain, task.computed = Chain.reserve(self.tree, cached, total), task.cached
         task.load = self.host.begin_load(task.chain, keys)
+        task.chain.add_lineage(Lineage.of(self.world.random_id(), task.cached // size, total))
         self.queue.remove(task)
         self.running.append(task)
         self._counts.update(
@@ -240,12 +244,16 @@ class PrefillScheduler:
             if task not in self.running:  # Aborted during the step. What it finished stays in the cache.
                 task.chain.release()
             elif not all(math.isfinite(token.logprob) for token in tokens):
+                self._bar(bars_on_everything(task.chain.lineage))
                 self.sender.abort(task.attempt, not_finite())
-                self.flush()  # A cached page may be the cause, and would fail every retry.
             elif not task.remaining:
-                *prompt, token = task.scores
-                ticket, bars = task.attempt.opening.ticket, self.keys.bars_on(task.keys)
-                self.sender.hand_over(task.attempt, First(ticket, token, tuple(prompt), task.cached, bars))
+                self._hand_over(task)
+
+    def _hand_over(self, task: Task) -> None:
+        *prompt, token = task.scores
+        opening = task.attempt.opening
+        bars = (*self.bars.on(task.chain.lineage), *self.bars.on(opening.cached), *self._announced)
+        self.sender.hand_over(task.attempt, First(opening.ticket, token, tuple(prompt), task.cached, bars))
 
     def _end(self, task: Task, outcome: First | RequestError) -> None:
         if task not in (held := self.running if task in self.running else self.queue):

@@ -182,6 +182,7 @@ class Receiver:
             attempt.landed.append(offer.parcel)
             attempt.errors |= {offer.first_page: errors} if errors else {}
             attempt.missing -= set(range(offer.first_page, offer.first_page + offer.pages))
+            attempt.chain.add_lineage(offer.lineage)
             attempt.chain.publish(attempt.keys, min(attempt.missing, default=len(attempt.chain.pages)))
             self._advance(attempt)
 

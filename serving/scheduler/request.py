@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kvstore.lineage import Bar, Lineage
 from kvstore.prefix_tree import Chain
 from serving.errors import RequestError
 from serving.scheduler.commands import Sampling, Start, Token, Verified
@@ -33,11 +34,13 @@ class Output:
     rejected: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Audit:
     rule: Rule
     attempt: Attempt
-    held: list[Verified]  # The step that tripped, and any that was under way. They wait for the verdict.
+    tripped: Verified | None  # The step that tripped the rule. It waits for the verdict.
+    held: list[Verified] = field(default_factory=list)  # So do the steps that were under way.
+    required: bool = False  # Another copy of one of its pages was corrupt, so it may not go on without a verdict.
 
 
 @dataclass(eq=False)
@@ -60,6 +63,8 @@ class Request:
     watch: Watch
     keys: list[bytes] = field(default_factory=list)
     chain: Chain | None = None
+    past: Lineage = field(default_factory=Lineage)  # Of the pages that gave it tokens before it was preempted.
+    bars: tuple[Bar, ...] = ()  # On the pages that its last attempt brought.
     attempt: Attempt | None = None
     audit: Audit | None = None
     rank: int = 0
@@ -70,6 +75,14 @@ class Request:
     preempted: bool = False
     cached_tokens: int | None = None
     ended: bool = False
+
+    @property
+    def is_running(self) -> bool:
+        """Audited requests count."""
+        return self.chain is not None and self.attempt is None
+
+    def runs_on(self, slot: int) -> bool:
+        return self.is_running and self.chain is not None and slot in self.chain.pages
 
     @property
     def has_output(self) -> bool:

@@ -1,10 +1,10 @@
 """Prefill's side of the hand-off: offers pages, and says when an aborted attempt's slots are safe to release."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvstore import parcels
-from kvstore.prefix_tree import PrefixTree
+from kvstore.prefix_tree import Chain
 from serving.errors import RequestError, unavailable
 from serving.scheduler.base import Commands, Limits, Recent, World
 from serving.scheduler.commands import Export, Source
@@ -85,13 +85,13 @@ class Sender:
         if newly or not attempt.parcels:
             self.world.send(attempt.peer, attempt.answer)
 
-    def offer(self, attempt: Attempt, tree: PrefixTree, pages: Sequence[int]) -> None:
-        """Exports those of the finished `pages` that decode lacks, as far as the budget allows."""
-        for part in parcels.cut(attempt.next_page, len(pages)):
+    def offer(self, attempt: Attempt, chain: Chain, finished: int) -> None:
+        """Exports those of the first `finished` pages that decode lacks, as far as the budget allows."""
+        for part in parcels.cut(attempt.next_page, finished):
             if not self.budget.take(attempt.opening.worker, len(part)):
                 return
             attempt.next_page = part.stop
-            self._export(attempt, tree, part.start, tuple(pages[part.start : part.stop]))
+            self._export(attempt, chain, part)
 
     def offered_all(self, attempt: Attempt) -> bool:
         return attempt.next_page == self.limits.pages_for(len(attempt.opening.tokens))
@@ -112,16 +112,18 @@ class Sender:
             elif now - attempt.spoke >= timing.heartbeat:
                 self._repeat(attempt)
 
-    def _export(self, attempt: Attempt, tree: PrefixTree, first_page: int, pages: tuple[int, ...]) -> None:
-        offer = Offer(attempt.opening.ticket, self.world.random_id(), first_page, len(pages), self.sources)
+    def _export(self, attempt: Attempt, chain: Chain, part: range) -> None:
+        pages = tuple(chain.pages[part.start : part.stop])
+        ticket = attempt.opening.ticket
+        offer = Offer(ticket, self.world.random_id(), part.start, len(pages), self.sources, chain.lineage)
         parcel = attempt.parcels[offer.parcel] = Parcel(offer)
 
         def exported(_: None) -> None:
-            tree.unlock(pages)
+            chain.tree.unlock(pages)
             parcel.expires = self.world.now() + self.limits.timing.offer
             self.world.send(attempt.peer, offer)
 
-        tree.lock(pages)
+        chain.tree.lock(pages)
         self.commands.issue(Export(offer.parcel, pages, self.limits.timing.offer), exported)
 
     def _repeat(self, attempt: Attempt) -> None:

@@ -245,9 +245,9 @@ class Worker:
             }
 
         @app.post("/flush_cache")
-        async def flush() -> dict[str, Any]:
+        async def flush(namespace: str | None = None) -> dict[str, Any]:
             with self.scheduling():
-                self.scheduler.flush()
+                self.scheduler.flush(namespace)
             return {"success": True}
 
         @app.post("/handoff")

@@ -1,13 +1,18 @@
 """Prefill and decode as the real schedulers over fake executors.
 
-A fake row names the salt and every token up to its own, and the token after it. So a row that is foreign, stale or
-missing differs from the one that its reader expects, and every step checks every row that it reads.
+A fake row's value names the salt and every token up to its own, and the token after it. So a row that is foreign, stale
+or missing differs from the one that its reader expects, and every step checks every row that it reads.
 Each page is also checked as it is shared, in case nobody reads it.
+
+Damage is another matter: no guard prevents it, so a damaged row keeps its value, and says how it is damaged.
 """
 
 import functools
 import itertools
+import math
+import operator
 from collections import Counter
+from typing import NamedTuple
 
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import (
@@ -25,6 +30,7 @@ from serving.scheduler.commands import (
     WriteBack,
 )
 from serving.scheduler.decode import DecodeLimits, DecodeScheduler
+from serving.scheduler.handoff import Closed, Open
 from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
 
 PAGE, VOCABULARY, TICK = 2, 3, 0.25
@@ -32,6 +38,24 @@ PAGE, VOCABULARY, TICK = 2, 3, 0.25
 
 class Violation(AssertionError):
     """A request read a row that is not its own, or such a row was shared."""
+
+
+# What reading a damaged row does.
+MODEL = "model"  # The rows that are computed from it are wrong too, and nothing shows it but an audit.
+DRAFTS = "drafts"  # Nothing: only its MTP part is wrong.
+NAN = "nan"  # Logits are not finite, nor are the rows that are computed from it.
+HUGE = "huge"  # Logits are not finite on decode, though prefill's happened to be.
+
+
+class Row(NamedTuple):
+    value: object = None
+    writer: int = 0  # One bit, for the chunk that computed it. Its copies have the same.
+    ancestry: int = 0  # That, and the writers of every row that it depends on.
+    damage: str | None = None
+
+
+def values(rows):
+    return [row.value for row in rows]
 
 
 def digests(salt, tokens):
@@ -48,6 +72,7 @@ class Node:
     def __init__(self, sim, name, pages):
         self.sim, self.name, self.dead, self.frozen_until, self._busy_until = sim, name, False, 0, 0
         self._started, self._checked, s = [], {}, sim.setup
+        self.stalled_until = -1  # The end of its slowest copy.
         self.limits = Limits("same", PAGE, pages, s.context_length, VOCABULARY, s.queue, s.parcel_pages, s.timing)
         self.later(TICK, self._tick, counted=False)
 
@@ -71,7 +96,10 @@ class Node:
     def send(self, peer, message):
         sim, setup = self.sim, self.sim.setup
         sim.counts[type(message).__name__] += 1
+        if isinstance(message, Open):
+            sim.tickets[message.ticket] = sim.calls[message.sampling.seed]
         if isinstance(message, setup.always_lose) or sim.happens(setup.lose):
+            sim.troubled_tickets.add(message.ticket)
             return
 
         def arrive():
@@ -79,7 +107,10 @@ class Node:
             node.later(0, lambda: node.scheduler.receive(self.name, message))
 
         for _ in range(1 + sim.happens(setup.repeat)):
-            sim.at(sim.time + sim.duration(0.005, setup.delay, 12), arrive, counted=False)
+            delay = sim.duration(0.005, setup.delay, 12)
+            if delay > 0.005:
+                sim.troubled_tickets.add(message.ticket)
+            sim.at(sim.time + delay, arrive, counted=False)
 
     def execute(self, number, command):
         """Commands start in order. A copy ends whenever it likes."""
@@ -98,15 +129,39 @@ class Node:
     def compute(self, pool, chunk):
         call = self.sim.calls[chunk.sampling.seed]
         read = [row for page in chunk.pages for row in pool[page]][: chunk.start]
-        if read != call.rows[: chunk.start]:
+        if values(read) != call.rows[: chunk.start]:
             raise Violation(f"request {chunk.sampling.seed} read a foreign row on {self.name}")
         end = chunk.start + len(chunk.tokens)
         assert list(chunk.tokens) == call.truth[chunk.start : end]
         assert chunk.next_token in (None, call.truth[end])
+        damages = call.note(read)
+        writer = 1 << next(self.sim.writers)
+        inherited = next((damage for damage in (NAN, MODEL) if damage in damages), None)
+        ancestry = functools.reduce(operator.or_, (row.ancestry for row in read), writer)
         for position in range(chunk.start, end):
-            pool[chunk.pages[position // PAGE]][position % PAGE] = call.rows[position]
+            pool[chunk.pages[position // PAGE]][position % PAGE] = Row(call.rows[position], writer, ancestry, inherited)
         first = chunk.start + 1 if chunk.scores_prompt else end + (chunk.next_token is not None)
-        return [Token(token, -1.0) for token in call.truth[first : end + 1]]
+        logprob = math.nan if damages & self.not_finite_after else -1.0
+        return [Token(token, logprob) for token in call.truth[first : end + 1]]
+
+    def spoil(self, pool, slots, damage):
+        for slot in slots:
+            pool[slot] = [row._replace(damage=damage) if row.damage in (None, DRAFTS) else row for row in pool[slot]]
+            for row in pool[slot]:
+                self.sim.spoiled_writers |= row.writer if damage != DRAFTS else 0
+
+    def spoil_at_random(self):
+        """A run of cached pages, in any tier."""
+        choice = self.sim.random
+        tree, pool = choice.choice(list(zip(self.trees, self.tiers, strict=True)))
+        in_use = [slot for slot in tree._shared if not tree.is_idle(slot)]
+        if not (candidates := in_use if in_use and choice.random() < 0.7 else list(tree._shared)):
+            return
+        slots = [choice.choice(candidates)]
+        for _ in range(choice.randrange(16)):
+            if (parent := tree._shared[slots[-1]].parent) is not None:
+                slots.append(parent)
+        self.spoil(pool, slots, choice.choice([MODEL, DRAFTS] * 4 + [NAN, HUGE]))
 
     def check(self):
         for tree in self.trees:
@@ -115,7 +170,7 @@ class Node:
         for tree, pool in zip(self.trees, self.pools, strict=False):
             shared = set(tree._by_key.items())
             for key, slot in shared - self._checked.get(tree, set()):
-                if pool[slot] != self.sim.pages[key]:
+                if values(pool[slot]) != self.sim.pages[key]:
                     raise Violation(f"{self.name} shared a page that holds foreign rows")
             self._checked[tree] = shared
 
@@ -140,20 +195,34 @@ class Node:
 
 
 def blank(pages):
-    return [[None] * PAGE for _ in range(pages)]
+    return [[Row()] * PAGE for _ in range(pages)]
 
 
 class Prefill(Node):
+    not_finite_after = frozenset([NAN])
+
     def __init__(self, sim, name):
         s = sim.setup
         super().__init__(sim, name, s.prefill_pages)
         self.pool, self.host, self.offers = blank(s.prefill_pages), blank(s.host_pages), {}
         self.pools = [self.pool]  # The host tier's pages are shared before they are written.
+        self.tiers = [self.pool, self.host]
+        self.longest_step = 0
         own = PrefillLimits(s.step_tokens, 6, 3, s.prefill_pages, 2, s.host_pages, s.prefill_timeout + 30)
         sim.transfers[address := f"{name}:{self.random_id()}"] = self
         self.scheduler = PrefillScheduler(self.limits, own, self, (Source(address, (0,)),))
         self.note_keys()
         self.trees, self.budget = [self.scheduler.tree, self.scheduler.host.tree], self.scheduler.sender.budget
+
+    def send(self, peer, message):
+        if isinstance(message, Closed) and message.ticket in self.sim.tickets:
+            self.sim.tickets[message.ticket].note_refusal(message.reason, self.scheduler)
+        super().send(peer, message)
+
+    def execute(self, number, command):
+        super().execute(number, command)
+        if isinstance(command, PrefillStep):
+            self.longest_step = max(self.longest_step, self._busy_until - self.sim.time)
 
     def run(self, command, done):
         match command:
@@ -181,6 +250,8 @@ class Prefill(Node):
 
 
 class Decode(Node):
+    not_finite_after = frozenset([NAN, HUGE])
+
     def __init__(self, sim, name):
         s = sim.setup
         super().__init__(sim, name, s.decode_pages)
@@ -189,8 +260,26 @@ class Decode(Node):
             self.limits, DecodeLimits(s.ranks, s.running, s.prefill_timeout, s.drafts, s.monitor), self, s.receiver
         )
         self.note_keys()
-        self.tables, self.positions, self.damaged, self._results = {}, {}, {}, []
+        self.note_endings()
+        self.tables, self.positions, self._results = {}, {}, []
+        self.tiers = self.pools
         self.trees, self.budget = self.scheduler.trees, self.scheduler.receiver.staging
+
+    def note_endings(self):
+        """Notes a request's failed audits, and the pages that it holds as it leaves its seat: a step would read them."""
+        unseat, record = self.scheduler._unseat, self.scheduler.monitor.record
+
+        def unseating(request):
+            if request.is_running:
+                rows = [row for page in request.chain.pages for row in self.pools[request.rank][page]]
+                self.sim.calls[request.job.room].note(rows[: len(request.tokens) - 1])
+            unseat(request)
+
+        def recording(number, watch, rule, verdict, detail):
+            self.sim.calls[int(number)].audit_failed |= verdict == "failed"
+            record(number, watch, rule, verdict, detail)
+
+        self.scheduler._unseat, self.scheduler.monitor.record = unseating, recording
 
     def run(self, command, done):
         match command:
@@ -200,18 +289,22 @@ class Decode(Node):
                 peer = self.sim.transfers[source.address]
                 expires, pages = peer.offers.pop(parcel, (0, None))
                 if peer.dead or self.sim.time > expires:
-                    self.later(seconds, lambda: done(False))
+                    self._end_pull(seconds, lambda: done(False))
                     return
                 self.staged[parcel] = pages
                 frozen = max(peer.frozen_until - self.sim.time, 0)
-                self.later(frozen + self.sim.duration(0.02, self.sim.setup.stall, 16), lambda: done(True))
+                self._end_pull(frozen + self.sim.duration(0.02, self.sim.setup.stall, 16), lambda: done(True))
             case Commit(parcel, rank, pages):
                 for page, rows in zip(pages, self.staged.pop(parcel, ()), strict=bool(pages)):
                     self.pools[rank][page] = rows
-                    self.damaged.pop((rank, page), None)
                 done()
             case Compare(parcel, rank, pages):
                 self._report(done, self._compare(rank, pages, self.staged.pop(parcel)))
+
+    def _end_pull(self, seconds, action):
+        if seconds > 0.02:
+            self.stalled_until = max(self.stalled_until, self.sim.time + seconds)
+        self.later(seconds, action)
 
     def _report(self, done, result):
         """Results reach the host in order, but may be overtaken by the next commands."""
@@ -228,19 +321,18 @@ class Decode(Node):
             if len(tokens) == position - start and (not tokens or self.sim.random.random() < setup.accept):
                 tokens += self.compute(self.pools[rank], Chunk((call.truth[position],), position, table, row.sampling))
             else:
-                self.pools[rank][table[position // PAGE]][position % PAGE] = "rejected"
+                self.pools[rank][table[position // PAGE]][position % PAGE] = Row("rejected")
         self.positions[seat] = start + len(tokens)
         return Verified(tuple(tokens), (Token(0, -1.0),) * (width - 1))
 
     def _compare(self, rank, pages, fresh):
-        """`damaged` says of some slots which side of `Errors` is to be wrong, though their rows read as right."""
-        alarm = self.sim.happens(self.sim.setup.alarm) and self.sim.random.choice(Errors._fields)
-        rows = [
-            (own != right, self.damaged.get((rank, page), alarm))
-            for page, rights in zip(pages, fresh, strict=True)
-            for own, right in zip(self.pools[rank][page], rights, strict=True)
-        ]
-        return Errors(*([float(differs or wrong == side) for differs, wrong in rows] for side in Errors._fields))
+        model, drafts = [], []
+        for page, rights in zip(pages, fresh, strict=True):
+            for own, right in zip(self.pools[rank][page], rights, strict=True):
+                differs = own.value != right.value
+                model.append(float(differs or own.damage in (MODEL, NAN, HUGE)))
+                drafts.append(float(differs or own.damage == DRAFTS))
+        return Errors(model, drafts)
 
     @property
     def verdicts(self):

@@ -8,13 +8,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from serving.errors import RequestError
-from serving.scheduler.commands import (
-    Sampling,
-)
+from serving.scheduler.commands import Sampling
 from serving.scheduler.handoff import Timing
 from serving.scheduler.monitor import Rules
 from serving.scheduler.receiver import Receiver
 from serving.scheduler.request import Job
+from tests.serving.scheduler.causes import has_cause
 from tests.serving.scheduler.nodes import VOCABULARY, Decode, Prefill, digests, rows_of
 
 
@@ -45,7 +44,7 @@ class Setup:
     crash: float = 0
     freeze: float = 0
     flush: float = 0
-    alarm: float = 0  # An audit takes a parcel of right rows for wrong.
+    damage: float = 0
     always_lose: tuple = ()
 
 
@@ -65,6 +64,35 @@ class Call:
     ending: object = None
     ended_at: float = 0
     room_answered: bool = False
+    # What may explain an error.
+    sent_at: float = 0
+    damages: set = field(default_factory=set)  # Of the rows that it read.
+    ancestry: int = 0  # Of those rows.
+    audit_failed: bool = False
+    left_prefill: bool = False
+    refusals: dict = field(default_factory=dict)  # By prefill's reason: the requests and tokens that it then had.
+    provoked: bool = False  # A test did something to it that is no fault of the simulation's.
+
+    def note(self, rows):
+        """Notes rows that it reads, and gives their kinds of damage."""
+        damages = {row.damage for row in rows}
+        self.damages |= damages
+        for row in rows:
+            self.ancestry |= row.ancestry
+        return damages
+
+    def note_refusal(self, reason, prefill):
+        tokens = sum(task.remaining for task in (*prefill.queue, *prefill.running))
+        self.refusals.setdefault(reason, (len(prefill.queue), tokens))
+
+    @property
+    def expected(self):
+        """Its whole output, and why that ends."""
+        output = self.truth[len(self.job.prompt) : self.decode.limits.context_length][: self.job.max_tokens]
+        for count, token in enumerate(output, 1):
+            if token in self.job.stop_tokens:
+                return output[:count], "stop"
+        return output, "length"
 
 
 class Simulation:
@@ -73,6 +101,8 @@ class Simulation:
         self.counts, self.calls, self.transfers, self.faulty = Counter(), [], {}, True
         self._heap, self._order = [], itertools.count()
         self.nodes, self.pages = {}, {}
+        self.tickets, self.troubled_tickets, self.crashed_at = {}, set(), {}
+        self.writers, self.spoiled_writers = itertools.count(), 0
         for i, kind in itertools.product(range(setup.workers), (Prefill, Decode)):
             self.nodes[f"{kind.__name__}{i}"] = kind(self, f"{kind.__name__}{i}")
 
@@ -108,7 +138,9 @@ class Simulation:
             elif self.happens(self.setup.freeze):
                 node.frozen_until = max(node.frozen_until, self.time + self.random.uniform(0, 25))
             elif self.happens(self.setup.flush):
-                node.later(0, node.scheduler.flush)
+                node.later(0, functools.partial(node.scheduler.flush, self.random.choice([None, "", "other"])))
+            elif self.happens(self.setup.damage):
+                node.spoil_at_random()
         self.faulty = False
         self.settle()
         return self
@@ -129,18 +161,22 @@ class Simulation:
     def crash(self, name):
         old = self.nodes[name]
         old.dead, self.nodes[name] = True, type(old)(self, name)
+        self.crashed_at[name] = self.time
         for call in self.calls:
             if call.decode is old:
                 self._end(call, "lost")
 
-    def submit(self, prompt, max_tokens, prefill="Prefill0", decode="Decode0", salt="", scores_prompt=False):
+    def submit(self, prompt, max_tokens, prefill="Prefill0", decode="Decode0", salt="", scores_prompt=False, stops=()):
         """Sends a job to both workers, in either order."""
         truth = list(prompt)
         for _ in range(max_tokens + 1):
             truth.append(digests(salt, truth)[-1] % VOCABULARY)
         number = len(self.calls)
-        job = Job(tuple(prompt), max_tokens, prefill, number, Sampling(seed=number), frozenset(), salt, scores_prompt)
-        call = Call(job, truth, rows_of(salt, truth), self.nodes[prefill], self.nodes[decode])
+        sampling = Sampling(seed=number)
+        job = Job(
+            tuple(prompt), max_tokens, prefill, number, sampling, frozenset(stops), salt, scores_prompt, str(number)
+        )
+        call = Call(job, truth, rows_of(salt, truth), self.nodes[prefill], self.nodes[decode], sent_at=self.time)
         self.calls.append(call)
 
         def reach_decode():
@@ -148,7 +184,7 @@ class Simulation:
                 if not call.ending:
                     call.request = call.decode.scheduler.submit(job, functools.partial(self._hear, call))
             except RequestError as error:
-                self._end(call, error)
+                self._hear(call, error)
 
         def reach_prefill():
             try:
@@ -168,7 +204,7 @@ class Simulation:
                 call.decode.scheduler.cancel(call.request)
 
         def close_prefill():
-            call.room_answered = True
+            call.room_answered = call.left_prefill = True
             call.prefill.scheduler.hang_up(call.job.room)
 
         if on_decode:
@@ -182,7 +218,11 @@ class Simulation:
         earlier = choice.choice(self.calls[-20:]).truth if self.calls and choice.random() < 0.7 else []
         prompt = earlier[: choice.randint(0, longest)] + choice.choices(range(VOCABULARY), k=choice.randint(1, 16))
         prefill, decode = (f"{role}{choice.randrange(self.setup.workers)}" for role in ("Prefill", "Decode"))
-        options = {"salt": choice.choice(["", "", "", "other"]), "scores_prompt": choice.random() < 0.05}
+        options = {
+            "salt": choice.choice(["", "", "", "other"]),
+            "scores_prompt": choice.random() < 0.05,
+            "stops": [choice.randrange(VOCABULARY)] if choice.random() < 0.25 else [],
+        }
         call = self.submit(prompt[:longest], choice.randint(0, 30), prefill, decode, **options)
         if self.happens(self.setup.hang_up):
             sides = choice.choice([(True, True), (True, False), (False, True)])
@@ -191,7 +231,8 @@ class Simulation:
     def _hear(self, call, output):
         assert not call.ending, "a request spoke after its end"
         if isinstance(output, RequestError):
-            assert output.status == 503, output.message
+            assert has_cause(self, call, output), f"request {call.job.room} failed for no cause: {output.message}"
+            self.counts[output.code or f"status {output.status}"] += 1
             self._end(call, output)
             return
         length = len(call.job.prompt)
@@ -200,7 +241,8 @@ class Simulation:
         call.output += [token.id for token in output.tokens]
         call.cached, call.accepted = output.cached_tokens, call.accepted + output.accepted
         if output.finish:
-            assert call.output == call.truth[length : min(length + call.job.max_tokens, self.setup.context_length)]
+            assert (call.output, output.finish) == call.expected
+            self.counts[output.finish] += 1
             self._end(call, "finished")
 
     def _end(self, call, ending):

@@ -1,4 +1,4 @@
-"""The monitor's rules, and what its verdicts do to the simulated workers."""
+"""The monitor's rules, and its audits on the simulated workers."""
 
 import itertools
 import logging
@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from serving.errors import CORRUPT, NO_CACHE
 from serving.scheduler.commands import DecodeStep, Token, Verified
-from serving.scheduler.handoff import Bar, Open, Purge
+from serving.scheduler.handoff import Open
 from serving.scheduler.monitor import Rules, Watch, page_errors
 from tests.serving.scheduler.nodes import PAGE
 from tests.serving.scheduler.test_scenarios import finish, in_use, prompt, start
@@ -57,7 +56,7 @@ def audited(**changes):
 
 def damage(sim, decode, call, side, pages=range(8, 16)):
     sim.run_until(lambda: call.output)
-    decode.damaged |= {(0, call.request.chain.pages[page]): side for page in pages}
+    decode.spoil(decode.pools[call.request.rank], [call.request.chain.pages[page] for page in pages], side)
 
 
 def test_a_false_alarm_is_only_a_pause_and_the_next_comes_twice_as_late(caplog):
@@ -83,31 +82,6 @@ def test_a_generation_that_trips_on_its_last_step_does_not_end_before_the_verdic
     damage(sim, decode, call := sim.submit(prompt(0, 60), 17), "model")
     sim.settle()
     assert "corrupt" in call.ending.message and len(call.output) == 13
-
-
-@pytest.mark.parametrize("lost", [(), (Purge,)], ids=["purge heard", "purge lost"])
-def test_corrupt_pages_leave_every_tier_and_everyone_who_read_them_fails(lost):
-    sim, prefill, decode = audited(always_lose=lost, accept=0)
-    damage(sim, decode, call := sim.submit(prompt(0, 61), 100), "model")
-    decode.scheduler.own = replace(decode.scheduler.own, monitor=Rules(window=1000))
-    reader, before = (sim.submit([*prompt(0, 61)[:n], (prompt(0, 61)[n] + 1) % 3], 300) for n in (19, 17))
-    finish(sim, before)
-    sim.settle()
-    assert "corrupt" in call.ending.message and "corrupt" in reader.ending.message and decode.verdicts == {"corrupt": 1}
-    keys = prefill.scheduler._keys("", call.job.prompt)
-    assert lost or [len(tree._by_key) for tree in prefill.trees] == [8, 8] == [
-        len(t.match(keys)) for t in prefill.trees
-    ]
-    assert finish(sim, sim.submit(prompt(0, 61), 5)).cached == 8 * PAGE
-    assert finish(sim, sim.submit(prompt(0, 61), 5)).cached == 60  # The new copies are cached as usual.
-
-
-def test_a_barred_page_does_not_come_back_from_another_prefill_worker():
-    sim, _, decode = audited(workers=2)
-    finish(sim, sim.submit(prompt(0, 61), 1, prefill="Prefill1"))
-    damage(sim, decode, sim.submit(prompt(0, 61), 100), "model")
-    sim.settle()
-    assert finish(sim, sim.submit(prompt(0, 61), 1, prefill="Prefill1")).cached == 8 * PAGE
 
 
 def test_if_only_the_mtp_rows_differ_the_pages_go_and_the_request_lives():
@@ -164,88 +138,6 @@ def test_a_request_that_leaves_keeps_its_pages_held_until_the_steps_that_name_th
     assert in_use(decode) == [pages]
     sim.run_for(1)
     assert in_use(decode) == [0]
-
-
-def test_a_prompt_that_prefill_finds_to_be_on_a_bad_page_fails_as_corrupt_and_a_lost_one_as_no_cache():
-    sim, prefill, _ = audited(step_tokens=1)
-    call = sim.submit(prompt(0, 300), 1)
-    sim.run_until(lambda: sim.counts["PrefillStep"] > 20)
-    prefill.scheduler.receive("Decode0", Purge(1, "", call.job.prompt, Bar(1, 2, harmful=True)))
-    sim.run_until(lambda: call.ending)
-    prefill.frozen_until, lost = sim.time + 60, sim.submit(prompt(1, 10), 1)
-    sim.run_until(lambda: lost.ending)
-    assert (call.ending.code, lost.ending.code) == (CORRUPT, NO_CACHE)
-
-
-def found_corrupt(sim, decode, before_the_audit=lambda: None):
-    damage(sim, decode, call := sim.submit(prompt(0, 61), 100), "model")
-    before_the_audit()
-    sim.run_until(lambda: call.ending)
-    assert "corrupt" in call.ending.message
-
-
-def test_a_lost_purge_is_repeated_for_the_other_decode_workers_sake_and_then_no_more():
-    sim, _, decode = audited(workers=2, always_lose=(Purge,))
-    found_corrupt(sim, decode)
-    sim.setup = replace(sim.setup, always_lose=())
-    sim.run_for(5)
-    assert finish(sim, sim.submit(prompt(0, 61), 1, decode="Decode1")).cached == 8 * PAGE
-    assert sim.counts["Purge"] == 2
-
-
-def copy_on_another_decode_worker(sim):
-    other = sim.nodes["Decode1"]
-    other.scheduler.own = replace(other.scheduler.own, monitor=Rules(window=1000))
-    finish(sim, sim.submit(prompt(0, 61), 1, decode="Decode1"))
-    return other
-
-
-@pytest.mark.parametrize("scores", [False, True])
-def test_another_decode_worker_drops_its_copy_before_it_answers_from_it(scores):
-    sim, _, decode = audited(workers=2)
-    other = copy_on_another_decode_worker(sim)
-    (tree,), keys = other.trees, sim.calls[0].request.keys
-    found_corrupt(sim, decode)
-    other.pools[0][tree.match(keys)[8]] = ["foreign"] * PAGE  # Reading it is a violation.
-    finish(sim, *(sim.submit(prompt(0, 61), 5, decode="Decode1", scores_prompt=scores) for _ in range(2)))
-    received = other.scheduler.receiver.tokens_received
-    assert not finish(sim, sim.submit(prompt(0, 61), 5, decode="Decode1")).request.preempted
-    assert other.scheduler.receiver.tokens_received == received + 1  # The new copy is cached as usual.
-
-
-@pytest.mark.parametrize("side", ["model", "drafts"])
-def test_a_reader_on_another_decode_worker_fails_unless_only_the_mtp_rows_were_wrong(side):
-    sim, _, decode = audited(workers=2, accept=0)
-    other = copy_on_another_decode_worker(sim)
-    reader = sim.submit(prompt(0, 61), 200, decode="Decode1")
-    sim.run_until(lambda: reader.output)
-    other.cost = lambda _: 0.05
-    damage(sim, decode, sim.submit(prompt(0, 61), 30), side)
-    sim.run_until(lambda: decode.verdicts)
-    for _ in range(2):
-        finish(sim, later := sim.submit(prompt(0, 61), 1, decode="Decode1"))
-    assert set(later.request.keys) & set(reader.request.keys) == set(reader.request.keys[:8])
-    sim.settle()
-    assert reader.ending.code == CORRUPT if side == "model" else reader.ending == "finished"
-
-
-def test_a_flush_of_decode_does_not_lose_a_bar():
-    sim, _, decode = audited(always_lose=(Purge,))
-    found_corrupt(sim, decode, decode.scheduler.flush)
-    assert finish(sim, sim.submit(prompt(0, 61), 1)).cached == 8 * PAGE
-
-
-def test_a_bar_that_is_repeated_does_not_bring_back_pages_that_prefill_has_flushed():
-    sim, prefill, decode = audited()
-    found_corrupt(sim, decode)
-    finish(sim, sim.submit(prompt(0, 61), 1))
-    sim.settle()
-    tree, keys = prefill.scheduler.tree, prefill.scheduler._keys("", prompt(0, 61))
-    tree.lock(held := tree.match(keys))
-    prefill.scheduler.flush()
-    tree.unlock(held)
-    finish(sim, sim.submit(prompt(0, 61)[:18], 1))
-    assert finish(sim, sim.submit(prompt(0, 61), 1)).cached == 8 * PAGE
 
 
 def test_a_full_pool_does_not_cut_an_audit_short():

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from kvstore.lineage import Lineage
 from kvstore.parcels import Budget
 from serving.errors import WorkerError
 from serving.scheduler.commands import DecodeStep, PrefillStep, Pull
@@ -156,10 +157,9 @@ def test_an_offer_of_pages_that_have_already_come_ends_the_attempt():
     sim, _, decode = start(step_tokens=1)
     call = sim.submit(prompt(0, 300), 5)
     sim.run_until(lambda: sim.counts["Commit"])
-    attempt = call.request.attempt
-    decode.scheduler.receive(
-        "Prefill0", Offer(attempt.opening.ticket, 1, 0, 1, sim.nodes["Prefill0"].scheduler.sender.sources)
-    )
+    attempt, sources = call.request.attempt, sim.nodes["Prefill0"].scheduler.sender.sources
+    call.provoked = True
+    decode.scheduler.receive("Prefill0", Offer(attempt.opening.ticket, 1, 0, 1, sources, Lineage()))
     assert attempt.state is State.ABORTED and "not asked for" in call.ending.message
 
 
@@ -305,6 +305,17 @@ def test_a_flush_also_forgets_pages_that_are_in_use():
     assert finish(sim, sim.submit(prompt(0, 41), 1)).cached == 0
     assert decode.scheduler.stats()["kv_transfer_tokens_total"] == 82
     finish(sim, running)
+
+
+def test_a_flush_of_one_namespace_leaves_the_others_cached_in_every_tier():
+    sim, prefill, decode = start()
+    salts = ["a/1", "a/2", "ab/1", "b/a"]
+    finish(sim, *(sim.submit(prompt(0, 41), 1, salt=salt) for salt in salts))
+    for node in (prefill, decode):
+        node.scheduler.flush("a")
+    received = decode.scheduler.receiver.tokens_received
+    assert [finish(sim, sim.submit(prompt(0, 41), 1, salt=salt)).cached for salt in salts] == [0, 0, 40, 40]
+    assert decode.scheduler.receiver.tokens_received == received + 41 + 41 + 1 + 1
 
 
 @pytest.mark.parametrize("role", ["Prefill0", "Decode0"])

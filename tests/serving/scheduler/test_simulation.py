@@ -1,13 +1,16 @@
-"""Seeded searches for a wrong read, a request that never ends, or a leak."""
+"""Seeded searches for a wrong read, an error with no cause, a request that never ends, or a leak."""
 
+import secrets
 from collections import Counter
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from experiments.unsafe import NoAnswer, NoAnswerNoGeneration, NoGeneration
+from serving.errors import corrupt
+from serving.scheduler.decode import DecodeScheduler
 from serving.scheduler.handoff import Closed, Timing
 from serving.scheduler.monitor import Rules
 from tests.serving.scheduler.nodes import Violation
@@ -15,7 +18,8 @@ from tests.serving.scheduler.simulation import Setup, Simulation
 
 JUMPY = Rules(window=4, min_accept_length=2, audits_per_minute=100)
 FAULTS = {"lose": 0.02, "repeat": 0.05, "delay": 0.02, "stall": 0.02, "hang_up": 0.2, "crash": 0.01, "freeze": 0.005}
-EVERY_FAULT = Setup(**FAULTS, flush=0.01, alarm=0.1, drafts=3, monitor=JUMPY)
+EVERY_FAULT = Setup(**FAULTS, flush=0.01, damage=0.5, drafts=3, monitor=JUMPY)
+STEADY = replace(EVERY_FAULT, crash=0, freeze=0, stall=0, delay=0.002, decode_pages=64, prefill_timeout=60)
 SLOW_COPIES = Setup(stall=0.1, hang_up=0.3, repeat=0.05, delay=0.02)
 SEEDS = range(10)
 
@@ -38,7 +42,7 @@ setups = st.builds(
     prefill_timeout=st.sampled_from([0.1, 4, 60]),
     drafts=st.sampled_from([0, 1, 3, 5]),
     monitor=st.sampled_from([Rules(), JUMPY]),
-    alarm=rate(0.5),
+    damage=rate(0.9),
     lose=rate(0.2),
     repeat=rate(0.3),
     delay=rate(0.2),
@@ -51,35 +55,57 @@ setups = st.builds(
 
 
 def search(setup, events=4000):
-    return [Simulation(seed, setup).load(events) for seed in SEEDS]
+    return [Simulation(number, setup).load(events) for number in SEEDS]
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.integers(0, 2**32), setups)
-def test_no_faults_give_a_wrong_read_or_a_leak(seed, setup):
-    assert all(call.ending for call in Simulation(seed, setup).load(1500).calls)
+def test_no_faults_give_a_wrong_read_an_error_with_no_cause_or_a_leak(number, setup):
+    assert all(call.ending for call in Simulation(number, setup).load(1500).calls)
 
 
-def test_nor_does_a_seed_that_bars_pages_again_and_again():
-    assert Simulation(23108, EVERY_FAULT).load(10_000).counts["corrupt"]
+def with_every_fault(seeds):
+    """Some runs have few audits to spend, and some have workers that stay up, so that damage can spread."""
+    thrifty = replace(EVERY_FAULT, monitor=replace(JUMPY, audits_per_minute=5))
+    kinds, counts = [EVERY_FAULT, STEADY, EVERY_FAULT, STEADY, thrifty], Counter()
+    for number in seeds:
+        print("seed", number)
+        counts.update(Simulation(number, kinds[number % 5]).load(10_000).counts)
+    return counts
 
 
 @pytest.mark.slow
-def test_none_do_in_a_million_events():
-    counts, thrifty = Counter(), replace(EVERY_FAULT, monitor=replace(JUMPY, audits_per_minute=5))
-    for seed in range(50):  # These alone must reach every outcome, whatever Hypothesis draws.
-        counts.update(Simulation(seed, EVERY_FAULT if seed % 5 else thrifty).load(10_000).counts)
-    for seen in ("finished", "failed", "lost", "loaded", "num_retracted_requests_total", "stale_writes_dropped_total"):
-        assert counts[seen] > 50, counts
-    assert min(counts[verdict] for verdict in ("healthy", "corrupt", "corrupt_drafts", "skipped")) > 50, counts
+def test_the_faults_reach_every_outcome():
+    counts = with_every_fault(range(10))
+    endings = ("stop", "length", "lost", "no_cache", "corrupt_cache", "status 500")
+    verdicts = ("healthy", "corrupt", "corrupt_drafts", "skipped")
+    for seen in (*endings, *verdicts, "loaded", "num_retracted_requests_total", "stale_writes_dropped_total"):
+        assert counts[seen] >= 10, (seen, counts)
 
-    @settings(max_examples=55, deadline=None, derandomize=True)
+
+@pytest.mark.soak
+def test_none_do_in_a_million_events_from_fresh_seeds():
+    """A failure prints its seed and its setup. Make a test of them."""
+    first = secrets.randbits(32)
+    counts = with_every_fault(range(first, first + 50))
+
+    @seed(first)
+    @settings(max_examples=55, deadline=None)
     @given(st.integers(0, 2**32), setups)
-    def run(seed, setup):
-        counts.update(Simulation(seed, setup).load(10_000).counts)
+    def run(number, setup):
+        counts.update(Simulation(number, setup).load(10_000).counts)
 
     run()
     assert counts["events"] >= 1_000_000
+
+
+def test_it_finds_a_victim_that_read_no_bad_page(monkeypatch):
+    def fail_everyone(self, request, corruptions):
+        self.cancel(request, corrupt())
+
+    monkeypatch.setattr(DecodeScheduler, "_examine", fail_everyone)
+    with pytest.raises(AssertionError, match="no cause: the request's cache was found corrupt"):
+        search(STEADY)
 
 
 @pytest.mark.parametrize("drafts", [0, 3])

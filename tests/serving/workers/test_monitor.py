@@ -1,6 +1,5 @@
 """Audits on the bundled model, whose drafts mean something."""
 
-import hashlib
 from dataclasses import replace
 
 import pytest
@@ -9,7 +8,8 @@ from experiments.client import wait_until
 from experiments.damage import damaging
 from experiments.tiny.exams import Exams
 from glm_jax.checkpoint.files import BUNDLED
-from serving.scheduler.handoff import Bar, Purge
+from kvstore.lineage import Bar
+from serving.scheduler.handoff import Purge
 from serving.scheduler.monitor import Rules
 from tests.serving.workers.harness import (
     PAGE,
@@ -73,7 +73,9 @@ def test_damage_that_another_decode_worker_has_found_is_not_answered_from_again(
     prefill, decode = workers(Rules(audits_per_minute=0))
     with damaging(prefill, "zeroed", {0: range(3, 6)}), deploy(prefill, decode) as server:
         assert not says(ask(server, exam), exam)
-        purge = Purge(1, hashlib.sha256().hexdigest(), tuple(exam.prompt), Bar(1, 3, harmful=True))
+        tree = prefill.scheduler.tree
+        (computation,) = tree.lineage(next(iter(tree._shared))).spans
+        purge = Purge(1, (Bar(computation, 3, corrupt=True),))
         server.on_loop(lambda: prefill.scheduler.receive(server.decode_url, purge))
         response = ask(server, exam)
         assert says(response, exam) and cached_tokens(response) == 3 * PAGE
