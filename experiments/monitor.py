@@ -86,9 +86,9 @@ def _judging(server: Deployment) -> Iterator[list[tuple[str, float]]]:
     monitor, judged = server.decode.scheduler.monitor, list[tuple[str, float]]()
 
     def judge(errors: Errors) -> Any:
-        verdict, _, largest = result = type(monitor).judge(monitor, errors)
-        judged.append((verdict, largest))
-        return result
+        finding = type(monitor).judge(monitor, errors)
+        judged.append((finding.verdict, finding.largest_error))
+        return finding
 
     with mock.patch.object(monitor, "judge", judge):
         yield judged

@@ -266,7 +266,7 @@ class Decode(Node):
         self.trees, self.budget = self.scheduler.trees, self.scheduler.receiver.staging
 
     def note_endings(self):
-        """Notes a request's failed audits, and the pages that it holds as it leaves its seat: a step would read them."""
+        """Notes a request's failed audits, and the pages that its next step would read as it leaves its seat."""
         unseat, record = self.scheduler._unseat, self.scheduler.monitor.record
 
         def unseating(request):
