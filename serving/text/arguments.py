@@ -7,6 +7,7 @@ from typing import Any
 import pydantic_core
 
 from serving.text.conversation import Json
+from serving.text.json_text import MAX_ARGUMENT_DEPTH, nesting_depth
 
 TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
@@ -15,11 +16,25 @@ def parameter_names(parameters: Json) -> set[str]:
     return {name for schema in _branches([parameters], parameters) for name in _object(schema.get("properties"))}
 
 
+def required_names(parameters: Json) -> set[str]:
+    """Those that any branch of the schema requires."""
+    listed = (name for schema in _branches([parameters], parameters) for name in _list(schema.get("required")))
+    return {name for name in listed if isinstance(name, str)}
+
+
+def read_json_value(text: str) -> Any:
+    """A ValueError unless it is JSON that every client can read, and can send back inside a request."""
+    value = pydantic_core.from_json(text)
+    json.dumps(value, allow_nan=False)
+    if nesting_depth(text.encode()) > MAX_ARGUMENT_DEPTH:
+        raise ValueError("nested too deeply")
+    return value
+
+
 def read_argument(parameters: Json, name: str, text: str) -> Any:
     """The value that `text` stands for. What is no JSON of a fitting type stays text, byte for byte."""
     try:
-        value = pydantic_core.from_json(text)
-        json.dumps(value, allow_nan=False)
+        value = read_json_value(text)
     except ValueError:
         return text
     if isinstance(value, str):

@@ -2,19 +2,27 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from serving.errors import invalid
+
 type Json = dict[str, Any]
+
+# A short reference can repeat a long declaration. This many characters are beyond every context.
+MAX_DECLARED = 32 << 20
 
 
 @dataclass(frozen=True)
 class Tool:
-    name: str
+    name: str  # As the model sees it, so with its namespace.
     description: str = ""
     parameters: Json = field(default_factory=dict)  # A JSON schema.
-    deferred: bool = False  # Declared only where a `Reference` names it, so that loading it keeps the prompt's head.
+    deferred: bool = False  # Declared only where a message has it, so that loading it keeps the prompt's head.
+    kind: str = "function"  # Its type in the client's API, which decides the form in which a call goes out.
+    namespace: str = ""
 
     def declaration(self) -> Json:
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -30,10 +38,19 @@ class Call:
 
 @dataclass(frozen=True)
 class Reference:
+    """Stands for the declaration of one of the conversation's tools, or for those of a namespace."""
+
     tool: str
 
 
-type Part = str | Reference
+@dataclass(frozen=True)
+class Passage:
+    """A text of its own, such as a document. Blank lines set it apart from the parts beside it."""
+
+    text: str
+
+
+type Part = str | Passage | Reference | Tool
 
 
 @dataclass(frozen=True)
@@ -43,6 +60,7 @@ class Message:
     reasoning: str = ""
     calls: Sequence[Call] = ()
     answers: str = ""  # A tool message's: the id of its call.
+    author: str = ""  # Tells apart those who share a role.
 
 
 @dataclass(frozen=True)
@@ -53,11 +71,85 @@ class Conversation:
 
     def variables(self) -> Json:
         """What the template is given. Earlier reasoning stays by default, so that each prompt extends the last."""
-        by_name = {tool.name: tool for tool in self.tools}
-        declared = [{"type": "function", "function": tool.declaration()} for tool in self.tools if not tool.deferred]
-        messages = [_for_template(message, by_name) for message in _in_call_order(_without_failed_tries(self.messages))]
-        defaults = {"enable_thinking": True, "clear_thinking": False}
-        return defaults | self.options | {"messages": messages} | ({"tools": declared} if declared else {})
+        variables = {"enable_thinking": True, "clear_thinking": False} | self.options
+        writer = PartWriter(self.tools)
+        variables["messages"] = [
+            _for_template(message, writer.join(message.content), variables["enable_thinking"])
+            for message in _in_call_order(_without_failed_tries(self.messages))
+        ]
+        # If all are deferred, no tool could find the others, and the template would not say how to call one.
+        head = [tool for tool in self.tools if not tool.deferred] or self.tools
+        if head:
+            variables["tools"] = [{"type": "function", "function": tool.declaration()} for tool in head]
+        return variables
+
+
+def tools_declared_in(messages: Iterable[Message]) -> list[Tool]:
+    parts = (part for message in messages for part in message.content)
+    return [replace(part, deferred=True) for part in parts if isinstance(part, Tool)]
+
+
+def merge_assistant_turns(messages: Iterable[Message]) -> list[Message]:
+    """Joins the pieces of each assistant turn, for the APIs that send reasoning, text and calls one by one."""
+    turns: list[Message] = []
+    for role, group in itertools.groupby(messages, lambda message: message.role):
+        pieces = list(group)
+        if role == "assistant":
+            content = [part for piece in pieces for part in piece.content]
+            reasoning = "".join(piece.reasoning for piece in pieces)
+            calls = [call for piece in pieces for call in piece.calls]
+            pieces = [Message(role, content, reasoning, calls)]
+        turns += pieces
+    return turns
+
+
+class PartWriter:
+    """Parts are joined here, not by the template, so that two cannot spell a control token between them."""
+
+    def __init__(self, tools: Iterable[Tool] = ()) -> None:
+        self._by_name = {tool.name: tool for tool in tools}
+        self._by_namespace = defaultdict[str, list[Tool]](list)
+        for tool in self._by_name.values():
+            if tool.namespace:
+                self._by_namespace[tool.namespace].append(tool)
+        self._declared = 0  # Characters.
+
+    def join(self, parts: Iterable[Part]) -> str:
+        paragraphs = []
+        for are_passages, run in itertools.groupby(parts, lambda part: isinstance(part, Passage)):
+            if are_passages:
+                paragraphs += [part.text for part in run if isinstance(part, Passage)]
+            else:
+                paragraphs.append(self._join_inline(run))
+        return "\n\n".join(filter(None, paragraphs))
+
+    def _join_inline(self, parts: Iterable[Part]) -> str:
+        pieces = []
+        for is_text, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
+            text = "".join(map(self._spell, run))
+            pieces.append(text if is_text else f"<tools>\n{text}</tools>")
+        return "".join(pieces)
+
+    def _spell(self, part: Part) -> str:
+        match part:
+            case str(text) | Passage(text):
+                return text
+            case Reference(name) if name in self._by_name:
+                return self._spell(self._by_name[name])
+            case Reference(name):
+                return "".join(map(self._spell, self._by_namespace.get(name, [Tool(name)])))
+        line = json.dumps(part.declaration(), ensure_ascii=False) + "\n"
+        self._declared += len(line)
+        if self._declared > MAX_DECLARED:
+            raise invalid(f"the tools that the messages refer to take more than {MAX_DECLARED:,} characters")
+        return line
+
+
+class _EmptyThought(str):
+    """Empty, yet true. GLM-5's template writes the `<think>` that opened a turn only if its reasoning is true."""
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def _without_failed_tries(messages: Sequence[Message]) -> list[Message]:
@@ -82,11 +174,18 @@ def _in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
         yield from run
 
 
-def _for_template(message: Message, tools: Mapping[str, Tool]) -> Json:
-    role = "system" if message.role == "developer" else message.role
-    fields: Json = {"role": role, "content": _text(message.content, tools)}
-    if role == "assistant":
-        fields["reasoning_content"] = message.reasoning
+def _for_template(message: Message, text: str, thinking: bool) -> Json:
+    fields: Json = {"role": "system" if message.role == "developer" else message.role}
+    if message.role == "assistant":
+        reasoning = message.reasoning
+        if not reasoning:
+            reasoning, text = _split_reasoning(text, thinking)
+        # With thinking off, GLM-5.1 opened the turn with no `<think>`, and would write one for an empty string.
+        if reasoning or thinking:
+            fields["reasoning_content"] = reasoning or _EmptyThought()
+        if reasoning:
+            fields["thinking"] = reasoning  # As transformers does, for templates that read this name.
+    fields["content"] = f"{message.author}: {text}" if message.author and text else text
     if message.calls:
         fields["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
@@ -97,13 +196,12 @@ def _for_template(message: Message, tools: Mapping[str, Tool]) -> Json:
     return fields
 
 
-def _text(content: Sequence[Part], tools: Mapping[str, Tool]) -> str:
-    """Joined here, not by the template, so that two parts cannot spell a control token between them."""
-
-    def spell(part: Part) -> str:
-        if isinstance(part, str):
-            return part
-        return json.dumps(tools.get(part.tool, Tool(part.tool)).declaration(), ensure_ascii=False) + "\n"
-
-    runs = ((kind, "".join(map(spell, run))) for kind, run in itertools.groupby(content, type))
-    return "".join(text if kind is str else f"<tools>\n{text}</tools>" for kind, text in runs)
+def _split_reasoning(text: str, thinking: bool) -> tuple[str, str]:
+    """Some clients keep a turn's reasoning in its text, between tags. An answer that only mentions them stays whole."""
+    before, closing_tag, answer = text.partition("</think>")
+    lead, opening_tag, reasoning = before.partition("<think>")
+    if closing_tag and opening_tag and not lead.strip():
+        return reasoning, answer
+    if closing_tag and not opening_tag and thinking:  # The opening tag was in the prompt.
+        return before, answer
+    return "", text

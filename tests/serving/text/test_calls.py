@@ -67,6 +67,8 @@ def test_calls_are_read_and_repaired_where_that_is_unambiguous(vocabulary, outpu
         'x = "</v></c>" + "<c>"',
         "</v></c>",
         "<c>ls</c>",
+        "a</v><c>ls</c>",
+        f"a</v>{READ}",
         f"Write {READ} or <c>f<k>a</k><v>1</v><k>b</k><v>2</v></c>.",
         "<k>k</k> and <v>",
         "</think><sop><|system|>",
@@ -86,7 +88,10 @@ def test_a_string_is_kept_byte_for_byte_whatever_tags_it_has(vocabulary, value, 
     "output",
     [
         "<c>read<k>path</k><v>rm -r build",
-        "<c>read<k>path</k><v>a</v>",
+        "<c>other<k>path</k><v>a</v>",
+        "<c>read<k>path</k><v>a</v><k>n",
+        "<c>read<k>path</k><v>a</v> and",
+        "<c>read",
         "<c>read<k>path</k><v>never run <c>ls</c> or",
         "<c>read<k>path</k><v>a<k>n</k><v>1</v></c>",
         "<c>read<k>path</k><v>a</v><k>path</k><v>b</v></c>",
@@ -98,6 +103,43 @@ def test_a_string_is_kept_byte_for_byte_whatever_tags_it_has(vocabulary, value, 
 )
 def test_a_malformed_call_is_text_and_is_counted(vocabulary, output):
     assert parse(vocabulary, output) == ("", full(output), [], 1)
+
+
+SLIPS = [
+    ("<c>read<k>path</k><v>a</v>", [READ_A]),
+    ("<c>read<k>path</k><v>a</v>\n</think>", [READ_A]),
+    ("<c>ls", [("ls", {})]),
+    (f"<c>read<k>path</k><v>a</v>\n{READ}", [READ_A, READ_A]),
+    ("<c>read<k>path</k><v>a</c>", [READ_A]),
+    ("<c>read<k>n</k><v>1</v><k>path<v>a</v></c>", [("read", {"n": 1, "path": "a"})]),
+    ("<c>read<k>path</v><v>a</v></c>", [READ_A]),
+    ("<c>read</v><k>path</k><v>a</v></c>", [READ_A]),
+    ("<c>read<k>path</k><v>a</v><k>path</k><v>a</v></c>", [READ_A]),
+    (f"<c>{READ}", [READ_A]),
+    ('<c>read{"path": "a"}</c>', [READ_A]),
+    ('<c>{"name": "read", "arguments": {"path": "a"}}</c>', [READ_A]),
+    ("<c>ls()</c>", [("ls", {})]),
+    (f"{READ}</think>", [READ_A]),
+    ("<c>ls</c>\n<c>ls</c></think>\n", [("ls", {}), ("ls", {})]),
+]
+
+
+@pytest.mark.parametrize(("output", "calls"), SLIPS)
+def test_a_slip_with_one_reading_is_a_call_unless_a_limit_cut_it(vocabulary, output, calls):
+    assert parse(vocabulary, output) == ("", "", calls, 0)
+    assert parse(vocabulary, f"why{output}", thinking=True) == ("why", "", calls, 0)
+    for thinking in (False, True):
+        assert parse(vocabulary, output, thinking, cut_off=True)[2] == []
+
+
+def test_an_unclosed_call_that_lacks_a_required_argument_is_text(vocabulary):
+    tools = [Tool("read", parameters={"properties": {"path": TEXT, "n": {}}, "required": ["path", "n"]})]
+    assert parse(vocabulary, "<c>read<k>path</k><v>a</v>", tools=tools)[2:] == ([], 1)
+
+
+def test_a_draft_that_the_reasoning_goes_on_after_is_never_called(vocabulary):
+    assert parse(vocabulary, f"{READ}? No.</think>", thinking=True)[2] == []
+    assert parse(vocabulary, f"{READ}? No: <c>ls</c></think>", thinking=True)[2] == [("ls", {})]
 
 
 def test_a_repair_with_two_readings_is_not_made(vocabulary):
@@ -208,7 +250,7 @@ def test_rendering_a_call_and_parsing_it_gives_the_call_back(vocabulary, real, a
     # As tokens, a value with </arg_key> may be the very output of other arguments, which no parser could tell apart.
     tags = [tag for tag in TAGS if not (as_tokens and tag == "</arg_key>")]
 
-    @settings(deadline=None, max_examples=50)
+    @settings(derandomize=True, deadline=None, max_examples=50)
     @given(calls_with(texts(*tags, "5", "null", "<sop>")), texts("a"))
     def check(all_arguments, reasoning):
         calls = [Call(f"f{number}", arguments) for number, arguments in enumerate(all_arguments)]
@@ -225,12 +267,12 @@ def test_rendering_a_call_and_parsing_it_gives_the_call_back(vocabulary, real, a
     check()
 
 
-@settings(deadline=None, max_examples=200)
+@settings(derandomize=True, deadline=None, max_examples=200)
 @given(
     output=st.lists(st.sampled_from([*SHORT, "</think>", READ, "<c>ls</c>", "read", "path", " ", "改𠮷", "EN", "D"])),
     thinking=st.booleans(),
     cut_off=st.booleans(),
-    choice=st.randoms(use_true_random=True),
+    choice=st.randoms(use_true_random=False),
 )
 def test_the_result_does_not_depend_on_how_the_stream_is_split(vocabulary, output, thinking, cut_off, choice):
     """Neither on where the deltas end, nor on where the tokens of its text do."""

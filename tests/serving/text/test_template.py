@@ -62,6 +62,35 @@ def test_a_template_that_fails_or_leaves_the_sandbox_is_a_400(vocabulary, source
     assert refusal.value.status == 400
 
 
+@pytest.mark.parametrize(
+    ("source", "prompt"),
+    [
+        ("{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}", "Hi"),
+        ("{{ ['改'] | tojson(true, 1) }}", '[\n "\\u6539"\n]'),
+        ("{{ tools is none }} {{ documents is none }}", "True True"),
+    ],
+)
+def test_a_template_has_what_transformers_gives_it(vocabulary, source, prompt):
+    assert vocabulary.decode(ChatTemplate(source, vocabulary).encode(HI)) == prompt
+
+
+@pytest.mark.parametrize("layout", ["files", "list", "mapping"])
+def test_a_second_template_for_tools_is_found_and_used(tmp_path, vocabulary, layout):
+    sources = {"default": "{{ eos_token }}", "tool_use": "{{ tools | length }}"}
+    if layout == "files":
+        (tmp_path / "chat_template.jinja").write_text(sources["default"])
+        (tmp_path / "additional_chat_templates").mkdir()
+        (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(sources["tool_use"])
+    else:
+        listed = [{"name": name, "template": source} for name, source in sources.items()]
+        config = {"chat_template": listed if layout == "list" else sources}
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "end"}')
+    template = read_template(tmp_path, vocabulary)
+    assert template.takes_tools
+    assert [vocabulary.decode(template.encode(HI, tools=tools)) for tools in (None, [{}])] == ["end", "1"]
+
+
 def test_a_broken_template_fails_at_start(vocabulary):
     with pytest.raises(SetupError, match="line 1"):
         ChatTemplate("{% if %}", vocabulary)
