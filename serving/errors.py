@@ -11,13 +11,16 @@ class WorkerError(Exception):
 class RequestError(Exception):
     """A request that gets no result. 400 is the caller's to fix; 503 may succeed when sent again."""
 
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.message, self.code = status, message, code
+        self.status = status
+        self.message = message
+        self.code = code
+        self.param = param  # The field of the request that is at fault.
 
 
-def invalid(message: str) -> RequestError:
-    return RequestError(400, message)
+def invalid(message: str, param: str | None = None) -> RequestError:
+    return RequestError(400, message, param=param)
 
 
 def unavailable(message: str) -> RequestError:

@@ -1,8 +1,10 @@
 """The body of a worker's `POST /generate`, in SGLang's form."""
 
+import json
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic_core import PydanticCustomError
 
 from glm_jax.limits import TOP_LOGPROBS
 
@@ -18,11 +20,21 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
+def is_neutral(value: Any, neutral: tuple[Any, ...]) -> bool:
+    return value in (None, "", [], {}, *neutral)
+
+
+def refuse(field: str, advice: str) -> PydanticCustomError:
+    """For a model's validator to raise, about one of the model's fields. The advice says what to send instead."""
+    return PydanticCustomError("unsupported", "is not supported; {advice}", {"field": field, "advice": advice})
+
+
 class Body(BaseModel):
     """Null means the default, which routers send for what their client left out. Unknown fields are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False)
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    alternatives: ClassVar[dict[str, str]] = {}  # For an unsupported option, another way to the same end.
 
     @model_validator(mode="before")
     @classmethod
@@ -30,10 +42,16 @@ class Body(BaseModel):
         if not isinstance(body, dict):
             return body
         for name, neutral in cls.unsupported.items():
-            if body.get(name) not in (None, "", [], {}, *neutral):
-                allowed = f", except as {' or '.join(map(str, neutral))}" if any(neutral) else ""
-                raise ValueError(f"{name} is not supported{allowed}")
+            if not is_neutral(body.get(name), neutral):
+                raise refuse(name, cls._advice(name))
         return {name: value for name, value in body.items() if value is not None}
+
+    @classmethod
+    def _advice(cls, name: str) -> str:
+        advice = "leave it out"
+        if neutral := cls.unsupported[name]:
+            advice += f" or send {' or '.join(map(json.dumps, neutral))}"
+        return f"{advice}, and {cls.alternatives[name]}" if name in cls.alternatives else advice
 
 
 class _WorkerBody(Body):

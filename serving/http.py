@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import ipaddress
 import json
-import re
 import signal
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -25,11 +25,9 @@ from serving.errors import RequestError, invalid
 from serving.guard import Guard, Shape, note_failure
 from serving.intake import Intake
 from serving.metrics import Metrics
+from serving.text.json_text import quote_deep_arguments, replace_half_pairs
 
 BODY_BYTES, BODY_VALUES, BODY_SECONDS = 32 << 20, 2_000_000, 120
-# JavaScript clients send half a surrogate pair when they cut a text inside an emoji. It stays in their history, so a
-# refusal would never end.
-_HALF_A_PAIR = re.compile(rb"\\(?:\\(?:\\\\)*+|u[dD][89abAB]\w\w\\u[dD][c-fC-F]|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
 _THREADS = ThreadPoolExecutor(4, "requests")
 
 
@@ -65,7 +63,7 @@ def bearer(key: str | None) -> dict[str, str]:
 
 def error_body(error: RequestError) -> dict[str, Any]:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def make_app(
@@ -111,9 +109,19 @@ def _validate[Body: pydantic.BaseModel](body: bytearray, kind: type[Body]) -> Bo
     if sum(map(body.count, b",[{")) > BODY_VALUES:
         raise RequestError(413, f"the body has more than {BODY_VALUES:,} commas and opening brackets")
     try:
-        return kind.model_validate_json(_HALF_A_PAIR.sub(lambda found: rb"\ufffd" if found[1] else found[0], body))
+        return _validate_json(replace_half_pairs(body), kind)
     except pydantic.ValidationError as error:
-        raise invalid(describe(error)) from error
+        raise invalid(describe(error), _field(_problems(error)[0]) or None) from error
+
+
+def _validate_json[Body: pydantic.BaseModel](body: bytes, kind: type[Body]) -> Body:
+    try:
+        return kind.model_validate_json(body)
+    except pydantic.ValidationError as error:
+        problem = _problems(error)[0]
+        if problem["type"] != "json_invalid" or "recursion limit" not in problem["msg"]:
+            raise
+    return kind.model_validate_json(quote_deep_arguments(body))
 
 
 async def off_loop[T](function: Callable[..., T], *arguments: Any) -> T:
@@ -122,8 +130,33 @@ async def off_loop[T](function: Callable[..., T], *arguments: Any) -> T:
 
 
 def describe(error: pydantic.ValidationError) -> str:
-    errors = error.errors(include_url=False, include_context=False, include_input=False)[:3]
-    return "; ".join(f"{'.'.join(map(str, e['loc'])) or 'body'}: {e['msg']}" for e in errors)
+    return "; ".join(map(_sentence, _problems(error)))
+
+
+def _problems(error: pydantic.ValidationError) -> list[ErrorDetails]:
+    return error.errors(include_url=False, include_input=False)[:3]
+
+
+def _field(problem: ErrorDetails) -> str:
+    path = [*problem["loc"], problem["ctx"]["field"]] if problem["type"] == "unsupported" else problem["loc"]
+    return ".".join(map(str, path))
+
+
+def _sentence(problem: ErrorDetails) -> str:
+    field = _field(problem) or "the body"
+    message = problem["msg"]
+    match problem["type"]:
+        case "unsupported":
+            return f"{field} {message}"
+        case "missing":
+            return f"{field} is required"
+        case "literal_error":
+            return f"this {field} is not supported; send {problem['ctx']['expected']}"
+        case "value_error":
+            return f"{field}: {problem['ctx']['error']}"
+        case "greater_than" | "greater_than_equal" | "less_than" | "less_than_equal":
+            return message.replace("Input should", f"{field} must")
+    return f"{field}: {message.replace(' after validation', '')}"
 
 
 async def while_connected[T](request: Request, work: Awaitable[T]) -> T:

@@ -24,19 +24,23 @@ class Affinity[Place]:
     def find(self, job: Job, hashes: np.ndarray) -> Place | None:
         length = len(job.prompt)
         extended = [mark for mark in self._prompts if mark[0] <= length and hashes.item(mark[0] - 1) == mark[1]]
-        return self._prompts[max(extended)] if extended else self._sessions.get(hash((job.key, job.session)))
+        return self._prompts[max(extended)] if extended else self._sessions.get(_session(job))
 
     def remember(self, job: Job, hashes: np.ndarray, place: Place) -> None:
         if (length := len(job.prompt) - OPENING) >= SHORTEST:
             _put(self._prompts, (length, hashes.item(length - 1)), place)
         if job.session:
-            _put(self._sessions, hash((job.key, job.session)), place)
+            _put(self._sessions, _session(job), place)
 
 
 def prefix_hashes(job: Job) -> np.ndarray:
     """One for each prefix of the prompt. A collision can only send a job to a worker that lacks its cache."""
-    weights = np.random.PCG64(abs(hash(job.key))).random_raw(len(job.prompt))
+    weights = np.random.PCG64(abs(hash((job.key, job.cache_salt)))).random_raw(len(job.prompt))
     return np.cumsum((np.array(job.prompt, np.uint64) + 1) * weights)
+
+
+def _session(job: Job) -> int:
+    return hash((job.key, job.cache_salt, job.session))
 
 
 def _put[Key, Place](recent: OrderedDict[Key, Place], key: Key, place: Place) -> None:

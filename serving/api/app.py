@@ -2,16 +2,16 @@
 
 import asyncio
 import socket
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from glm_jax.errors import SetupError
 from serving import http
-from serving.api import chat, completions, messages, responses, tokens
+from serving.api import chat, completions, messages, openai, responses, tokens
 from serving.api.meter import Meter
 from serving.api.model import read_model
 from serving.api.pool import Pool
@@ -22,6 +22,7 @@ from serving.api.worker import Worker
 from serving.errors import too_long, unavailable
 from serving.intake import Intake
 from serving.metrics import Metrics
+from serving.text.conversation import Json
 from serving.text.vocabulary import MOST_TOKENS, Overlong
 
 type Adapter = Callable[[Service, Request], Awaitable[Response]]
@@ -30,6 +31,7 @@ ADAPTERS: dict[str, Adapter] = {
     "/v1/completions": completions.complete,
     "/v1/chat/completions": chat.chat,
     "/v1/responses": responses.create,
+    "/v1/responses/input_tokens": responses.count_tokens,
     "/v1/messages": messages.create,
     "/v1/messages/count_tokens": messages.count_tokens,
     "/tokenize": tokens.tokenize,
@@ -63,7 +65,8 @@ class Gateway:
         self._intake, self._drain_timeout = Intake(config.max_concurrent_requests), config.drain_timeout
         pool = Pool(workers)
         self._service = Service(model, pool, Meter(metrics, pool, self._intake), Budget(config.max_retries))
-        self._app = http.make_app(config.api_keys, metrics, self._intake, {"/v1/messages": messages.error_body})
+        shapes = {"/v1/messages": messages.error_body, "/v1/": openai.error_body}
+        self._app = http.make_app(config.api_keys, metrics, self._intake, shapes)
         _add_routes(self._app, self._service, self._intake)
 
     async def run(self, sock: socket.socket) -> None:
@@ -90,7 +93,7 @@ class Gateway:
 
 
 def _add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
-    card = {"id": service.model.name, "object": "model", "created": int(time.time()), "owned_by": "glm-jax"}
+    started = datetime.now(UTC).replace(microsecond=0)
 
     @app.get("/health")
     async def health() -> Response:
@@ -100,7 +103,14 @@ def _add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card | {"max_model_len": service.pool.context_length()}]})
+        name = service.model.name
+        page = {"has_more": False, "first_id": name, "last_id": name}
+        return JSONResponse({"object": "list", "data": [_model_card(service, started)], **page})
+
+    @app.get("/v1/models/{name:path}")
+    async def model() -> Response:
+        """A request may give the one model any name."""
+        return JSONResponse(_model_card(service, started))
 
     @app.post("/flush_cache")
     async def flush_cache() -> Response:
@@ -109,6 +119,25 @@ def _add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
 
     for path, adapter in ADAPTERS.items():
         app.post(path)(_bind(adapter, service))
+
+
+def _model_card(service: Service, started: datetime) -> Json:
+    """OpenAI's fields, then Anthropic's: both APIs have this route."""
+    context_length = service.pool.context_length()
+    longest = context_length - 1 if context_length else None  # A prompt and a reply each take at least a token.
+    return {
+        "id": service.model.name,
+        "object": "model",
+        "created": int(started.timestamp()),
+        "owned_by": "glm-jax",
+        "max_model_len": context_length,
+        "type": "model",
+        "display_name": service.model.name,
+        "created_at": started.isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": longest,
+        "max_tokens": longest,
+    }
 
 
 def _bind(adapter: Adapter, service: Service) -> Callable[[Request], Awaitable[Response]]:

@@ -1,7 +1,6 @@
 """A reply that is a list of blocks, as in the Responses and Messages APIs: reasoning, then text, then each call."""
 
 import contextlib
-import json
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator
@@ -14,6 +13,7 @@ from fastapi.responses import JSONResponse
 from serving import http
 from serving.api.job import Delta, Job
 from serving.api.service import Service
+from serving.api.tools import arguments_json
 from serving.errors import RequestError
 from serving.text.conversation import Call, Json
 
@@ -53,7 +53,7 @@ class BlockReply(ABC):
     def opened(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def grew(self, block: Block, text: str) -> Json: ...
+    def grew(self, block: Block, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
     def closed(self, block: Block) -> Iterator[Json]: ...
@@ -86,7 +86,7 @@ class BlockReply(ABC):
         yield from self._write("reasoning", delta.reasoning)
         yield from self._write("text", delta.text)
         for call in delta.calls:
-            yield from self._write("call", json.dumps(call.arguments, ensure_ascii=False), call)
+            yield from self._write("call", arguments_json(call), call)
         if delta.finish:
             yield from self._close()
             yield from self.ended()
@@ -99,7 +99,7 @@ class BlockReply(ABC):
             self.blocks.append(Block(len(self.blocks), kind, call))
             yield from self.opened(self.blocks[-1])
         self.blocks[-1].pieces.append(text)
-        yield self.grew(self.blocks[-1], text)
+        yield from self.grew(self.blocks[-1], text)
 
     def _close(self) -> Iterator[Json]:
         if self.blocks:

@@ -2,12 +2,11 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field
 
 from serving import generate
 from serving.api.model import Model
 from serving.generate import Body, SamplingParams, TokenIds
-from serving.text.conversation import Part, Reference
 
 # Options of OpenAI, vLLM and SGLang that would change the result, each with the values that change nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -18,6 +17,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["bad_words", "allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs"], ()),
     "response_format": ({"type": "text"},),
 }
+
+ASK_FOR_A_FORMAT = "describe the format in the prompt, or offer a tool that has the schema"
 
 # One error is enough, and a million take seconds to describe.
 type Items[T] = Annotated[list[T], Field(max_length=65_536, fail_fast=True)]
@@ -30,6 +31,13 @@ Stops = Annotated[
 
 class Options(Body):
     unsupported = UNSUPPORTED
+    alternatives = {
+        **dict.fromkeys(["n", "best_of"], "send a request for each sample"),
+        **dict.fromkeys(["response_format", "output_format", "json_schema", "guided_json"], ASK_FOR_A_FORMAT),
+        **dict.fromkeys(["functions", "mcp_servers"], "declare each function in tools"),
+        **dict.fromkeys(["previous_response_id", "conversation", "thread"], "send the whole history: none is stored"),
+        "prompt_logprobs": "use echo with logprobs in /v1/completions",
+    }
 
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -40,33 +48,9 @@ class Options(Body):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     stream: bool = False
+    cache_salt: str = Field("", max_length=1024)
 
     def sampling(self, model: Model, max_tokens: int) -> SamplingParams:
         names = {"temperature", "top_p", "top_k", "seed", "stop_token_ids", "ignore_eos"}
         given = self.model_dump(include=names, exclude_none=True)
         return SamplingParams.model_validate({**model.sampling_defaults, **given, "max_new_tokens": max_tokens})
-
-
-def read_content(content: Any) -> list[Part]:
-    return [read_part(part) for part in (content if isinstance(content, list) else [content])]
-
-
-def read_part(part: Any) -> Part:
-    """What the model cannot read becomes a note. It stays in the client's history, so a refusal would never end."""
-    match part:
-        case str(text) | {"type": str(), "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-            return text
-        case {"type": "tool_reference", "tool_name": str(name)} | {"type": "tool_reference", "name": str(name)}:
-            return Reference(name)
-        case {"type": str(kind)} if not kind.endswith("text"):
-            return omitted(kind)
-    raise ValueError('a part must look like {"type": "text", "text": "..."}')
-
-
-def omitted(kind: str) -> str:
-    return f"[{kind[:64].removeprefix('input_').removesuffix('_url')} omitted: this model reads only text]"
-
-
-Content = Annotated[list[Part], PlainValidator(read_content)]

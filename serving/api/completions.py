@@ -49,13 +49,14 @@ async def complete(service: Service, request: Request) -> Response:
     vocabulary = service.model.vocabulary
     prompts = await http.off_loop(_encode, vocabulary, body)
     if not all(prompts):
-        raise invalid("prompt is empty")
+        raise invalid("prompt is empty; send at least one token", "prompt")
     echoes = await http.off_loop(_echoes, vocabulary, prompts) if body.echo else []
     reply, sampling = _Completion(service, body, echoes), body.sampling(service.model, body.max_tokens)
     jobs = [
         Job(
             id=f"{request.state.id}-{index}",
             key=request.state.key,
+            cache_salt=body.cache_salt,
             prompt=prompt,
             sampling=sampling,
             stops=body.stop,

@@ -75,10 +75,14 @@ def _body(job: Job, pair: Pair) -> bytes:
         bootstrap_host=pair.prefill.url.host,
         bootstrap_port=pair.prefill.port,
         bootstrap_room=secrets.randbits(63),
-        cache_salt=hashlib.sha256(job.key.encode()).hexdigest(),
+        cache_salt=f"{_digest(job.key)}/{_digest(job.cache_salt)}",
         rid=job.id,
     )
     return request.model_dump_json().encode()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 async def _ask_prefill(worker: Worker, job: Job, body: bytes, inbox: Inbox) -> None:

@@ -15,8 +15,10 @@ class Job:
     prompt: list[int]
     sampling: SamplingParams  # `max_new_tokens` may exceed the room left in the context.
     session: str = ""  # The name that the caller gives its conversation.
+    cache_salt: str = ""  # Parts the cache within the key.
     stops: Sequence[str] = ()
     thinking: bool = False  # The output starts inside reasoning.
+    show_reasoning: bool = True  # Else the deltas have none, though it counts in the usage.
     tools: Sequence[Tool] = ()
     parallel_calls: bool = True  # Else only the first call counts.
     skip_special_tokens: bool = True

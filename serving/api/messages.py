@@ -1,92 +1,22 @@
 """Anthropic's POST /v1/messages and /v1/messages/count_tokens."""
 
+import base64
 import dataclasses
-import itertools
-import re
+import hashlib
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import BeforeValidator, Field, PlainValidator
 
 from serving import http
 from serving.api.blocks import Block, BlockReply
-from serving.api.body import UNSUPPORTED, Content, Items, Stops, read_content, read_part
+from serving.api.job import Delta
+from serving.api.messages_request import MessagesRequest
 from serving.api.service import Service
-from serving.api.turn import Turn, TypedFunction, merged
 from serving.errors import RequestError
-from serving.generate import Body
-from serving.text.conversation import Call, Conversation, Json, Message, Part
+from serving.text.conversation import Json
 
-# Claude Code starts its system prompt with this line. It may differ in every request, and then nothing is cached.
-BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
-
-
-def _read_block(block: Any) -> Message | Part:
-    """Content, or a message for what is more than that."""
-    match block:
-        case {"type": "thinking", "thinking": str(text)}:
-            return Message("assistant", reasoning=text)
-        case {"type": "redacted_thinking"}:
-            return ""
-        case {"type": "tool_use", "id": str(id), "name": str(name), "input": dict(arguments)}:
-            return Message("assistant", calls=[Call(name, arguments, id)])
-        case {"type": "tool_result", "tool_use_id": str(id)}:
-            return Message("tool", read_content(block.get("content") or ""), answers=id)
-        case {"type": "thinking" | "tool_use" | "tool_result" as kind}:
-            raise ValueError(f"a {kind} block lacks a field, or has one of the wrong type")
-    return read_part(block)
-
-
-class InputMessage(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[
-        Items[Annotated[Message | Part, PlainValidator(_read_block)]],
-        BeforeValidator(lambda content: content if isinstance(content, list) else [content]),
-    ] = []
-
-    def messages(self) -> Iterator[Message]:
-        for is_message, run in itertools.groupby(self.content or [""], lambda block: isinstance(block, Message)):
-            blocks: list[Any] = list(run)
-            yield from blocks if is_message else [Message(self.role, blocks)]
-
-
-class ToolChoice(Body):
-    type: Literal["auto", "none"] = "auto"
-    disable_parallel_tool_use: bool = False
-
-
-class OutputConfig(Body):
-    unsupported = {"format": ()}
-
-    effort: str | None = None
-
-
-class MessagesRequest(Turn):
-    unsupported = UNSUPPORTED | dict.fromkeys(["output_format", "mcp_servers", "container"], ())
-
-    system: Content = []
-    messages: Items[InputMessage] = Field(min_length=1)
-    tools: Items[TypedFunction] = []
-    tool_choice: ToolChoice = ToolChoice()
-    output_config: OutputConfig = OutputConfig()
-    stop: Stops = Field([], validation_alias="stop_sequences")
-
-    def conversation(self) -> Conversation:
-        system = [BILLING.sub("", part) if isinstance(part, str) else part for part in self.system]
-        messages = [Message("system", system)] if any(system) else []
-        messages += merged([message for given in self.messages for message in given.messages()])
-        tools = [tool.tool() for tool in self.tools if tool.type == "custom" and self.tool_choice.type != "none"]
-        if any(tool.type.startswith("tool_search") for tool in self.tools):  # Hosted, so nothing would find them.
-            tools = [dataclasses.replace(tool, deferred=False) for tool in tools]
-        # In this API a last message of the assistant's is the beginning of the reply.
-        options = {
-            "reasoning_effort": self.output_config.effort,
-            "add_generation_prompt": messages[-1].role != "assistant",
-        }
-        return Conversation(messages, tools, options)
 
 
 async def create(service: Service, request: Request) -> Response:
@@ -116,18 +46,25 @@ class _Reply(BlockReply):
         return {"type": "ping"}
 
     def opened(self, block: Block) -> Iterator[Json]:
-        empty: Json = _content(block) | ({"input": {}} if block.call else {})
+        empty = _content(block)
+        if block.call:
+            empty["input"] = {}
+        elif block.kind == "reasoning":
+            empty["signature"] = ""
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
-    def grew(self, block: Block, text: str) -> Json:
+    def grew(self, block: Block, text: str) -> Iterator[Json]:
         delta = {
             "reasoning": {"type": "thinking_delta", "thinking": text},
             "text": {"type": "text_delta", "text": text},
             "call": {"type": "input_json_delta", "partial_json": text},
         }[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": delta}
+        yield {"type": "content_block_delta", "index": block.index, "delta": delta}
 
     def closed(self, block: Block) -> Iterator[Json]:
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": _signature(block)}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
     def ended(self) -> Iterator[Json]:
@@ -142,11 +79,20 @@ class _Reply(BlockReply):
         return head | {"content": [*map(_content, self.blocks)], **self._stop(), "usage": self._usage()}
 
     def _stop(self) -> Json:
-        if not (self.latest and (finish := self.latest.finish)):
+        if not (self.latest and self.latest.finish):
             return {}
-        sequence = finish.matched if isinstance(finish.matched, str) and not self.latest.calls else None
-        stopped = "tool_use" if self.latest.calls else "stop_sequence" if sequence else "end_turn"
-        return {"stop_reason": stopped if finish.reason == "stop" else "max_tokens", "stop_sequence": sequence}
+        reason = self._stop_reason(self.latest)
+        sequence = self.latest.finish.matched if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _stop_reason(self, last: Delta) -> str:
+        assert last.finish
+        if last.finish.reason == "length":
+            reached_limit = last.usage.completion_tokens >= self.job.sampling.max_new_tokens
+            return "max_tokens" if reached_limit else "model_context_window_exceeded"
+        if last.calls:
+            return "tool_use"
+        return "stop_sequence" if isinstance(last.finish.matched, str) else "end_turn"
 
     def _usage(self) -> Json:
         """Here the cached tokens are not among the input tokens. Before the first delta, none is known to be cached."""
@@ -165,5 +111,10 @@ def _content(block: Block) -> Json:
     if block.call:
         return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.call.name, "input": block.call.arguments}
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
+        return {"type": "thinking", "thinking": block.text, "signature": _signature(block)}
     return {"type": "text", "text": block.text}
+
+
+def _signature(block: Block) -> str:
+    """Nothing checks it, but LiteLLM drops a thinking block that has none from the history."""
+    return base64.b64encode(hashlib.sha256(block.text.encode()).digest()).decode()

@@ -5,12 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pydantic
-
 from glm_jax.checkpoint import files
-from glm_jax.errors import SetupError
-from serving import http
-from serving.generate import SamplingParams
+from serving.api.generation_config import read_sampling_defaults
 from serving.text.template import ChatTemplate, read_template
 from serving.text.vocabulary import Vocabulary
 
@@ -32,15 +28,4 @@ def read_model(model_path: str) -> Model:
     name = "glm5-tiny" if bundled else Path(os.path.abspath(folder)).name if local else model_path
     tokenizer = files.read_tokenizer(folder)
     digest, vocabulary = files.tokenizer_digest(tokenizer), Vocabulary(tokenizer)
-    return Model(name, bundled, digest, vocabulary, read_template(folder, vocabulary), _sampling_defaults(folder))
-
-
-def _sampling_defaults(folder: Path) -> dict[str, Any]:
-    path = folder / "generation_config.json"
-    config = files.read_json(path) if path.exists() else {}
-    defaults: dict[str, Any] = {name: config[name] for name in ("temperature", "top_p", "top_k") if name in config}
-    try:
-        SamplingParams.model_validate(defaults)
-    except pydantic.ValidationError as error:
-        raise SetupError(f"{path}: {http.describe(error)}") from error
-    return defaults
+    return Model(name, bundled, digest, vocabulary, read_template(folder, vocabulary), read_sampling_defaults(folder))

@@ -14,8 +14,17 @@ from serving import http
 from serving.api.body import Options
 from serving.api.job import Delta, Job, Usage
 from serving.api.service import Service
+from serving.errors import TOO_LONG, RequestError
 from serving.generate import Body
 from serving.text.conversation import Json
+
+
+def error_body(error: RequestError) -> Json:
+    body = http.error_body(error)
+    if error.code == TOO_LONG:
+        # Many releases of LiteLLM know an overflow at an OpenAI server only by the first words of this sentence.
+        body["error"]["message"] += ". This model's maximum context length is exceeded; send a shorter prompt"
+    return body
 
 
 class StreamOptions(Body):

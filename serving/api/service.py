@@ -113,7 +113,8 @@ class Service:
                 usage = Usage(
                     len(job.prompt), step.cached_tokens, count, parser.reasoning_tokens, accepted, step.rejected_drafts
                 )
-                delta = Delta(*parser.take(), tokens, step.prompt_scores, usage, finish)
+                reasoning, text = parser.take()
+                delta = Delta(reasoning if job.show_reasoning else "", text, tokens, step.prompt_scores, usage, finish)
                 if finish:
                     break
                 yield delta
@@ -144,5 +145,5 @@ def _parse(parser: OutputParser, step: Step) -> tuple[list[Token], Finish | None
         if parser.stop_string:
             break
     if step.finish:
-        parser.finish(cut_off=not stopped)
+        parser.finish(cut_off=not stopped, stop_token=step.tokens[-1].id if stopped and step.tokens else None)
     return tokens, Finish("stop", parser.stop_string) if parser.stop_string else step.finish

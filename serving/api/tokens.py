@@ -29,7 +29,7 @@ class DetokenizeRequest(Body):
 async def tokenize(service: Service, request: Request) -> Response:
     body = await http.parse(request, TokenizeRequest)
     if (body.prompt is not None) == bool(body.messages):
-        raise invalid("give either prompt or messages")
+        raise invalid("give either prompt or messages", "prompt")
     if body.prompt is None:
         tokens, _ = await http.off_loop(body.encode, service.model)
     else:
@@ -44,6 +44,6 @@ async def detokenize(service: Service, request: Request) -> Response:
 
 def _decode(vocabulary: Vocabulary, body: DetokenizeRequest) -> str:
     if unknown := [token for token in body.tokens if token not in vocabulary]:
-        raise invalid(f"tokens: {unknown[0]} is outside the vocabulary")
+        raise invalid(f"tokens: {unknown[0]} is outside the vocabulary", "tokens")
     skipped = vocabulary.special if body.skip_special_tokens else frozenset()
     return vocabulary.decode(token for token in body.tokens if token not in skipped)

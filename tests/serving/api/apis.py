@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 import anthropic
 import openai
@@ -124,6 +125,15 @@ class Responses(Api):
 
 class Messages(Api):
     path = "/v1/messages"
+    FINISHES = MappingProxyType(
+        {
+            "end_turn": "stop",
+            "stop_sequence": "stop",
+            "max_tokens": "length",
+            "model_context_window_exceeded": "length",
+            "tool_use": "calls",
+        }
+    )
 
     def client(self):
         return anthropic.AsyncAnthropic(
@@ -154,9 +164,7 @@ class Messages(Api):
             "".join(block.thinking for block in reply.content if block.type == "thinking"),
             "".join(block.text for block in reply.content if block.type == "text"),
             [(call.name, call.input) for call in calls],
-            {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "calls"}[
-                reply.stop_reason
-            ],
+            self.FINISHES[reply.stop_reason],
             (usage.input_tokens + usage.cache_read_input_tokens, usage.cache_read_input_tokens, usage.output_tokens),
             [call.id for call in calls],
             [{"role": "assistant", "content": [block.to_dict() for block in reply.content]}],

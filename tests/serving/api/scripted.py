@@ -20,6 +20,7 @@ from tests.models import SCRIPTED
 TOKENIZER = files.read_tokenizer(Path(SCRIPTED))
 EOS = TOKENIZER.token_to_id("<|user|>")
 WORKER_KEY = "worker-key"
+PATIENCE = 60  # Seconds. It only ends a test that hangs: no test passes by being quick.
 
 
 def ids(text):
@@ -36,7 +37,7 @@ def events_of(response):
     return [json.loads(line.removeprefix("data: ")) for line in lines]
 
 
-async def until(condition, seconds=5):
+async def until(condition, seconds=PATIENCE):
     async with asyncio.timeout(seconds):
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(0.005)
@@ -97,7 +98,8 @@ class Worker:
 
     async def _events(self, body):
         output = self.output[: body.sampling_params.max_new_tokens]
-        finish = {"type": "stop", "matched": EOS} if output[-1:] == [EOS] else {"type": "length"}
+        stopped = output and output[-1] in (EOS, *body.sampling_params.stop_token_ids)
+        finish = {"type": "stop", "matched": output[-1]} if stopped else {"type": "length"}
         starts = range(0, max(len(output), 1), self.step)
         self.open += 1
         try:
@@ -131,6 +133,10 @@ def _scores(side, tokens, top):
     return {f"{side}_token_logprobs": scores} | ({f"{side}_top_logprobs": tops} if top else {})
 
 
+def _has_answered(worker):
+    return worker.info or "has not answered yet" not in worker.problem
+
+
 class Deployment:
     def __init__(self, workers, client, gateway, stop):
         self.workers, self.client, self.gateway, self.stop = workers, client, gateway, stop
@@ -149,11 +155,17 @@ class Deployment:
             "/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}], **body}
         )
 
-    async def health(self, status, saying="", seconds=5):
+    async def health(self, status, saying="", seconds=PATIENCE):
         """Waits for that reply from /health."""
         async with asyncio.timeout(seconds):
             while (reply := await self.client.get("/health")).status_code != status or saying not in reply.text:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
+
+    async def first_token(self, jobs=1):
+        """Waits until the gateway has read the first step of that many jobs."""
+        async with asyncio.timeout(PATIENCE):
+            while await self.metric("time_to_first_token_seconds_count") < jobs:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
 
     async def metric(self, name):
         lines = (await self.client.get("/metrics")).text.splitlines()
@@ -171,12 +183,13 @@ async def deploy(*workers, ready=True, port=0, **config):
     sock = http.listen("127.0.0.1", port, [], "")
     task = asyncio.create_task(gateway.run(sock))
     await asyncio.sleep(0)
-    options = {"trust_env": False, "verify": False, "timeout": 20, "limits": httpx.Limits(max_connections=None)}
+    options = {"trust_env": False, "verify": False, "timeout": PATIENCE, "limits": httpx.Limits(max_connections=None)}
     try:
         async with httpx.AsyncClient(base_url=http.url(*sock.getsockname()), **options) as client:
             deployment = Deployment(workers, client, gateway, task.cancel)
             if ready:
                 await until(lambda: all(worker.polls for worker in workers))
+                await until(lambda: all(map(_has_answered, gateway._service.pool.workers)))
                 await deployment.health(200)
             yield deployment
     finally:

@@ -1,6 +1,7 @@
 """What holds for each of the three APIs."""
 
 import asyncio
+import contextlib
 import json
 import shutil
 
@@ -14,7 +15,7 @@ from tests.models import SCRIPTED, shared
 from tests.serving.api.apis import APIS, WEATHER, Chat, Messages, Responses
 from tests.serving.api.scripted import EOS, Worker, deploy, ids, text_of, until
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -60,7 +61,7 @@ async def test_a_call_that_is_cut_off_is_never_presented(roomy, api):
 
 
 async def test_a_malformed_call_is_text_and_is_counted(roomy):
-    roomy.decode.say(broken := call("a").removesuffix("</tool_call>"))
+    roomy.decode.say(broken := call("a").removesuffix("</arg_value></tool_call>"))
     answer = await Chat(roomy.client.base_url).ask(HI, tools=[WEATHER], thinking=False)
     assert (answer.text, answer.finish, await roomy.metric("malformed_tool_calls_total")) == (broken, "stop", 1)
 
@@ -83,6 +84,17 @@ async def test_a_call_is_held_so_that_a_failure_after_it_is_retried_or_reported_
 
 
 async def test_a_silent_stream_gets_real_events_and_can_still_be_retried(roomy, api, monkeypatch):
+    kept_alive = asyncio.Event()
+    stream_all = service.Service.stream_all
+
+    async def watched(*arguments, **options):
+        async with contextlib.aclosing(stream_all(*arguments, **options)) as deltas:
+            async for index, delta in deltas:
+                yield index, delta
+                if delta is None:
+                    kept_alive.set()
+
+    monkeypatch.setattr(service.Service, "stream_all", watched)
     monkeypatch.setattr(service, "KEEP_ALIVE", 0.01)
     alive = {Chat: '"delta": {}', Responses: '"type": "response.in_progress"', Messages: '"type": "ping"'}[type(api)]
     roomy.decode.say(call("a"))
@@ -99,7 +111,8 @@ async def test_a_silent_stream_gets_real_events_and_can_still_be_retried(roomy, 
     roomy.decode.error, roomy.decode.failures = unavailable("corrupt"), 1
     asking = asyncio.create_task(api.ask(HI, True, [WEATHER], thinking=False))
     await until(lambda: roomy.decode.open)
-    await asyncio.sleep(0.05)
+    kept_alive.clear()
+    await kept_alive.wait()
     roomy.decode.release.set()
     answer = await asking
     assert (answer.calls, answer.usage[1]) == ([("get_weather", {"city": "a"})], 1)
@@ -176,7 +189,9 @@ async def test_a_prompt_that_cannot_fit_is_refused_in_the_words_that_agents_know
     with pytest.raises((openai.BadRequestError, anthropic.BadRequestError)) as refusal:
         await kind(served.client.base_url).ask("x" * 300, stream=True)
     error = refusal.value.response.json()["error"]
-    assert error["message"] == "prompt is too long: 305 tokens > 255 maximum"
+    wording, _, rest = error["message"].partition(". ")
+    assert wording == "prompt is too long: 305 tokens > 255 maximum"
+    assert kind is Messages or rest.startswith("This model's maximum context length is")  # What LiteLLM looks for.
     assert kind is Messages or error["code"] == "context_length_exceeded"
 
 

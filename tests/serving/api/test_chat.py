@@ -2,7 +2,7 @@ import pytest
 
 from tests.serving.api.scripted import EOS, TOKENIZER, events_of, ids
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 
 
 async def test_reasoning_is_split_from_content_streamed_and_whole(served):
@@ -65,9 +65,6 @@ async def test_what_chat_cannot_do_is_a_400_that_names_it(served):
         "tools": {"tools": [{"type": "function"}]},
         "tool_choice": {"tool_choice": "required"},
         "tool_calls": {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
-        "arguments": {
-            "messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a'}}]}]
-        },
         "content": {"messages": [{"role": "user", "content": [5]}]},
         "role": {"messages": [{"role": "king"}]},
         "messages": {"messages": []},

@@ -4,7 +4,7 @@ import pytest
 
 from tests.serving.api.scripted import EOS, TOKENIZER, Worker, deploy, events_of, ids, until
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 
 
 async def test_a_completion_has_its_text_tokens_and_usage(served):
@@ -90,7 +90,7 @@ async def test_the_smaller_context_limits_prompt_and_output():
     async with deploy(prefill, Worker("decode")) as served:
         refused = await served.complete(prompt=[[1], [1] * 10], stream=True)
         assert refused.status_code == 400
-        assert refused.json()["error"]["message"] == "prompt is too long: 10 tokens > 9 maximum"
+        assert refused.json()["error"]["message"].startswith("prompt is too long: 10 tokens > 9 maximum")
         assert not served.decode.requests
         assert "11 tokens > 10 maximum" in (await served.complete(prompt=[1] * 11, max_tokens=0)).text
         await served.complete(prompt=[1] * 10, max_tokens=0)

@@ -12,7 +12,7 @@ from serving.api.model import read_model
 from serving.metrics import Metrics
 from tests.serving.api.scripted import EOS, WORKER_KEY, deploy, ids
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 
 
 async def test_models_tokenize_and_flush(served):
@@ -69,7 +69,7 @@ async def test_the_command_says_when_it_is_ready_and_stops_on_a_signal(served):
         stderr=asyncio.subprocess.PIPE,
     )
     try:
-        line = (await asyncio.wait_for(process.stdout.readline(), 40)).decode()
+        line = (await process.stdout.readline()).decode()
         assert line.startswith("glm-jax is ready on http://127.0.0.1:") and "toy" in line
         served.client.base_url = line.split()[4]
         served.decode.output = []

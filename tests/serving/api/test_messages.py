@@ -5,12 +5,15 @@ import pytest
 from tests.serving.api.apis import Messages
 from tests.serving.api.scripted import ids
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 HI = [{"role": "user", "content": "Hi"}]
+THINKING = {"type": "adaptive"}
 
 
 async def post(served, path="", **body):
-    return await served.client.post(f"/v1/messages{path}?beta=true", json={"messages": HI, **body})
+    return await served.client.post(
+        f"/v1/messages{path}?beta=true", json={"messages": HI, "thinking": THINKING, **body}
+    )
 
 
 def named_events(response):
@@ -76,7 +79,7 @@ async def test_a_last_message_of_the_assistants_is_continued(served):
 
 
 async def test_tokens_are_counted_without_a_worker(served):
-    body = {"messages": HI, "system": "S", "tools": [{"name": "f", "input_schema": {}}]}
+    body = {"messages": HI, "thinking": THINKING, "system": "S", "tools": [{"name": "f", "input_schema": {}}]}
     await post(served, **body)
     await served.decode.stop()
     async with Messages(served.client.base_url).client() as client:

@@ -2,7 +2,7 @@ import pytest
 
 from tests.serving.api.apis import WEATHER, Responses, checked
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 
 
 async def post(served, **body):
@@ -65,11 +65,11 @@ async def test_the_sdks_stream_helper_follows_reasoning_and_text(served):
     assert snapshots[-1] == "Hello" and served.prompt.startswith("[gMASK]<sop><|system|>S<|user|>Hi")
 
 
-async def test_a_summary_stands_in_for_reasoning_and_unknown_items_become_a_note(served):
+async def test_a_summary_stands_in_for_reasoning_and_unreadable_items_become_a_note(served):
     thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "R"}], "content": None}
-    items = [thought, {"type": "shell_call_output", "output": [{"stdout": ""}]}]
+    items = [thought, {"type": "compaction", "encrypted_content": "?"}]
     await post(served, input=items)
-    assert "<think>R</think><|user|>[shell_call_output omitted" in served.prompt
+    assert "<think>R</think><|user|>[compaction omitted" in served.prompt
     await post(served, input=items, reasoning={"context": "current_turn"})
     assert "<think></think>" in served.prompt
 

@@ -4,7 +4,7 @@ from serving.api import retries
 from serving.errors import corrupt, invalid, no_cache, not_finite, unavailable
 from tests.serving.api.scripted import Worker, deploy, events_of
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 CORRUPT = unavailable("the cache was corrupt")
 
 

@@ -1,4 +1,3 @@
-import asyncio
 import random
 from collections import Counter
 
@@ -27,8 +26,8 @@ def pool():
     return Pool(workers)
 
 
-def route(pool, prompt, key="", session=""):
-    job = Job("id", key, prompt, SamplingParams.model_validate({}), session)
+def route(pool, prompt, key="", session="", **fields):
+    job = Job("id", key, prompt, SamplingParams.model_validate({}), session, **fields)
     return pool.pick(job, pool.fitting(job))
 
 
@@ -45,6 +44,12 @@ def test_a_session_holds_a_conversation_whose_history_was_rewritten_but_not_acro
     home = route(pool, SYSTEM, session="s")
     assert route(pool, SYSTEM[::-1], session="s") == home
     assert home not in (route(pool, SYSTEM, key="other"), route(pool, [1], key="other", session="s"))
+
+
+def test_a_conversation_under_another_salt_has_no_cache_to_return_to(pool):
+    home = route(pool, SYSTEM, session="s", cache_salt="a")
+    assert route(pool, SYSTEM, session="s", cache_salt="b") != home
+    assert route(pool, SYSTEM, cache_salt="a") == home
 
 
 def test_a_conversation_leaves_only_the_worker_that_is_overloaded_or_lost_and_stays_where_it_went(pool):
@@ -73,7 +78,6 @@ async def test_each_agents_name_for_its_conversation_is_read():
     prefill, *decodes = (scripted.Worker(role) for role in ("prefill", "decode", "decode"))
     names = [{"headers": {name: name}} for name in ("X-Claude-Code-Session-Id", "session-id", "x-session-affinity")]
     async with scripted.deploy(prefill, *decodes) as served:
-        await asyncio.sleep(0.05)
         for api, name in [*zip(APIS[::-1], names, strict=True), (APIS[1], {"prompt_cache_key": "k"}), (APIS[0], {})]:
             for text in "ab":
                 body = api.body([{"role": "user", "content": text}]) | name
