@@ -14,7 +14,7 @@ from serving import http
 from serving.errors import unavailable
 from serving.metrics import Metrics
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(30)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 
 
 @pytest.fixture
@@ -129,23 +129,26 @@ async def test_a_later_failure_is_an_error_event(then):
 @pytest.mark.parametrize("events", [0, 1])
 async def test_a_hang_up_closes_the_events_quietly(events, caplog):
     async with serving() as server:
-        request = asyncio.create_task(server.client.post("/stream", json={"events": events, "then": "hang"}))
+        body = b'{"events": %d, "then": "hang"}' % events
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+        writer.write(b"POST /stream HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
         await server.started.wait()
-        await asyncio.sleep(0.02)
-        request.cancel()
-        await asyncio.wait_for(server.closed.wait(), 2)
+        if events:
+            await reader.readuntil(b"data: ")
+        writer.close()
+        await server.closed.wait()
     assert not caplog.records
 
 
-async def test_stopping_aborts_even_a_request_that_arrives_meanwhile():
+async def test_stopping_aborts_even_a_request_that_arrives_meanwhile(caplog):
     async with serving() as server:
         await server.client.get("/health")
         server.task.cancel()
         await asyncio.sleep(0)
         with socket.create_connection(("127.0.0.1", server.port)) as late:
             late.sendall(b'POST /stream HTTP/1.1\r\nhost: x\r\ncontent-length: 15\r\n\r\n{"then":"hang"}')
-            done, _ = await asyncio.wait([server.task], timeout=1.5)
-        assert done
+            await asyncio.wait([server.task])
+    assert not caplog.records  # Uvicorn logs an error for a request that it has to wait for and cancel.
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -155,7 +158,7 @@ def test_a_signal_stops_every_part_and_its_handler_is_put_back(number):
     async def part():
         try:
             os.kill(os.getpid(), number)
-            await asyncio.sleep(10)
+            await asyncio.Event().wait()
         except asyncio.CancelledError:
             stopped.append(True)
 
@@ -177,16 +180,18 @@ def test_a_part_that_fails_ends_the_run_with_its_error():
 )
 def test_sigterm_drains_first_unless_another_signal_follows(signals, events):
     seen = []
+    first, *later = signals
 
     async def part():
-        for number in signals:
-            os.kill(os.getpid(), number)
-            await asyncio.sleep(0.01)
-        await asyncio.sleep(10)
+        os.kill(os.getpid(), first)
+        await asyncio.Event().wait()
 
     async def drain():
         seen.append("began")
-        await asyncio.sleep(0.05 if len(signals) == 1 else 10)
+        for number in later:
+            os.kill(os.getpid(), number)
+            await asyncio.Event().wait()
+        await asyncio.sleep(0)
         seen.append("ended")
 
     http.run(part(), drain=drain)

@@ -12,9 +12,9 @@ from serving.api import retries
 from serving.text import vocabulary
 from serving.text.vocabulary import Vocabulary
 from tests.serving.api.apis import APIS, Messages
-from tests.serving.api.scripted import Worker, deploy, events_of, ids, until
+from tests.serving.api.scripted import PATIENCE, Worker, deploy, events_of, ids, until
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 HI = [{"role": "user", "content": "Hi"}]
 ANTHROPIC = {
     400: "invalid_request_error",
@@ -123,7 +123,7 @@ async def test_tokenizing_never_stalls_another_request(served, monkeypatch, path
 
     def slow(self, texts):
         began.set()
-        assert others_done.wait(5)
+        assert others_done.wait(PATIENCE)
         return encode(self, texts)
 
     monkeypatch.setattr(Vocabulary, "encode_plain", slow)
@@ -197,7 +197,7 @@ async def test_a_drain_waits_until_a_slow_reader_has_its_reply(served):
         writer.write(b"POST /detokenize HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
         await reader.readline()
         asyncio.create_task(served.gateway.drain()).add_done_callback(lambda _: served.stop())
-        await asyncio.sleep(0.2)
+        await served.health(503, "draining")
         assert (await reader.read()).endswith(b'<|observation|>"}')
         writer.close()
 
@@ -215,7 +215,7 @@ async def test_a_stream_that_outlasts_the_drain_gets_an_error_event():
 async def test_a_draining_worker_keeps_its_jobs_and_new_ones_go_elsewhere_for_free(monkeypatch):
     monkeypatch.setattr(retries, "RESERVE", 0)
     prefill, leaving, staying = Worker("prefill"), Worker("decode"), Worker("decode")
-    async with deploy(prefill, leaving, staying, worker_timeout=0.5) as served:
+    async with deploy(prefill, leaving, staying, worker_timeout=2) as served:
         leaving.hold_at = 1
         old = asyncio.create_task(served.complete(prompt=[1] * 64))
         await until(lambda: leaving.open)
@@ -224,7 +224,8 @@ async def test_a_draining_worker_keeps_its_jobs_and_new_ones_go_elsewhere_for_fr
         assert (await served.complete(prompt=[1] * 65)).status_code == 200
         assert (leaving.intake.refused, len(staying.requests)) == (1, 1)
         del leaving.intake.check_open
-        await asyncio.sleep(0.7)
+        polled = prefill.polls
+        await until(lambda: prefill.polls > polled + 11)  # Ten polls take as long as the worker's timeout.
         assert 'usable_workers{role="gateway",worker_role="decode"} 1.0' in (await served.client.get("/metrics")).text
         assert prefill.relied_on and not drain.done()
         leaving.release.set()

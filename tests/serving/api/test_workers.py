@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import logging
 
 import pytest
 
@@ -7,22 +8,26 @@ from serving.api.tasks import Tasks
 from serving.errors import invalid, unavailable
 from tests.serving.api.scripted import Worker, deploy, events_of, until
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 
 
 async def test_a_hang_up_closes_both_connections(served):
+    started = 0
     for stream in (False, True):
         for served.decode.hold_at in (0, 1):
             served.prefill.hold_at = 0
             request = asyncio.create_task(served.complete(stream=stream, prompt=["a", "b"]))
             await until(lambda: served.decode.open == 2)
-            await asyncio.sleep(0.02)
+            if served.decode.hold_at:
+                started += 2
+                await served.first_token(started)
             request.cancel()
-            await until(lambda: served.decode.open == served.prefill.open == 0, seconds=1)
+            await until(lambda: served.decode.open == served.prefill.open == 0)
     assert (await served.metric("num_running_reqs"), await served.metric("num_aborted_requests_total")) == (0, 8)
 
 
-async def test_hang_ups_at_any_moment_leak_nothing(served):
+async def test_hang_ups_at_any_moment_leak_nothing(served, caplog):
+    caplog.set_level(logging.INFO, "serving")
     served.prefill.hold_at = served.decode.hold_at = 0
     for moment in range(40):
         _, writer = await asyncio.open_connection("127.0.0.1", served.client.base_url.port)
@@ -30,16 +35,16 @@ async def test_hang_ups_at_any_moment_leak_nothing(served):
         for _ in range(moment):
             await asyncio.sleep(0)
         writer.close()
-    await asyncio.sleep(0.3)
-    await until(lambda: served.decode.open == served.prefill.open == 0, seconds=1)
+    await until(lambda: sum(" POST '/v1/completions' " in line for line in caplog.messages) == 40)
+    await until(lambda: served.decode.open == served.prefill.open == 0)
     assert await served.metric("num_running_reqs") == 0
 
 
 async def test_a_task_that_swallows_its_cancellation_still_ends():
     async def stubborn():
         with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.sleep(10)
-        await asyncio.sleep(1)
+            await asyncio.Event().wait()
+        await asyncio.Event().wait()
 
     async with Tasks() as tasks:
         task = tasks.start(stubborn())
@@ -57,8 +62,7 @@ async def test_prefills_failure_counts_only_before_decodes_first_event(served):
     served.decode.hold_at = 1
     served.prefill.release.clear()
     request = asyncio.create_task(served.complete())
-    await until(lambda: served.decode.open)
-    await asyncio.sleep(0.05)
+    await served.first_token()
     await served.prefill.stop()
     served.decode.release.set()
     assert (await request).json()["choices"][0]["text"] == "Hello"
@@ -76,14 +80,13 @@ async def test_decodes_failure_is_a_status_and_later_an_event(served):
 async def test_a_worker_that_dies_fails_its_streams_and_rejoins_as_what_it_now_is(served):
     served.decode.hold_at = 1
     request = asyncio.create_task(served.complete(stream=True))
-    await until(lambda: served.decode.open)
-    await asyncio.sleep(0.05)
+    await served.first_token()
     await served.decode.stop()
     assert "broke off" in events_of(await request)[-1]["error"]["message"]
     await served.health(503, "not reachable")
     served.decode.hold_at, served.decode.info["context_length"] = None, 4
     served.decode.start()
-    await served.health(200, seconds=2)
+    await served.health(200)
     assert (await served.complete()).json()["choices"][0]["text"] == "He"
 
 
@@ -101,19 +104,19 @@ async def test_a_frozen_worker_ends_its_requests_and_is_used_again_when_it_thaws
     async with deploy(worker_timeout=0.5) as served:
         served.prefill.hold_at = served.decode.hold_at = 0
         getattr(served, role).frozen = True
-        response = await asyncio.wait_for(served.complete(), 5)
+        response = await served.complete()
         assert response.status_code == 503 and f"the {role} worker" in response.text
         await served.health(503, "has not answered")
         getattr(served, role).frozen, served.decode.hold_at = False, None
-        await served.health(200, seconds=2)
+        await served.health(200)
         assert (await served.complete()).status_code == 200
 
 
 async def test_one_slow_health_reply_refuses_nothing():
     async with deploy(worker_timeout=1) as served:
         served.decode.health_delays = [100]
-        end = asyncio.get_running_loop().time() + 1.4
-        while asyncio.get_running_loop().time() < end:
+        polled = served.decode.polls
+        while served.decode.polls < polled + 12:  # Ten polls take as long as the worker's timeout.
             assert (await served.client.get("/health")).status_code == 200
 
 
@@ -132,11 +135,10 @@ async def test_many_streams_run_at_once_spread_over_the_workers_that_match():
     prefill, *decodes = Worker("prefill"), Worker("decode"), Worker("decode"), Worker("decode")
     decodes[0].info["fingerprint"] = "other"
     async with deploy(prefill, *decodes) as served:
-        await asyncio.sleep(0.1)
         for decode in decodes:
             decode.hold_at = 1
         requests = [asyncio.create_task(served.complete(prompt=["a"] * 30)) for _ in range(4)]
-        await until(lambda: sum(decode.open for decode in decodes) == 120, seconds=20)
+        await until(lambda: sum(decode.open for decode in decodes) == 120)
         assert [decode.open for decode in decodes] == [0, 60, 60]
         for decode in decodes:
             decode.release.set()
