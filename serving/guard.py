@@ -29,13 +29,20 @@ class Guard:
     """Sets `request.state.id`, and `request.state.key`: the key that passed, or "" where none is needed."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str], intake: Intake, shapes: Mapping[str, Shape]) -> None:
-        self._app, self._intake, self._shapes = app, intake, shapes
+        self._app = app
+        self._intake = intake
+        self._shapes = shapes
         self._keys = {key: _digest(key) for key in keys}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, path, start, status = Request(scope), scope["path"], time.monotonic(), None
-        state, given = request.state, request.headers.get(REQUEST_ID, "")
-        state.id, state.failure = given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else uuid.uuid4().hex, None
+        request = Request(scope)
+        path = scope["path"]
+        start = time.monotonic()
+        status = None
+        state = request.state
+        given = request.headers.get(REQUEST_ID, "")
+        state.id = given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else uuid.uuid4().hex
+        state.failure = None
         is_work = request.method == "POST" and path != "/handoff"  # Those messages belong to requests already taken.
 
         async def reply(message: Message) -> None:

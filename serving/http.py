@@ -27,7 +27,9 @@ from serving.intake import Intake
 from serving.metrics import Metrics
 from serving.text.json_text import quote_deep_arguments, replace_half_pairs
 
-BODY_BYTES, BODY_VALUES, BODY_SECONDS = 32 << 20, 2_000_000, 120
+BODY_BYTES = 32 << 20
+BODY_VALUES = 2_000_000
+BODY_SECONDS = 120
 _THREADS = ThreadPoolExecutor(4, "requests")
 
 
@@ -92,7 +94,8 @@ async def parse[Body: pydantic.BaseModel](request: Request, kind: type[Body]) ->
 
 
 async def _read(request: Request) -> bytearray:
-    body, announced = bytearray(), int(request.headers.get("content-length", 0))
+    body = bytearray()
+    announced = int(request.headers.get("content-length", 0))
     try:
         async with asyncio.timeout(BODY_SECONDS), contextlib.aclosing(request.stream()) as chunks:
             while max(announced, len(body)) <= BODY_BYTES:
@@ -161,7 +164,8 @@ def _sentence(problem: ErrorDetails) -> str:
 
 async def while_connected[T](request: Request, work: Awaitable[T]) -> T:
     """Awaits `work`, and cancels it if the client hangs up first. The body must have been read."""
-    task, hang_up = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    task = asyncio.ensure_future(work)
+    hang_up = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([task, hang_up], return_when=asyncio.FIRST_COMPLETED)
         if task.done():
@@ -187,7 +191,11 @@ class _EventStream(StreamingResponse):
     def __init__(
         self, first: dict[str, Any], rest: AsyncGenerator[dict[str, Any]], request: Request, failed: Shape, named: bool
     ) -> None:
-        self._first, self._rest, self._state, self._failed, self._named = first, rest, request.state, failed, named
+        self._first = first
+        self._rest = rest
+        self._state = request.state
+        self._failed = failed
+        self._named = named
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         super().__init__(self._lines(), media_type="text/event-stream", headers=headers)
 

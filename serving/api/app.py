@@ -62,7 +62,8 @@ class Gateway:
             for role, urls in (("prefill", config.prefill), ("decode", config.decode))
             for url in urls
         ]
-        self._intake, self._drain_timeout = Intake(config.max_concurrent_requests), config.drain_timeout
+        self._intake = Intake(config.max_concurrent_requests)
+        self._drain_timeout = config.drain_timeout
         pool = Pool(workers)
         self._service = Service(model, pool, Meter(metrics, pool, self._intake), Budget(config.max_retries))
         shapes = {"/v1/messages": messages.error_body, "/v1/": openai.error_body}

@@ -38,7 +38,9 @@ class BlockReply(ABC):
     """A subclass words the events. A whole reply is what the stream would have added up to."""
 
     def __init__(self, service: Service, job: Job) -> None:
-        self.id, self.model, self.job = uuid.uuid4().hex, service.model.name, job
+        self.id = uuid.uuid4().hex
+        self.model = service.model.name
+        self.job = job
         self.blocks: list[Block] = []
         self.latest: Delta | None = None
         self._service = service

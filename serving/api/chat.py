@@ -159,7 +159,9 @@ async def chat(service: Service, request: Request) -> Response:
 
 
 class _Chat(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     idle_choice: ClassVar[Json] = {"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}
 
     def __init__(self, service: Service, body: ChatRequest, tools: Sequence[Tool]) -> None:

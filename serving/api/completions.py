@@ -51,7 +51,8 @@ async def complete(service: Service, request: Request) -> Response:
     if not all(prompts):
         raise invalid("prompt is empty; send at least one token", "prompt")
     echoes = await http.off_loop(_echoes, vocabulary, prompts) if body.echo else []
-    reply, sampling = _Completion(service, body, echoes), body.sampling(service.model, body.max_tokens)
+    reply = _Completion(service, body, echoes)
+    sampling = body.sampling(service.model, body.max_tokens)
     jobs = [
         Job(
             id=f"{request.state.id}-{index}",
@@ -80,7 +81,9 @@ def _echoes(vocabulary: Vocabulary, prompts: list[list[int]]) -> list[tuple[str,
     """Each prompt's text, and where its tokens start in it."""
     echoes = []
     for prompt in prompts:
-        detokenizer, offsets, pieces = Detokenizer(vocabulary, skip_special_tokens=False), [], []
+        detokenizer = Detokenizer(vocabulary, skip_special_tokens=False)
+        offsets = []
+        pieces = []
         for token in prompt:
             offsets.append(detokenizer.length)
             pieces.append(detokenizer.push(token))
@@ -89,11 +92,15 @@ def _echoes(vocabulary: Vocabulary, prompts: list[list[int]]) -> list[tuple[str,
 
 
 class _Completion(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, service: Service, body: CompletionRequest, echoes: list[tuple[str, list[int]]]) -> None:
         super().__init__(service, body)
-        self._name, self._scored, self._echoes = service.model.vocabulary.name, body.logprobs is not None, echoes
+        self._name = service.model.vocabulary.name
+        self._scored = body.logprobs is not None
+        self._echoes = echoes
 
     def content(self, index: int, delta: Delta, first: bool) -> Json:
         echo, offsets = self._echoes[index] if self._echoes else ("", [])

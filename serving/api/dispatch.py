@@ -109,7 +109,8 @@ async def _read_decode(worker: Worker, job: Job, body: bytes, inbox: Inbox) -> N
 
 def _step(worker: Worker, event: dict[str, Any]) -> Step:
     if error := event.get("error"):
-        message, code = error["message"], error["code"]
+        message = error["message"]
+        code = error["code"]
         if error["type"] == "invalid_request_error":
             raise RequestError(400, message, code)
         raise Failure(worker, message, code=code)

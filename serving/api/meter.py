@@ -15,7 +15,8 @@ ROLE = "gateway"
 
 class Meter:
     def __init__(self, metrics: Metrics, pool: Pool, intake: Intake) -> None:
-        self._pool, self._intake = pool, intake
+        self._pool = pool
+        self._intake = intake
         self._running = self._requests = self._aborted = self._prompt = self._cached = self._generated = 0
         self.retries = self.malformed_calls = 0
         self._first_token = metrics.latencies["time_to_first_token_seconds"].labels(ROLE)
@@ -46,7 +47,9 @@ class Meter:
     @contextlib.contextmanager
     def measure(self) -> Iterator[Callable[[Delta], None]]:
         """Spans one job, with all its tries. Call the result with each delta, whether or not it is sent."""
-        start, previous, finished = time.monotonic(), None, False
+        start = time.monotonic()
+        previous = None
+        finished = False
 
         def saw(delta: Delta) -> None:
             nonlocal previous, finished
@@ -59,7 +62,8 @@ class Meter:
                 for _ in delta.tokens:
                     self._next_token.observe((now - previous) / len(delta.tokens))
             self._generated += len(delta.tokens)
-            previous, finished = now, delta.finish is not None
+            previous = now
+            finished = delta.finish is not None
             if finished:
                 self._whole.observe(now - start)
 

@@ -27,5 +27,6 @@ def read_model(model_path: str) -> Model:
     local = folder == Path(model_path).expanduser()
     name = "glm5-tiny" if bundled else Path(os.path.abspath(folder)).name if local else model_path
     tokenizer = files.read_tokenizer(folder)
-    digest, vocabulary = files.tokenizer_digest(tokenizer), Vocabulary(tokenizer)
+    digest = files.tokenizer_digest(tokenizer)
+    vocabulary = Vocabulary(tokenizer)
     return Model(name, bundled, digest, vocabulary, read_template(folder, vocabulary), read_sampling_defaults(folder))

@@ -46,7 +46,8 @@ class Reply(ABC):
 
     def __init__(self, service: Service, options: ChoiceOptions) -> None:
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._service, self._options = service, options
+        self._service = service
+        self._options = options
         self._head = {"id": self.id, "created": int(time.time()), "model": service.model.name}
 
     @abstractmethod

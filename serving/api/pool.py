@@ -54,7 +54,8 @@ class Pool:
 
     def fitting(self, job: Job) -> list[Pair]:
         """The pairs with room for the prompt and, if any is wanted, a token of output."""
-        pairs, output = self.pairs(), min(job.sampling.max_new_tokens, 1)
+        pairs = self.pairs()
+        output = min(job.sampling.max_new_tokens, 1)
         fitting = [pair for pair in pairs if len(job.prompt) + output <= pair.context_length]
         if not fitting:
             raise too_long(len(job.prompt), max(pair.context_length for pair in pairs) - output)
@@ -65,7 +66,8 @@ class Pool:
         if len(self.workers) == 2:
             return pairs[0]
         hashes = prefix_hashes(job)
-        home, kept = self._affinity.find(job, hashes), set()
+        home = self._affinity.find(job, hashes)
+        kept = set()
         for role, worker in enumerate(home.workers if home else ()):
             if worker.load <= 2 * min(pair.workers[role].load for pair in pairs) + SLACK:
                 kept.add(worker)

@@ -6,14 +6,16 @@ from serving.api.pool import Pair
 from serving.api.worker import Draining, Failure, Worker
 from serving.errors import CORRUPT, NO_CACHE
 
-RESERVE, EARNED = 100, 0.2
+RESERVE = 100
+EARNED = 0.2
 
 
 class Budget:
     """Each job earns a fifth of a retry, so a fault of the whole fleet adds little to its load."""
 
     def __init__(self, per_job: int) -> None:
-        self.per_job, self._balance = per_job, float(RESERVE)
+        self.per_job = per_job
+        self._balance = float(RESERVE)
 
     def earn(self) -> None:
         self._balance = min(self._balance + EARNED, RESERVE)
@@ -29,7 +31,8 @@ class Tries:
 
     def __init__(self, budget: Budget) -> None:
         budget.earn()
-        self._budget, self._left = budget, budget.per_job
+        self._budget = budget
+        self._left = budget.per_job
         self._blamed = Counter[Worker]()
         self._ruled_out: set[Worker | tuple[Worker, Worker]] = set()
 

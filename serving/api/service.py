@@ -25,15 +25,20 @@ JOBS_AT_ONCE = 32  # Of one request, so that a long list of prompts does not ove
 
 class Service:
     def __init__(self, model: Model, pool: Pool, meter: Meter, budget: Budget) -> None:
-        self.model, self.pool, self._meter, self._budget = model, pool, meter, budget
+        self.model = model
+        self.pool = pool
+        self._meter = meter
+        self._budget = budget
 
     async def stream(self, job: Job) -> AsyncGenerator[Delta]:
         """The job's deltas, or a RequestError. Close the generator to abort the job."""
-        tries, sent = Tries(self._budget), False
+        tries = Tries(self._budget)
+        sent = False
         with self._meter.measure() as saw:
             pairs = self.pool.fitting(job)
             while True:
-                pair, held = self.pool.pick(job, pairs), list[Delta]()
+                pair = self.pool.pick(job, pairs)
+                held = list[Delta]()
                 try:
                     async with contextlib.aclosing(self._deltas(job, pair)) as deltas:
                         async for delta in deltas:

@@ -32,7 +32,8 @@ class Failure(RequestError):
 
     def __init__(self, worker: "Worker", message: str, fault: bool = False, code: str | None = None) -> None:
         super().__init__(503, message, code)
-        self.worker, self.fault = worker, fault
+        self.worker = worker
+        self.fault = fault
 
 
 class Silent(Failure):
@@ -45,10 +46,12 @@ class Draining(Failure):
 
 class Worker:
     def __init__(self, role: str, url: str, key: str | None, patience: float, tokenizer: str) -> None:
-        self.role, self.url = role, _parse_url(role, url)
+        self.role = role
+        self.url = _parse_url(role, url)
         self.name = f"the {role} worker at {http.url(self.url.host, self.port)}"
         self._headers = {"content-type": "application/json", **http.bearer(key)}
-        self._patience, self._tokenizer = patience, tokenizer
+        self._patience = patience
+        self._tokenizer = tokenizer
         self._silence = 0.0
         self._was_usable = False
         self.info: ServerInfo | None = None  # None while it must get no new requests; `problem` says why.
@@ -104,9 +107,11 @@ class Worker:
     def _refusal(self, status: int, body: bytes) -> RequestError:
         try:
             error = json.loads(body)["error"]
-            message, code = str(error["message"]), error["code"]
+            message = str(error["message"])
+            code = error["code"]
         except (ValueError, LookupError, TypeError):
-            message, code = f"status {status}", None
+            message = f"status {status}"
+            code = None
         if message == DRAINING:
             self._set_aside(f"{self.name} is draining")
             return Draining(self, self.problem)
@@ -150,7 +155,8 @@ class Worker:
         if not draining:
             if self._was_usable and not self.info:
                 log.info("%s is in use again", self.name)
-            self.info, self._was_usable = info, True
+            self.info = info
+            self._was_usable = True
             on_usable()
 
     async def _check_health(self) -> bool:
@@ -165,7 +171,8 @@ class Worker:
         starting = not self._was_usable and problem.endswith("not reachable")
         if (self.info or problem != self.problem) and not starting:
             log.warning("%s", problem)
-        self.info, self.problem = None, problem
+        self.info = None
+        self.problem = problem
 
 
 @functools.cache

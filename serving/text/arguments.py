@@ -52,7 +52,8 @@ def read_argument(parameters: Json, name: str, text: str) -> Any:
 
 def _branches(schemas: list[Any], root: Json) -> Iterator[Json]:
     """The schemas and all that they combine or refer to, each once: references may form a cycle."""
-    waiting, seen = list(schemas), set()
+    waiting = list(schemas)
+    seen = set()
     while waiting:
         if isinstance(schema := waiting.pop(), dict) and id(schema) not in seen:
             seen.add(id(schema))

@@ -46,7 +46,8 @@ class OutputParser:
     ) -> None:
         self._detokenizer = Detokenizer(vocabulary, skip_special_tokens)
         self._stops = StopStrings(stops)
-        self._thinking, self._end_of_thinking = thinking, vocabulary.control.get("</think>")
+        self._thinking = thinking
+        self._end_of_thinking = vocabulary.control.get("</think>")
         self._tools = {tool.name: tool for tool in tools}
         self._marks = {vocabulary.control.get(tag): mark for tag, mark in MARKS.items() if tools}
         self._control_tokens = set(vocabulary.control.values())
@@ -104,7 +105,8 @@ class OutputParser:
     def take(self) -> tuple[str, str]:
         """The reasoning and the answer that are new since the last call."""
         new = "".join(self._reasoning[self._reasoning_taken :]), self._answer
-        self._reasoning_taken, self._answer = len(self._reasoning), ""
+        self._reasoning_taken = len(self._reasoning)
+        self._answer = ""
         return new
 
     def _ends_turn(self, stop_token: int) -> bool:

@@ -18,14 +18,16 @@ class StopStrings:
         # The stop that is complete first wins, so the result does not depend on how the text is split.
         if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
             end, start = min(found)
-            self.matched, self._held = text[start:end], ""
+            self.matched = text[start:end]
+            self._held = ""
             return text[:start]
         safe = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
 

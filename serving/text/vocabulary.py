@@ -31,7 +31,8 @@ class Vocabulary:
         tokenizer.no_padding()
         self._tokenizer = tokenizer
         self._plain = Tokenizer(tokenizer.model)
-        self._plain.normalizer, self._plain.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+        self._plain.normalizer = tokenizer.normalizer
+        self._plain.pre_tokenizer = tokenizer.pre_tokenizer
 
         self._added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, added in self._added.items() if added.special)
@@ -72,7 +73,8 @@ def _encode(tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool) ->
     """Unlike `encode`, the batch call releases the GIL, so other streams go on."""
     # Tokenizing takes some 200 bytes a token, so a huge text is first counted in slices.
     if sum(len(text.encode()) for text in texts) > MOST_TOKENS:
-        whole, count = "".join(texts), 0
+        whole = "".join(texts)
+        count = 0
         for end in range(SLICE, len(whole) + SLICE, SLICE):
             if (count := count + len(tokenizer.encode_batch_fast([whole[end - SLICE : end]])[0])) > MOST_TOKENS:
                 raise Overlong(count * len(whole) // min(end, len(whole)))
