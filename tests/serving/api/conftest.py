@@ -1,4 +1,8 @@
+import asyncio
+import types
+
 import pytest
+import uvicorn.server
 
 from tests.serving.api.scripted import Worker, deploy
 
@@ -6,6 +10,13 @@ from tests.serving.api.scripted import Worker, deploy
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def quick_shutdown(monkeypatch):
+    """Uvicorn pauses twice for 0.1 s as it stops, which is longer than most of these tests take."""
+    hurried = vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)}
+    monkeypatch.setattr(uvicorn.server, "asyncio", types.SimpleNamespace(**hurried))
 
 
 @pytest.fixture
