@@ -7,9 +7,12 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, mode
 from pydantic_core import PydanticCustomError
 
 from glm_jax.limits import TOP_LOGPROBS
+from serving.errors import invalid
 
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+
+MOST_SCORES = 1_000_000  # Log-probabilities that one request may ask for at once, alternatives included.
 
 # Options that would change the result and that the engine lacks, each with the values that change nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -18,6 +21,16 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["stop_regex", "logit_bias", "json_schema", "regex", "ebnf", "structural_tag"], ()),
     **dict.fromkeys(["lora_path", "image_data", "custom_logit_processor", "token_ids_logprob"], ()),
 }
+
+
+def check_scores(tokens: int, alternatives: int, field: str) -> None:
+    """Each score takes a few hundred bytes on its way, in every process that it passes."""
+    if (scores := tokens * (1 + alternatives)) > MOST_SCORES:
+        raise invalid(
+            f"{field}: {tokens:,} tokens with {alternatives} alternatives each are {scores:,} log-probabilities, and a "
+            f"request may have {MOST_SCORES:,}; send fewer prompts at once, or ask for fewer tokens or alternatives",
+            field,
+        )
 
 
 def is_neutral(value: Any, neutral: tuple[Any, ...]) -> bool:
@@ -85,6 +98,12 @@ class GenerateRequest(_WorkerBody):
     @property
     def scores_prompt(self) -> bool:
         return self.return_logprob and 0 <= self.logprob_start_len < len(self.input_ids)
+
+    @model_validator(mode="after")
+    def _within_the_limit(self) -> Self:
+        if self.scores_prompt:
+            check_scores(len(self.input_ids), self.top_logprobs_num, "top_logprobs_num")
+        return self
 
     @model_validator(mode="after")
     def _named(self) -> Self:

@@ -26,13 +26,20 @@ REQUEST_ID = "x-request-id"
 
 
 class Guard:
-    """Sets `request.state.id`, and `request.state.key`: the key that passed, or "" where none is needed."""
+    """Sets `id`, `key` and `is_admin` in `request.state`.
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str], intake: Intake, shapes: Mapping[str, Shape]) -> None:
+    The key is the one that passed, or "" where none is needed. With no keys at all, every caller is the admin.
+    """
+
+    def __init__(
+        self, app: ASGIApp, keys: Sequence[str], admin_key: str | None, intake: Intake, shapes: Mapping[str, Shape]
+    ) -> None:
         self._app = app
         self._intake = intake
         self._shapes = shapes
-        self._keys = {key: _digest(key) for key in keys}
+        self._needs_key = bool(keys)
+        self._admin_key = admin_key
+        self._keys = {key: _digest(key) for key in (admin_key, *keys) if key}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
@@ -55,6 +62,7 @@ class Guard:
 
         try:
             state.key = "" if path == "/health" else self._authorize(request)
+            state.is_admin = not self._keys or state.key == self._admin_key
             with self._intake.admit() if is_work else contextlib.nullcontext():
                 await self._app(scope, receive, reply)
         except ClientDisconnect:
@@ -76,7 +84,7 @@ class Guard:
         headers = request.headers
         given = [_digest(headers.get("authorization", "").partition(" ")[2]), _digest(headers.get("x-api-key", ""))]
         passed = [key for key, digest in self._keys.items() for other in given if hmac.compare_digest(digest, other)]
-        if self._keys and not passed:
+        if self._needs_key and not passed:
             raise RequestError(401, "missing or wrong API key")
         return passed[0] if passed else ""
 

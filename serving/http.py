@@ -21,6 +21,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from glm_jax.errors import SetupError
+from serving import connections
 from serving.errors import RequestError, invalid
 from serving.guard import Guard, Shape, note_failure
 from serving.intake import Intake
@@ -31,6 +32,8 @@ BODY_BYTES = 32 << 20
 BODY_VALUES = 2_000_000
 BODY_SECONDS = 120
 _THREADS = ThreadPoolExecutor(4, "requests")
+
+type Event = dict[str, Any] | str  # An event that is not named may already be JSON.
 
 
 def listen(host: str, port: int, keys: Sequence[str], key_flag: str) -> socket.socket:
@@ -69,12 +72,17 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 
 def make_app(
-    keys: Sequence[str], metrics: Metrics, intake: Intake | None = None, shapes: Mapping[str, Shape] | None = None
+    keys: Sequence[str],
+    metrics: Metrics,
+    intake: Intake | None = None,
+    shapes: Mapping[str, Shape] | None = None,
+    admin_key: str | None = None,
 ) -> FastAPI:
     """An app with /metrics, behind a `Guard`. Errors have OpenAI's shape, except under the paths in `shapes`."""
     app = FastAPI(openapi_url=None)
     app.state.intake = intake or Intake()
-    app.add_middleware(Guard, keys=keys, intake=app.state.intake, shapes={**(shapes or {}), "": error_body})
+    shapes = {**(shapes or {}), "": error_body}
+    app.add_middleware(Guard, keys=keys, admin_key=admin_key, intake=app.state.intake, shapes=shapes)
 
     @app.exception_handler(HTTPException)
     async def no_route(_: Request, error: HTTPException) -> Response:
@@ -178,7 +186,7 @@ async def while_connected[T](request: Request, work: Awaitable[T]) -> T:
 
 
 async def event_stream(
-    request: Request, events: AsyncGenerator[dict[str, Any]], failed: Shape = error_body, named: bool = False
+    request: Request, events: AsyncGenerator[Event], failed: Shape = error_body, named: bool = False
 ) -> Response:
     """Server-sent events. A failure before the first is an HTTP status; a later one is the event that `failed` makes.
 
@@ -188,9 +196,7 @@ async def event_stream(
 
 
 class _EventStream(StreamingResponse):
-    def __init__(
-        self, first: dict[str, Any], rest: AsyncGenerator[dict[str, Any]], request: Request, failed: Shape, named: bool
-    ) -> None:
+    def __init__(self, first: Event, rest: AsyncGenerator[Event], request: Request, failed: Shape, named: bool) -> None:
         self._first = first
         self._rest = rest
         self._state = request.state
@@ -199,7 +205,9 @@ class _EventStream(StreamingResponse):
         headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         super().__init__(self._lines(), media_type="text/event-stream", headers=headers)
 
-    def _line(self, event: dict[str, Any]) -> str:
+    def _line(self, event: Event) -> str:
+        if isinstance(event, str):
+            return f"data: {event}\n\n"
         return (f"event: {event['type']}\n" if self._named else "") + f"data: {json.dumps(event)}\n\n"
 
     async def _lines(self) -> AsyncIterator[str]:
@@ -234,14 +242,21 @@ async def serve(app: FastAPI, sock: socket.socket) -> None:
         raise SetupError(f"cannot listen on port {sock.getsockname()[1]}: {error.strerror}") from error
     # Uvicorn's own logging set-up would close the process's handlers.
     config = uvicorn.Config(
-        app, log_config=None, log_level="warning", lifespan="off", timeout_keep_alive=75, timeout_graceful_shutdown=2
+        app,
+        log_config=None,
+        log_level="warning",
+        lifespan="off",
+        timeout_keep_alive=connections.IDLE_SECONDS,
+        timeout_graceful_shutdown=2,
     )
     server = _Server(config)
     app.state.intake.connections = server.server_state.connections
     task = asyncio.create_task(server.serve([sock]))
+    watchdog = asyncio.create_task(connections.close_stalled(server.server_state.connections))
     try:
         await asyncio.shield(task)
     finally:
+        watchdog.cancel()
         server.should_exit = True
         while not task.done():  # The server still accepts connections until it next looks at `should_exit`.
             for connection in list(server.server_state.connections):

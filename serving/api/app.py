@@ -12,6 +12,7 @@ from fastapi.responses import JSONResponse
 from glm_jax.errors import SetupError
 from serving import http
 from serving.api import chat, completions, messages, openai, responses, tokens
+from serving.api.job import cache_namespace
 from serving.api.meter import Meter
 from serving.api.model import read_model
 from serving.api.pool import Pool
@@ -45,6 +46,7 @@ class GatewayConfig:
     prefill: tuple[str, ...]
     decode: tuple[str, ...]
     api_keys: tuple[str, ...] = ()
+    admin_key: str | None = None
     worker_key: str | None = None
     worker_timeout: float = 10.0  # Seconds of failed health polls after which a worker's requests end.
     max_retries: int = 2  # Of one job.
@@ -56,6 +58,8 @@ class Gateway:
     def __init__(self, config: GatewayConfig, metrics: Metrics) -> None:
         if not (config.prefill and config.decode):
             raise SetupError("the gateway needs at least one --prefill URL and one --decode URL")
+        if config.admin_key in config.api_keys:
+            raise SetupError("--admin_api_key is also an --api_key, which would make that caller the admin")
         model = read_model(config.model_path)
         workers = [
             Worker(role, url, config.worker_key, config.worker_timeout, model.tokenizer)
@@ -67,7 +71,7 @@ class Gateway:
         pool = Pool(workers)
         self._service = Service(model, pool, Meter(metrics, pool, self._intake), Budget(config.max_retries))
         shapes = {"/v1/messages": messages.error_body, "/v1/": openai.error_body}
-        self._app = http.make_app(config.api_keys, metrics, self._intake, shapes)
+        self._app = http.make_app(config.api_keys, metrics, self._intake, shapes, config.admin_key)
         _add_routes(self._app, self._service, self._intake)
 
     async def run(self, sock: socket.socket) -> None:
@@ -114,8 +118,8 @@ def _add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
         return JSONResponse(_model_card(service, started))
 
     @app.post("/flush_cache")
-    async def flush_cache() -> Response:
-        await service.pool.flush_cache()
+    async def flush_cache(request: Request) -> Response:
+        await service.pool.flush_cache(None if request.state.is_admin else cache_namespace(request.state.key))
         return JSONResponse({"status": "ok"})
 
     for path, adapter in ADAPTERS.items():

@@ -14,7 +14,7 @@ from serving.api.job import Delta, Job, Token
 from serving.api.openai import ChoiceOptions, Reply
 from serving.api.service import Service
 from serving.errors import invalid
-from serving.generate import TokenIds
+from serving.generate import TokenIds, check_scores
 from serving.text.conversation import Json
 from serving.text.detokenizer import Detokenizer
 from serving.text.vocabulary import Vocabulary
@@ -50,6 +50,8 @@ async def complete(service: Service, request: Request) -> Response:
     prompts = await http.off_loop(_encode, vocabulary, body)
     if not all(prompts):
         raise invalid("prompt is empty; send at least one token", "prompt")
+    if body.logprobs is not None:
+        check_scores(_scored_tokens(body, prompts, service.pool.context_length() or 0), body.logprobs, "logprobs")
     echoes = await http.off_loop(_echoes, vocabulary, prompts) if body.echo else []
     reply = _Completion(service, body, echoes)
     sampling = body.sampling(service.model, body.max_tokens)
@@ -75,6 +77,14 @@ def _encode(vocabulary: Vocabulary, body: CompletionRequest) -> list[list[int]]:
     texts = [prompt for prompt in body.prompt if isinstance(prompt, str)]
     encoded = iter(vocabulary.encode(texts, body.add_special_tokens))
     return [next(encoded) if isinstance(prompt, str) else prompt for prompt in body.prompt]
+
+
+def _scored_tokens(body: CompletionRequest, prompts: list[list[int]], context_length: int) -> int:
+    """At most. A single prompt's output does not count: the context bounds it, as it does a chat's."""
+    echoed = sum(map(len, prompts)) if body.echo else 0
+    if len(prompts) == 1:
+        return echoed
+    return echoed + sum(min(body.max_tokens, max(context_length - len(prompt), 0)) for prompt in prompts)
 
 
 def _echoes(vocabulary: Vocabulary, prompts: list[list[int]]) -> list[tuple[str, list[int]]]:

@@ -1,11 +1,10 @@
 """Sends a job to a pair of workers, and reads decode's tokens."""
 
 import asyncio
-import hashlib
 import json
 import secrets
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from serving.api.job import Finish, Job, Token
@@ -75,14 +74,10 @@ def _body(job: Job, pair: Pair) -> bytes:
         bootstrap_host=pair.prefill.url.host,
         bootstrap_port=pair.prefill.port,
         bootstrap_room=secrets.randbits(63),
-        cache_salt=f"{_digest(job.key)}/{_digest(job.cache_salt)}",
+        cache_salt=job.worker_salt,
         rid=job.id,
     )
     return request.model_dump_json().encode()
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 async def _ask_prefill(worker: Worker, job: Job, body: bytes, inbox: Inbox) -> None:
@@ -98,9 +93,15 @@ async def _read_decode(worker: Worker, job: Job, body: bytes, inbox: Inbox) -> N
     ending = worker.broke_off()  # Nobody reads past a step that finishes, so only an early end is seen.
     try:
         async with worker.open("POST", "/generate", body, id=job.id) as response:
+            prompt_scores: list[Token] = []  # They come in parts, before the first token.
             async for line in response.aiter_lines():
-                if line.startswith("data: {"):
-                    inbox.put_nowait(_step(worker, json.loads(line.removeprefix("data: "))))
+                if not line.startswith("data: {"):
+                    continue
+                step = _step(worker, json.loads(line.removeprefix("data: ")))
+                prompt_scores += step.prompt_scores
+                if step.tokens or step.finish:
+                    inbox.put_nowait(replace(step, prompt_scores=prompt_scores) if prompt_scores else step)
+                    prompt_scores = []
     except RequestError as error:
         ending = error
     finally:

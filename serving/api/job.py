@@ -1,5 +1,6 @@
 """The internal request and its events. Each public API is an adapter over these."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -27,6 +28,19 @@ class Job:
     # When the caller gets a delta: at the end, whenever there is new text, or at every token. Until it has had one,
     # the job can be run again unseen.
     delivery: Literal["whole", "text", "tokens"] = "whole"
+
+    @property
+    def worker_salt(self) -> str:
+        """What the workers get as `cache_salt`. They can flush all the salts of one namespace."""
+        return f"{cache_namespace(self.key)}/{_digest(self.cache_salt)}"
+
+
+def cache_namespace(key: str) -> str:
+    return _digest(key)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 @dataclass(frozen=True, slots=True)

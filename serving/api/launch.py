@@ -1,10 +1,15 @@
 """The gateway's flags."""
 
+import os
+
 from absl import flags
 
 from serving import flags as common
 from serving.api.app import GatewayConfig
 
+ADMIN_API_KEY = flags.DEFINE_string(
+    "admin_api_key", None, "The key for what affects every caller. Also GLM_JAX_ADMIN_API_KEY."
+)
 MAX_CONCURRENT = flags.DEFINE_integer(
     "max_concurrent_requests", GatewayConfig.max_concurrent_requests, "Requests at once; more get a 503.", 1
 )
@@ -19,6 +24,7 @@ def gateway_config(prefill: tuple[str, ...], decode: tuple[str, ...], worker_key
         prefill=prefill,
         decode=decode,
         api_keys=tuple(common.api_keys()),
+        admin_key=ADMIN_API_KEY.value or os.environ.get("GLM_JAX_ADMIN_API_KEY") or None,
         worker_key=worker_key,
         max_retries=MAX_RETRIES.value,
         max_concurrent_requests=MAX_CONCURRENT.value,

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import ClassVar
 
+import pydantic_core
 from fastapi import Request, Response
-from fastapi.responses import JSONResponse
 
 from serving import http
 from serving.api.body import Options
@@ -17,6 +17,8 @@ from serving.api.service import Service
 from serving.errors import TOO_LONG, RequestError
 from serving.generate import Body
 from serving.text.conversation import Json
+
+LARGE = 256  # Tokens. A reply or a chunk with more is written on a thread, beside the streams.
 
 
 def error_body(error: RequestError) -> Json:
@@ -58,11 +60,21 @@ class Reply(ABC):
         if self._options.stream:
             return await http.event_stream(request, self._chunks(jobs))
         deltas = await http.while_connected(request, self._service.complete_all(jobs))
+        is_large = sum(map(_tokens_in, deltas)) > LARGE
+        body = await http.off_loop(self._whole, jobs, deltas) if is_large else self._whole(jobs, deltas)
+        return Response(body, media_type="application/json")
+
+    def _whole(self, jobs: Sequence[Job], deltas: Sequence[Delta]) -> bytes:
         choices = [self._choice(index, jobs[index], delta, first=True) for index, delta in enumerate(deltas)]
         usage = _usage(delta.usage for delta in deltas)
-        return JSONResponse({**self._head, "object": self.whole_object, "choices": choices, "usage": usage})
+        return pydantic_core.to_json({**self._head, "object": self.whole_object, "choices": choices, "usage": usage})
 
-    async def _chunks(self, jobs: Sequence[Job]) -> AsyncGenerator[Json]:
+    def _large_chunk(self, head: Json, index: int, job: Job, delta: Delta, first: bool) -> str:
+        """In ASCII, since some clients take any of Unicode's line breaks for the end of an event's line."""
+        chunk = {**head, "choices": [self._choice(index, job, delta, first)]}
+        return pydantic_core.to_json(chunk, ensure_ascii=True).decode()
+
+    async def _chunks(self, jobs: Sequence[Job]) -> AsyncGenerator[http.Event]:
         include_usage = self._options.stream_options.include_usage
         head = {**self._head, "object": self.chunk_object, **({"usage": None} if include_usage else {})}
         usages: dict[int, Usage] = {}
@@ -71,7 +83,11 @@ class Reply(ABC):
                 if delta is None:
                     yield {**head, "choices": [self.idle_choice]}
                     continue
-                yield {**head, "choices": [self._choice(index, jobs[index], delta, first=index not in usages)]}
+                first = index not in usages
+                if _tokens_in(delta) > LARGE:
+                    yield await http.off_loop(self._large_chunk, head, index, jobs[index], delta, first)
+                else:
+                    yield {**head, "choices": [self._choice(index, jobs[index], delta, first)]}
                 usages[index] = delta.usage
         if include_usage:
             yield {**head, "choices": [], "usage": _usage(usages.values())}
@@ -86,6 +102,10 @@ class Reply(ABC):
             if first:
                 choice["prompt_token_ids"] = job.prompt
         return choice
+
+
+def _tokens_in(delta: Delta) -> int:
+    return len(delta.prompt_scores) + len(delta.tokens)
 
 
 def _usage(usages: Iterable[Usage]) -> Json:

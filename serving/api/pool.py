@@ -81,9 +81,10 @@ class Pool:
         self._affinity.remember(job, hashes, pair)
         return pair
 
-    async def flush_cache(self) -> None:
-        """Asks every worker, and fails if any of them may still hold its cache."""
-        calls = [worker.call("POST", "/flush_cache") for worker in self.workers]
+    async def flush_cache(self, namespace: str | None) -> None:
+        """Of one namespace, or of all. Asks every worker, and fails if any of them may still find those pages."""
+        path = "/flush_cache" if namespace is None else f"/flush_cache?namespace={namespace}"
+        calls = [worker.call("POST", path) for worker in self.workers]
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome

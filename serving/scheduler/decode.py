@@ -21,6 +21,7 @@ from serving.scheduler.keys import Keys
 from serving.scheduler.monitor import Finding, Monitor, Rule, Rules, Verdict, Watch
 from serving.scheduler.receiver import Attempt, Receiver
 from serving.scheduler.request import Audit, Job, Output, Request
+from serving.scheduler.scores import ScoreBlock
 
 STEPS_AT_ONCE = 2  # The host prepares one while the device runs the other.
 
@@ -332,7 +333,7 @@ class DecodeScheduler:
             request.audit.required = True
 
     def _append(
-        self, request: Request, given: Sequence[Token], proposed: int = 0, prompt: tuple[Token, ...] = ()
+        self, request: Request, given: Sequence[Token], proposed: int = 0, prompt: tuple[ScoreBlock, ...] = ()
     ) -> None:
         """Every token of `given` but its last was a draft. Those after a stop token are dropped."""
         job = request.job

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from kvstore.lineage import Bar, Lineage
 from serving.scheduler.commands import Sampling, Source, Token
+from serving.scheduler.scores import ScoreBlock
 
 VERSION = 3
 
@@ -106,7 +107,7 @@ class First:
 
     ticket: int
     token: Token
-    prompt: tuple[Token, ...]
+    prompt: tuple[ScoreBlock, ...]
     cached_tokens: int
     bars: tuple[Bar, ...] = ()  # On either side's pages of this attempt, and the latest that any audit found.
 

@@ -19,6 +19,7 @@ from serving.scheduler.handoff import First, Open, Purge, Purged, State, ToPrefi
 from serving.scheduler.keys import Keys
 from serving.scheduler.pace import Pace
 from serving.scheduler.rooms import Rooms
+from serving.scheduler.scores import ScoreBlock, pack_scores
 from serving.scheduler.sender import Attempt, Sender
 
 COUNTED = (
@@ -53,7 +54,7 @@ class Task:
     owed: int = 0  # Tokens that, when it arrived, were neither cached nor another task's to compute.
     cached: int = 0
     computed: int = 0  # Tokens whose rows are on the device, or will be once `load` is done.
-    scores: list[Token] = field(default_factory=list)
+    scores: list[ScoreBlock] = field(default_factory=list)
 
     @property
     def remaining(self) -> int:
@@ -238,7 +239,7 @@ class PrefillScheduler:
         for (task, chunk), tokens in zip(chunks.items(), results, strict=True):
             self.host.end_load(task.load)
             task.load, task.computed = Copy(), task.computed + len(chunk.tokens)
-            task.scores += tokens
+            task.scores += pack_scores(tokens if task.remaining else tokens[:-1])
             task.chain.publish(task.keys, task.computed // self.limits.page_size)
             self.host.save(task.chain, task.keys)
             if task not in self.running:  # Aborted during the step. What it finished stays in the cache.
@@ -247,13 +248,12 @@ class PrefillScheduler:
                 self._bar(bars_on_everything(task.chain.lineage))
                 self.sender.abort(task.attempt, not_finite())
             elif not task.remaining:
-                self._hand_over(task)
+                self._hand_over(task, tokens[-1])
 
-    def _hand_over(self, task: Task) -> None:
-        *prompt, token = task.scores
+    def _hand_over(self, task: Task, token: Token) -> None:
         opening = task.attempt.opening
         bars = (*self.bars.on(task.chain.lineage), *self.bars.on(opening.cached), *self._announced)
-        self.sender.hand_over(task.attempt, First(opening.ticket, token, tuple(prompt), task.cached, bars))
+        self.sender.hand_over(task.attempt, First(opening.ticket, token, tuple(task.scores), task.cached, bars))
 
     def _end(self, task: Task, outcome: First | RequestError) -> None:
         if task not in (held := self.running if task in self.running else self.queue):

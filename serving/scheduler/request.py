@@ -9,6 +9,7 @@ from serving.errors import RequestError
 from serving.scheduler.commands import Sampling, Start, Token, Verified
 from serving.scheduler.monitor import Rule, Watch
 from serving.scheduler.receiver import Attempt
+from serving.scheduler.scores import ScoreBlock
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Output:
     tokens: tuple[Token, ...]
     finish: str | None  # "stop" or "length"
     cached_tokens: int
-    prompt: tuple[Token, ...] = ()
+    prompt: tuple[ScoreBlock, ...] = ()
     accepted: int = 0  # How many of `tokens`, from the first, were drafts.
     rejected: int = 0
 

@@ -1,5 +1,6 @@
 """A byte-level tokenizer: text to ids, and each id to its bytes."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -38,6 +39,7 @@ class Vocabulary:
         self.special = frozenset(token for token, added in self._added.items() if added.special)
         self.control: dict[str, int] = {added.content: token for token, added in self._added.items()}
         longest_first = sorted(self.control, key=len, reverse=True)
+        self.name = functools.lru_cache(tokenizer.get_vocab_size())(self._name)
         self.control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def __contains__(self, token: int) -> bool:
@@ -60,7 +62,7 @@ class Vocabulary:
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.to_bytes, tokens)).decode(errors="replace")
 
-    def name(self, token: int) -> str:
+    def _name(self, token: int) -> str:
         """A token's text. Parts of a character get OpenAI's `bytes:` form, so that they stay distinct as keys."""
         raw = self.to_bytes(token)
         try:

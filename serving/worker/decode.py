@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
@@ -18,6 +18,7 @@ from serving.scheduler.decode import DecodeLimits, DecodeScheduler
 from serving.scheduler.handoff import ToDecode, ToPrefill
 from serving.scheduler.receiver import Receiver
 from serving.scheduler.request import Job, Output
+from serving.scheduler.scores import ScoreBlock
 from serving.worker.base import Worker
 from serving.worker.codec import Codec
 
@@ -67,6 +68,10 @@ class DecodeWorker(Worker):
             while not reply.finish:
                 if isinstance(output := await outputs.get(), RequestError):
                     raise output
+                for _ in reply.add_prompt_scores(output.prompt):
+                    if body.stream and body.incremental:
+                        yield reply.take()
+                    await asyncio.sleep(0)  # Other streams go on between two blocks.
                 reply.add(output)
                 if output.finish or (body.stream and outputs.empty()):
                     yield reply.take()
@@ -85,14 +90,25 @@ class Reply:
         self._drafted: list[bool] = []
         self._prompt: dict[str, list[Any]] = {}
         self.finish: dict[str, Any] | None = None
-
-    def add(self, output: Output) -> None:
-        body = self._body
-        if not self._count and body.scores_prompt:
+        if body.scores_prompt:
+            self._prompt = self._scores("input", [])
+        if body.scores_prompt and body.logprob_start_len == 0:
             # The first token follows nothing, so it has no log-probability.
             first = {"input_token_logprobs": [None, body.input_ids[0], None], "input_top_logprobs": None}
-            scores = self._scores("input", output.prompt)
-            self._prompt = {name: [first[name], *rest][body.logprob_start_len :] for name, rest in scores.items()}
+            self._prompt = {name: [first[name]] for name in self._prompt}
+
+    def add_prompt_scores(self, blocks: Sequence[ScoreBlock]) -> Iterator[None]:
+        """Adds one block at each iteration."""
+        position = 1
+        for block in blocks:
+            tokens = block.unpack()
+            unwanted = max(self._body.logprob_start_len - position, 0)
+            for name, scores in self._scores("input", tokens[unwanted:]).items():
+                self._prompt.setdefault(name, []).extend(scores)
+            position += len(tokens)
+            yield
+
+    def add(self, output: Output) -> None:
         self._tokens += output.tokens
         self._drafted += [i < output.accepted for i in range(len(output.tokens))]
         self._accepted, self._rejected = self._accepted + output.accepted, self._rejected + output.rejected

@@ -89,8 +89,9 @@ class Worker:
         self.polls, self.relied_on = self.polls + 1, relied_on
         return self.info
 
-    async def _flush(self):
+    async def _flush(self, namespace: str | None = None):
         self.flushes += 1
+        self.flushed = namespace
 
     async def _generate(self, request: Request):
         self.requests.append(body := await http.parse(request, GenerateRequest))

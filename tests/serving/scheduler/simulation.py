@@ -237,7 +237,7 @@ class Simulation:
             return
         length = len(call.job.prompt)
         scored = call.truth[1:length] if call.job.scores_prompt and not call.output else []
-        assert [token.id for token in output.prompt] == scored
+        assert [token.id for block in output.prompt for token in block.unpack()] == scored
         call.output += [token.id for token in output.tokens]
         call.cached, call.accepted = output.cached_tokens, call.accepted + output.accepted
         if output.finish:

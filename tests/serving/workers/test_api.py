@@ -1,7 +1,7 @@
 """The gateway's options and the workers' own routes, on the real model."""
 
 import json
-import time
+import socket
 from dataclasses import replace
 
 import httpx
@@ -12,12 +12,14 @@ import pytest
 from experiments.client import wait_until
 from serving.scheduler.commands import Pull
 from tests.models import GLM52, TOLERANCE, cases, random_prompt
+from tests.serving.api.scripted import events_of
 from tests.serving.workers.harness import (
     Stall,
     as_case,
     cached_tokens,
     decode_worker,
     deploy,
+    evict_device_tiers,
     is_idle,
     limited,
     spoil,
@@ -34,14 +36,18 @@ def server():
         assert server.metric("compilations_after_ready_total", "decode") == 0
 
 
-def generate(server, role, room=1, timeout=60, **body):
+def job(server, room=1):
     port = int(server.prefill_url.rpartition(":")[2])
     given = {
         "input_ids": CASE["prompt"],
         "sampling_params": {"max_new_tokens": 8, "temperature": 0, "ignore_eos": True},
     }
-    given |= {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": room}
-    return httpx.post(f"{getattr(server, role + '_url')}/generate", json=given | body, timeout=timeout, trust_env=False)
+    return given | {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "bootstrap_room": room}
+
+
+def generate(server, role, room=1, **body):
+    url = getattr(server, f"{role}_url")
+    return httpx.post(f"{url}/generate", json=job(server, room) | body, timeout=None, trust_env=False)
 
 
 def test_echo_scores_the_prompt_whether_or_not_it_is_cached(server):
@@ -61,7 +67,7 @@ def test_log_probabilities_at_fifty_prompt_lengths_compile_nothing_and_keep_noth
             "/v1/completions",
             json={"prompt": [random_prompt(n, n) for n in lengths], "max_tokens": 2, "echo": True, "logprobs": 5},
         ).raise_for_status()
-        time.sleep(0.3)
+        wait_until(lambda: is_idle(server))
         return sum(array.nbytes for array in jax.live_arrays())
 
     before = arrays_after([5])
@@ -110,7 +116,7 @@ def test_the_context_can_be_filled_exactly_and_no_further():
         assert server.complete([1] * 96, 0).status_code == 200
         for refusal in (server.complete([1] * 96, 1), generate(server, "decode", input_ids=[1] * 96)):
             assert refusal.status_code == 400
-            assert refusal.json()["error"]["message"] == "prompt is too long: 96 tokens > 95 maximum"
+            assert refusal.json()["error"]["message"].startswith("prompt is too long: 96 tokens > 95 maximum")
 
 
 def test_a_cache_that_is_late_is_a_retryable_error():
@@ -132,10 +138,52 @@ def test_logits_that_are_not_finite_give_no_token_and_the_retry_avoids_the_bad_p
     assert [server.metric("num_requests_total", each) for each in ("gateway", "decode")] == [2, 3]
 
 
+def cached_under(server, salt):
+    room = server.metric("num_requests_total", "decode")
+    return generate(server, "decode", int(room), cache_salt=salt).json()["meta_info"]["cached_tokens"]
+
+
+@pytest.mark.parametrize(("row", "found_by_prefill"), [(5, False), (20, True)])
+def test_a_host_page_that_overflows_leaves_both_workers_and_takes_no_other_keys_pages(server, row, found_by_prefill):
+    """The prompt's last token does not attend to row 5, and later ones do."""
+    server.complete(CASE["prompt"], 1)
+    slots = list(server.prefill.scheduler.host.tree._by_key.values())
+    cached_under(server, "another key")
+    evict_device_tiers(server)
+    server.prefill.executor.arena._arrays[0, "latent"][5, slots[row // 16], row % 16, -1] = np.inf
+    assert as_case(server.complete(CASE["prompt"], 32))["tokens"] == CASE["tokens"]
+    assert server.metric("num_retries_total", "gateway") == 1
+    assert server.metric("num_aborted_requests_total", "prefill") == found_by_prefill
+    assert cached_under(server, "another key") == 64
+
+
+def test_a_flush_of_one_namespace_leaves_the_others(server):
+    salts = ("a/1", "a/2", "b/1")
+    assert [cached_under(server, salt) for salt in salts] == [0, 0, 0]
+    httpx.post(f"{server.prefill_url}/flush_cache?namespace=a", trust_env=False).raise_for_status()
+    assert [cached_under(server, salt) for salt in salts] == [0, 0, 64]
+
+
+@pytest.mark.parametrize("start", [0, 1, 140])
+def test_a_prompts_scores_come_in_blocks_that_add_up_to_the_whole_reply(server, start):
+    body = {"input_ids": cases(GLM52)[300]["prompt"], "sampling_params": {"max_new_tokens": 0}}
+    body |= {"return_logprob": True, "logprob_start_len": start, "top_logprobs_num": 2}
+    whole = generate(server, "decode", 1, **body).json()["meta_info"]
+    stream = generate(server, "decode", 2, **body, stream=True, incremental=True)
+    parts = [event["meta_info"] for event in events_of(stream)]
+    assert [token for _, token, _ in whole["input_token_logprobs"]] == body["input_ids"][start:]
+    for name in ("input_token_logprobs", "input_top_logprobs"):
+        assert [score for part in parts for score in part.get(name, [])] == whole[name]
+        assert max(len(part.get(name, [])) for part in parts) <= 129
+
+
 @pytest.mark.parametrize("order", [("prefill", "decode"), ("decode", "prefill")])
 def test_both_workers_answer_generate_in_either_order(server, order):
+    def first_has_come():
+        return server.prefill.scheduler.rooms._waiting or server.metric("num_requests_total", "prefill")
+
     def call(i):
-        time.sleep(0.5 * i)
+        wait_until(lambda: i == 0 or first_has_come())
         return generate(server, order[i], return_logprob=True, logprob_start_len=60).json()
 
     replies = dict(zip(order, together(call, [0, 1]), strict=True))
@@ -155,18 +203,17 @@ def test_generate_streams_everything_so_far(server):
 
 
 def test_closing_the_connection_to_prefill_aborts_the_request(server):
-    with pytest.raises(httpx.ReadTimeout):
-        generate(server, "prefill", timeout=2)
+    body = json.dumps(job(server)).encode()
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.prefill_url).port)) as connection:
+        connection.sendall(b"POST /generate HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+        wait_until(lambda: server.prefill.scheduler.rooms._waiting)
     wait_until(lambda: server.prefill.scheduler.rooms.is_abandoned(1))
     response = generate(server, "decode")
     assert response.status_code == 503 and "aborted" in response.text
 
 
 def test_salts_share_no_pages(server):
-    cached = [
-        generate(server, "decode", i, cache_salt=salt).json()["meta_info"]["cached_tokens"]
-        for i, salt in enumerate("aba")
-    ]
+    cached = [cached_under(server, salt) for salt in "aba"]
     assert cached == [0, 0, 64] and cached_tokens(server.complete(CASE["prompt"], 1)) == 0
 
 
@@ -179,6 +226,10 @@ def test_salts_share_no_pages(server):
         ({"sampling_params": {"min_p": 0.1}}, "min_p is not supported"),
         ({"sampling_params": {"temperature": -1}}, "temperature"),
         ({"bootstrap_host": None}, "bootstrap_host"),
+        (
+            {"input_ids": [1] * 50_000, "return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 20},
+            "1,050,000 log-probabilities",
+        ),
     ],
 )
 def test_a_bad_generate_body_is_a_400_that_names_the_cause(server, body, cause):
