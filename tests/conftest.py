@@ -13,4 +13,10 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_configure(config):
-    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
+    """The tests, the servers that they start and the experiments all share one cache of compiled programs."""
+    user_cache = config.cache.mkdir("user")
+    programs = str(user_cache / "glm-jax")
+    jax.config.update("jax_compilation_cache_dir", programs)
+    os.environ["XDG_CACHE_HOME"] = str(user_cache)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = programs
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -24,9 +25,10 @@ def shared(path):
 
 
 @functools.cache
-def cases(model):
+def cases(model, longest=math.inf):
     """Prompts by their length, each with its 32 greedy tokens."""
-    return {len(case["prompt"]): case for case in json.loads(Path(model, "expected.json").read_text())["cases"]}
+    recorded = json.loads(Path(model, "expected.json").read_text())["cases"]
+    return {len(case["prompt"]): case for case in recorded if len(case["prompt"]) <= longest}
 
 
 def assert_matches(response, case):

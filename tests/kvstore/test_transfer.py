@@ -1,7 +1,6 @@
 """The ways in which the transfer library hangs, leaks or lies, each made harmless."""
 
 import socket
-import time
 from dataclasses import replace
 
 import jax
@@ -42,10 +41,10 @@ def test_a_parcel_that_is_not_what_was_offered_is_refused(ends, change):
 
 
 def test_a_parcel_that_was_never_offered_ends_and_holds_up_no_other(ends):
-    hung = ends[1].pull({ends[0].address: replace(MANIFEST, parcel=8)}, jax.devices()[1], 3)
+    hung = ends[1].pull({ends[0].address: replace(MANIFEST, parcel=8)}, jax.devices()[1], 600)
     ends[0].offer(7, [0], [jax.device_put(VALUES)], 30)
     assert pull(ends[1], ends[0].address, MANIFEST) and not hung.done()
-    assert hung.result(60) is None
+    assert pull(ends[1], ends[0].address, replace(MANIFEST, parcel=9), 0.1) is None
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["dead", "frozen"])
@@ -64,7 +63,8 @@ def test_an_offer_that_nobody_pulls_is_freed_without_a_later_one(ends):
         jax.block_until_ready(jax.device_put(0))  # JAX lets go of buffers at its next call.
         return psutil.Process().memory_info().rss
 
-    ends[0].offer(7, [0], [jax.block_until_ready(jax.numpy.ones(1 << 26))], 1)
-    time.sleep(0.2)
+    arrays = [jax.block_until_ready(jax.numpy.ones(1 << 26))]
     holding = resident()
-    wait_until(lambda: resident() < holding - (200 << 20), 10)
+    ends[0].offer(7, [0], arrays, 0.1)
+    arrays.clear()
+    wait_until(lambda: resident() < holding - (200 << 20))

@@ -9,12 +9,14 @@ from experiments.processes import Process
 from tests.models import GLM52, ROOT
 from tests.ports import free_port
 
+# Every test uses these sizes, so that a worker finds its programs compiled. The pools hold the prompts up to `LONGEST`.
+LONGEST = 300
 WORKER = {
     "dtype": "float32",
     "page_size": 16,
-    "max_total_tokens": 2048,
-    "chunked_prefill_size": 64,
-    "max_running_requests": 8,
+    "max_total_tokens": 640,
+    "chunked_prefill_size": 16,
+    "max_running_requests": 2,
 }
 
 

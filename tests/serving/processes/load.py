@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.models import GLM52, cases
+from tests.serving.processes.conftest import LONGEST
 
 
 class Load:
@@ -26,7 +27,7 @@ class Load:
 
     def _run(self, choice):
         while not self._stop.is_set():
-            case, began = choice.choice(list(cases(GLM52).values())), time.monotonic()
+            case, began = choice.choice(list(cases(GLM52, LONGEST).values())), time.monotonic()
             events = list(self.client.stream(case["prompt"], 32))
             tokens = [token for event in events for c in event.get("choices", []) for token in c["token_ids"]]
             self.slowest = max(self.slowest, time.monotonic() - began)

@@ -6,6 +6,7 @@ import functools
 import gc
 import http.client
 import json
+import math
 import threading
 from concurrent.futures import Future
 from dataclasses import replace
@@ -17,6 +18,7 @@ from experiments.client import concurrently, wait_until
 from experiments.deployment import Deployment
 from serving.executor.sizing import Options
 from serving.metrics import Metrics
+from serving.scheduler.handoff import Timing
 from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
 from serving.worker.prefill import PrefillWorker
@@ -24,12 +26,16 @@ from sharding.mesh import make_mesh
 from tests.models import GLM52, TOLERANCE, assert_matches, cases
 
 PAGE = 16
+# No deadline passes unless a test sets it, however slow the machine.
+PATIENT = Timing(silence=1e6, lease=1e6, offer=1e6, tombstone=1e6, hung_pull=1e6, command=1e6)
 
 
-@functools.cache
+@functools.lru_cache(8)  # A compiled worker takes about 2,000 memory mappings, and Linux allows a process 65,530.
 def _worker(kind, model, shape, dtype, options):
+    gc.collect()
     devices = jax.devices()[:8] if kind is PrefillWorker else jax.devices()[8:]
-    return kind(WorkerConfig(model, dtype, options), make_mesh(*shape, devices), Metrics())
+    config = WorkerConfig(model, dtype, options, prefill_timeout=1e6, step_timeout=1e6, timing=PATIENT)
+    return kind(config, make_mesh(*shape, devices), Metrics())
 
 
 def prefill_worker(model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, chunked_prefill_size=128, **options):
@@ -40,13 +46,6 @@ def prefill_worker(model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, ch
 def decode_worker(model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, **options):
     options = {"max_total_tokens": 2048, "max_running_requests": 8} | options
     return copy.copy(_worker(DecodeWorker, model, mesh, dtype, Options(page_size, **options)))
-
-
-def forget_workers():
-    """A compiled worker takes about 2,000 memory mappings, and Linux allows a process 65,530."""
-    _worker.cache_clear()
-    jax.clear_caches()
-    gc.collect()
 
 
 def limited(worker, **limits):
@@ -83,14 +82,14 @@ def together(function, items):
     return concurrently(function, items, len(items))
 
 
-def check_reference(server, model, batched):
+def check_reference(server, model, batched, longest=math.inf):
     def check(case):
         response = server.complete(case["prompt"], 32, seed=len(case["prompt"]))
         assert_matches(response, case)
         assert response.json()["usage"]["completion_tokens"] == 32
         return cached_tokens(response)
 
-    all_cases = list(cases(model).values())
+    all_cases = list(cases(model, longest).values())
     return together(check, all_cases) if batched else [check(case) for case in all_cases]
 
 

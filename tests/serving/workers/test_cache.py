@@ -114,7 +114,6 @@ def test_pages_stay_pinned_while_a_copy_names_them(copy):
             if refill:
                 return server.complete(random_prompt(0, 21 * PAGE - 1), 1).status_code
             wait_until(lambda: server.metric("num_requests_total", "prefill") == 2)
-            time.sleep(0.5)
             waiting = server.metric("num_queue_reqs", "prefill")
             stall.resume()
             return waiting
@@ -155,7 +154,7 @@ def test_preempting_every_third_step_poisons_no_cache(monkeypatch):
         assert cached_tokens(response) == 80
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40, pytest.param(500, marks=pytest.mark.soak)])
 def test_clients_that_hang_up_at_any_moment_leak_nothing(count):
     def client(seed):
         choice = random.Random(seed)
@@ -166,8 +165,9 @@ def test_clients_that_hang_up_at_any_moment_leak_nothing(count):
 
     with deploy(limited(prefill_worker(), pages=48), limited(decode_worker(), pages=48)) as server:
         together(client, range(4))
-        wait_until(lambda: is_idle(server), 8)  # Less than a lease: every abort was answered.
-        assert server.metric("num_aborted_requests_total", "decode")  # The others hung up before decode heard.
+        hang_up_when(server, [1], lambda: any(r.job.prompt == (1,) for r in server.decode.scheduler.seated[0]))
+        wait_until(lambda: is_idle(server))  # No lease ends here, so every abort was answered.
+        assert server.metric("num_aborted_requests_total", "decode")
         assert_matches(server.complete(CASES[300]["prompt"], 32), CASES[300])
 
 

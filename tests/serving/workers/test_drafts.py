@@ -18,7 +18,6 @@ from tests.serving.workers.harness import (
     cached_tokens,
     decode_worker,
     deploy,
-    forget_workers,
     limited,
     prefill_worker,
     together,
@@ -95,10 +94,10 @@ def test_a_request_that_is_preempted_beside_another_drafts_from_its_own_state(mo
         assert_drafts_match(steps[length], CASES[length])
 
 
-@slow
-def test_drafts_are_the_same_after_the_pools_have_turned_over_many_times():
+@pytest.mark.parametrize("each", [pytest.param(8, marks=slow), pytest.param(50, marks=pytest.mark.soak)])
+def test_drafts_are_the_same_after_the_pools_have_turned_over_many_times(each):
     def others(seed):
-        for i in range(50):
+        for i in range(each):
             prompt = CASES[300]["prompt"][: (seed * 50 + i) % 90] + random_prompt(seed * 50 + i, 3 + i % 40)
             server.complete(prompt, i % 7, temperature=i % 2, seed=9).raise_for_status()
 
@@ -111,18 +110,21 @@ def test_drafts_are_the_same_after_the_pools_have_turned_over_many_times():
     assert_drafts_match(steps[1], CASES[300])
 
 
-@slow
-def test_greedy_and_seeded_output_do_not_depend_on_the_number_of_drafts():
+@pytest.mark.parametrize(
+    "counts", [pytest.param((3, 0, 5), marks=slow), pytest.param((3, 1, 15), marks=pytest.mark.soak)], ids=str
+)
+def test_greedy_and_seeded_output_do_not_depend_on_the_number_of_drafts(counts):
     requests = [
         (CASES[length]["prompt"], options)
         for length in (20, 300)
         for options in ({}, {"temperature": 1, "seed": 3}, {"temperature": 0.7, "top_p": 0.9, "top_k": 20, "seed": 4})
     ]
     expected = None
-    for drafts in (0, 1, 3, 5):
-        with deploy(*(make(speculative_num_steps=drafts) for make in (prefill_worker, decode_worker))) as server:
+    for drafts in counts:
+        decode = decode_worker() if drafts == 3 else decode_worker(speculative_num_steps=drafts, max_running_requests=2)
+        # Prefill runs the same programs for any number.
+        with deploy(limited(prefill_worker(), fingerprint=decode.limits.fingerprint), decode) as server:
             replies = together(lambda request: server.complete(request[0], 48, **request[1]), requests)
-        forget_workers()
         expected = expected or [as_case(reply) for reply in replies]
         for reply, case in zip(replies, expected, strict=True):
             assert_matches(reply, case)

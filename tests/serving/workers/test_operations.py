@@ -1,20 +1,23 @@
 """Health and draining, on real workers."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-
-import pytest
 
 from experiments.client import Client, wait_until
 from experiments.deployment import Deployment
 from serving.scheduler.commands import DecodeStep, PrefillStep
 from serving.worker import base
 from tests.models import GLM52, assert_matches, cases
-from tests.serving.workers.harness import Wrapped, decode_worker, deploy, limited, prefill_worker
+from tests.serving.workers.harness import Wrapped, decode_worker, deploy, is_idle, limited, prefill_worker
 
-pytestmark = pytest.mark.slow
+
+class Clock:
+    """A worker's, which moves only when the test says."""
+
+    def __init__(self, worker):
+        self.seconds = 0
+        worker.now = lambda: self.seconds
 
 
 def before_each(worker, kind, action):
@@ -29,40 +32,58 @@ def before_each(worker, kind, action):
 
 
 def test_a_long_prefill_is_healthy_and_a_hung_step_is_not():
-    prefill, moving = prefill_worker(), threading.Event()
-    prefill.config = replace(prefill.config, step_timeout=6)
-    before_each(prefill, PrefillStep, lambda: moving.wait(30) and time.sleep(0.8))
-    moving.set()
+    prefill, healthy, hanging = prefill_worker(), [], threading.Event()
+    prefill.config, clock = replace(prefill.config, step_timeout=60), Clock(prefill)
+
+    def take_long():
+        clock.seconds += 61 if hanging.is_set() else 59
+        healthy.append(Client(server.prefill_url).is_healthy())
+        wait_until(lambda: not hanging.is_set())
+
+    before_each(prefill, PrefillStep, take_long)
     with deploy(prefill) as server, ThreadPoolExecutor(1) as thread:
-        direct, long, short = Client(server.prefill_url), cases(GLM52)[1100], cases(GLM52)[65]
-        reply = thread.submit(server.complete, long["prompt"], 2)  # Nine steps.
-        while not reply.done():
-            assert direct.is_healthy()
-            time.sleep(0.05)
-        assert_matches(reply.result(), long)
+        long, short = cases(GLM52)[300], cases(GLM52)[65]
+        assert_matches(server.complete(long["prompt"], 2), long)
+        assert healthy == [True] * 3
+        wait_until(lambda: is_idle(server))
 
-        moving.clear()
+        hanging.set()
         reply = thread.submit(server.complete, short["prompt"], 2)
-        wait_until(lambda: "has hung: a PrefillStep" in server.http.get("/health").text, 20)
-        moving.set()
+        wait_until(lambda: "has hung: a PrefillStep" in server.http.get("/health").text)
+        hanging.clear()
         assert_matches(reply.result(), short)
-        wait_until(server.is_healthy, 5)
+        wait_until(server.is_healthy)
 
 
-def test_a_draining_prefill_stays_for_the_requests_that_may_yet_be_preempted(monkeypatch):
-    monkeypatch.setattr(base, "LINGER", 1.5)
+def test_a_draining_prefill_stays_for_the_requests_that_may_yet_be_preempted():
     prefill, decode, moving = prefill_worker(), limited(decode_worker(), pages=11), threading.Event()
+    clock = Clock(prefill)
 
     def both_are_generating():
         return sum(not request.attempt for request in decode.scheduler.seated[0]) == 2
 
-    before_each(decode, DecodeStep, lambda: moving.wait(30 if both_are_generating() else 0.1))
+    def after_the_next_poll():
+        clock.seconds += 0.9 * base.LINGER
+        wait_until(lambda: prefill._relied_on_until == clock.seconds + base.LINGER)
+
+    def has_stopped():
+        clock.seconds += base.LINGER
+        return not server._thread.is_alive()
+
+    def step_when_moving(command, run=decode.executor.run):
+        """The step's end is held back, and not its thread, on which the other request's pages have to land."""
+        result = run(command)
+        return held.submit(lambda: moving.wait(600) and result.result()) if isinstance(command, DecodeStep) else result
+
+    held = ThreadPoolExecutor(1)
+    decode.executor = Wrapped(decode.executor, step_when_moving)
     both = [cases(GLM52)[length] for length in (63, 64)]
     with Deployment(prefill, decode) as server, ThreadPoolExecutor(2) as threads:
         replies = [threads.submit(server.complete, case["prompt"], 32) for case in both]
         wait_until(both_are_generating)
         server.on_loop(prefill._leaving.set)
-        time.sleep(2 * base.LINGER)
+        for _ in range(3):
+            after_the_next_poll()
         assert "is draining" in server.complete([1], 1).text
         moving.set()
         for reply, case in zip(replies, both, strict=True):
@@ -70,4 +91,4 @@ def test_a_draining_prefill_stays_for_the_requests_that_may_yet_be_preempted(mon
         assert decode.scheduler.stats()["num_retracted_requests_total"] and not server.metric(
             "num_retries_total", "gateway"
         )
-        wait_until(lambda: not server._thread.is_alive(), 10)
+        wait_until(has_stopped)

@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -16,6 +17,7 @@ from serving.scheduler.receiver import Receiver
 from tests.models import GLM52, assert_matches, cases, random_prompt
 from tests.serving.workers.harness import (
     PAGE,
+    PATIENT,
     Stall,
     as_case,
     cached_tokens,
@@ -32,7 +34,7 @@ CASE = cases(GLM52)[300]
 def race_1(receiver, answer_is_lost):
     """A's copy stalls, A is aborted, and B wants the only slots there are. A's copy lands as late as it can."""
     prefill, pages = prefill_worker(), -(-332 // PAGE)
-    decode = limited(decode_worker(), pages=pages, timing=Timing(lease=0.5 if answer_is_lost else 600, silence=600))
+    decode = limited(decode_worker(), pages=pages, timing=replace(PATIENT, lease=0.5) if answer_is_lost else PATIENT)
     decode.receiver_type = receiver
     if answer_is_lost:
         prefill.send = lambda peer, m: None if isinstance(m, Closed) else type(prefill).send(prefill, peer, m)

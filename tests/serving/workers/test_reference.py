@@ -1,5 +1,7 @@
 """What transformers computes for the reference checkpoints, through the HTTP API."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -11,57 +13,51 @@ from tests.serving.workers.harness import (
     decode_worker,
     deploy,
     evict_device_tiers,
-    forget_workers,
     prefill_worker,
     together,
 )
 
-slow = pytest.mark.slow
+slow, soak = pytest.mark.slow, pytest.mark.soak
 
 
-@pytest.fixture(autouse=True)
-def one_setting_at_a_time():
-    yield
-    forget_workers()
-
-
-def setting(model, prefill, decode, page, chunk, marks=(), **options):
+def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **options):
     name = "-".join([model.rpartition("/")[2], "{}x{}-{}x{}".format(*prefill, *decode), f"page{page}-chunk{chunk}"])
-    return pytest.param(
-        model, prefill, decode, page, chunk, options, marks=marks, id=name + "-replicated" * bool(options)
-    )
+    values = model, prefill, decode, page, chunk, longest, options
+    return pytest.param(*values, marks=marks, id=name + "-replicated" * bool(options))
 
 
+# Each setting compiles its own workers. CI has every kind of mesh, page and chunk once; the soak has more mixtures.
 @pytest.mark.parametrize(
-    ("model", "prefill", "decode", "page", "chunk", "options"),
+    ("model", "prefill", "decode", "page", "chunk", "longest", "options"),
     [
         setting(GLM52, (1, 1), (1, 1), 16, 128),
+        setting(GLM52, (8, 1), (1, 1), 16, 128, slow, longest=300),
+        setting(GLM52, (2, 1), (1, 1), 16, 32, slow, longest=300, layer_split=False),
+        setting(GLM52, (1, 1), (1, 1), 1, 16, slow, longest=65),
         setting(GLM5, (4, 1), (2, 2), 64, 50, slow),
         setting(ODD, (2, 3), (3, 1), 7, 23, slow),
-        setting(GLM5, (1, 1), (1, 1), 5, 13, slow),
-        setting(GLM5, (1, 1), (1, 1), 64, 2048, slow),
-        setting(GLM52, (1, 1), (1, 1), 1, 16, slow),
-        setting(GLM52, (4, 1), (2, 2), 64, 256, slow),
-        setting(GLM52, (2, 4), (4, 1), 16, 32, slow),
-        *(
-            setting(model, (cp, 1), (1, 1), 16, 16 * cp, slow, **options)
-            for model, options in ((GLM52, {}), (GLM52, {"layer_split": False}))
-            for cp in (2, 4, 8)
-        ),
-        setting(GLM5, (8, 1), (1, 1), 16, 128, slow),
+        setting(GLM5, (1, 1), (1, 1), 5, 13, soak),
+        setting(GLM5, (1, 1), (1, 1), 64, 2048, soak),
+        setting(GLM5, (8, 1), (1, 1), 16, 128, soak),
+        setting(GLM52, (4, 1), (2, 2), 64, 256, soak),
+        setting(GLM52, (2, 4), (4, 1), 16, 32, soak),
+        *(setting(GLM52, (cp, 1), (1, 1), 16, 16 * cp, soak) for cp in (2, 4)),
+        *(setting(GLM52, (cp, 1), (1, 1), 16, 16 * cp, soak, layer_split=False) for cp in (4, 8)),
     ],
 )
-def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(model, prefill, decode, page, chunk, options):
+def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(
+    model, prefill, decode, page, chunk, longest, options
+):
     workers = (
         prefill_worker(model, prefill, page_size=page, chunked_prefill_size=chunk, **options),
         decode_worker(model, decode, page_size=page),
     )
-    reusable = [(length - 1) // page * page for length in cases(model)]
+    reusable = [(length - 1) // page * page for length in cases(model, longest)]
 
     def check(batched):
         steps.clear()
-        cached = check_reference(server, model, batched)
-        for length, case in cases(model).items():
+        cached = check_reference(server, model, batched, longest)
+        for length, case in cases(model, longest).items():
             if "drafts" in case:
                 assert_drafts_match(steps[length], case)
         return cached
@@ -82,8 +78,9 @@ def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(model,
         assert server.metric("compilations_after_ready_total", "decode") == 0
 
 
-@slow
-@pytest.mark.parametrize("model", [GLM5, GLM52], ids=["glm5-mini", "glm52-mini-fp8"])
+@pytest.mark.parametrize(
+    "model", [pytest.param(GLM5, marks=soak), pytest.param(GLM52, marks=slow)], ids=["glm5-mini", "glm52-mini-fp8"]
+)
 def test_bfloat16_is_within_twice_the_error_of_transformers(model):
     def errors(case):
         """Scored on the expected tokens, so that one that flips does not change the rest."""
