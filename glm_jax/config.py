@@ -1,21 +1,21 @@
 """A checkpoint's config.json, checked."""
 
+import reprlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import AliasChoices, AliasPath, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from glm_jax.checkpoint.files import read_json
+from glm_jax.checkpoint.files import MODELOPT_CONFIG, read_json
+from glm_jax.config_spellings import standardize
 from glm_jax.errors import SetupError
 from kvstore.layout import PageLayout, Part
 
 LATENT, INDEX = "latent", "index"
 DTYPES = ("bfloat16", "float32")
-
-
-def _at(*paths: str) -> AliasChoices:
-    return AliasChoices(*(AliasPath(*path.split(".")) for path in paths))
+MOST_CAUSES = 5  # In one error.
 
 
 class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
@@ -27,7 +27,7 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     num_nextn_predict_layers: NonNegativeInt = 0
     max_position_embeddings: PositiveInt
     rms_norm_eps: PositiveFloat = 1e-5
-    hidden_act: Literal["silu"] = "silu"
+    hidden_act: Literal["silu", "swish"] = "silu"  # Two names of one function.
     tie_word_embeddings: bool = False
 
     num_attention_heads: PositiveInt
@@ -37,13 +37,7 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     qk_rope_head_dim: Annotated[PositiveInt, Field(multiple_of=2)]
     v_head_dim: PositiveInt
     attention_bias: Literal[False] = False
-    rope_theta: PositiveFloat = Field(validation_alias=_at("rope_parameters.rope_theta", "rope_theta"))
-    rope_type: Literal["default"] = Field(
-        "default",
-        validation_alias=_at(
-            "rope_scaling.rope_type", "rope_scaling.type", "rope_parameters.rope_type", "rope_parameters.type"
-        ),
-    )
+    rope_theta: PositiveFloat
     rope_interleave: bool = True
 
     index_topk: PositiveInt
@@ -61,7 +55,9 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     moe_layer_freq: Literal[1] = 1
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...] | None = None
     moe_intermediate_size: PositiveInt
-    n_routed_experts: PositiveInt
+    n_routed_experts: PositiveInt = Field(
+        validation_alias=AliasChoices("num_local_experts", "num_experts", "n_routed_experts")
+    )
     n_shared_experts: NonNegativeInt = 1
     num_experts_per_tok: PositiveInt
     n_group: PositiveInt = 1
@@ -71,11 +67,8 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
 
-    dtype: str = Field("bfloat16", validation_alias=_at("dtype", "torch_dtype"))  # Of compute and cache.
-    quant_method: Literal["fp8"] | None = Field(None, validation_alias=_at("quantization_config.quant_method"))
-    fp8_block: tuple[PositiveInt, PositiveInt] | None = Field(
-        None, validation_alias=_at("quantization_config.weight_block_size")
-    )
+    dtype: str = Field("bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))  # Of compute and cache.
+    fp8_block: tuple[PositiveInt, PositiveInt] | None = Field(None, validation_alias="weight_block_size")
     # Set by the loader: the stacks that an FP8 checkpoint has only partly in FP8, or not at all. They take `dtype`.
     expanded_stacks: tuple[str, ...] = ()
 
@@ -92,11 +85,20 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         if 0 not in self.indexed_layers:
             raise ValueError("layer 0 has no indexer, and no earlier layer to share one with")
         if self.index_head_dim < self.qk_rope_head_dim:
-            raise ValueError("index_head_dim is smaller than qk_rope_head_dim")
+            raise ValueError(
+                f"index_head_dim {self.index_head_dim} is smaller than qk_rope_head_dim {self.qk_rope_head_dim}"
+            )
         if self.n_routed_experts % self.n_group or self.topk_group > self.n_group:
-            raise ValueError("n_group must divide n_routed_experts, and be at least topk_group")
-        if self.num_experts_per_tok > self.n_routed_experts // self.n_group * self.topk_group:
-            raise ValueError("num_experts_per_tok is more than the experts that a token may choose from")
+            raise ValueError(
+                f"n_group must divide n_routed_experts ({self.n_routed_experts}) and be at least "
+                f"topk_group ({self.topk_group}), and it is {self.n_group}"
+            )
+        choices = self.n_routed_experts // self.n_group * self.topk_group
+        if self.num_experts_per_tok > choices:
+            raise ValueError(
+                f"num_experts_per_tok {self.num_experts_per_tok} is more than the {choices} experts "
+                "that a token may choose from"
+            )
         return self
 
     @classmethod
@@ -105,14 +107,21 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         if dtype not in (None, *DTYPES):
             raise SetupError(f"dtype is {dtype!r}; it must be {' or '.join(DTYPES)}")
         path = folder / "config.json"
-        body = {name: value for name, value in read_json(path).items() if value is not None}
-        if (kind := body.get("model_type")) != "glm_moe_dsa":
-            note = " (GLM-5.3-Flash, which is another architecture)" * (kind == "glm5_next")
+        body = read_json(path)
+        kind = body.get("model_type")
+        if kind != "glm_moe_dsa":
+            note = " (GLM-5.3-Flash, which is another architecture)" if kind == "glm5_next" else ""
             raise SetupError(f"{path} has model_type {kind!r}{note}; only GLM-5's 'glm_moe_dsa' is served")
+        if dtype:
+            body["dtype"] = dtype
+        if not body.get("quantization_config") and (folder / MODELOPT_CONFIG).exists():
+            _refuse_modelopt(folder / MODELOPT_CONFIG)
         try:
-            return cls.model_validate(body | ({"dtype": dtype} if dtype else {}))
+            return cls.model_validate(standardize(body))
+        except SetupError as error:
+            raise SetupError(f"{path}: {error}") from error
         except pydantic.ValidationError as error:
-            causes = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}".removeprefix(": ") for e in error.errors())
+            causes = [_describe(cause) for cause in error.errors()[:MOST_CAUSES]]
             raise SetupError(f"{path}: {'; '.join(causes)}") from error
 
     def replace(self, **fields: Any) -> "Config":
@@ -164,3 +173,22 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
                 raise SetupError(f"tp size {tp} does not divide {name}, which is {width}")
         if self.expert_layers and self.n_routed_experts % (data * tp):
             raise SetupError(f"a {data} x {tp} mesh does not divide n_routed_experts, which is {self.n_routed_experts}")
+
+
+def _describe(cause: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, with the value that was found."""
+    field = ".".join(map(str, cause["loc"]))
+    if not field:
+        return cause["msg"].removeprefix("Value error, ")
+    if cause["type"] == "missing":
+        return f"{field} is null"  # One that is left out has a default.
+    return f"{field} is {reprlib.repr(cause['input'])}: {cause['msg']}"
+
+
+def _refuse_modelopt(path: Path) -> None:
+    """ModelOpt can leave config.json as it was, and describe its quantization in a file of its own."""
+    settings = read_json(path).get("quantization")
+    if isinstance(settings, dict) and settings.get("quant_algo"):
+        raise SetupError(
+            f"{path}: quant_algo is {settings['quant_algo']!r}; only 'fp8' and unquantized weights are served"
+        )

@@ -9,6 +9,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -21,7 +22,8 @@ from tqdm import tqdm
 from glm_jax.checkpoint.converted import ALL_EXPERTS, WEIGHTS, Manifest
 from glm_jax.checkpoint.files import FORMAT_VERSION, MANIFEST, METADATA, UNFINISHED, metadata_folder, read_tokenizer
 from glm_jax.checkpoint.load import open_checkpoint
-from glm_jax.checkpoint.tensor import DTYPES, Stored
+from glm_jax.checkpoint.stacks import Checkpoint
+from glm_jax.checkpoint.tensor import DTYPES, Stored, check_finite
 from glm_jax.config import Config
 from glm_jax.errors import SetupError, one_line
 
@@ -31,14 +33,14 @@ EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def convert(model_path: str, output_dir: str) -> None:
-    """Checks the whole source before it writes, and never writes over anything but a conversion that did not finish."""
+    """Checks the source's headers first. It never writes over anything but a conversion that did not finish."""
     output, folder = _output_path(output_dir), metadata_folder(model_path)
     config = Config.read(folder)
     read_tokenizer(folder)
     try:
         if output.exists() and any(output.iterdir()) and not (output / UNFINISHED).exists():
             raise SetupError(f"{output_dir} is not empty; choose a new folder")
-        arrays = _stack_experts(open_checkpoint(model_path, folder, config).tensors)
+        arrays = _stack_experts(_tensors_to_keep(open_checkpoint(model_path, folder, config)))
         output.mkdir(parents=True, exist_ok=True)
         (output / UNFINISHED).write_text("python -m glm_jax.convert is writing this folder, or was interrupted.\n")
         _save(arrays, output / WEIGHTS)
@@ -64,12 +66,31 @@ def _output_path(output_dir: str) -> epath.Path:
     return epath.Path(output_dir).expanduser().resolve()
 
 
+def _tensors_to_keep(checkpoint: Checkpoint) -> dict[str, Stored]:
+    """Those that the model uses, which are checked as they are read, and the others of a known type."""
+    tensors = {}
+    for name, tensor in checkpoint.tensors.items():
+        if name in checkpoint.used:
+            tensors[name] = _checked(tensor)
+        elif tensor.dtype in DTYPES:
+            tensors[name] = tensor
+    return tensors
+
+
+def _checked(tensor: Stored) -> Stored:
+    def read(index: tuple[Any, ...]) -> np.ndarray:
+        values = tensor.read(index)
+        check_finite(values, tensor.name)
+        return values
+
+    return replace(tensor, read=read)
+
+
 def _stack_experts(tensors: dict[str, Stored]) -> dict[str, Stored]:
     """GLM-5's 119,000 tensors become 2,500 arrays. Experts that differ in type keep an array each."""
     groups = defaultdict[str, dict[str, Stored]](dict)
     for name, tensor in sorted(tensors.items()):
-        if tensor.dtype in DTYPES:  # The model has been found whole, so it does not use the others.
-            groups[EXPERT.sub(ALL_EXPERTS, name)][name] = tensor
+        groups[EXPERT.sub(ALL_EXPERTS, name)][name] = tensor
     arrays = {}
     for name, group in groups.items():
         numbered = [name.replace(ALL_EXPERTS, f".experts.{e}.") for e in range(len(group))]
@@ -138,6 +159,7 @@ def _main(argv: list[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"unexpected argument {argv[1]}")
     logging.getLogger().setLevel(logging.ERROR)  # Orbax warns that no array is a jax.Array.
+    logging.getLogger("glm_jax").setLevel(logging.WARNING)
     jax.config.update("jax_platforms", "cpu")  # On one host of a slice, opening the TPU would wait for the others.
     try:
         convert(flags.FLAGS.model_path, flags.FLAGS.output_dir)

@@ -22,6 +22,8 @@ from sharding.mesh import TP
 from sharding.partition import Split
 
 LAYER = "model.layers.{layer}."
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 class Cache(Protocol):
@@ -73,7 +75,7 @@ class Glm(nnx.Module):
         c = self.config = config
         self.kernels = kernels
         hidden, table = c.hidden_size, (c.vocab_size, c.hidden_size)
-        self.embedding = make(Stack("model.embed_tokens.weight", (0,), table, Split.OUT, "compute"))
+        self.embedding = make(Stack(EMBEDDING, (0,), table, Split.OUT, "compute"))
         self.attention_norm = RmsNorm(c, make, LAYER + "input_layernorm", c.layers, hidden)
         self.attention, self.indexer = Attention(c, make, kernels), Indexer(c, make, kernels)
         self.feed_forward_norm = RmsNorm(c, make, LAYER + "post_attention_layernorm", c.layers, hidden)
@@ -82,7 +84,7 @@ class Glm(nnx.Module):
         )
         self.experts = nnx.data(Experts(c, make, kernels) if c.expert_layers else None)
         self.final_norm = RmsNorm(c, make, "model.norm", (0,), hidden)
-        head = Stack("lm_head.weight", (0,), table, Split.OUT, "compute")
+        head = Stack(HEAD, (0,), table, Split.OUT, "compute")
         self.head = nnx.data(None if c.tie_word_embeddings else make(head))
         self.mtp = nnx.data(Mtp(c, make) if c.mtp_layers else None)
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-MODEL_ID, COMMIT = "owner/model", "c0" * 20
+MODEL_ID = "owner/model"
 
 
 @pytest.fixture
@@ -35,13 +35,17 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        self.serve(folder)
+        self.commit = "c0" * 20
         self.claimed_sizes, self.requests, self.downloads = {}, [], []
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     @property
     def shard_downloads(self):
         return sorted(name for name in self.downloads if name.endswith(".safetensors"))
+
+    def serve(self, folder):
+        self.files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
     def stop(self):
         self.shutdown()
@@ -58,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(json.dumps(entries).encode())
         elif path.startswith(f"/api/models/{MODEL_ID}"):
             siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
-            self._reply(json.dumps({"id": MODEL_ID, "sha": COMMIT, "siblings": siblings}).encode())
+            self._reply(json.dumps({"id": MODEL_ID, "sha": hub.commit, "siblings": siblings}).encode())
         elif path.startswith(f"/{MODEL_ID}/resolve/") and (name := path.rpartition("/")[2]) in hub.files:
             hub.downloads += [name] * (self.command == "GET")
             self._reply(hub.files[name])
@@ -69,7 +73,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, body, status=200):
         self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": f'"{_oid(body)}"', "X-Repo-Commit": COMMIT}
+        headers = {"Content-Length": len(body), "ETag": f'"{_oid(body)}"', "X-Repo-Commit": self.server.commit}
         for name, value in (headers | ({"X-Error-Code": "RepoNotFound"} if status == 404 else {})).items():
             self.send_header(name, str(value))
         self.end_headers()

@@ -6,6 +6,7 @@ joined into one, and may share its process with another worker that is loading t
 """
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,9 @@ def read_arrays(model_path: str, folder: Path) -> dict[str, Stored]:
     for name, (dtype, shape) in manifest.arrays.items():
         array = Stored(name, dtype, shape, functools.partial(read, name))
         if ALL_EXPERTS in name:
-            tensors |= {name.replace(ALL_EXPERTS, f".experts.{e}."): array[e] for e in range(shape[0])}
+            for expert in range(shape[0]):
+                own_name = name.replace(ALL_EXPERTS, f".experts.{expert}.")
+                tensors[own_name] = replace(array[expert], name=own_name)
         else:
             tensors[name] = array
     return tensors

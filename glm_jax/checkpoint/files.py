@@ -14,6 +14,7 @@ from glm_jax.errors import SetupError, one_line
 
 BUNDLED = str(Path(__file__).parents[1] / "bundled")
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+MODELOPT_CONFIG = "hf_quant_config.json"
 METADATA = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 # Of a converted checkpoint. `UNFINISHED` is the first file that a conversion writes, and removing it is the last step.
 MANIFEST, UNFINISHED, FORMAT_VERSION = "glm_jax.json", "UNFINISHED", 1
@@ -25,7 +26,7 @@ def metadata_folder(model_path: str) -> Path:
     if is_hub_id(model_path):
         from glm_jax.checkpoint import hub  # A local model should not pay for this import.
 
-        return hub.fetch_small_files(model_path, [*METADATA, INDEX])
+        return hub.fetch_small_files(model_path, [*METADATA, INDEX, MODELOPT_CONFIG])
     if model_path.startswith(SCHEMES):
         folder = _copy_metadata(model_path)
     elif not (model_path and (folder := Path(model_path).expanduser()).is_dir()):
@@ -69,15 +70,6 @@ def _copy_metadata(url: str) -> Path:
     except (ValueError, OSError) as error:
         raise SetupError(f"cannot fetch {url}: {one_line(error)}") from error
     return folder
-
-
-def shard_names(folder: Path) -> list[str]:
-    if not (folder / INDEX).exists():
-        return [SINGLE_FILE]
-    weight_map = read_json(folder / INDEX).get("weight_map")
-    if not (weight_map and isinstance(weight_map, dict)):
-        raise SetupError(f"{folder / INDEX} has no weight_map")
-    return sorted({str(name) for name in weight_map.values()})
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -10,10 +10,11 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from glm_jax.checkpoint.files import MANIFEST, is_hub_id, metadata_folder, shard_names
-from glm_jax.checkpoint.safetensors import read_headers
+from glm_jax.checkpoint.files import MANIFEST, is_hub_id, metadata_folder
+from glm_jax.checkpoint.shards import read_headers
 from glm_jax.checkpoint.stacks import Checkpoint, Shard
 from glm_jax.config import Config
+from glm_jax.hosts import failing_together
 from glm_jax.kernels.numerics import block_of
 from glm_jax.model import Glm, abstract_model
 from glm_jax.weights import Stack, Weight, abstract_weight
@@ -33,7 +34,7 @@ def open_checkpoint(model_path: str, folder: Path, config: Config) -> Checkpoint
     if is_hub_id(model_path):
         from glm_jax.checkpoint.hub import fetch_shards
 
-        fetch_shards(model_path, folder, shard_names(folder))
+        fetch_shards(model_path, folder)
     return Checkpoint(read_headers(folder), config, model_path)
 
 
@@ -48,14 +49,18 @@ def load(
 
     `check` can refuse the model by raising. It sees the config before any weight is downloaded, and again, with what
     the tensors' headers add to it, before any is allocated.
+
+    If the mesh spans hosts, all must call this together, and all raise if one does.
     """
-    mesh, folder = mesh or make_mesh(), metadata_folder(model_path)
-    config = Config.read(folder, dtype)
-    config.check_mesh(*mesh.devices.shape)
-    check(config)
-    checkpoint = open_checkpoint(model_path, folder, config)
-    config = checkpoint.config
-    check(config)
+    mesh = mesh or make_mesh()
+    with failing_together(mesh):
+        folder = metadata_folder(model_path)
+        config = Config.read(folder, dtype)
+        config.check_mesh(*mesh.devices.shape)
+        check(config)
+        checkpoint = open_checkpoint(model_path, folder, config)
+        config = checkpoint.config
+        check(config)
 
     total = sum(_local_bytes(array) for array in jax.tree.leaves(abstract_model(config, mesh)))
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True) as progress:
@@ -70,13 +75,12 @@ def load(
             return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
         def make(stack: Stack) -> Weight:
-            (value, scale), read = (
-                abstract_weight(stack, config, mesh).arrays,
-                functools.partial(checkpoint.read, stack),
-            )
-            if scale is not None:
-                scale = place(scale, functools.partial(read, steps=block_of(value, scale)))
-            return Weight(stack, place(value, read), scale)
+            value, scale = abstract_weight(stack, config, mesh).arrays
+            read = functools.partial(checkpoint.read, stack)
+            with failing_together(mesh):
+                if scale is not None:
+                    scale = place(scale, functools.partial(read, steps=block_of(value, scale)))
+                return Weight(stack, place(value, read), scale)
 
         return Glm(config, make)
 

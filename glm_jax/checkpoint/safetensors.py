@@ -6,18 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from glm_jax.checkpoint.files import INDEX, SINGLE_FILE, shard_names
-from glm_jax.checkpoint.tensor import DTYPES, Stored
+from glm_jax.checkpoint.tensor import NUMPY_TYPES, Stored
 from glm_jax.errors import SetupError
 
 
-def read_headers(folder: Path) -> dict[str, Stored]:
-    if not ((folder / INDEX).exists() or (folder / SINGLE_FILE).exists()):
-        raise SetupError(f"{folder} has neither {INDEX} nor {SINGLE_FILE}")
-    return {stored.name: stored for name in shard_names(folder) for stored in _read_header(folder / name)}
-
-
-def _read_header(path: Path) -> list[Stored]:
+def read_header(path: Path) -> dict[str, Stored]:
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -29,15 +22,16 @@ def _read_header(path: Path) -> list[Stored]:
         raise SetupError(f"shard {path} is missing") from None
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    tensors, needed = [], start
+    tensors = {}
+    needed = start
     try:
         for name, entry in json.loads(header).items():
             if name != "__metadata__":
                 begin, end = entry["data_offsets"]
                 stored = _mapped(name, entry["dtype"], tuple(entry["shape"]), path, start + begin)
-                if begin < 0 or (stored.dtype in DTYPES and end - begin != stored.nbytes):
+                if begin < 0 or (stored.dtype in NUMPY_TYPES and end - begin != stored.nbytes):
                     raise ValueError(f"{name} has bytes {begin} to {end} for shape {list(stored.shape)}")
-                tensors.append(stored)
+                tensors[name] = stored
                 needed = max(needed, start + end)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{path} has a damaged safetensors header: {error}") from error
@@ -49,6 +43,6 @@ def _read_header(path: Path) -> list[Stored]:
 def _mapped(name: str, dtype: str, shape: tuple[int, ...], path: Path, offset: int) -> Stored:
     def read(index: tuple[Any, ...]) -> np.ndarray:
         """A view of the file: only the bytes that are then copied out of it get read."""
-        return np.memmap(path, DTYPES[dtype], "r", offset, shape)[index]
+        return np.memmap(path, NUMPY_TYPES[dtype], "r", offset, shape)[index]
 
     return Stored(name, dtype, shape, read)

@@ -11,6 +11,8 @@ import numpy as np
 from glm_jax.errors import SetupError
 
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+EXPONENT_DTYPES = ("F8_E8M0", "U8")  # Of scales that are powers of two: the byte b means 2 ** (b - 127).
+NUMPY_TYPES = DTYPES | dict.fromkeys(EXPONENT_DTYPES, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Stored:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(DTYPES[self.dtype]).itemsize
+        return math.prod(self.shape) * np.dtype(NUMPY_TYPES[self.dtype]).itemsize
 
     def check(self, shape: tuple[int, ...]) -> "Stored":
         if self.dtype not in DTYPES:
@@ -31,5 +33,34 @@ class Stored:
             raise SetupError(f"tensor {self.name} has shape {list(self.shape)}, and the config gives {list(shape)}")
         return self
 
+    def as_powers_of_two(self) -> "Stored":
+        """A tensor of one of the `EXPONENT_DTYPES`, as the float32 values that it stands for."""
+
+        def read(index: tuple[Any, ...]) -> np.ndarray:
+            return self.read(index).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+
+        return replace(self, dtype="F32", read=read)
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Stored":
+        """Only for small tensors: any part of the result reads the whole."""
+        return replace(self, shape=shape, read=lambda index: np.reshape(self.read(()), shape)[index])
+
     def __getitem__(self, i: int) -> "Stored":
         return replace(self, shape=self.shape[1:], read=lambda index: self.read((i, *index)))
+
+
+def check_finite(values: np.ndarray, name: str) -> None:
+    """Raises `SetupError` if the tensor `name`, of which these are some values, has a NaN or an infinity.
+
+    `np.isfinite` takes bf16 and FP8 one value at a time. But the bits of a float, read as an integer,
+    grow with its magnitude, and infinity and NaN come last. So two integer maxima find them, at the
+    speed of memory: the signed one among the positive values, the unsigned one among the negative.
+    """
+    signed = f"i{values.itemsize}"
+    unsigned = f"u{values.itemsize}"
+    largest = ml_dtypes.finfo(values.dtype).max
+    bounds = np.array([largest, -largest], values.dtype)
+    bad_positive = values.view(signed).max(initial=0) > bounds.view(signed)[0]
+    bad_negative = values.view(unsigned).max(initial=0) > bounds.view(unsigned)[1]
+    if bad_positive or bad_negative:
+        raise SetupError(f"tensor {name} has a value that is NaN or infinite in {values.dtype.name}")

@@ -15,6 +15,7 @@ from glm_jax.checkpoint.load import load
 from glm_jax.checkpoint.tensor import DTYPES
 from glm_jax.errors import SetupError
 from glm_jax.weights import weights_of
+from tests.models import GLM5
 
 SCALE = "_scale_inv"
 
@@ -35,6 +36,29 @@ def copy_of(model, folder, tensors=None, **config):
         save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(json.loads(Path(model, "config.json").read_text()) | config))
     return str(folder)
+
+
+def sharded_copy_of(model, folder, shards, weight_map):
+    """`shards` has each file's tensors, and the index says `weight_map`, whether or not they agree."""
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    for file, tensors in shards.items():
+        save_file(tensors, folder / file)
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    return str(folder)
+
+
+def with_mtp_apart(folder):
+    """glm5-mini, with its MTP layer in a file that the index does not name."""
+    tensors = tensors_of(GLM5)
+    mtp = {name: tensors.pop(name) for name in list(tensors) if name.startswith("model.layers.4.")}
+    shards = {"a.safetensors": tensors, "mtp.safetensors": mtp}
+    return sharded_copy_of(GLM5, folder, shards, dict.fromkeys(tensors, "a.safetensors"))
+
+
+def with_last_value(tensor, value):
+    changed = tensor.copy()
+    changed.flat[-1] = value
+    return changed
 
 
 def expand(value, scale, block):

@@ -10,6 +10,7 @@ import jax
 from glm_jax.checkpoint import load as loader
 from glm_jax.checkpoint.digest import digest
 from glm_jax.checkpoint.stacks import Checkpoint
+from glm_jax.errors import SetupError
 from sharding.mesh import make_mesh
 
 
@@ -20,7 +21,10 @@ def report(model_path):
         return replace(stored, read=lambda index: names.add(name) or stored.read(index))
 
     loader.Checkpoint = lambda tensors, *rest: Checkpoint({n: watched(n, t) for n, t in tensors.items()}, *rest)
-    name = digest(loader.load(model_path, mesh=make_mesh(4, 1)))
+    try:
+        name = digest(loader.load(model_path, mesh=make_mesh(4, 1)))
+    except SetupError as error:
+        return {"error": str(error)}
     return {"digest": name, "experts": sorted(set(map(int, re.findall(r"\.experts\.(\d+)", " ".join(names)))))}
 
 

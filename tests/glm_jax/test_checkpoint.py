@@ -75,11 +75,6 @@ def test_a_model_without_its_mtp_layer_has_none_in_its_pages(dropped, config, tm
     assert [part.layers for part in loaded.config.page_layout(16).parts] == [4, 4]
 
 
-def test_tensors_that_the_model_does_not_use_are_ignored(tmp_path):
-    extra = {"model.layers.4.shared_head.head.weight": np.ones((2, 2), np.float32), "step": np.ones(1, np.int64)}
-    assert_holds(load(copy_of(GLM5, tmp_path / "m", tensors_of(GLM5) | extra)), tensors_of(GLM5))
-
-
 def test_a_weight_is_read_once_however_many_devices_hold_it(monkeypatch):
     counts, read_headers = Counter(), loader.read_headers
 

@@ -22,7 +22,17 @@ from glm_jax.convert import convert
 from glm_jax.errors import SetupError
 from serving.api.model import read_model
 from sharding.mesh import make_mesh
-from tests.glm_jax.checkpoints import assert_holds, assert_same, copy_of, fused, refusal, tensors_of, unquantized
+from tests.glm_jax.checkpoints import (
+    assert_holds,
+    assert_same,
+    copy_of,
+    fused,
+    refusal,
+    tensors_of,
+    unquantized,
+    with_last_value,
+    with_mtp_apart,
+)
 from tests.mock_hub import MODEL_ID
 from tests.models import GLM5, GLM52, REFERENCE, ROOT, assert_matches, cases, write_variant
 from tests.serving.workers.harness import decode_worker, deploy, prefill_worker
@@ -59,9 +69,10 @@ def test_converted_workers_give_the_reference_output_and_pair_with_unconverted_o
                 assert_matches(server.complete(case["prompt"], 32), case)
 
 
-def test_format_version_1_still_opens():
+def test_format_version_1_still_opens(caplog):
     """The fixture is never made again: a new format gets a new one beside it."""
     assert_holds(load(str(VERSION_1), mesh=make_mesh(2, 2)), tensors_of(VERSION_1.parent))
+    assert not caplog.text  # Which would name any tensor that was left out.
 
 
 def test_orbax_itself_restores_it(converted):
@@ -91,6 +102,35 @@ def test_every_layout_that_loads_converts(change, tmp_path):
     assert_same(load(str(tmp_path / "out")), load(source))
 
 
+def test_an_mtp_file_outside_the_index_is_converted(tmp_path):
+    convert(with_mtp_apart(tmp_path / "m"), str(tmp_path / "out"))
+    assert_same(load(str(tmp_path / "out")), load(GLM5))
+
+
+def test_a_tensor_that_matters_is_refused_even_if_its_type_could_not_be_converted(tmp_path):
+    extra = {"model.layers.0.self_attn.o_proj.bias": np.ones(96, np.float64)}
+    with pytest.raises(SetupError, match=r"o_proj\.bias"):
+        convert(copy_of(GLM5, tmp_path / "m", tensors_of(GLM5) | extra), str(tmp_path / "out"))
+
+
+def test_nan_stops_a_conversion(tmp_path):
+    tensors = tensors_of(GLM52)
+    name = "model.layers.2.mlp.experts.5.up_proj.weight"
+    tensors[name] = with_last_value(tensors[name], np.nan)
+    with pytest.raises(SetupError, match=f"tensor {name} has a value that is NaN"):
+        convert(copy_of(GLM52, tmp_path / "m", tensors), str(tmp_path / "out"))
+
+
+@pytest.mark.parametrize("suffix", ["weight", "weight_scale_inv"])
+def test_nan_in_a_converted_checkpoint_is_named_with_its_expert(converted, suffix, tmp_path):
+    folder = shutil.copytree(converted, tmp_path / "m")
+    name = "model.layers.2.mlp.experts.{}.up_proj." + suffix
+    store = {"driver": "ocdbt", "base": (folder / "weights").as_uri() + "/", "path": name.format("all")}
+    array = ts.open({"driver": "zarr3", "kvstore": store}).result()
+    array[5] = with_last_value(array[5].read().result(), np.nan)
+    assert f"tensor {name.format(5)} has a value that is NaN" in refusal(folder)
+
+
 def test_a_hub_model_converts(hub, tmp_path):
     convert(MODEL_ID, str(tmp_path / "out"))
     assert_same(load(str(tmp_path / "out")), load(GLM5))
@@ -104,18 +144,32 @@ def test_two_workers_in_one_process_restore_from_a_url_at_once(converted):
         assert_holds(model, tensors_of(GLM52))
 
 
-@pytest.mark.slow
-def test_each_host_reads_only_its_own_experts_in_either_format_and_all_agree_on_the_digest(converted):
+def load_on_two_hosts(*models):
     with socket.create_server(("127.0.0.1", 0)) as free:
         command = [sys.executable, "-m", "tests.glm_jax.load_on_one_host", str(free.getsockname()[1])]
 
     def host(rank):
-        done = subprocess.run([*command, str(rank), GLM52, converted], cwd=ROOT, capture_output=True, timeout=240)
+        done = subprocess.run([*command, str(rank), *models], cwd=ROOT, capture_output=True, timeout=240)
         assert done.returncode == 0, done.stderr.decode()
         return json.loads(done.stdout.splitlines()[-1])
 
     with ThreadPoolExecutor(2) as threads:
-        reports = list(threads.map(host, range(2)))
+        return list(threads.map(host, range(2)))
+
+
+@pytest.mark.slow
+def test_every_host_stops_for_nan_in_an_expert_that_only_one_reads(tmp_path):
+    tensors = tensors_of(GLM52)
+    name = "model.layers.2.mlp.experts.5.up_proj.weight"
+    tensors[name] = with_last_value(tensors[name], np.nan)
+    (healthy,), (faulty,) = load_on_two_hosts(copy_of(GLM52, tmp_path / "m", tensors))
+    assert faulty["error"].startswith(f"tensor {name} has a value that is NaN")
+    assert healthy["error"] == f"on host 1: {faulty['error']}"
+
+
+@pytest.mark.slow
+def test_each_host_reads_only_its_own_experts_in_either_format_and_all_agree_on_the_digest(converted):
+    reports = load_on_two_hosts(GLM52, converted)
     expected = digest(load(GLM52))
     assert reports == [[{"digest": expected, "experts": experts}] * 2 for experts in ([0, 1, 2, 3], [4, 5, 6, 7])]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from jax.sharding import AbstractMesh
 
+from experiments.random_checkpoint import SPECS
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.model import abstract_model
@@ -68,6 +69,9 @@ RULE, PATTERN = {"index_topk_freq": 4, "index_skip_topk_offset": 3}, {"index_top
         ({"index_topk_freq": 3}, (0, 1, 4, 7)),
         (RULE | {"index_topk_pattern": None}, (0, 1, 2, 6)),
         (RULE | PATTERN, (0, 3, 6)),
+        ({"index_topk_pattern": list("FSSFSSFS")}, (0, 3, 6)),
+        ({"index_topk_pattern": ["full", "shared"] * 4}, (0, 2, 4, 6)),
+        ({"index_topk_freq": 0}, tuple(range(8))),
         (RULE | PATTERN | {"indexer_types": ["full"] + ["shared"] * 7}, (0,)),
     ],
 )
@@ -85,6 +89,27 @@ def test_older_spellings_and_windows_encodings_give_the_same_config(read):
     assert read(dtype="float32") == read("utf-8-sig", **older) == read("utf-16", **older)
 
 
+@pytest.mark.parametrize(
+    ("changes", "field", "value"),
+    [
+        ({"n_routed_experts": None, "num_experts": 16}, "n_routed_experts", 16),
+        ({"n_routed_experts": 256, "num_experts": 16}, "n_routed_experts", 16),
+        ({"num_experts": 16, "num_local_experts": 32}, "n_routed_experts", 32),
+        ({"rope_scaling": {"rope_type": "default", "rope_theta": 5e5}}, "rope_theta", 5e5),
+        ({"quantization_config": {"quant_method": "fp8"}}, "fp8_block", (128, 128)),
+        ({"hidden_act": "swish"}, "hidden_act", "swish"),
+    ],
+)
+def test_other_spellings_mean_what_they_do_to_transformers(read, changes, field, value):
+    assert getattr(read(**changes), field) == value
+
+
+def test_fields_that_are_left_out_have_transformers_defaults(tmp_path):
+    body = {"model_type": "glm_moe_dsa", "num_nextn_predict_layers": 1, "quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(body))
+    assert Config.read(tmp_path) == Config.read(SPECS / "glm-5-fp8").replace(rope_theta=10000)
+
+
 def test_float16_is_computed_in_bfloat16_unless_a_dtype_is_asked_for(read, tmp_path):
     assert read(dtype="float16").dtype == "bfloat16"
     assert Config.read(tmp_path, "float32").dtype == "float32"
@@ -98,15 +123,27 @@ def test_float16_is_computed_in_bfloat16_unless_a_dtype_is_asked_for(read, tmp_p
         ({"model_type": "glm5_next"}, "GLM-5.3-Flash"),
         ({"model_type": "llama"}, "model_type 'llama'"),
         ({"model_type": None}, "model_type None"),
-        ({"kv_lora_rank": None}, "kv_lora_rank: Field required"),
-        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"kv_lora_rank": None}, "kv_lora_rank is null"),
+        ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
         ({"routed_scaling_factor": math.nan}, "routed_scaling_factor"),
-        ({"rope_parameters": {"rope_theta": 1e6, "rope_type": "yarn"}}, "rope_parameters.rope_type"),
+        ({"rope_parameters": {"rope_theta": 1e6, "rope_type": "yarn"}}, "rope_parameters.rope_type is 'yarn'"),
         ({"rope_parameters": {"rope_theta": 1e6, "type": "yarn"}}, "rope_parameters.type"),
         ({"rope_scaling": {"type": "yarn"}}, "rope_scaling.type"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method"),
-        ({"scoring_func": "softmax"}, "scoring_func"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method is 'awq'"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "'modelopt'.*'NVFP4'"),
+        ({"quantization_config": {"load_in_4bit": True}}, "load_in_4bit"),
+        ({"quantization_config": "fp8"}, "quantization_config is 'fp8'"),
+        ({"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"attention_bias": True}, "attention_bias is True"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"per_layer_config": {"1": {"index_topk": 4}}}, "per_layer_config"),
+        ({"layer_types": ["sliding_attention"] * 8}, "'sliding_attention'"),
+        ({"transformers_weights": "other.safetensors"}, "'other.safetensors'"),
+        ({"rope_parameters": {"indexed_attention": {"rope_theta": 1e6}}}, "rope_parameters.indexed_attention"),
+        ({"rope_scaling": {"rope_type": "default"}}, "rope_scaling hides it"),
+        ({"index_topk_pattern": ["full", "half"] * 4}, "index_topk_pattern is .*'half'"),
         ({"index_topk_pattern": "SFFFFFFF"}, "layer 0 has no indexer"),
         ({"index_topk_pattern": "FS"}, "index_topk_pattern has 2 entries for 8 layers"),
         ({"indexer_types": ["full"] * 9}, "indexer_types has 9 entries for 8 layers"),

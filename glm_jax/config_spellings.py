@@ -1,0 +1,112 @@
+"""The many ways in which transformers lets a config.json say one thing, brought to one way each."""
+
+from typing import Any
+
+from glm_jax.checkpoint.files import INDEX, SINGLE_FILE
+from glm_jax.errors import SetupError
+
+# What transformers assumes for a field that is left out: GLM-5's sizes, and its usual RoPE base.
+DEFAULTS = {
+    "vocab_size": 154880,
+    "hidden_size": 6144,
+    "num_hidden_layers": 78,
+    "max_position_embeddings": 202752,
+    "num_attention_heads": 64,
+    "q_lora_rank": 2048,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "rope_theta": 10000,
+    "index_topk": 2048,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+}
+DEFAULT_FP8_BLOCK = (128, 128)
+INDEXER_LETTERS = {"full": "F", "shared": "S", "F": "F", "S": "S"}
+type Body = dict[str, Any]
+
+
+def standardize(body: Body) -> Body:
+    """The fields of `Config`. Raises `SetupError` for a setting that would otherwise be ignored."""
+    body = {name: value for name, value in (DEFAULTS | body).items() if value is not None}
+    _refuse_unsupported(body)
+    return body | _rope(body) | _indexer_schedule(body) | _quantization(body)
+
+
+def _refuse_unsupported(body: Body) -> None:
+    if body.get("transformers_weights", INDEX) not in (INDEX, SINGLE_FILE):
+        raise SetupError(
+            f"transformers_weights is {body['transformers_weights']!r}; "
+            f"weights are read only through {INDEX}, or from {SINGLE_FILE}"
+        )
+    if not body.get("is_causal", True):
+        raise SetupError(f"is_causal is {body['is_causal']!r}; only causal attention is served")
+    if body.get("per_layer_config"):
+        raise SetupError("per_layer_config is set; layers cannot have settings of their own")
+    for kind in ("sliding_attention", "chunked_attention", "linear_attention"):
+        if kind in str(body.get("layer_types")):
+            raise SetupError(f"layer_types has {kind!r}; only indexed attention is served")
+
+
+def _rope(body: Body) -> Body:
+    """The older `rope_scaling` takes the place of `rope_parameters`, and either beats a flat `rope_theta`."""
+    newer = _section(body, "rope_parameters")
+    older = _section(body, "rope_scaling")
+    rope = older or newer
+    section = "rope_scaling" if older else "rope_parameters"
+    for name, value in rope.items():
+        if isinstance(value, dict):
+            raise SetupError(f"{section}.{name} is an object; all layers must have the same RoPE")
+    type_field = "rope_type" if "rope_type" in rope else "type"
+    if rope.get(type_field, "default") != "default":
+        raise SetupError(f"{section}.{type_field} is {rope[type_field]!r}; only 'default' is served")
+
+    theta = rope.get("rope_theta", body.get("rope_theta"))
+    if "rope_theta" not in rope and newer.get("rope_theta", theta) != theta:
+        raise SetupError(
+            f"rope_parameters.rope_theta is {newer['rope_theta']!r}, but rope_scaling hides it and "
+            f"makes it {theta!r}; remove one of the two sections"
+        )
+    return {"rope_theta": theta}
+
+
+def _indexer_schedule(body: Body) -> Body:
+    """What cannot be understood is left as it is, for `Config` to refuse."""
+    fields: Body = {}
+    pattern = body.get("index_topk_pattern")
+    if isinstance(pattern, list) and all(str(kind) in INDEXER_LETTERS for kind in pattern):
+        fields["index_topk_pattern"] = "".join(INDEXER_LETTERS[kind] for kind in pattern)
+    if body.get("indexer_types"):  # The list beats the pattern, which is then not read at all.
+        fields["index_topk_pattern"] = None
+    if isinstance(body.get("index_topk_freq"), int):
+        fields["index_topk_freq"] = max(body["index_topk_freq"], 1)
+    return fields
+
+
+def _quantization(body: Body) -> Body:
+    settings = _section(body, "quantization_config")
+    method = settings.get("quant_method")
+    if method == "fp8":
+        return {"weight_block_size": settings.get("weight_block_size", DEFAULT_FP8_BLOCK)}
+    if method is None and (not settings or settings.get("weight_block_size")):
+        return {"weight_block_size": settings.get("weight_block_size")}
+
+    if method is None:
+        found = f"quantization_config is {str(settings)[:200]}"
+    else:
+        found = f"quantization_config.quant_method is {method!r}"
+        if "quant_algo" in settings:
+            found += f", with quant_algo {settings['quant_algo']!r}"
+    raise SetupError(f"{found}; only 'fp8' and unquantized weights are served")
+
+
+def _section(body: Body, name: str) -> Body:
+    section = body.get(name, {})
+    if not isinstance(section, dict):
+        raise SetupError(f"{name} is {section!r}; it must be an object")
+    return section
