@@ -25,7 +25,9 @@ GATEWAY = next(o["spec"]["template"] for o in OBJECTS if o["kind"] == "Deploymen
 FAKE_GCLOUD = f"""#!{sys.executable}
 import json, os, sys
 with open(os.environ["CALLS"], "a") as calls:
-    print(json.dumps({{"arguments": sys.argv[1:], "input": sys.stdin.read()}}), file=calls)
+    calls.write(json.dumps({{"arguments": sys.argv[1:], "input": sys.stdin.read()}}) + "\\n")
+if os.environ.get("FAILING", "no such flag") in sys.argv[-3]:
+    sys.exit("the host is down")
 if "describe" in sys.argv:
     print("prefill.a prefill.b" if "glm-prefill" in sys.argv else "decode.a decode.b")
 """
@@ -44,24 +46,37 @@ def run(*command, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.fixture(scope="module")
-def gcloud_calls(tmp_path_factory):
-    """What tpu_vm.sh would ask of gcloud to start a deployment."""
-    folder = tmp_path_factory.mktemp("gcloud")
+def script_calls(folder, *arguments, **variables):
+    """What tpu_vm.sh would ask of gcloud."""
     (folder / "gcloud").write_text(FAKE_GCLOUD)
     (folder / "gcloud").chmod(0o755)
     settings = {"ZONE": "z", "IMAGE": "registry/image", "MODEL_PATH": "/a model", "CALLS": str(folder / "calls")}
     keys = {"GLM_JAX_API_KEY": "secret-1", "GLM_JAX_WORKER_API_KEY": "secret-2"}
     path = {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
-    run(DEPLOY / "tpu_vm.sh", "start", "--context_length=4096", env=settings | keys | path)
+    run(DEPLOY / "tpu_vm.sh", *arguments, env=settings | keys | path | variables)
     return [json.loads(line) for line in (folder / "calls").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def gcloud_calls(tmp_path_factory):
+    return script_calls(tmp_path_factory.mktemp("gcloud"), "start", "--context_length=4096")
+
+
+def after(arguments, word):
+    return arguments[arguments.index(word) + 1]
+
+
+def remote_commands(calls):
+    """(slice, host, shell command) of each call over SSH."""
+    for arguments in (call["arguments"] for call in calls if "ssh" in call["arguments"]):
+        yield after(arguments, "ssh"), after(arguments, "--worker"), after(arguments, "--command")
 
 
 def commands_of(calls):
     """(slice, host, the container's arguments) of each container that is started."""
-    for arguments in (call["arguments"] for call in calls if "ssh" in call["arguments"]):
-        words = shlex.split(arguments[arguments.index("--command") + 1].rpartition(" registry/image ")[2])
-        yield arguments[arguments.index("ssh") + 1], arguments[arguments.index("--worker") + 1], words
+    for slice_, host, command in remote_commands(calls):
+        if "docker run" in command:
+            yield slice_, host, shlex.split(command.rpartition(" registry/image ")[2])
 
 
 def test_the_manifests_match_kubernetes_schemas():
@@ -129,16 +144,45 @@ def test_the_image_has_every_package():
 def test_the_script_starts_every_host_with_its_rank_and_then_the_gateway(gcloud_calls):
     *workers, gateway = commands_of(gcloud_calls)
     hosts = [(role, rank, f"{role}.{name}") for role in ("decode", "prefill") for rank, name in ("0a", "1b")]
-    for (role, rank, address), (slice_, host, words) in zip(hosts, workers, strict=True):
+    for (role, rank, address), (slice_, host, words) in zip(hosts, sorted(workers), strict=True):
         assert (slice_, host, words[0]) == (f"glm-{role}", rank, f"serving.{role}")
         given = [flag(words, n) for n in ("nnodes", "node_rank", "dist_init_addr", "transfer_host", "model_path")]
-        assert given == [["2"], [rank], [f"{role}.a:8476"], [address], ["/a model"]]
+        assert given == [["2"], [rank], [f"{role}.a:8482"], [address], ["/a model"]]
     assert flag(gateway[2], "prefill") + flag(gateway[2], "decode") == [
         "http://prefill.a:30001",
         "http://decode.a:30002",
     ]
     assert not any("secret" in str(call["arguments"]) for call in gcloud_calls)
     assert "GLM_JAX_WORKER_API_KEY=secret-2" in gcloud_calls[-1]["input"]
+
+
+def test_the_script_pulls_and_drains_everywhere_before_it_starts_any_host(gcloud_calls):
+    commands = list(remote_commands(gcloud_calls))
+    first_start = next(i for i, (*_, command) in enumerate(commands) if "docker run" in command)
+    for step in ("docker pull", "docker stop"):
+        done = {(slice_, host) for slice_, host, command in commands[:first_start] if step in command}
+        assert done >= {("glm-prefill", "all"), ("glm-decode", "all")}
+        assert not any(step in command for *_, command in commands[first_start:])
+
+
+def test_the_script_fails_if_one_host_does_not_start(tmp_path):
+    with pytest.raises(AssertionError, match="the host is down"):
+        script_calls(tmp_path, "start", FAILING="--node_rank=0")
+
+
+def test_the_two_slices_may_differ_in_size(tmp_path):
+    sizes = {"ACCELERATOR_TYPE": "v6e-64", "DECODE_ACCELERATOR_TYPE": "v6e-128"}
+    calls = [call["arguments"] for call in script_calls(tmp_path, "create", CLIENT_RANGES="10.0.0.0/8", **sizes)]
+    created = {after(call, "create"): after(call, "--accelerator-type") for call in calls if "tpu-vm" in call}
+    assert created == {"glm-prefill": "v6e-64", "glm-decode": "v6e-128"}
+
+
+def test_the_documented_node_pools_say_where_their_chips_come_from():
+    page = (ROOT / "docs" / "deployment.md").read_text().replace("\\\n", "")
+    (command,) = re.findall(r"gcloud container node-pools create.*", page)
+    assert after(shlex.split(command), "--reservation-affinity") == "specific"
+    assert "--reservation" in shlex.split(command)
+    assert "1.34.0-gke.2201000" in page
 
 
 @pytest.mark.slow
