@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from experiments.chips import Chip
+from experiments.random_checkpoint import SPECS
 from experiments.roofline import step_work
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
@@ -46,9 +47,22 @@ def _needs_words(where: Slice, config: Config, page_size: int) -> bool:
         return choose(where.kernels, config, page_size, "tpu").needs_words
 
 
+def glm52_fp8() -> Config:
+    """The sizes of GLM-5.2-FP8, which are GLM-5's with shared indexers and a longer context."""
+    glm5 = Config.read(SPECS / "glm-5-fp8")
+    return glm5.replace(index_topk_freq=4, index_skip_topk_offset=3, max_position_embeddings=1_048_576)
+
+
 def choose_tp(role: Role, config: Config, where: Slice, options: Options, tp: int | None = None) -> int:
     """The smallest tp that holds an agent's context, since tp replicates the cache; or else the one that holds most."""
-    contexts, errors = {}, []
+    contexts = contexts_by_tp(role, config, where, options, tp)
+    return max(contexts, key=lambda each: (min(contexts[each], AGENT_CONTEXT), -each))
+
+
+def contexts_by_tp(role: Role, config: Config, where: Slice, options: Options, tp: int | None = None) -> dict[int, int]:
+    """The longest context at `tp`, or at every tp that fits, ascending. Raises `SetupError` if none does."""
+    contexts = {}
+    errors = []
     for each in [tp] if tp else range(1, where.devices + 1):
         if where.devices % each == 0:
             try:
@@ -56,7 +70,7 @@ def choose_tp(role: Role, config: Config, where: Slice, options: Options, tp: in
             except SetupError as error:
                 errors.append(error)
     if contexts:
-        return max(contexts, key=lambda each: (min(contexts[each], AGENT_CONTEXT), -each))
+        return contexts
     if not errors:
         raise SetupError(f"tp size {tp} does not divide the slice's {where.devices} devices")
     if too_small := [error for error in errors if isinstance(error, TooSmall)]:
@@ -79,6 +93,7 @@ def plan_role(role: Role, config: Config, where: Slice, options: Options, tp: in
         "cache_bytes_per_device": sizes.pool_bytes,
         "total_bytes_per_device": sizes.total_bytes,
         "context_length": sizes.context_length,
+        "context_length_by_tp_size": contexts_by_tp(role, config, where, options),
         "cached_tokens": sizes.pages * page_size * (data if role == "decode" else 1),
         "host_bytes_per_host": sizes.host_bytes,
         "host_cached_tokens": sizes.host_pages * page_size,

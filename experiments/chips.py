@@ -6,6 +6,8 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from sharding.mesh import DATA, TP
 
+GIB = 2**30
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -14,10 +16,11 @@ class Chip:
     device_kind: str
     cores_per_device: int
     devices_per_chip: int
-    hbm_bytes: float
     hbm_bandwidth: float
     bf16_flops: float
-    # JAX knows the figures above, and a test compares them. These are from Cloud TPU's documentation.
+    # JAX knows the figures above, and a test compares them.
+    hbm_bytes: float  # What the runtime gives a program, as its out-of-memory errors state. The chip has more.
+    # These are from Cloud TPU's documentation.
     ici_bandwidth: float  # Bytes sent, over all links.
     host_bytes: float
     chips_per_host: int = 4
@@ -33,7 +36,7 @@ class Chip:
 
 
 CHIPS = {
-    "v5p": Chip("TPU v5p", 2, 1, 103e9, 2.46e12, 459e12, ici_bandwidth=600e9, host_bytes=448e9),
-    "v6e": Chip("TPU v6 lite", 1, 1, 34.4e9, 1.64e12, 920e12, ici_bandwidth=400e9, host_bytes=720e9),
-    "v7x": Chip("TPU7x", 1, 2, 103e9, 3.7e12, 1155e12, ici_bandwidth=300e9, host_bytes=960e9),
+    "v5p": Chip("TPU v5p", 2, 1, 2.46e12, 459e12, hbm_bytes=95.74 * GIB, ici_bandwidth=600e9, host_bytes=448e9),
+    "v6e": Chip("TPU v6 lite", 1, 1, 1.64e12, 920e12, hbm_bytes=31.25 * GIB, ici_bandwidth=400e9, host_bytes=720e9),
+    "v7x": Chip("TPU7x", 1, 2, 3.7e12, 1155e12, hbm_bytes=94.74 * GIB, ici_bandwidth=300e9, host_bytes=960e9),
 }

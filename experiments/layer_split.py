@@ -2,7 +2,7 @@
 
     python -m experiments.layer_split
 
-Lengths are 1/64 of Z.ai's, and so is the budget: that of GLM-5.2's smallest v7x prefill worker, from the planner.
+Lengths are 1/64 of Z.ai's, and the budget is about 1/64 of that of GLM-5.2's smallest v7x prefill worker.
 """
 
 import functools
@@ -17,11 +17,10 @@ from typing import Any
 import jax
 
 from experiments import random_checkpoint, report, timing
-from experiments.capacity import Slice, plan_role
+from experiments.capacity import Slice, glm52_fp8, plan_role
 from experiments.chips import CHIPS
 from experiments.client import concurrently
 from experiments.deployment import Deployment
-from glm_jax.config import Config
 from serving.executor.sizing import Options
 from serving.metrics import Metrics
 from serving.worker.base import WorkerConfig
@@ -31,6 +30,7 @@ from sharding.mesh import make_mesh
 
 CP, SCALE, PAGE, REUSABLE = 4, 64, 16, 0.9
 LENGTHS = (40_000, 60_000, 80_000, 100_000, 120_000)
+BUDGET = 3856  # Tokens that a device holds with every layer. It is fixed, so that runs can be compared.
 SESSIONS, CLIENTS = 8, 4
 PUBLISHED = "+10% at 40K to +132% at 120K"
 # With the MTP layer: 8 latent layers and 4 of index keys, which 4 ranks share evenly.
@@ -39,8 +39,7 @@ LAYERS = {"num_hidden_layers": 7, "indexer_types": ["full", "full", "shared", "s
 
 def full_size() -> dict[str, int]:
     """The tokens that the worker's devices hold."""
-    config = Config.read(random_checkpoint.SPECS / "glm-5-fp8").replace(index_topk_freq=4, index_skip_topk_offset=3)
-    plan = plan_role("prefill", config, Slice(CHIPS["v7x"], 8), Options())
+    plan = plan_role("prefill", glm52_fp8(), Slice(CHIPS["v7x"], 8), Options())
     return {"cp_size": plan["cp_size"]} | {
         name: plan[f"cached_tokens_{name}_layer_split"] for name in ("with", "without")
     }
@@ -97,7 +96,7 @@ def run(output: Path, lengths: tuple[int, ...], requests: int, rounds: int) -> d
         options = Options(PAGE, max(lengths) // SCALE + PAGE, max_running_requests=CLIENTS, speculative_num_steps=0)
         decode = DecodeWorker(WorkerConfig(model, options=options), make_mesh(devices=jax.devices()[CP:]), Metrics())
         for name, split in (("replicated", False), ("split", True)):
-            tokens = capacity["without"] // SCALE // PAGE * PAGE * (CP if split else 1)
+            tokens = BUDGET * (CP if split else 1)
             config = WorkerConfig(model, options=replace(options, max_total_tokens=tokens, layer_split=split))
             prefills[name] = PrefillWorker(config, make_mesh(CP), Metrics())
             budgets[name] = {"tokens": tokens, "bytes_per_device": prefills[name].executor.pool.bytes_per_device}

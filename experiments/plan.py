@@ -31,6 +31,10 @@ def describe(plan: dict[str, Any]) -> str:
             f"  a device     {weights:.1f} GB of weights, {cache:.1f} GB of cache, {total:.1f} GB in all",
             f"  context      up to {p['context_length']:,} tokens",
         ]
+        contexts = p["context_length_by_tp_size"]
+        best_tp = max(contexts, key=contexts.get)
+        if contexts[best_tp] > p["context_length"]:
+            lines[-1] += f"; --tp_size {best_tp} has the longest, {contexts[best_tp]:,}"
         if role == "prefill":
             split, replicated = p["cached_tokens_with_layer_split"], p["cached_tokens_without_layer_split"]
             host = p["host_bytes_per_host"] / 1e9

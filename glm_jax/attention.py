@@ -100,7 +100,7 @@ class Indexer(nnx.Module):
         c = self.config
         queries = self._rotate(self.query(query_latent, index).reshape(len(x), c.index_n_heads, -1), batch)
         weights = self.heads(x.astype(jnp.float32), index) * (c.index_n_heads * c.index_head_dim) ** -0.5
-        return self.kernels.select(queries.astype(x.dtype), weights, cache, batch, c.index_topk)
+        return self.kernels.select(cache.padded(queries.astype(x.dtype)), weights, cache, batch, c.index_topk)
 
     def _rotate(self, x: jax.Array, batch: Batch) -> jax.Array:
         """The indexer rotates its first dimensions, where attention rotates its last."""

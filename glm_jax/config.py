@@ -158,9 +158,13 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         return tuple(i for i in self.layers if i not in dense)
 
     def page_layout(self, page_size: int, fp8: bool = False, in_words: bool = False) -> PageLayout:
-        """Only the latent rows are ever FP8, so the index keys choose tokens at full precision."""
+        """`in_words` is a TPU's layout: latent rows in words, and index keys padded to whole lanes.
+
+        Only the latent rows are ever FP8, so the index keys choose tokens at full precision.
+        """
         latent = Part(LATENT, len(self.layers), self.kv_lora_rank + self.qk_rope_head_dim, in_words or fp8, fp8)
-        return PageLayout((latent, Part(INDEX, len(self.indexed_layers), self.index_head_dim)), page_size, self.dtype)
+        index = Part(INDEX, len(self.indexed_layers), self.index_head_dim)
+        return PageLayout((latent, index), page_size, self.dtype, whole_lanes=in_words)
 
     def check_mesh(self, data: int, tp: int) -> None:
         widths = {"num_attention_heads": self.num_attention_heads, "vocab_size": self.vocab_size}

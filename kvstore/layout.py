@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 import numpy as np
 
-from kvstore.words import Words
+from kvstore.words import LANES, Words
 from sharding.layer_split import LayerSplit
 
 
@@ -26,6 +26,8 @@ class PageLayout:
     parts: tuple[Part, ...]
     page_size: int
     dtype: str  # Of the rows that the model writes and reads.
+    # For a TPU, which would otherwise pad the last dimension unseen, or lay the whole pool out afresh in a step.
+    whole_lanes: bool = False
 
     @property
     def layers(self) -> list[tuple[Part, int]]:
@@ -33,14 +35,19 @@ class PageLayout:
         return [(part, layer) for part in self.parts for layer in range(part.layers)]
 
     def words(self, part: Part) -> Words | None:
-        return Words(part.width, self.page_size, self.dtype, part.fp8) if part.in_words else None
+        if not part.in_words:
+            return None
+        return Words(part.width, self.page_size, self.dtype, part.fp8, self.whole_lanes)
 
     def stored_dtype(self, part: Part) -> str:
         return "int32" if part.in_words else self.dtype
 
     def block(self, part: Part, pages: int) -> tuple[int, int, int]:
         """The shape of some pages of one layer."""
-        return pages, *(words.page_shape if (words := self.words(part)) else (self.page_size, part.width))
+        if words := self.words(part):
+            return pages, *words.page_shape
+        width = math.ceil(part.width / LANES) * LANES if self.whole_lanes else part.width
+        return pages, self.page_size, width
 
     def layer_bytes(self, part: Part) -> int:
         """One layer of one page."""

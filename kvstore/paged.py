@@ -49,7 +49,15 @@ class Paged(NamedTuple):
         """With `words`, the rows are what that has encoded."""
         if self.words:
             return self._replace(pool=self.words.write(self.pool, self.shelf, *places, rows))
-        return self._replace(pool=self.pool.at[self.shelf, places.pages, places.offsets].set(rows, mode="drop"))
+        at = self.pool.at[self.shelf, places.pages, places.offsets]
+        return self._replace(pool=at.set(self.padded(rows), mode="drop"))
+
+    def padded(self, rows: jax.Array) -> jax.Array:
+        """[..., width] -> as wide as the rows of a pool that is not in words. The zeros change no dot product."""
+        padding = self.pool.shape[-1] - rows.shape[-1]
+        if not padding:
+            return rows
+        return jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, padding)])
 
     def with_pages(self, pages: jax.Array, contents: jax.Array) -> "Paged":
         return self._replace(pool=self.pool.at[self.shelf, pages].set(contents, mode="drop"))

@@ -114,7 +114,7 @@ def _compare(layout: PageLayout, pool: Arrays, pages: jax.Array, staged: Staged)
     def errors(part: Part) -> jax.Array:
         def rows(blocks: jax.Array) -> jax.Array:
             values = words.rows_of_pages(jax.lax.collapse(blocks, 0, 2)) if (words := layout.words(part)) else blocks
-            return values.reshape(part.layers, -1, part.width).astype(jnp.float32)
+            return values.reshape(part.layers, -1, values.shape[-1]).astype(jnp.float32)
 
         own, right = (
             rows(pool[part.name].at[:, pages].get(mode="clip")),

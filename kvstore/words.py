@@ -31,6 +31,7 @@ class Words:
     page_size: int
     dtype: str  # Of the rows that are written and read.
     fp8: bool = False  # Whether they are kept as e4m3, with a float32 scale for each line and for the tail.
+    whole_lanes: bool = False  # Whether lines have all their lanes, however short the rows are.
 
     @property
     def per_word(self) -> int:
@@ -57,8 +58,8 @@ class Words:
 
     @property
     def lanes(self) -> int:
-        """A small model's rows are all tail, and each is a short line."""
-        return LANES if self.own_lines else self.tail
+        """A small model's rows are all tail. Each is then a short line, except on a TPU."""
+        return LANES if self.own_lines or self.whole_lanes else self.tail
 
     @property
     def tail_lines(self) -> int:
@@ -104,7 +105,8 @@ class Words:
         # Clearing a slot and then adding to it gives the same line in whatever order the rows that share it come.
         step = self.lanes // self.slots
         mine = jnp.arange(self.lanes) // step == slot[:, None]
-        repeated = jnp.tile(jnp.pad(tail, ((0, 0), (0, step - self.tail))), (1, self.slots + 1))[:, : self.lanes]
+        padded = jnp.pad(tail, ((0, 0), (0, step - self.tail)))
+        repeated = jnp.tile(padded, (1, -(-self.lanes // step)))[:, : self.lanes]
         pool = pool.at[shelf, pages, shared].multiply((~mine).astype(jnp.int32), mode="drop")
         return pool.at[shelf, pages, shared].add(jnp.where(mine, repeated, 0), mode="drop")
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -45,7 +46,8 @@ def put(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
 
 
 def zeros(shape: tuple[int, ...], dtype: Any, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
-    return jax.numpy.zeros(shape, dtype, device=NamedSharding(mesh, spec))
+    """Each device makes its own shard. `jnp.zeros(device=...)` would make one on the default device, and copy it."""
+    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=NamedSharding(mesh, spec))()
 
 
 def local_ranks(mesh: Mesh) -> dict[Any, int]:

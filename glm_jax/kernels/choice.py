@@ -14,7 +14,7 @@ from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import trials
 from glm_jax.kernels.cpu.kernels import CpuKernels, has_bf16
 from glm_jax.kernels.trials import Trial
-from glm_jax.kernels.xla import XLA, Kernels
+from glm_jax.kernels.xla import XLA, XLA_ON_TPU, Kernels
 from glm_jax.model import Glm, abstract_model
 from glm_jax.weights import weights_of
 from kvstore.layout import PageLayout
@@ -22,6 +22,7 @@ from kvstore.words import LANES, SUBLANES
 from sharding.mesh import TP, local_ranks
 
 CHOICES = ("auto", "xla_gather", "xla")
+TILE_ROWS = 2 * SUBLANES  # Of bfloat16, in a TPU's memory.
 PAGE_SIZES = (16, 32, 64, 128, 256, 512)  # Whole tiles of bfloat16, that divide every kernel's block.
 
 
@@ -29,11 +30,15 @@ def choose(choice: str, config: Config, page_size: int, platform: str) -> Kernel
     """The platform's own, unless `choice` is "xla". With "xla_gather" a TPU leaves its SparseCore alone."""
     if choice != "xla" and platform == "cpu":
         return CpuKernels(has_bf16())
-    if choice == "xla" or platform != "tpu":
+    if platform != "tpu":
         return XLA
+    if page_size % TILE_ROWS:
+        raise SetupError(f"--page_size is {page_size}; a TPU needs a multiple of {TILE_ROWS}, or it pads every page")
+    if choice == "xla":
+        return XLA_ON_TPU
     if reason := misfit(config, page_size):
         logging.warning("Running on XLA alone, which is slower: the TPU kernels need %s.", reason)
-        return XLA
+        return XLA_ON_TPU
     from glm_jax.kernels.tpu.kernels import PallasKernels
 
     return PallasKernels.for_this_chip(sparse_core=choice == "auto")
@@ -50,7 +55,7 @@ def misfit(config: Config, page_size: int) -> str | None:
 
 def verify(kernels: Kernels, config: Config, layout: PageLayout, mesh: Mesh, drafts: int = 0) -> None:
     """Raises `SetupError` on every host if a kernel fails on any. All call it together. XLA's have no check."""
-    if kernels == XLA or isinstance(kernels, CpuKernels):
+    if kernels in (XLA, XLA_ON_TPU) or isinstance(kernels, CpuKernels):
         return
     # One device a host and no collective, so that a host that fails leaves no other waiting inside a kernel.
     with jax.default_device(next(iter(local_ranks(mesh)))):

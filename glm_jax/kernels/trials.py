@@ -77,7 +77,7 @@ def selection(config: Config, layout: PageLayout, lengths: Sequence[int], each: 
         return jnp.asarray(rng.integers(-2, 3, shape, np.int8).astype(dtype))
 
     def run(kernels: Kernels, queries: jax.Array, weights: jax.Array, keys: Paged, batch: Batch) -> jax.Array:
-        chosen = kernels.select(queries, weights, keys, batch, c.index_topk)
+        chosen = kernels.select(keys.padded(queries), weights, keys, batch, c.index_topk)
         return jnp.where(batch.positions.reshape(-1, 1) < 0, -1, chosen)
 
     heads, width, tokens = c.index_n_heads, c.index_head_dim, batch.positions.size

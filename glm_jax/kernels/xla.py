@@ -18,7 +18,7 @@ class Kernels:
     """Each method is described at the function that it calls."""
 
     name: ClassVar[str] = "xla"
-    needs_words: ClassVar[bool] = False  # Whether the latent rows must be stored as `kvstore.words`.
+    needs_words: ClassVar[bool] = False  # Whether pages must have a TPU's layout: see `Config.page_layout`.
     compiler_options: ClassVar[Mapping[str, Any]] = {}  # For the programs that run them.
 
     def select(self, queries: jax.Array, weights: jax.Array, keys: Paged, batch: Batch, k: int) -> jax.Array:
@@ -40,4 +40,12 @@ class Kernels:
         return linear.from_latent(x, matrices, layer, width)
 
 
+@dataclass(frozen=True)
+class TpuXlaKernels(Kernels):
+    """The same operations on a TPU, where pages must be in whole lanes whatever reads them."""
+
+    needs_words: ClassVar[bool] = True
+
+
 XLA = Kernels()
+XLA_ON_TPU = TpuXlaKernels()

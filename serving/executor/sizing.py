@@ -21,6 +21,8 @@ from sharding.layer_split import LayerSplit
 from sharding.mesh import DATA, TP
 
 CPU_POOL_TOKENS, DRAFTS = 32768, 3
+REQUESTS_PER_RANK = 16  # That decode runs at once, by default.
+LARGEST_PAGE = 4096  # Tokens. Every request takes at least a page, and only whole pages are shared.
 WORKING_SHARE = 0.1  # Of a device's memory: the least that is left for a step's activations and the compiler.
 PARCEL_SHARE = 0.01  # Of a device's memory, for offers or staging.
 HOST_TIER_SHARE, HOST_TIER_LIMIT = 0.7, 0.9  # Of the host's memory: the most by default, and the most when asked.
@@ -49,6 +51,10 @@ class Options:
     layer_split: bool = True
     kv_cache_dtype: str = "auto"
     speculative_num_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.page_size <= LARGEST_PAGE:
+            raise SetupError(f"--page_size is {self.page_size}; it must be from 1 to {LARGEST_PAGE}")
 
 
 @dataclass(frozen=True)
@@ -140,7 +146,7 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
     if prefill:
         step = options.chunked_prefill_size or (512 if on_cpu else 512 * data)
     else:
-        step = options.max_running_requests or (16 if on_cpu else 16 * data)
+        step = options.max_running_requests or REQUESTS_PER_RANK * (1 if on_cpu else data)
     working = max(int(WORKING_SHARE * memory), step_bytes(role, config, data, tp, step, context_pages, drafts))
     fixed = weights + working + parcel_pages * page
     # Prefill's scratch is two layers of the pages of one step: a quarter of the pool's, or the longest request's.
@@ -157,6 +163,7 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
         free = memory - fixed
         pages = min((free - context_pages * scratch) // page, free // (page + -(-scratch // 4)))
         pages = max(pages, free // (page + scratch))  # A pool smaller than the longest request has less scratch.
+        pages = min(pages, _useful_contexts(role, data, options) * context_pages)
         pages = max(pages, context_pages if options.context_length else 1)
     if not pages:
         raise SetupError(f"--max_total_tokens {options.max_total_tokens} is less than one page of {page_size} tokens")
@@ -209,6 +216,18 @@ def refusing_overflow(sizes: Sizes) -> Iterator[None]:
             "--max_total_tokens, --chunked_prefill_size, --max_running_requests or --context_length "
             f"({str(error).splitlines()[0]})"
         ) from error
+
+
+def _useful_contexts(role: Role, data: int, options: Options) -> int:
+    """How many of the longest contexts a default pool holds at most, so that a small model leaves memory free.
+
+    That is two for each request that decode can run: its own, and one that is arriving or waits for its next turn.
+    Prefill's pool serves all of decode's ranks, taken to be as many as its own.
+    """
+    requests = max(options.max_running_requests or 0, REQUESTS_PER_RANK * data)
+    if role == "decode":
+        requests = math.ceil(requests / data)
+    return 2 * requests
 
 
 def _host_pages(device_pages: int, page_bytes: int, ratio: float | None, memory: int) -> int:

@@ -10,17 +10,17 @@ import sys
 import numpy as np
 import pytest
 
-from experiments.capacity import Slice
+from experiments.capacity import Slice, glm52_fp8
 from experiments.chips import CHIPS
 from experiments.lower_tpu import equations, lower
 from experiments.selfcheck import GLM5_FP8
 from serving.executor.sizing import Options
 from tests.glm_jax.kernels.test_lowering import KERNELS
-from tests.glm_jax.kernels.versions import GLM, slow
+from tests.glm_jax.kernels.versions import slow
 from tests.models import ROOT, shared
 
 CONTEXT = 200_000
-GLM52 = GLM.replace(index_topk_freq=4, index_skip_topk_offset=3)
+GLM52 = glm52_fp8()
 
 
 @functools.cache
@@ -51,8 +51,8 @@ def test_no_sort_spans_the_context(role):
     step, kinds = lowered(role).sizes.step, ("sort", "top_k", "approx_top_k")
     sorts = [e for trace in lowered(role).traces.values() for e in equations(trace) if e.primitive.name in kinds]
     widths = {e.invars[0].aval.shape[-1] for e in sorts}
-    pairs = {step * GLM.num_experts_per_tok * each for each in (1, queries_a_request(role))}
-    assert widths == {GLM.n_routed_experts, *pairs, GLM.vocab_size}
+    pairs = {step * GLM52.num_experts_per_tok * each for each in (1, queries_a_request(role))}
+    assert widths == {GLM52.n_routed_experts, *pairs, GLM52.vocab_size}
 
 
 @slow
@@ -84,7 +84,7 @@ def test_every_pool_is_aliased_from_input_to_output(role):
 def test_every_product_in_the_module_gives_float32_and_the_routers_is_at_full_precision(role):
     products = [line for text in lowered(role).texts.values() for line in text.splitlines() if "dot_general" in line]
     assert all(line.endswith("xf32>") for line in products)
-    routers = [line for line in products if f"tensor<{GLM.n_routed_experts}x{GLM.hidden_size}xf32>)" in line]
+    routers = [line for line in products if f"tensor<{GLM52.n_routed_experts}x{GLM52.hidden_size}xf32>)" in line]
     assert routers and all("precision = [HIGHEST, HIGHEST]" in line for line in routers)
     calls = [e for trace in lowered(role).traces.values() for e in equations(trace) if "compiler_params" in e.params]
     inner = {(c.params["name"], e.outvars[0].aval.dtype) for c in calls for e in inner_equations(c) if is_product(e)}
@@ -127,3 +127,12 @@ def test_the_command_lowers_a_released_model_with_its_kernels(model, chip, chips
         assert found[role]["context_length"] == CONTEXT
         assert found[role]["total_bytes_per_device"] <= CHIPS[chip].hbm_bytes
     assert (tmp_path / "lower_tpu.png").stat().st_size
+
+
+@slow
+@pytest.mark.parametrize("role", ["decode", "prefill"])
+def test_without_pallas_the_programs_lower_with_pools_in_whole_lanes(role):
+    found = lower(role, GLM52, Slice(CHIPS["v7x"], 8, "xla"), Options(context_length=CONTEXT))
+    text = "".join(found.texts.values())
+    assert "kernel_name" not in text
+    assert set(re.findall(rf"tensor<\d+x{found.sizes.pages}x\d+x(\d+)x", text)) == {"128"}

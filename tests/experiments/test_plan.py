@@ -7,12 +7,16 @@ from dataclasses import replace
 import jax
 import pytest
 
-from experiments.capacity import ROLES, Slice, plan_role
+from experiments.capacity import AGENT_CONTEXT, ROLES, Slice, glm52_fp8, plan_role
 from experiments.chips import CHIPS
+from experiments.layer_split import full_size
+from experiments.random_checkpoint import SPECS
 from experiments.roofline import step_work
 from glm_jax.checkpoint.load import read_config
+from glm_jax.config import Config
 from glm_jax.errors import SetupError
-from serving.executor.sizing import Machine, Options
+from glm_jax.kernels.xla import XLA_ON_TPU
+from serving.executor.sizing import Machine, Options, size
 from serving.metrics import Metrics
 from serving.worker import base
 from serving.worker.decode import DecodeWorker
@@ -23,7 +27,7 @@ from tests.models import GLM52, ROOT, shared
 
 @pytest.fixture
 def glm52():
-    return read_config(str(shared("glm5/GLM-5.2-FP8")))
+    return glm52_fp8()
 
 
 def bytes_on(device, tree):
@@ -36,6 +40,7 @@ def test_the_planners_bytes_are_the_engines(kind, layer_split, monkeypatch):
     chip, mesh = replace(CHIPS["v7x"], hbm_bytes=20e6, host_bytes=50e6), make_mesh(4, 2)
     options = Options(16, chunked_prefill_size=64, layer_split=layer_split)
     monkeypatch.setattr(base, "_machine", lambda *_: Machine(50 * 10**6, 20 * 10**6, local_ranks=4))
+    monkeypatch.setattr(base, "choose", lambda *_: XLA_ON_TPU)
     monkeypatch.setattr(kind.executor_type, "warm_up", lambda _: None)
     worker = kind(base.WorkerConfig(GLM52, options=options), mesh, Metrics())
     plan, executor = plan_role(kind.role, read_config(GLM52), Slice(chip, 4), options, tp=2), worker.executor
@@ -48,9 +53,82 @@ def test_the_planners_bytes_are_the_engines(kind, layer_split, monkeypatch):
     assert plan["host_bytes_per_host"] == (executor.arena.nbytes if kind is PrefillWorker else 0)
 
 
+def documented_rows(page, start):
+    """The cells of a page's table rows that begin with `start`, a regular expression."""
+    rows = re.findall(rf"^\| ({start} \|.*) \|$", (ROOT / "docs" / page).read_text(), re.M)
+    assert rows
+    return [row.split(" | ") for row in rows]
+
+
+def mesh_of(plan):
+    return f"{plan.get('cp_size') or plan['dp_size']} x {plan['tp_size']}"
+
+
+@pytest.mark.parametrize("row", documented_rows("deployment.md", "(?:FP8|bf16)"), ids=lambda row: " ".join(row[:3]))
+def test_the_table_of_deployments_is_the_planners(row, glm52):
+    weights, chip, chips, *figures = row
+    config = glm52 if weights == "FP8" else glm52.replace(fp8_block=None)
+    prefill, decode = (plan_role(role, config, Slice(CHIPS[chip], int(chips)), Options()) for role in ROLES)
+    longest = max(decode["context_length_by_tp_size"].values())
+    assert longest <= prefill["context_length"]  # So decode's mesh alone decides.
+    tokens_a_rank = decode["cached_tokens"] // decode["dp_size"]
+    counts = [
+        decode["context_length"],
+        decode["dp_size"] * (tokens_a_rank // AGENT_CONTEXT),
+        longest,
+        prefill["cached_tokens"],
+        prefill["cached_tokens_without_layer_split"],
+    ]
+    assert figures == [mesh_of(prefill), mesh_of(decode), *(f"{count:,}" for count in counts)]
+
+
+def test_the_table_of_decodes_meshes_is_the_planners(glm52):
+    for mesh, context, total in documented_rows("deployment.md", r"\d+ x \d+"):
+        plan = plan_role("decode", glm52, Slice(CHIPS["v7x"], 8), Options(), tp=int(mesh.split()[-1]))
+        assert [mesh, context, total] == [mesh_of(plan), f"{plan['context_length']:,}", f"{plan['cached_tokens']:,}"]
+
+
+@pytest.mark.slow
+def test_the_table_of_lowered_meshes_is_the_planners(glm52):
+    configs = {"GLM-5-FP8": Config.read(SPECS / "glm-5-fp8"), "GLM-5.2-FP8": glm52}
+    for model, chips, cache, *figures in documented_rows("tpu.md", r"GLM-5(?:\.2)?-FP8"):
+        count, chip = chips.split()
+        options = Options(context_length=200_000, kv_cache_dtype="fp8" if cache == "FP8" else "auto")
+        expected = []
+        for role in ROLES:
+            plan = plan_role(role, configs[model], Slice(CHIPS[chip], int(count)), options)
+            expected += [mesh_of(plan), f"{plan['weight_bytes_per_device'] / 1e9:.1f} GB"]
+        assert figures == expected
+
+
+def test_the_layer_split_experiment_reports_the_documented_worker():
+    (row,) = documented_rows("deployment.md", r"FP8 \| v7x")
+    capacity = full_size()
+    assert row[-2:] == [f"{capacity['with']:,}", f"{capacity['without']:,}"]
+
+
+def test_the_built_in_config_is_planned_as_the_released_one(glm52):
+    released = read_config(str(shared("glm5/GLM-5.2-FP8")))
+    where = Slice(CHIPS["v7x"], 8)
+    for role in ROLES:
+        assert plan_role(role, glm52, where, Options()) == plan_role(role, released, where, Options())
+
+
+@pytest.mark.parametrize(("chip", "chips", "gib"), [("v6e", 64, 31.25), ("v7x", 8, 94.74)])
+def test_a_planned_worker_starts_in_the_memory_that_the_runtime_gives(chip, chips, gib):
+    config = Config.read(SPECS / "glm-5-fp8")
+    options = Options(context_length=AGENT_CONTEXT)
+    where = Slice(CHIPS[chip], chips)
+    machine = Machine(720 * 10**9, int(gib * 2**30), needs_words=True)
+    for role in ROLES:
+        plan = plan_role(role, config, where, options)
+        sizes = size(role, config, where.devices // plan["tp_size"], plan["tp_size"], options, machine)
+        assert sizes.pool_bytes == plan["cache_bytes_per_device"]
+
+
 @pytest.mark.parametrize(("chip", "chips"), [("v5p", 16), ("v6e", 32), ("v7x", 8)])
 def test_the_smallest_slices_are_those_in_the_docs(glm52, chip, chips):
-    assert re.search(rf"^\| FP8 \| {chip} \| {chips} \|", (ROOT / "docs" / "deployment.md").read_text(), re.M)
+    assert documented_rows("deployment.md", rf"FP8 \| {chip} \| {chips}")
     for role in ROLES:
         assert plan_role(role, glm52, Slice(CHIPS[chip], chips), Options())["context_length"] >= 16384
         with pytest.raises(SetupError, match="too small") as caught:
@@ -70,14 +148,14 @@ def test_tp_is_the_smallest_that_holds_the_context(glm52):
     assert tp("v7x", 8, context_length=300_000) > 1
 
 
-def test_rows_are_counted_as_the_chosen_kernels_store_them(glm52):
-    """The TPU kernels pad a page this small."""
+def test_rows_are_counted_as_a_tpu_stores_them(glm52):
+    """Any kernels pad a page this small, and XLA's store it as Pallas's do."""
 
     def token_bytes(kernels, **options):
         plan = plan_role("decode", glm52, Slice(CHIPS["v7x"], 8, kernels), Options(page_size=16, **options))
         return plan["cache_bytes_per_device"] * plan["dp_size"] / plan["cached_tokens"]
 
-    assert token_bytes("auto", kv_cache_dtype="fp8") < token_bytes("xla") == 96_640 < token_bytes("auto")
+    assert token_bytes("auto", kv_cache_dtype="fp8") < 96_640 < token_bytes("auto") == token_bytes("xla")
 
 
 def test_layer_split_multiplies_what_prefill_caches(glm52):
@@ -113,8 +191,9 @@ def test_the_command_writes_its_plan_or_refuses_in_one_line(tmp_path):
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
     small = plan(4)
-    assert small.returncode == 1 and re.fullmatch(r"error: .*\d+ GB needed, 824 GB there.*\n", small.stderr)
+    assert small.returncode == 1 and re.fullmatch(r"error: .*\d+ GB needed, 814 GB there.*\n", small.stderr)
     assert not list(tmp_path.iterdir())
-    assert "--cp_size 16 --tp_size 1" in plan(8).stdout
+    printed = plan(8).stdout
+    assert "--cp_size 16 --tp_size 1" in printed and "--tp_size 16 has the longest" in printed
     assert json.loads((tmp_path / "plan.json").read_text())["prefill"]["host_bytes_per_host"] == 0
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")

@@ -14,6 +14,8 @@ slow = pytest.mark.slow
         Words(576, 64, "bfloat16"),
         Words(576, 64, "float32", fp8=True),
         Words(41, 5, "bfloat16", fp8=True),
+        Words(80, 64, "bfloat16", whole_lanes=True),
+        pytest.param(Words(2, 208, "bfloat16", whole_lanes=True), marks=slow),
         *(
             pytest.param(Words(width, page_size, dtype, fp8), marks=slow)
             for width, page_size in [(576, 1), (576, 50), (512, 16), (510, 24), (300, 128), (3, 2)]

@@ -12,7 +12,7 @@ from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.kernels import choice
 from glm_jax.kernels.tpu import gather
-from glm_jax.kernels.xla import XLA, Kernels
+from glm_jax.kernels.xla import XLA, XLA_ON_TPU, Kernels
 from serving.metrics import Metrics
 from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
@@ -53,9 +53,10 @@ def test_a_tpu_gets_pallas_unless_the_flag_or_the_widths_say_otherwise(chip, cap
     with jax.sharding.use_abstract_mesh(CHIPS[chip].mesh()):
         assert choice.choose("auto", GLM, 64, "tpu").gather is gather.with_sparse_core
         assert choice.choose("xla_gather", GLM, 64, "tpu").gather is gather.with_xla
-        assert choice.choose("xla", GLM, 64, "tpu") == choice.choose("auto", GLM, 64, "gpu") == XLA
+        assert choice.choose("xla", GLM, 64, "tpu") == XLA_ON_TPU
+        assert choice.choose("auto", GLM, 64, "gpu") == XLA
         assert not caplog.text
-        assert choice.choose("auto", MINI, 64, "tpu") == choice.choose("auto", GLM, 48, "tpu") == XLA
+        assert choice.choose("auto", MINI, 64, "tpu") == choice.choose("auto", GLM, 48, "tpu") == XLA_ON_TPU
         assert "multiples of 128" in caplog.text and "--page_size" in caplog.text
 
 

@@ -1,0 +1,107 @@
+"""Where a worker's arrays are made on a TPU, and their shapes there. CPU devices stand in for its chips."""
+
+import jax
+import numpy as np
+import pytest
+
+from experiments.capacity import ROLES, Slice, glm52_fp8
+from experiments.chips import CHIPS
+from glm_jax.checkpoint.files import BUNDLED
+from glm_jax.checkpoint.load import load, read_config
+from glm_jax.errors import SetupError
+from glm_jax.forward import logits
+from glm_jax.kernels.choice import choose
+from glm_jax.kernels.xla import XLA
+from kvstore.pool import DevicePool
+from kvstore.words import LANES, SUBLANES
+from serving.executor.sizing import Options
+from serving.metrics import Metrics
+from serving.worker.base import WorkerConfig
+from serving.worker.decode import DecodeWorker
+from serving.worker.prefill import PrefillWorker
+from sharding.mesh import make_mesh
+from tests.models import GLM52, TOLERANCE, assert_matches, cases, random_prompt
+from tests.serving.workers.harness import cached_tokens, deploy, evict_device_tiers
+
+V7X = CHIPS["v7x"]
+
+
+@pytest.fixture
+def as_on_a_tpu(monkeypatch):
+    """Workers choose their kernels, and so their layout, as they would there."""
+    monkeypatch.setattr("serving.worker.base.choose", lambda *arguments: choose(*arguments[:-1], "tpu"))
+
+
+@pytest.mark.parametrize("kind", [PrefillWorker, DecodeWorker])
+def test_no_array_of_a_worker_is_made_on_another_device_first(kind, monkeypatch):
+    monkeypatch.setattr(kind.executor_type, "warm_up", lambda _: None)
+    mesh = make_mesh(2, 1, jax.devices()[8:])
+    with jax.transfer_guard_device_to_device("disallow_explicit"):
+        worker = kind(WorkerConfig(GLM52, options=Options(max_total_tokens=128)), mesh, Metrics())
+    for array in worker.executor.pool.arrays.values():
+        assert array.devices() == set(mesh.devices.flat)
+        assert not np.asarray(array).any()
+
+
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("model", ["bundled", "GLM-5.2"])
+def test_every_part_of_a_page_is_whole_tiles_and_is_counted_so(model, cache, kernels):
+    config = read_config(BUNDLED) if model == "bundled" else glm52_fp8()
+    where = Slice(V7X, 4 if model == "bundled" else 8, kernels)
+    sizes = where.size("decode", config, 1, Options(kv_cache_dtype=cache))
+    pool = DevicePool(sizes.layout, sizes.split, make_mesh(), pages=1)
+    for array in pool.arrays.values():
+        assert array.shape[-1] % LANES == 0
+        assert array.shape[-2] % SUBLANES == 0
+    assert sizes.pool_bytes == sizes.pages * pool.bytes_per_device
+
+
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+def test_a_page_size_that_a_tpu_would_pad_is_refused(kernels):
+    with pytest.raises(SetupError, match="--page_size is 3; a TPU needs a multiple of 16"):
+        Slice(V7X, 8, kernels).size("decode", glm52_fp8(), 1, Options(page_size=3))
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_a_small_models_default_pool_holds_every_request_and_leaves_the_memory_free(role):
+    sizes = Slice(V7X, 2).size(role, read_config(BUNDLED), 1, Options())
+    assert sizes.context_length == 4096
+    assert sizes.pages >= 16 * sizes.context_pages
+    assert sizes.pool_bytes < 1e9
+
+
+def test_the_default_pool_grows_with_the_requests_that_may_run():
+    sizes = Slice(V7X, 2).size("decode", read_config(BUNDLED), 1, Options(max_running_requests=1024))
+    assert sizes.pages >= sizes.buckets[-1] * sizes.context_pages
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_the_bundled_model_gives_the_same_logits_in_a_tpus_layout(fp8_cache):
+    model = load(BUNDLED, dtype="float32")
+    kernels = choose("auto", model.config, 64, "tpu")
+    assert kernels.needs_words
+    tokens = random_prompt(0, 2 * model.config.index_topk)
+    found, expected = (logits(model.using(each), tokens, fp8_cache) for each in (kernels, XLA))
+    np.testing.assert_allclose(found, expected, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("as_on_a_tpu")
+def test_workers_in_a_tpus_layout_give_the_reference_output_cold_and_from_both_tiers():
+    options = Options(16, max_total_tokens=2048, chunked_prefill_size=128, max_running_requests=1)
+    config = WorkerConfig(GLM52, "float32", options, kernels="xla")
+    prefill = PrefillWorker(config, make_mesh(2), Metrics())
+    decode = DecodeWorker(config, make_mesh(devices=jax.devices()[8:]), Metrics())
+    for worker in (prefill, decode):
+        assert {array.shape[-1] for array in worker.executor.pool.arrays.values()} == {LANES}
+
+    case = cases(GLM52)[300]
+    with deploy(prefill, decode) as server:
+        assert_matches(server.complete(case["prompt"], 32), case)
+        assert_matches(server.complete(case["prompt"], 32), case)
+        evict_device_tiers(server)
+        loaded = server.complete(case["prompt"], 32)
+        assert_matches(loaded, case)
+        assert cached_tokens(loaded) == server.metric("load_back_tokens_total", "prefill") == 288
