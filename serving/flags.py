@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import resource
 import sys
@@ -10,8 +11,11 @@ from collections.abc import Callable
 from absl import app, flags
 
 from glm_jax.checkpoint.files import BUNDLED
-from glm_jax.errors import SetupError
+from glm_jax.errors import SetupError, one_line
 from serving.errors import WorkerError
+
+LARGEST_NUMBER = 2**63  # Of any flag. Sizes and times are computed from them.
+LONGEST_TIMEOUT = 1e9  # Seconds. A deadline must still be a date.
 
 MODEL_PATH = flags.DEFINE_string("model_path", BUNDLED, "A checkpoint's folder, gs:// URL or Hub id.")
 HOST = flags.DEFINE_string("host", "127.0.0.1", "Where to listen. Any address but loopback needs a key.")
@@ -20,7 +24,9 @@ API_KEY = flags.DEFINE_multi_string("api_key", [], "A key that callers must pres
 WORKER_API_KEY = flags.DEFINE_string(
     "worker_api_key", None, "The key that the gateway and the workers share. Also GLM_JAX_WORKER_API_KEY."
 )
-DRAIN_TIMEOUT = flags.DEFINE_float("drain_timeout", 300, "Seconds that requests have to end after SIGTERM.", 0)
+DRAIN_TIMEOUT = flags.DEFINE_float(
+    "drain_timeout", 300, "Seconds that requests have to end after SIGTERM.", 0, LONGEST_TIMEOUT
+)
 LOG_LEVEL = flags.DEFINE_enum("log_level", "info", ["info", "warning", "error"], "At info, every request is logged.")
 
 
@@ -35,9 +41,7 @@ def worker_key() -> str | None:
 def start(main: Callable[[], None]) -> None:
     """Parses the flags and runs `main`. An error that a user can act on is one line on stderr, and exit status 1."""
 
-    def checked(argv: list[str]) -> None:
-        if argv[1:]:
-            raise app.UsageError(f"unexpected argument {argv[1]}")
+    def checked(_: list[str]) -> None:
         logging.getLogger().setLevel(logging.WARNING)  # At INFO, libraries log every HTTP call.
         logging.getLogger("serving").setLevel(LOG_LEVEL.value.upper())
         with contextlib.suppress(ValueError, OSError):  # A request takes three sockets, and the usual limit is 1,024.
@@ -49,4 +53,27 @@ def start(main: Callable[[], None]) -> None:
         except KeyboardInterrupt:
             sys.exit(130)
 
-    app.run(checked)
+    app.run(checked, flags_parser=_parse)
+
+
+def _parse(argv: list[str]) -> list[str]:
+    """absl's own parsing, with errors in one line. Its bounds let nan through, since no comparison with it holds."""
+    try:
+        positional = flags.FLAGS(argv)
+    except flags.Error as error:
+        sys.exit(f"error: {one_line(error)}")
+    if positional[1:]:
+        sys.exit(f"error: unexpected argument {positional[1]}")
+    for name in flags.FLAGS:
+        flag = flags.FLAGS[name]
+        if flag.present:
+            for value in flag.value if isinstance(flag.value, list) else [flag.value]:
+                _check_number(name, value)
+    return positional
+
+
+def _check_number(name: str, value: object) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        sys.exit(f"error: --{name} is {value}; it must be a finite number")
+    if isinstance(value, int | float) and abs(value) > LARGEST_NUMBER:
+        sys.exit(f"error: --{name} is {value}; no flag takes a number beyond {LARGEST_NUMBER}")

@@ -22,19 +22,21 @@ from glm_jax.kernels.choice import CHOICES
 from glm_jax.limits import MOST_DRAFTS
 from serving import flags as common
 from serving import http
-from serving.executor.sizing import Options
+from serving.executor.sizing import LARGEST_PAGE, Options
 from serving.metrics import Metrics
 from serving.scheduler.monitor import Rules
 from serving.worker.base import Worker, WorkerConfig
 from serving.worker.hosts import SILENCE
 from sharding.mesh import make_mesh
 
+MOST_DEVICES = 1024  # In one command's meshes. A mesh divides the experts, and GLM-5 has 256.
+
 DTYPE = flags.DEFINE_enum("dtype", None, DTYPES, "Of compute and cache. By default, the checkpoint's.")
 flags.DEFINE_enum("kv_cache_dtype", "auto", ["auto", "fp8"], "Of the cache's latent rows. By default, --dtype.")
 KERNELS = flags.DEFINE_enum(
     "kernels", "auto", CHOICES, "auto is Pallas on a TPU; xla_gather is that without the SparseCore; xla is no Pallas."
 )
-flags.DEFINE_integer("page_size", 64, "Tokens a page.", 1)
+flags.DEFINE_integer("page_size", 64, "Tokens a page.", 1, LARGEST_PAGE)
 flags.DEFINE_integer("context_length", None, "The longest prompt plus output. By default, all that fits.", 2)
 flags.DEFINE_integer("max_total_tokens", None, "Tokens in the device pool; on decode, in each dp rank's.", 1)
 flags.DEFINE_integer("chunked_prefill_size", None, "Tokens a prefill step.", 1)
@@ -52,10 +54,16 @@ CP_SIZE = flags.DEFINE_integer("cp_size", None, "Prefill's mesh is cp x tp. By d
 DP_SIZE = flags.DEFINE_integer("dp_size", None, "Decode's mesh is dp x tp. By default, all its accelerators.", 1)
 TP_SIZE = flags.DEFINE_integer("tp_size", 1, "Devices that share a request's heads. Each has all of its cache.", 1)
 MAX_QUEUED = flags.DEFINE_integer("max_queued_requests", 1024, "Requests that may wait; more get a 503.", 1)
-PREFILL_TIMEOUT = flags.DEFINE_float("prefill_timeout", 300, "Seconds that a request may wait for its cache.", 1e-3)
-STEP_TIMEOUT = flags.DEFINE_float("step_timeout", 60, "Seconds that a step may take before /health fails.", 1e-3)
+PREFILL_TIMEOUT = flags.DEFINE_float(
+    "prefill_timeout", 300, "Seconds that a request may wait for its cache.", 1e-3, common.LONGEST_TIMEOUT
+)
+STEP_TIMEOUT = flags.DEFINE_float(
+    "step_timeout", 60, "Seconds that a step may take before /health fails.", 1e-3, common.LONGEST_TIMEOUT
+)
 TRANSFER_HOST = flags.DEFINE_string("transfer_host", None, "This host's address for pages. By default, from --host.")
-NNODES = flags.DEFINE_integer("nnodes", None, "The hosts of this worker. Found by itself on Cloud TPU.", 1)
+NNODES = flags.DEFINE_integer(
+    "nnodes", None, "The hosts of this worker. Found by itself on Cloud TPU.", 1, MOST_DEVICES
+)
 NODE_RANK = flags.DEFINE_integer("node_rank", None, "This host's number. Rank 0 leads, and serves HTTP.", 0)
 DIST_INIT_ADDR = flags.DEFINE_string("dist_init_addr", None, "HOST:PORT on rank 0, where the hosts meet.")
 CACHE_DIR = flags.DEFINE_string(
@@ -85,7 +93,10 @@ def start(main: Callable[[], None]) -> NoReturn:
 
 def devices(*first_axes: int | None, hosts: int = 1) -> list[Any]:
     """Starts JAX for meshes with these first axes, and gives its devices. On a CPU it makes as many as they need."""
-    jax.config.update("jax_num_cpu_devices", -(-sum(size or 1 for size in first_axes) * TP_SIZE.value // hosts))
+    needed = sum(size or 1 for size in first_axes) * TP_SIZE.value
+    if needed > MOST_DEVICES:
+        raise SetupError(f"--cp_size, --dp_size and --tp_size ask for {needed} devices; the limit is {MOST_DEVICES}")
+    jax.config.update("jax_num_cpu_devices", -(-needed // hosts))
     jax.config.update("jax_compilation_cache_dir", CACHE_DIR.value)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
