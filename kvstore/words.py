@@ -97,6 +97,12 @@ class Words:
 
     def write(self, pool: jax.Array, shelf: Any, pages: jax.Array, offsets: jax.Array, words: jax.Array) -> jax.Array:
         """Stores what `encode` gave. Each scatter takes whole lines, so XLA has no reason to lay the pool out anew."""
+        if len(words) == 1:
+            # XLA turns the scatters of a lone row into slices, and copies the pool between them. A second row, on a
+            # page past the pool's end, keeps them scatters.
+            pages = jnp.append(pages, pool.shape[1])
+            offsets = offsets.repeat(2)
+            words = words.repeat(2, 0)
         (*own, shared), slot = self.locate(offsets)
         lines, tail = jnp.split(words, [self.own_lines * LANES], 1)
         if own:

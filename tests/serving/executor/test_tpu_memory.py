@@ -8,12 +8,15 @@ from experiments.capacity import ROLES, Slice, glm52_fp8
 from experiments.chips import CHIPS
 from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.checkpoint.load import load, read_config
+from glm_jax.decode import decode_program
 from glm_jax.errors import SetupError
 from glm_jax.forward import logits
 from glm_jax.kernels.choice import choose
 from glm_jax.kernels.xla import XLA
+from glm_jax.model import abstract_model
 from kvstore.pool import DevicePool
 from kvstore.words import LANES, SUBLANES
+from serving.executor.decode import decode_rows, empty_seats
 from serving.executor.sizing import Options
 from serving.metrics import Metrics
 from serving.worker.base import WorkerConfig
@@ -85,6 +88,19 @@ def test_the_bundled_model_gives_the_same_logits_in_a_tpus_layout(fp8_cache):
     tokens = random_prompt(0, 2 * model.config.index_topk)
     found, expected = (logits(model.using(each), tokens, fp8_cache) for each in (kernels, XLA))
     np.testing.assert_allclose(found, expected, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.slow
+def test_a_step_of_one_request_does_not_copy_a_pool_in_a_tpus_layout():
+    config = read_config(BUNDLED)
+    mesh = make_mesh()
+    sizes = Slice(V7X, 1).size("decode", config, 1, Options(kv_cache_dtype="fp8"))
+    pools = jax.eval_shape(lambda: DevicePool(sizes.layout, sizes.split, mesh, sizes.pages).arrays)
+    model = abstract_model(config, mesh)
+    step = decode_program(model, mesh, config.vocab_size, sizes.layout, sizes.drafts)
+    lowered = step.lower(jax.tree.leaves(model), pools, empty_seats(config, 1), decode_rows({}, 1, sizes.context_pages))
+    smallest_layer = sizes.pages * min(map(sizes.layout.layer_bytes, sizes.layout.parts))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < smallest_layer / 4
 
 
 @pytest.mark.slow
