@@ -22,6 +22,7 @@ from sharding.mesh import DATA, TP
 
 CPU_POOL_TOKENS, DRAFTS = 32768, 3
 REQUESTS_PER_RANK = 16  # That decode runs at once, by default.
+LARGEST_STEP = {"prefill": 32768, "decode": 4096}  # Tokens or requests, on each rank.
 LARGEST_PAGE = 4096  # Tokens. Every request takes at least a page, and only whole pages are shared.
 WORKING_SHARE = 0.1  # Of a device's memory: the least that is left for a step's activations and the compiler.
 PARCEL_SHARE = 0.01  # Of a device's memory, for offers or staging.
@@ -176,6 +177,9 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
             f"{pages * page_size} tokens), and a device has {memory / 1e9:.1f} GB",
             needed,
         )
+    if step > LARGEST_STEP[role] * data:
+        flag = "--chunked_prefill_size" if prefill else "--max_running_requests"
+        raise SetupError(f"{flag} is {step}; the limit is {LARGEST_STEP[role]} for each of {data} rank(s)")
 
     if prefill:
         buckets = _buckets(-(-step // (QUERY_TILE * data)), (1, 8) if on_cpu else (1, 2, 4, 16))

@@ -123,3 +123,11 @@ def test_the_default_pool_takes_all_the_memory_that_is_left(role, layer_split, c
     options = Options(context_length=context_length, layer_split=layer_split)
     sizes = size(role, read_config(str(shared("glm5/GLM-5.2-FP8"))), 16, 1, options, V7X)
     assert 0 <= V7X.device_bytes - sizes.total_bytes < 2 * sizes.layout.page_bytes(sizes.split)
+
+
+@pytest.mark.parametrize(
+    ("role", "flag", "limit"), [("prefill", "chunked_prefill_size", 32768), ("decode", "max_running_requests", 4096)]
+)
+def test_an_absurd_step_is_refused_although_memory_would_hold_it(role, flag, limit):
+    with pytest.raises(SetupError, match=f"--{flag} is 100000; the limit is {limit} for each"):
+        size(role, read_config(GLM5), 1, 1, Options(**{flag: 100000}), Machine(1000 * GB))
