@@ -1,5 +1,6 @@
 """Makes the hosts of a mesh fail together."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,6 +28,11 @@ def failing_together(mesh: Mesh) -> Iterator[None]:
     for host, message in enumerate(_gather_messages("", mesh)):
         if message:
             raise SetupError(f"on host {host}: {message}")
+
+
+def same_on_all_hosts(text: str, mesh: Mesh) -> bool:
+    """Every host must call it."""
+    return len(set(_gather_messages(hashlib.sha256(text.encode()).hexdigest(), mesh))) == 1
 
 
 def _gather_messages(message: str, mesh: Mesh) -> list[str]:

@@ -14,7 +14,8 @@ from glm_jax.checkpoint.files import MANIFEST, is_hub_id, metadata_folder
 from glm_jax.checkpoint.shards import read_headers
 from glm_jax.checkpoint.stacks import Checkpoint, Shard
 from glm_jax.config import Config
-from glm_jax.hosts import failing_together
+from glm_jax.errors import SetupError
+from glm_jax.hosts import failing_together, same_on_all_hosts
 from glm_jax.kernels.numerics import block_of
 from glm_jax.model import Glm, abstract_model
 from glm_jax.weights import Stack, Weight, abstract_weight
@@ -61,6 +62,8 @@ def load(
         checkpoint = open_checkpoint(model_path, folder, config)
         config = checkpoint.config
         check(config)
+    if not same_on_all_hosts(config.model_dump_json(), mesh):
+        raise SetupError(f"the hosts have different copies of {model_path}: in the config, or in which tensors exist")
 
     total = sum(_local_bytes(array) for array in jax.tree.leaves(abstract_model(config, mesh)))
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True) as progress:

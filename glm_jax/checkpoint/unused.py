@@ -41,9 +41,15 @@ def judge_unused(names: Collection[str], config: Config, where: str) -> None:
     def matters(name: str) -> bool:
         if HARMLESS.search(name):
             return False
-        if layer := IN_A_LAYER.search(name):
-            return int(layer[1]) not in spare_layers
-        return bool(AROUND_THE_LAYERS.search(name))
+        layer = IN_A_LAYER.search(name)
+        if not layer:
+            return bool(AROUND_THE_LAYERS.search(name))
+        number = int(layer[1])
+        if ".indexer." in name and number in config.layers and number not in config.indexed_layers:
+            # `indexer_types` describes the checkpoint. A pattern or a frequency is also how sharing
+            # is switched on for one that has every indexer, and then these are meant to be idle.
+            return bool(config.indexer_types)
+        return number not in spare_layers
 
     if refused := sorted(filter(matters, names)):
         others = f" (and {len(refused) - 1} more)" if len(refused) > 1 else ""
@@ -61,7 +67,7 @@ def _why_unused(name: str, config: Config) -> str:
         if number not in config.layers:
             return f"the config's num_hidden_layers is {config.num_hidden_layers}"
         if ".indexer." in name and number not in config.indexed_layers:
-            return f"the config has layer {number} share an earlier layer's indexer"
+            return f"the config's indexer_types has layer {number} share an earlier layer's indexer"
         if "experts." in name and number not in config.expert_layers:
             return f"the config makes layer {number} dense"
         if expert and int(expert[1]) >= config.n_routed_experts:

@@ -1,4 +1,7 @@
-"""One of two hosts of a 4 x 1 mesh: python -m tests.glm_jax.load_on_one_host PORT RANK MODEL..."""
+"""One of two hosts of a 4 x 1 mesh: python -m tests.glm_jax.load_on_one_host PORT RANK MODEL...
+
+A model's path may hold {rank}, for hosts that have different copies.
+"""
 
 import json
 import re
@@ -34,4 +37,4 @@ if __name__ == "__main__":
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    print(json.dumps([report(model_path) for model_path in sys.argv[3:]]))
+    print(json.dumps([report(model_path.format(rank=rank)) for model_path in sys.argv[3:]]))

@@ -158,13 +158,18 @@ def load_on_two_hosts(*models):
 
 
 @pytest.mark.slow
-def test_every_host_stops_for_nan_in_an_expert_that_only_one_reads(tmp_path):
+def test_every_host_stops_for_what_only_one_can_see(tmp_path):
     tensors = tensors_of(GLM52)
     name = "model.layers.2.mlp.experts.5.up_proj.weight"
     tensors[name] = with_last_value(tensors[name], np.nan)
-    (healthy,), (faulty,) = load_on_two_hosts(copy_of(GLM52, tmp_path / "m", tensors))
-    assert faulty["error"].startswith(f"tensor {name} has a value that is NaN")
-    assert healthy["error"] == f"on host 1: {faulty['error']}"
+    with_nan = copy_of(GLM52, tmp_path / "m", tensors)
+    with_mtp_apart(tmp_path / "copy-0")
+    Path(with_mtp_apart(tmp_path / "copy-1"), "mtp.safetensors").unlink()
+
+    healthy, faulty = load_on_two_hosts(with_nan, tmp_path / "copy-{rank}")
+    assert faulty[0]["error"].startswith(f"tensor {name} has a value that is NaN")
+    assert healthy[0]["error"] == f"on host 1: {faulty[0]['error']}"
+    assert "different copies" in healthy[1]["error"] and "different copies" in faulty[1]["error"]
 
 
 @pytest.mark.slow

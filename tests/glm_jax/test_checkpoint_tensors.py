@@ -60,7 +60,7 @@ def test_a_tensor_with_no_place_in_its_layer_is_refused_by_name(model, name, tmp
 @pytest.mark.parametrize(
     ("config", "tensor", "cause"),
     [
-        ({"index_topk_pattern": "FSFF"}, "model.layers.1.self_attn.indexer.", "layer 1 share"),
+        ({"indexer_types": ["full", "shared"] * 2}, "model.layers.1.self_attn.indexer.", "layer 1 share"),
         ({"num_hidden_layers": 3, "num_nextn_predict_layers": 0}, "model.layers.3.", "num_hidden_layers is 3"),
         ({"n_shared_experts": 0}, ".mlp.shared_experts.", "no place for it"),
     ],
@@ -93,6 +93,12 @@ def test_a_harmless_unused_tensor_is_named_in_the_log(name, tmp_path, caplog):
     tensors = tensors_of(GLM5)
     assert_holds(load(copy_of(GLM5, tmp_path / "m", tensors | {name: ONES})), tensors)
     assert repr(name) in caplog.text
+
+
+def test_indexers_that_a_pattern_switches_off_are_named_in_the_log(tmp_path, caplog):
+    model = load(copy_of(GLM5, tmp_path / "m", index_topk_pattern="FSFF"))
+    assert model.config.indexed_layers == (0, 2, 3, 4)
+    assert "model.layers.1.self_attn.indexer.wk.weight" in caplog.text
 
 
 def test_the_log_stays_short_however_many_tensors_are_unused(tmp_path, caplog):
