@@ -72,6 +72,11 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     # Set by the loader: the stacks that an FP8 checkpoint has only partly in FP8, or not at all. They take `dtype`.
     expanded_stacks: tuple[str, ...] = ()
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _in_one_spelling(cls, body: dict[str, Any]) -> dict[str, Any]:
+        return standardize(body)
+
     @pydantic.field_validator("dtype")
     @classmethod
     def _computable(cls, dtype: str) -> str:
@@ -117,9 +122,7 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         if not body.get("quantization_config") and (folder / MODELOPT_CONFIG).exists():
             _refuse_modelopt(folder / MODELOPT_CONFIG)
         try:
-            return cls.model_validate(standardize(body))
-        except SetupError as error:
-            raise SetupError(f"{path}: {error}") from error
+            return cls.model_validate(body)
         except pydantic.ValidationError as error:
             causes = [_describe(cause) for cause in error.errors()[:MOST_CAUSES]]
             raise SetupError(f"{path}: {'; '.join(causes)}") from error
