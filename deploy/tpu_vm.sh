@@ -34,7 +34,8 @@ run() {
   local slice=$1 host=$2 module=$3 flags
   shift 3
   flags=$(printf ' %q' "--model_path=$MODEL_PATH" --host=0.0.0.0 "$@")
-  printf 'GLM_JAX_API_KEY=%s\nGLM_JAX_WORKER_API_KEY=%s\n' "$GLM_JAX_API_KEY" "$GLM_JAX_WORKER_API_KEY" |
+  printf '%s\n' "GLM_JAX_API_KEY=$GLM_JAX_API_KEY" "GLM_JAX_WORKER_API_KEY=$GLM_JAX_WORKER_API_KEY" \
+    "GLM_JAX_ADMIN_API_KEY=${GLM_JAX_ADMIN_API_KEY:-}" |
     tpu ssh "glm-$slice" --worker "$host" --command "umask 077 && cat > glm-jax.env &&
       sudo docker run --detach --name $module --restart unless-stopped --privileged --network host \
         --ulimit memlock=-1 --env-file glm-jax.env --volume glm-jax:/root/.cache $IMAGE $module$flags"

@@ -50,7 +50,6 @@ DOCUMENTS, DOCUMENT_TOKENS, QUESTIONS, CLIENTS = 24, 260, 4, 20
 OPTIONS = Options(max_total_tokens=4096, chunked_prefill_size=256, hicache_ratio=2.5, max_running_requests=CLIENTS)
 TIMEOUT, MOST_TRIES = 2, 20
 DELAYS = {"pull": {"chance": 0.005, "seconds": TIMEOUT + 0.5}, "index_keys_load": {"chance": 0.005, "seconds": 0.1}}
-QUICK_DELAYS = DELAYS | {"index_keys_load": {"chance": 0.5, "seconds": 0.03}}
 type Delays = dict[str, dict[str, float]]
 
 
@@ -117,13 +116,25 @@ def under_load(server: Deployment, exams: Sequence[Exam], clean: Sequence[Any], 
     }
 
 
-def run(output: Path, requests: int, delays: Delays = DELAYS) -> dict[str, Any]:
+def run(output: Path, requests: int, quick: bool = False) -> dict[str, Any]:
     maker = Exams()
     exams = [exam for i in range(DOCUMENTS) for exam in maker.on_one_document(i, DOCUMENT_TOKENS, QUESTIONS)]
     prefill, decode = compile_workers(WorkerConfig(BUNDLED, "float32", OPTIONS))
     with Deployment(prefill, decode) as server:
+        began = time.perf_counter()
         clean = [answer(server, exam) for exam in exams]
-    decode.config, runs = replace(decode.config, prefill_timeout=TIMEOUT), {}
+        seconds_a_request = (time.perf_counter() - began) / len(exams)
+
+    if quick:
+        # Too few requests for aborts to race. Loads are late by a whole request, so they race at any machine's speed.
+        delays = {
+            "pull": {"chance": 0.0, "seconds": 0.0},
+            "index_keys_load": {"chance": 0.5, "seconds": seconds_a_request},
+        }
+    else:
+        delays = DELAYS
+        decode.config = replace(decode.config, prefill_timeout=TIMEOUT)
+    runs = {}
     for name, (receiver, load) in FIXES.items():
         with (
             mock.patch.object(decode, "receiver_type", receiver),
@@ -132,7 +143,12 @@ def run(output: Path, requests: int, delays: Delays = DELAYS) -> dict[str, Any]:
             Deployment(prefill, decode) as server,
         ):
             runs[name] = under_load(server, exams, clean, requests)
-    results = {"machine": timing.machine(), "prefill_timeout": TIMEOUT, "injected_delays": delays, "runs": runs}
+    results = {
+        "machine": timing.machine(),
+        "prefill_timeout": decode.config.prefill_timeout,
+        "injected_delays": delays,
+        "runs": runs,
+    }
 
     figure = report.figure(1)
     (axes,), names = (
@@ -146,7 +162,7 @@ def run(output: Path, requests: int, delays: Delays = DELAYS) -> dict[str, Any]:
 
 
 def main(output: Path) -> None:
-    results = run(output, 100, QUICK_DELAYS) if report.QUICK.value else run(output, flags.FLAGS.requests)
+    results = run(output, 60, quick=True) if report.QUICK.value else run(output, flags.FLAGS.requests)
     print(json.dumps(results, indent=1))
 
 

@@ -46,6 +46,7 @@ def convert(model_path: str, output_dir: str) -> None:
         _save(arrays, output / WEIGHTS)
         for name in METADATA:
             if (folder / name).exists():
+                (output / name).parent.mkdir(exist_ok=True)
                 (output / name).write_bytes((folder / name).read_bytes())
             else:
                 (output / name).unlink(missing_ok=True)  # The interrupted run may have had another source.

@@ -4,12 +4,15 @@ import os
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
+import hypothesis
 import jax
 
 from tests.mock_hub import hub  # noqa: F401 - a fixture
 
 jax.config.update("jax_num_cpu_devices", 16)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=["too_slow"])
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):

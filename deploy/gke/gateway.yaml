@@ -31,6 +31,8 @@ spec:
             - {name: XDG_CACHE_HOME, value: /tmp}
             - name: GLM_JAX_API_KEY
               valueFrom: {secretKeyRef: {name: glm-keys, key: api}}
+            - name: GLM_JAX_ADMIN_API_KEY
+              valueFrom: {secretKeyRef: {name: glm-keys, key: admin, optional: true}}
             - name: GLM_JAX_WORKER_API_KEY
               valueFrom: {secretKeyRef: {name: glm-keys, key: worker}}
           ports:

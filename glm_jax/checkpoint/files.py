@@ -15,7 +15,16 @@ from glm_jax.errors import SetupError, one_line
 BUNDLED = str(Path(__file__).parents[1] / "bundled")
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 MODELOPT_CONFIG = "hf_quant_config.json"
-METADATA = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+METADATA = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+]
 # Of a converted checkpoint. `UNFINISHED` is the first file that a conversion writes, and removing it is the last step.
 MANIFEST, UNFINISHED, FORMAT_VERSION = "glm_jax.json", "UNFINISHED", 1
 SCHEMES = ("gs://", "file://")
@@ -65,8 +74,10 @@ def _copy_metadata(url: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
             for name, contents in files.items():
-                Path(staging, name).write_bytes(contents)
-                Path(staging, name).replace(folder / name)
+                staged = Path(staging, "file")
+                staged.write_bytes(contents)
+                (folder / name).parent.mkdir(exist_ok=True)
+                staged.replace(folder / name)
     except (ValueError, OSError) as error:
         raise SetupError(f"cannot fetch {url}: {one_line(error)}") from error
     return folder

@@ -20,6 +20,7 @@ from glm_jax.checkpoint.files import metadata_folder, read_tokenizer, tokenizer_
 from glm_jax.checkpoint.load import load
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
+from glm_jax.hosts import failing_together
 from glm_jax.kernels.choice import choose, verify
 from kvstore.transfer import Transfer
 from serving import http
@@ -71,14 +72,17 @@ class Worker:
 
     def __init__(self, config: WorkerConfig, mesh: Mesh, metrics: Metrics) -> None:
         self.config, self.mesh, self.metrics = config, mesh, metrics
-        self.folder, (data, tp) = metadata_folder(config.model_path), mesh.devices.shape
-        described = Config.read(self.folder, config.dtype)
+        data, tp = mesh.devices.shape
+        with failing_together(mesh):
+            self.folder = metadata_folder(config.model_path)
+            described = Config.read(self.folder, config.dtype)
         kernels = choose(config.kernels, described, config.options.page_size, mesh.devices.flat[0].platform)
         machine = replace(_machine(self.role, mesh, config), needs_words=kernels.needs_words)
         fit = functools.partial(size, self.role, data=data, tp=tp, options=config.options, machine=machine)
         planned = fit(described)
         verify(kernels, described, planned.layout, mesh, planned.drafts)
-        tokenizer = read_tokenizer(self.folder)
+        with failing_together(mesh):
+            tokenizer = read_tokenizer(self.folder)
         tokens, self._tokenizer = tokenizer.get_vocab_size(), tokenizer_digest(tokenizer)
         self.model = load(config.model_path, dtype=config.dtype, mesh=mesh, check=fit).using(kernels)
         self.sizes = sizes = fit(self.model.config)

@@ -156,7 +156,9 @@ def join_hosts() -> None:
 
 
 def serve_worker(kind: type[Worker], first_axis: int | None) -> None:
-    keys = [key for key in (common.worker_key(), *common.api_keys()) if key]
+    # A worker's routes act on every caller's pages, so where there is a worker key, a caller's key opens none.
+    worker_key = common.worker_key()
+    keys = [worker_key] if worker_key else common.api_keys()
     join_hosts()
     mesh = mesh_on(devices(first_axis, hosts=NNODES.value or 1), first_axis)
     if (hosts := jax.process_count()) > 1 and mesh.size != jax.device_count():

@@ -51,7 +51,7 @@ def script_calls(folder, *arguments, **variables):
     (folder / "gcloud").write_text(FAKE_GCLOUD)
     (folder / "gcloud").chmod(0o755)
     settings = {"ZONE": "z", "IMAGE": "registry/image", "MODEL_PATH": "/a model", "CALLS": str(folder / "calls")}
-    keys = {"GLM_JAX_API_KEY": "secret-1", "GLM_JAX_WORKER_API_KEY": "secret-2"}
+    keys = {"GLM_JAX_API_KEY": "secret-1", "GLM_JAX_WORKER_API_KEY": "secret-2", "GLM_JAX_ADMIN_API_KEY": "secret-3"}
     path = {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
     run(DEPLOY / "tpu_vm.sh", *arguments, env=settings | keys | path | variables)
     return [json.loads(line) for line in (folder / "calls").read_text().splitlines()]
@@ -153,7 +153,7 @@ def test_the_script_starts_every_host_with_its_rank_and_then_the_gateway(gcloud_
         "http://decode.a:30002",
     ]
     assert not any("secret" in str(call["arguments"]) for call in gcloud_calls)
-    assert "GLM_JAX_WORKER_API_KEY=secret-2" in gcloud_calls[-1]["input"]
+    assert "GLM_JAX_WORKER_API_KEY=secret-2\nGLM_JAX_ADMIN_API_KEY=secret-3\n" in gcloud_calls[-1]["input"]
 
 
 def test_the_script_pulls_and_drains_everywhere_before_it_starts_any_host(gcloud_calls):

@@ -108,10 +108,10 @@ def test_no_fp8_weight_is_expanded_outside_a_kernel(role):
     ("model", "chip", "chips", "cache"),
     [
         (None, "v6e", 64, "fp8"),
-        ("GLM-5-FP8", "v7x", 8, "auto"),
-        ("GLM-5-FP8", "v6e", 64, "fp8"),
+        pytest.param("GLM-5-FP8", "v7x", 8, "auto", marks=pytest.mark.soak),
+        pytest.param("GLM-5-FP8", "v6e", 64, "fp8", marks=pytest.mark.soak),
         ("GLM-5.2-FP8", "v7x", 8, "auto"),
-        ("GLM-5.2-FP8", "v6e", 64, "fp8"),
+        pytest.param("GLM-5.2-FP8", "v6e", 64, "fp8", marks=pytest.mark.soak),
     ],
 )
 def test_the_command_lowers_a_released_model_with_its_kernels(model, chip, chips, cache, tmp_path):

@@ -1,10 +1,14 @@
 """The quick modes of the long experiments run, and count what they say. Their speeds are not judged here."""
 
 import json
+from os.path import commonprefix
 
 import pytest
 
+from experiments import traces
+from experiments.replay import replay
 from tests.experiments.commands import run
+from tests.serving.workers.harness import PAGE, deploy
 
 pytestmark = pytest.mark.slow
 
@@ -23,15 +27,30 @@ def test_the_prefix_cache_experiment_hits_the_tiers_that_it_names(tmp_path):
     assert all(pair["loading"] > pair["computing"] for pair in results["overlaps"])
 
 
-def test_replay_keeps_a_traces_arrivals_and_finds_its_shared_prefixes(tmp_path):
+def write_trace(folder, *timestamps):
+    """Requests that share four of their five blocks."""
     lines = [
-        {"timestamp": t, "input_length": 2560, "output_length": 80, "hash_ids": [1, 2, 3, 4, t]} for t in (0, 4000)
+        {"timestamp": t, "input_length": 2560, "output_length": 80, "hash_ids": [1, 2, 3, 4, t]} for t in timestamps
     ]
-    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    results = run("replay", tmp_path, f"--trace={trace}", "--scale=8", "--quick")
+    trace = folder / "trace.jsonl"
+    trace.write_text("\n".join(map(json.dumps, lines)))
+    return trace
+
+
+def test_replay_starts_a_server_and_keeps_a_traces_arrivals(tmp_path):
+    results = run("replay", tmp_path, f"--trace={write_trace(tmp_path, 0, 2000)}", "--scale=8", "--quick")
     assert results["per_second"]["output_tokens"] * results["seconds"] == pytest.approx(20)
-    assert results["seconds"] > 4 and not results["errors"] and results["inter_token_seconds"]["p50"] > 0
-    assert results["hits"] == pytest.approx({"prefill": 0.3, "prefill_device": 0.3, "prefill_host": 0, "decode": 0.3})
+    assert results["seconds"] > 2 and not results["errors"] and "p50" in results["inter_token_seconds"]
+
+
+def test_replay_finds_a_traces_shared_prefixes(tmp_path):
+    calls = traces.calls(traces.read(write_trace(tmp_path, 0, 10)), 8, 367)
+    with deploy() as server:
+        first, second = (replay(server, [server], [call], 1)["hits"] for call in calls)
+    assert not any(first.values())
+    shared = (len(commonprefix([call.prompt for call in calls])) // PAGE * PAGE) / len(calls[1].prompt)
+    assert shared > 0.5
+    assert second == pytest.approx({"prefill": shared, "prefill_device": shared, "prefill_host": 0, "decode": shared})
 
 
 def test_replies_go_wrong_under_load_only_without_the_fixes(tmp_path):

@@ -55,6 +55,17 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def test_templates_in_a_subfolder_follow_the_model_to_a_conversion_and_a_url(tmp_path):
+    source = Path(copy_of(GLM52, tmp_path / "source"))
+    (source / "additional_chat_templates").mkdir()
+    files = {"additional_chat_templates/tool_use.jinja": "{{ bos_token }}", "special_tokens_map.json": "{}"}
+    for name, text in files.items():
+        (source / name).write_text(text)
+    convert(str(source), str(tmp_path / "converted"))
+    folder = metadata_folder((tmp_path / "converted").as_uri())
+    assert {name: (folder / name).read_text() for name in files} == files
+
+
 @pytest.mark.parametrize(("mesh", "dtype"), [((1, 1), None), ((2, 4), "float32")])
 def test_it_restores_the_same_arrays_on_any_mesh_and_in_either_dtype(converted, mesh, dtype):
     assert_same(*(load(model, dtype=dtype, mesh=make_mesh(*mesh)) for model in (converted, GLM52)))

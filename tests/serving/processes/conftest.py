@@ -11,6 +11,7 @@ from tests.ports import free_port
 
 # Every test uses these sizes, so that a worker finds its programs compiled. The pools hold the prompts up to `LONGEST`.
 LONGEST = 300
+PATIENCE = 150  # Seconds for what should come at once. It is half of the prefill timeout, which would end any wait.
 WORKER = {
     "dtype": "float32",
     "page_size": 16,

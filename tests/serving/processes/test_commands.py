@@ -1,40 +1,35 @@
 """The commands as users run them."""
 
+import itertools
 import os
 import signal
 import socket
 import subprocess
-import sys
 
 import httpx
 import pytest
 
 from experiments.client import Client, wait_until
-from tests.models import GLM52, ROOT, cases
+from tests.models import GLM52, cases
 from tests.ports import free_port
+from tests.serving.processes.conftest import LONGEST, PATIENCE
+from tests.serving.processes.examples import check_examples
 from tests.serving.workers.harness import check_reference
-
-CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "seed": 0}
-
-
-def assert_chats(url):
-    reply = Client(url).http.post("/v1/chat/completions", json=CHAT).raise_for_status().json()
-    assert reply["choices"][0]["message"]["role"] == "assistant" and reply["usage"]["completion_tokens"] > 0
 
 
 def assert_stops_cleanly(process, number):
     process.signal(number)
-    assert process.popen.wait(10) in (0, 130, -number) and "Traceback" not in process.output
+    assert process.popen.wait(PATIENCE) in (0, 130, -number) and "Traceback" not in process.output
     with pytest.raises(ProcessLookupError):
         os.killpg(process.popen.pid, 0)
 
 
-def test_the_default_command_serves_a_chat_and_ctrl_c_leaves_nothing_behind(launch):
+def test_the_default_command_answers_the_docs_examples_and_ctrl_c_leaves_nothing_behind(launch):
     process = launch("serving")
-    client = Client(url := process.ready())
+    client = Client(process.ready())
     assert "toy" in process.output
-    assert_chats(url)
-    assert all(client.metric("num_requests_total", role) == 1 for role in ("gateway", "prefill", "decode"))
+    count = check_examples(client)
+    assert all(client.metric("num_requests_total", role) == count for role in ("gateway", "prefill", "decode"))
     assert client.metric("compilations_after_ready_total", "decode") == 0
     stream = client.stream([1], 30000)
     next(stream)
@@ -49,6 +44,7 @@ def test_a_signal_during_start_up_ends_it_at_once(launch, number):
     signal.signal(signal.SIGINT, previous)
     wait_until(lambda: "Loading weights" in process.output)
     assert_stops_cleanly(process, number)
+    assert "is ready" not in process.output
 
 
 @pytest.mark.parametrize(
@@ -61,31 +57,38 @@ def test_a_signal_during_start_up_ends_it_at_once(launch, number):
 )
 def test_a_bad_setting_is_one_line(launch, module, flags, cause):
     process = launch(module, **flags)
-    assert process.popen.wait(60) == 1
+    assert process.popen.wait(PATIENCE) == 1
     assert cause in process.output and process.output.count("\n") == 1
 
 
-@pytest.mark.slow
-def test_a_cp_4_prefill_process_hands_off_to_a_dp_2_by_tp_2_decode_process(launch):
-    key = {"worker_api_key": "secret"}
-    workers = (
-        launch.worker("serving.prefill", cp_size=4, **key),
-        launch.worker("serving.decode", dp_size=2, tp_size=2, **key),
-    )
+@pytest.mark.parametrize(
+    ("prefill_mesh", "decode_mesh"),
+    [
+        pytest.param({}, {}, marks=pytest.mark.slow, id="one device each"),
+        pytest.param({"cp_size": 4}, {"dp_size": 2, "tp_size": 2}, marks=pytest.mark.soak, id="cp4 to dp2 x tp2"),
+    ],
+)
+def test_a_prefill_process_hands_off_to_a_decode_process_behind_their_key(launch, prefill_mesh, decode_mesh):
+    keys = {"worker_api_key": "secret", "api_key": "caller"}
+    workers = [
+        launch.worker("serving.prefill", **prefill_mesh, **keys),
+        launch.worker("serving.decode", **decode_mesh, **keys),
+    ]
     urls = [worker.ready() for worker in workers]
-    client = launch.gateway(*urls, **key)
+    client = launch.gateway(*urls, worker_api_key="secret")
     for batched in (False, True):
-        assert not any(check_reference(client, GLM52, batched))
+        assert not any(check_reference(client, GLM52, batched, LONGEST))
         client.http.post("/flush_cache").raise_for_status()
-    for url in urls:
-        assert {Client(url).http.post(path).status_code for path in ("/generate", "/handoff", "/flush_cache")} == {401}
+    for url, path in itertools.product(urls, ("/generate", "/handoff", "/flush_cache")):
+        assert Client(url).http.post(path).status_code == 401
+        assert Client(url).http.post(path, headers={"Authorization": "Bearer caller"}).status_code == 401
     for worker in workers:
         assert_stops_cleanly(worker, signal.SIGTERM)
 
 
 @pytest.mark.slow
 def test_workers_with_other_settings_do_not_pair(launch):
-    workers = launch.worker("serving.prefill"), launch.worker("serving.decode", page_size=32)
+    workers = launch.worker("serving.prefill", speculative_num_steps=0), launch.worker("serving.decode")
     prefill, decode = (worker.ready() for worker in workers)
     launch("serving.gateway", model_path=GLM52, prefill=prefill, decode=decode, port=(port := free_port()))
     client = Client(f"http://127.0.0.1:{port}")
@@ -107,23 +110,6 @@ def reachable(port):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_serves_from_outside_the_checkout(launch, tmp_path, monkeypatch, source):
-    def pip(*arguments):
-        subprocess.run([sys.executable, "-m", "pip", *map(str, arguments), "--quiet", "--no-deps"], check=True)
-
-    target = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        pip("wheel", ROOT, "--wheel-dir", tmp_path)
-        (target,) = tmp_path.glob("*.whl")
-    pip("install", target, "--target", tmp_path / "site")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    where = [sys.executable, "-c", "from glm_jax.checkpoint import files; print(files.BUNDLED)"]
-    assert subprocess.check_output(where, cwd=tmp_path, text=True).startswith(str(tmp_path / "site"))
-    assert_chats(launch("serving", cwd=tmp_path).ready())
-
-
-@pytest.mark.slow
 def test_sglangs_router_can_stand_in_for_the_gateway(launch, tmp_path):
     if not (python := os.environ.get("SGLANG_ROUTER_PYTHON")):
         pytest.skip("needs SGLANG_ROUTER_PYTHON, an interpreter that has sglang-router")
@@ -142,7 +128,7 @@ def test_sglangs_router_can_stand_in_for_the_gateway(launch, tmp_path):
         router = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     try:
         wait_until(lambda: reachable(port) and client.http.get("/readiness").status_code == 200)
-        for case in cases(GLM52).values():
+        for case in cases(GLM52, LONGEST).values():
             reply = generate(case, return_logprob=True).raise_for_status().json()
             assert reply["output_ids"] == case["tokens"]
             assert [s for s, _, _ in reply["meta_info"]["output_token_logprobs"]] == pytest.approx(

@@ -6,6 +6,7 @@ import pytest
 
 from experiments.client import Client, wait_until
 from tests.models import GLM52
+from tests.serving.processes.conftest import PATIENCE
 from tests.serving.processes.load import Load
 
 
@@ -21,14 +22,14 @@ def test_draining_each_role_under_load_loses_no_request(launch):
     with Load(client) as load:
         for role, (leaving, _) in workers.items():
             direct = Client(leaving.ready())
-            wait_until(lambda direct=direct, role=role: direct.metric("num_running_reqs", role), 120)
+            wait_until(lambda direct=direct, role=role: direct.metric("num_running_reqs", role), PATIENCE)
             leaving.signal(signal.SIGTERM)
-            assert leaving.popen.wait(60) == 0
-            wait_until(lambda enough=load.right + 4: load.right >= enough, 120)
+            assert leaving.popen.wait(PATIENCE) == 0
+            wait_until(lambda enough=load.right + 4: load.right >= enough, PATIENCE)
     assert not load.failed
 
     events = client.stream([1], 300)
     next(events)
     gateway.signal(signal.SIGTERM)
     assert [*events][-1]["usage"]["completion_tokens"] == 300
-    assert gateway.popen.wait(10) == 0 and "draining 1 requests" in gateway.output
+    assert gateway.popen.wait(PATIENCE) == 0 and "draining 1 requests" in gateway.output

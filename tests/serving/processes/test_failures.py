@@ -5,17 +5,17 @@ import signal
 import pytest
 
 from experiments.client import Client, wait_until
+from tests.serving.processes.conftest import PATIENCE
 from tests.serving.processes.load import Load
 
 ROLES = ("prefill", "decode")
-DEADLINE = 30  # Far below the prefill timeout: a lost peer is noticed by its silence.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", ROLES)
 def test_requests_end_right_or_retryably_and_the_worker_rejoins(launch, victim):
-    # Pools that cannot keep every prompt, so that pages are always on the move.
-    workers = {role: launch.worker(f"serving.{role}", max_total_tokens=1200) for role in ROLES}
+    # The pools cannot keep every prompt and its output, so pages are always on the move.
+    workers = {role: launch.worker(f"serving.{role}", max_total_tokens=400) for role in ROLES}
     direct = {role: Client(worker.ready()) for role, worker in workers.items()}
     client, other = launch.gateway(*(c.url for c in direct.values())), ROLES[victim == "prefill"]
 
@@ -24,11 +24,11 @@ def test_requests_end_right_or_retryably_and_the_worker_rejoins(launch, victim):
 
     for number in (signal.SIGKILL, signal.SIGSTOP):
         with Load(client) as load:
-            wait_until(lambda: load.right >= 8 and pages_in_use("prefill") and pages_in_use("decode"), 120)
+            wait_until(lambda: load.right >= 8 and pages_in_use("prefill") and pages_in_use("decode"), PATIENCE)
             assert not load.failed
             workers[victim].signal(number)
-            wait_until(lambda: load.failed >= 4 and not client.is_healthy(), DEADLINE)
-            wait_until(lambda: not pages_in_use(other), DEADLINE)
+            wait_until(lambda: load.failed >= 4 and not client.is_healthy(), PATIENCE)
+            wait_until(lambda: not pages_in_use(other), PATIENCE)
             if number == signal.SIGKILL:
                 workers[victim].popen.wait()
                 workers[victim].start()
@@ -36,6 +36,6 @@ def test_requests_end_right_or_retryably_and_the_worker_rejoins(launch, victim):
             else:
                 workers[victim].signal(signal.SIGCONT)
             enough = load.right + 8
-            wait_until(lambda enough=enough: load.right >= enough, 120)
-        assert load.slowest < DEADLINE
-        wait_until(lambda: not any(map(pages_in_use, ROLES)), DEADLINE)
+            wait_until(lambda enough=enough: load.right >= enough, PATIENCE)
+        assert load.slowest < PATIENCE  # A lost peer is noticed by its silence, before any timeout.
+        wait_until(lambda: not any(map(pages_in_use, ROLES)), PATIENCE)

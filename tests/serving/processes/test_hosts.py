@@ -7,10 +7,12 @@ import pytest
 from experiments.client import Client, wait_until
 from tests.models import GLM5, GLM52, assert_matches, cases, random_prompt
 from tests.ports import free_port
+from tests.serving.processes.conftest import LONGEST, PATIENCE
 from tests.serving.processes.load import Load
 from tests.serving.workers.harness import check_reference
 
 pytestmark = pytest.mark.slow
+soak = pytest.mark.soak
 
 
 def two_hosts(launch, modules, second=None, **flags):
@@ -24,9 +26,14 @@ def two_hosts(launch, modules, second=None, **flags):
 @pytest.mark.parametrize(
     ("model", "prefill_flags", "decode_flags"),
     [
-        pytest.param(GLM52, {"cp_size": 4}, {"dp_size": 2}, id="glm52-cp4-dp2"),
+        pytest.param(GLM52, {"cp_size": 2}, {"dp_size": 2}, id="glm52-cp2-dp2"),
+        pytest.param(GLM52, {"cp_size": 4}, {"dp_size": 2}, id="glm52-cp4-dp2", marks=soak),
         pytest.param(
-            GLM5, {"cp_size": 2, "layer_split": False}, {"dp_size": 1, "tp_size": 2}, id="glm5-replicated-tp2"
+            GLM5,
+            {"cp_size": 2, "layer_split": False},
+            {"dp_size": 1, "tp_size": 2},
+            id="glm5-replicated-tp2",
+            marks=soak,
         ),
     ],
 )
@@ -36,20 +43,21 @@ def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(launc
     )
     decode = two_hosts(launch, ["serving.decode"], model_path=model, **decode_flags)
     leaders = Client(prefill[0].ready()), Client(decode[0].ready())
-    client, reusable = launch.gateway(*(leader.url for leader in leaders)), [(n - 1) // 16 * 16 for n in cases(model)]
+    client = launch.gateway(*(leader.url for leader in leaders))
+    reusable = [(length - 1) // 16 * 16 for length in cases(model, LONGEST)]
 
     def forget_on_decode():
         wait_until(lambda: not leaders[0].metric("kv_pages_in_use", "prefill"))
         leaders[1].http.post("/flush_cache").raise_for_status()
 
-    assert not any(check_reference(client, model, batched=True))
+    assert not any(check_reference(client, model, batched=True, longest=LONGEST))
     forget_on_decode()
-    assert check_reference(client, model, batched=True) == reusable
+    assert check_reference(client, model, batched=True, longest=LONGEST) == reusable
     assert leaders[0].metric("load_back_tokens_total", "prefill") == 0
 
-    client.complete(random_prompt(0, 2040), 1).raise_for_status()
+    client.complete(random_prompt(0, 632), 1).raise_for_status()  # It takes every page on the device.
     forget_on_decode()
-    assert check_reference(client, model, batched=True) == reusable
+    assert check_reference(client, model, batched=True, longest=LONGEST) == reusable
     assert leaders[0].metric("load_back_tokens_total", "prefill") == sum(reusable)
     assert not any(
         leader.metric("compilations_after_ready_total", role)
@@ -58,18 +66,18 @@ def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(launc
 
     for host in (prefill[0], decode[1]):  # Any host's signal drains and stops its whole worker.
         host.signal(signal.SIGTERM)
-    assert [hosts[0].popen.wait(10) for hosts in (prefill, decode)] == [0, 0]
+    assert [hosts[0].popen.wait(PATIENCE) for hosts in (prefill, decode)] == [0, 0]
     for hosts in (prefill, decode):
-        hosts[1].popen.wait(10)
+        hosts[1].popen.wait(PATIENCE)
 
 
 @pytest.mark.parametrize(
     ("role", "lost", "number"),
     [
         ("decode", 1, signal.SIGKILL),
-        ("prefill", 1, signal.SIGSTOP),
-        ("prefill", 0, signal.SIGKILL),
-        ("decode", 0, signal.SIGSTOP),
+        ("prefill", 0, signal.SIGSTOP),
+        pytest.param("prefill", 1, signal.SIGSTOP, marks=soak),
+        pytest.param("decode", 0, signal.SIGKILL, marks=soak),
     ],
 )
 def test_losing_a_host_ends_its_worker_and_the_gateway_routes_around_it(launch, role, lost, number):
@@ -78,17 +86,17 @@ def test_losing_a_host_ends_its_worker_and_the_gateway_routes_around_it(launch, 
     workers[role].insert(0, hosts[0])
     client = launch.gateway(*([worker.ready() for worker in of_role] for of_role in workers.values()))
     with Load(client) as load:
-        wait_until(lambda: load.right >= 4 and Client(hosts[0].ready()).metric("num_running_reqs", role), 120)
+        wait_until(lambda: load.right >= 4 and Client(hosts[0].ready()).metric("num_running_reqs", role), PATIENCE)
         hosts[lost].signal(number)
-        assert hosts[1 - lost].popen.wait(30) != 0
+        assert hosts[1 - lost].popen.wait(PATIENCE) != 0
     # The leader also runs JAX's coordinator, whose client may be the first to say that it is gone.
     causes = ["error: lost host 1"] if lost else ["error: lost the leader", "JAX distributed service detected fatal"]
     assert any(cause in hosts[1 - lost].output for cause in causes)
-    for case in cases(GLM52).values():
+    for case in cases(GLM52, LONGEST).values():
         assert_matches(client.complete(case["prompt"], 32), case)
 
 
 def test_hosts_with_different_flags_refuse_to_start(launch):
     for host in two_hosts(launch, ["serving.decode"], second={"page_size": 32}, dp_size=2):
-        assert host.popen.wait(60) != 0
+        assert host.popen.wait(PATIENCE) != 0
         assert "different flags" in host.output

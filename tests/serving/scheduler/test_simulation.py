@@ -58,7 +58,7 @@ def search(setup, events=4000):
     return [Simulation(number, setup).load(events) for number in SEEDS]
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=40)
 @given(st.integers(0, 2**32), setups)
 def test_no_faults_give_a_wrong_read_an_error_with_no_cause_or_a_leak(number, setup):
     assert all(call.ending for call in Simulation(number, setup).load(1500).calls)
@@ -90,7 +90,7 @@ def test_none_do_in_a_million_events_from_fresh_seeds():
     counts = with_every_fault(range(first, first + 50))
 
     @seed(first)
-    @settings(max_examples=55, deadline=None)
+    @settings(max_examples=55, derandomize=False)
     @given(st.integers(0, 2**32), setups)
     def run(number, setup):
         counts.update(Simulation(number, setup).load(10_000).counts)

@@ -250,7 +250,7 @@ def test_rendering_a_call_and_parsing_it_gives_the_call_back(vocabulary, real, a
     # As tokens, a value with </arg_key> may be the very output of other arguments, which no parser could tell apart.
     tags = [tag for tag in TAGS if not (as_tokens and tag == "</arg_key>")]
 
-    @settings(derandomize=True, deadline=None, max_examples=50)
+    @settings(max_examples=50)
     @given(calls_with(texts(*tags, "5", "null", "<sop>")), texts("a"))
     def check(all_arguments, reasoning):
         calls = [Call(f"f{number}", arguments) for number, arguments in enumerate(all_arguments)]
@@ -267,7 +267,7 @@ def test_rendering_a_call_and_parsing_it_gives_the_call_back(vocabulary, real, a
     check()
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@settings(max_examples=200)
 @given(
     output=st.lists(st.sampled_from([*SHORT, "</think>", READ, "<c>ls</c>", "read", "path", " ", "改𠮷", "EN", "D"])),
     thinking=st.booleans(),

@@ -10,7 +10,6 @@ from serving.text.stops import StopStrings
 from serving.text.vocabulary import Vocabulary
 
 
-@settings(derandomize=True, deadline=None)
 @given(tokens=st.lists(st.integers(0, 400)), skip=st.booleans())
 def test_pieces_join_to_what_the_tokenizer_decodes(tokenizer, vocabulary, tokens, skip):
     detokenizer = Detokenizer(vocabulary, skip)
@@ -33,7 +32,7 @@ def test_another_kind_of_tokenizer_is_refused():
         Vocabulary(Tokenizer(models.BPE()))
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(max_examples=300)
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
 def test_text_ends_before_the_first_stop_however_it_is_split(pieces, stops):
     text, cutter = "".join(pieces), StopStrings(stops)
