@@ -7,6 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, Self
 from unittest import mock
 
@@ -15,6 +16,7 @@ import jax
 from experiments.client import Client, wait_until
 from serving import http
 from serving.api.app import Gateway, GatewayConfig
+from serving.executor.sizing import Options
 from serving.metrics import Metrics
 from serving.scheduler.commands import Command, DecodeStep, Verified
 from serving.worker.base import WorkerConfig
@@ -70,6 +72,11 @@ class Deployment(Client):
             # The stop may have overtaken a worker's own failure.
             if not worker._failure.cancelled() and (failure := worker._failure.exception()):
                 self._failures.append(failure)
+
+
+def few_programs(options: Options) -> Options:
+    """For a quick run, whose time goes on compiling a program for each size of chunk and of batch."""
+    return replace(options, chunked_prefill_size=64, max_running_requests=2)
 
 
 def compile_workers(config: WorkerConfig) -> tuple[PrefillWorker, DecodeWorker]:

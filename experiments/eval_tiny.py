@@ -5,6 +5,7 @@ python -m experiments.eval_tiny
 
 import json
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from absl import flags
 
 from experiments import report, timing
 from experiments.client import Client, concurrently
-from experiments.deployment import Deployment, compile_workers
+from experiments.deployment import Deployment, compile_workers, few_programs
 from experiments.tiny.exams import TASKS, Exam, Exams
 from glm_jax.checkpoint.files import BUNDLED
 from serving.executor.sizing import Options
@@ -41,17 +42,21 @@ def decode_speeds(client: Client, exams: list[Exam]) -> dict[str, float]:
         length = min(len(exam.reply) for exam in some)
         return timing.decode_speed(client, [exam.prompt for exam in some], length, length // 3)
 
-    concurrently(lambda exam: client.complete(exam.prompt, 1), exams, STREAMS)
-    return {"1 stream": statistics.median(map(speed, exams)), f"{STREAMS} streams": speed(*exams)}
+    concurrently(lambda exam: client.complete(exam.prompt, 1), exams, len(exams))
+    return {"1 stream": statistics.median(map(speed, exams)), f"{len(exams)} streams": speed(*exams)}
 
 
-def run(output: Path, model: str, questions: int) -> dict[str, Any]:
+def run(output: Path, model: str, quick: bool) -> dict[str, Any]:
+    options = few_programs(Options()) if quick else Options()
+    streams = options.max_running_requests or STREAMS
+    questions = 5 if quick else 100
     exams, speeds, tasks = Exams(model), {}, {}
     for drafts in (3, 0):
-        with Deployment(*compile_workers(WorkerConfig(model, options=Options(speculative_num_steps=drafts)))) as server:
+        config = WorkerConfig(model, options=replace(options, speculative_num_steps=drafts))
+        with Deployment(*compile_workers(config)) as server:
             for task in TASKS if drafts else ():
                 tasks[task] = grade(server, [exams.make(task, i, SIZES.get(task, 20)) for i in range(questions)])
-            speeds[f"{drafts} drafts"] = decode_speeds(server, [exams.make("copy", i, 240) for i in range(STREAMS)])
+            speeds[f"{drafts} drafts"] = decode_speeds(server, [exams.make("copy", i, 240) for i in range(streams)])
     results = {"machine": timing.machine(), "questions": questions, "tasks": tasks, "tokens_per_second": speeds}
 
     figure = report.figure(3)
@@ -67,6 +72,4 @@ def run(output: Path, model: str, questions: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     MODEL = flags.DEFINE_string("trained", BUNDLED, "A model that experiments.train_tiny wrote.")
-    report.start(
-        lambda output: print(json.dumps(run(output, MODEL.value, 10 if report.QUICK.value else 100), indent=1))
-    )
+    report.start(lambda output: print(json.dumps(run(output, MODEL.value, report.QUICK.value), indent=1)))

@@ -20,7 +20,7 @@ from experiments import random_checkpoint, report, timing
 from experiments.capacity import Slice, glm52_fp8, plan_role
 from experiments.chips import CHIPS
 from experiments.client import concurrently
-from experiments.deployment import Deployment
+from experiments.deployment import Deployment, few_programs
 from serving.executor.sizing import Options
 from serving.metrics import Metrics
 from serving.worker.base import WorkerConfig
@@ -89,11 +89,13 @@ def compare(
     return pairs[rounds // 2] | {"gain": gain(pairs[rounds // 2]), "gain_by_round": list(map(gain, pairs))}
 
 
-def run(output: Path, lengths: tuple[int, ...], requests: int, rounds: int) -> dict[str, Any]:
+def run(output: Path, lengths: tuple[int, ...], requests: int, rounds: int, quick: bool = False) -> dict[str, Any]:
     capacity, prefills, budgets, loads = full_size(), {}, {}, {}
     with tempfile.TemporaryDirectory() as model:
         random_checkpoint.write(random_checkpoint.spec_of("tiny", **LAYERS), Path(model))
         options = Options(PAGE, max(lengths) // SCALE + PAGE, max_running_requests=CLIENTS, speculative_num_steps=0)
+        if quick:
+            options = few_programs(options)
         decode = DecodeWorker(WorkerConfig(model, options=options), make_mesh(devices=jax.devices()[CP:]), Metrics())
         for name, split in (("replicated", False), ("split", True)):
             tokens = BUDGET * (CP if split else 1)
@@ -126,7 +128,7 @@ def plot(loads: dict[str, dict[int, Any]]) -> Any:
 
 
 def main(output: Path) -> None:
-    results = run(output, LENGTHS[:1], 4, 1) if report.QUICK.value else run(output, LENGTHS, 64, 5)
+    results = run(output, LENGTHS[:1], 4, 1, quick=True) if report.QUICK.value else run(output, LENGTHS, 64, 5)
     print(json.dumps(results, indent=1))
 
 

@@ -31,10 +31,12 @@ SMALL = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"], "max_posit
 STEPS = 32
 
 
-def long_prompt(folder: Path, length: int) -> dict[str, float]:
+def long_prompt(folder: Path, length: int, quick: bool) -> dict[str, float]:
     model = str(folder / "small")
     random_checkpoint.write(random_checkpoint.spec_of("tiny", **SMALL), Path(model))
     server_flags: Any = {"model_path": model, "port": 0, "context_length": length + 2 * STEPS, "prefill_timeout": 3600}
+    if quick:
+        server_flags |= {"chunked_prefill_size": 64, "max_running_requests": 1}  # Fewer programs to compile.
     with Process("serving", folder / "server.log", **server_flags) as server:
         client = Client(server.ready())
         times = timing.time_request(client, timing.random_tokens(model, 0, length), STEPS + 1)
@@ -67,7 +69,7 @@ def step_seconds(model: str, contexts: tuple[int, ...]) -> dict[int, float]:
 def run(output: Path, quick: bool) -> dict[str, Any]:
     length, contexts = (3000, (328, 3277)) if quick else (120_000, (3277, 8192, 16384, 32768))
     with tempfile.TemporaryDirectory() as folder:
-        prompt = {"prompt_tokens": length} | long_prompt(Path(folder), length)
+        prompt = {"prompt_tokens": length} | long_prompt(Path(folder), length, quick)
         steps = step_seconds(timing.checkpoint(Path(folder, "model"), quick), contexts)
     results = {"machine": timing.machine(), "long_prompt": prompt, "decode_step_seconds": steps}
     results["longest_over_shortest"] = steps[contexts[-1]] / steps[contexts[0]]

@@ -19,9 +19,10 @@ from unittest import mock
 from experiments import report
 from experiments.client import concurrently
 from experiments.damage import Kind, damaging
-from experiments.deployment import Deployment, compile_workers, recording
+from experiments.deployment import Deployment, compile_workers, few_programs, recording
 from experiments.tiny.exams import Exam, Exams
 from glm_jax.checkpoint.files import BUNDLED
+from serving.executor.sizing import Options
 from serving.scheduler.commands import Errors, Verified
 from serving.scheduler.monitor import Rules, Tally, Watch
 from serving.worker.base import WorkerConfig
@@ -94,8 +95,10 @@ def _judging(server: Deployment) -> Iterator[list[tuple[str, float]]]:
         yield judged
 
 
-def run(output: Path, healthy: int, damaged: int) -> dict[str, Any]:
-    workers, maker, draw = compile_workers(WorkerConfig(BUNDLED)), Exams(), random.Random(0)
+def run(output: Path, healthy: int, damaged: int, options: Options) -> dict[str, Any]:
+    workers = compile_workers(WorkerConfig(BUNDLED, options=options))
+    maker = Exams()
+    draw = random.Random(0)
     exams = [maker.make(MIX[i % len(MIX)], i, draw.randint(140, 280)) for i in range(healthy)]
     # Ours seldom trips on healthy text. The bare rule does, and so puts the audit itself to the test.
     clean = generate(workers, BARE, exams)
@@ -159,7 +162,10 @@ def plot(classes: dict[str, list[Generation]]) -> Any:
     return figure
 
 
+def main(output: Path) -> None:
+    results = run(output, 8, 4, few_programs(Options())) if report.QUICK.value else run(output, 1000, 100, Options())
+    print(json.dumps(results, indent=1))
+
+
 if __name__ == "__main__":
-    report.start(
-        lambda output: print(json.dumps(run(output, *(20, 10) if report.QUICK.value else (1000, 100)), indent=1))
-    )
+    report.start(main)

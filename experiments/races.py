@@ -26,7 +26,7 @@ from absl import flags
 
 from experiments import report, timing
 from experiments.client import concurrently, wait_until
-from experiments.deployment import Deployment, compile_workers
+from experiments.deployment import Deployment, compile_workers, few_programs
 from experiments.tiny.exams import Exam, Exams
 from experiments.unsafe import NoAnswerNoGeneration, NoIndexWait
 from glm_jax.checkpoint.files import BUNDLED
@@ -119,7 +119,7 @@ def under_load(server: Deployment, exams: Sequence[Exam], clean: Sequence[Any], 
 def run(output: Path, requests: int, quick: bool = False) -> dict[str, Any]:
     maker = Exams()
     exams = [exam for i in range(DOCUMENTS) for exam in maker.on_one_document(i, DOCUMENT_TOKENS, QUESTIONS)]
-    prefill, decode = compile_workers(WorkerConfig(BUNDLED, "float32", OPTIONS))
+    prefill, decode = compile_workers(WorkerConfig(BUNDLED, "float32", few_programs(OPTIONS) if quick else OPTIONS))
     with Deployment(prefill, decode) as server:
         began = time.perf_counter()
         clean = [answer(server, exam) for exam in exams]

@@ -46,9 +46,8 @@ def judge_unused(names: Collection[str], config: Config, where: str) -> None:
             return bool(AROUND_THE_LAYERS.search(name))
         number = int(layer[1])
         if ".indexer." in name and number in config.layers and number not in config.indexed_layers:
-            # `indexer_types` describes the checkpoint. A pattern or a frequency is also how sharing
-            # is switched on for one that has every indexer, and then these are meant to be idle.
-            return bool(config.indexer_types)
+            # The config switches it off, as is done to try index sharing. transformers leaves it idle too.
+            return False
         return number not in spare_layers
 
     if refused := sorted(filter(matters, names)):
@@ -66,8 +65,6 @@ def _why_unused(name: str, config: Config) -> str:
         expert = re.search(r"\.experts\.(\d+)\.", name)
         if number not in config.layers:
             return f"the config's num_hidden_layers is {config.num_hidden_layers}"
-        if ".indexer." in name and number not in config.indexed_layers:
-            return f"the config's indexer_types has layer {number} share an earlier layer's indexer"
         if "experts." in name and number not in config.expert_layers:
             return f"the config makes layer {number} dense"
         if expert and int(expert[1]) >= config.n_routed_experts:

@@ -187,6 +187,8 @@ class DecodeScheduler:
             self.cancel(request, outcome)
             return
         assert chain
+        if request.cached_tokens is None:  # A later attempt finds what this one computed, which was no saving.
+            request.cached_tokens = outcome.cached_tokens
         self._bar(outcome.bars)
         request.bars = self.bars.on(chain.lineage)
         if request.bars or request.ended:
@@ -195,8 +197,6 @@ class DecodeScheduler:
                 self._requeue(request)
             return
         request.chain = chain
-        if request.cached_tokens is None:
-            request.cached_tokens = outcome.cached_tokens
         next_page = len(request.tokens) // self.limits.page_size
         chain.add_lineage(Lineage.of(self.world.random_id(), next_page, self.limits.pages_for(request.end)))
         request.start, request.settled = Start(outcome.token.id, len(request.tokens), outcome.token.state), 0

@@ -22,7 +22,7 @@ class ScoreBlock:
 
     def unpack(self) -> list[Token]:
         tokens = itertools.batched(PAIR.iter_unpack(self.pairs), 1 + self.alternatives)
-        return [Token(*own, top=tuple(top)) for own, *top in tokens]
+        return [Token(id, logprob, top=tuple(top)) for (id, logprob), *top in tokens]
 
 
 def pack_scores(tokens: Sequence[Token]) -> list[ScoreBlock]:

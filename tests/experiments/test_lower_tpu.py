@@ -103,14 +103,13 @@ def test_no_fp8_weight_is_expanded_outside_a_kernel(role):
     assert "pallas_call" in readers and not readers & {"convert_element_type", "dot_general", "dynamic_slice", "gather"}
 
 
-@slow
 @pytest.mark.parametrize(
     ("model", "chip", "chips", "cache"),
     [
-        (None, "v6e", 64, "fp8"),
+        pytest.param(None, "v6e", 64, "fp8", marks=slow),
         pytest.param("GLM-5-FP8", "v7x", 8, "auto", marks=pytest.mark.soak),
         pytest.param("GLM-5-FP8", "v6e", 64, "fp8", marks=pytest.mark.soak),
-        ("GLM-5.2-FP8", "v7x", 8, "auto"),
+        pytest.param("GLM-5.2-FP8", "v7x", 8, "auto", marks=slow),
         pytest.param("GLM-5.2-FP8", "v6e", 64, "fp8", marks=pytest.mark.soak),
     ],
 )

@@ -34,9 +34,15 @@ def on_device(kernels):
     return verdicts(device.check(kernels, MINI, MINI.page_layout(16, in_words=kernels.needs_words), device.QUICK))
 
 
-@slow
-def test_the_command_passes_here_at_real_widths(tmp_path):
-    found = run("selfcheck", tmp_path, "--quick")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param([f"--model_path={GLM52}"], marks=slow, id="small"),
+        pytest.param([], marks=pytest.mark.soak, id="real widths"),
+    ],
+)
+def test_the_command_passes_here(flags, tmp_path):
+    found = run("selfcheck", tmp_path, "--quick", *flags)
     timed = {check["name"].split(",")[0]: check["verdict"] for check in found["checks"] if check["roofline_seconds"]}
     assert timed == {
         **dict.fromkeys(["indexer", "sparse_mla", "experts", "2 layers"], "passed"),

@@ -1,14 +1,13 @@
 """The quick modes of the long experiments run, and count what they say. Their speeds are not judged here."""
 
 import json
-from os.path import commonprefix
 
 import pytest
 
 from experiments import traces
 from experiments.replay import replay
 from tests.experiments.commands import run
-from tests.serving.workers.harness import PAGE, deploy
+from tests.serving.workers.harness import deploy
 
 pytestmark = pytest.mark.slow
 
@@ -48,8 +47,7 @@ def test_replay_finds_a_traces_shared_prefixes(tmp_path):
     with deploy() as server:
         first, second = (replay(server, [server], [call], 1)["hits"] for call in calls)
     assert not any(first.values())
-    shared = (len(commonprefix([call.prompt for call in calls])) // PAGE * PAGE) / len(calls[1].prompt)
-    assert shared > 0.5
+    shared = 240 / 320  # The last of the 16 shared pages is followed by another token, so its key differs.
     assert second == pytest.approx({"prefill": shared, "prefill_device": shared, "prefill_host": 0, "decode": shared})
 
 

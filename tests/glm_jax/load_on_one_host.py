@@ -34,6 +34,7 @@ def report(model_path):
 if __name__ == "__main__":
     address, rank = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
     jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_enable_compilation_cache", False)  # CPU hosts hang if only one finds a program there.
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )

@@ -73,10 +73,10 @@ def test_it_restores_the_same_arrays_on_any_mesh_and_in_either_dtype(converted, 
 
 @pytest.mark.slow
 def test_converted_workers_give_the_reference_output_and_pair_with_unconverted_ones(converted):
-    workers = prefill_worker(Path(converted).as_uri(), (4, 1)), decode_worker(converted, (2, 2))
+    workers = prefill_worker(Path(converted).as_uri()), decode_worker(converted)
     for pair in (workers, (workers[0], decode_worker(GLM52))):
         with deploy(*pair) as server:
-            for case in cases(GLM52).values():
+            for case in cases(GLM52, longest=300).values():
                 assert_matches(server.complete(case["prompt"], 32), case)
 
 

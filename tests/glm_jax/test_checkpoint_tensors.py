@@ -60,7 +60,6 @@ def test_a_tensor_with_no_place_in_its_layer_is_refused_by_name(model, name, tmp
 @pytest.mark.parametrize(
     ("config", "tensor", "cause"),
     [
-        ({"indexer_types": ["full", "shared"] * 2}, "model.layers.1.self_attn.indexer.", "layer 1 share"),
         ({"num_hidden_layers": 3, "num_nextn_predict_layers": 0}, "model.layers.3.", "num_hidden_layers is 3"),
         ({"n_shared_experts": 0}, ".mlp.shared_experts.", "no place for it"),
     ],
@@ -95,8 +94,11 @@ def test_a_harmless_unused_tensor_is_named_in_the_log(name, tmp_path, caplog):
     assert repr(name) in caplog.text
 
 
-def test_indexers_that_a_pattern_switches_off_are_named_in_the_log(tmp_path, caplog):
-    model = load(copy_of(GLM5, tmp_path / "m", index_topk_pattern="FSFF"))
+@pytest.mark.parametrize(
+    "config", [{"index_topk_pattern": "FSFF"}, {"indexer_types": ["full", "shared", "full", "full"]}]
+)
+def test_indexers_that_the_config_switches_off_are_named_in_the_log(config, tmp_path, caplog):
+    model = load(copy_of(GLM5, tmp_path / "m", **config))
     assert model.config.indexed_layers == (0, 2, 3, 4)
     assert "model.layers.1.self_attn.indexer.wk.weight" in caplog.text
 

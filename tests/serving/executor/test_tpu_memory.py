@@ -106,7 +106,7 @@ def test_a_step_of_one_request_does_not_copy_a_pool_in_a_tpus_layout():
 @pytest.mark.slow
 @pytest.mark.usefixtures("as_on_a_tpu")
 def test_workers_in_a_tpus_layout_give_the_reference_output_cold_and_from_both_tiers():
-    options = Options(16, max_total_tokens=2048, chunked_prefill_size=128, max_running_requests=1)
+    options = Options(16, max_total_tokens=2048, chunked_prefill_size=32, max_running_requests=1)
     config = WorkerConfig(GLM52, "float32", options, kernels="xla")
     prefill = PrefillWorker(config, make_mesh(2), Metrics())
     decode = DecodeWorker(config, make_mesh(devices=jax.devices()[8:]), Metrics())

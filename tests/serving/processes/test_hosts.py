@@ -11,7 +11,7 @@ from tests.serving.processes.conftest import LONGEST, PATIENCE
 from tests.serving.processes.load import Load
 from tests.serving.workers.harness import check_reference
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 soak = pytest.mark.soak
 
 
@@ -26,7 +26,7 @@ def two_hosts(launch, modules, second=None, **flags):
 @pytest.mark.parametrize(
     ("model", "prefill_flags", "decode_flags"),
     [
-        pytest.param(GLM52, {"cp_size": 2}, {"dp_size": 2}, id="glm52-cp2-dp2"),
+        pytest.param(GLM52, {"cp_size": 2}, {"dp_size": 2}, id="glm52-cp2-dp2", marks=slow),
         pytest.param(GLM52, {"cp_size": 4}, {"dp_size": 2}, id="glm52-cp4-dp2", marks=soak),
         pytest.param(
             GLM5,
@@ -74,8 +74,8 @@ def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(launc
 @pytest.mark.parametrize(
     ("role", "lost", "number"),
     [
-        ("decode", 1, signal.SIGKILL),
-        ("prefill", 0, signal.SIGSTOP),
+        pytest.param("decode", 1, signal.SIGKILL, marks=slow),
+        pytest.param("prefill", 0, signal.SIGSTOP, marks=slow),
         pytest.param("prefill", 1, signal.SIGSTOP, marks=soak),
         pytest.param("decode", 0, signal.SIGKILL, marks=soak),
     ],
@@ -96,6 +96,7 @@ def test_losing_a_host_ends_its_worker_and_the_gateway_routes_around_it(launch, 
         assert_matches(client.complete(case["prompt"], 32), case)
 
 
+@slow
 def test_hosts_with_different_flags_refuse_to_start(launch):
     for host in two_hosts(launch, ["serving.decode"], second={"page_size": 32}, dp_size=2):
         assert host.popen.wait(PATIENCE) != 0

@@ -28,7 +28,8 @@ def clone(tmp_path):
     return tmp_path / "clone"
 
 
-def test_the_readmes_first_command_serves_the_docs_examples_in_a_fresh_clone(clone, tmp_path):
+def test_the_readmes_first_command_serves_the_docs_examples_in_a_fresh_clone(clone, tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_COMPILE", "false")  # Most modules are never imported.
     command = re.search(r"```sh\n(.*)\n", (clone / "README.md").read_text())[1].split()
     log = tmp_path / "log"
     with log.open("wb") as output:

@@ -76,7 +76,7 @@ def with_every_fault(seeds):
 
 @pytest.mark.slow
 def test_the_faults_reach_every_outcome():
-    counts = with_every_fault(range(10))
+    counts = with_every_fault(range(20))
     endings = ("stop", "length", "lost", "no_cache", "corrupt_cache", "status 500")
     verdicts = ("healthy", "corrupt", "corrupt_drafts", "skipped")
     for seen in (*endings, *verdicts, "loaded", "num_retracted_requests_total", "stale_writes_dropped_total"):

@@ -24,7 +24,10 @@ from tests.serving.workers.harness import (
 
 @pytest.mark.slow
 def test_fp8_pages_give_one_answer_cold_and_from_both_tiers_under_layer_split():
-    workers = prefill_worker(mesh=(2, 1), kv_cache_dtype="fp8"), decode_worker(mesh=(1, 2), kv_cache_dtype="fp8")
+    workers = (
+        prefill_worker(mesh=(2, 1), chunked_prefill_size=32, kv_cache_dtype="fp8"),
+        decode_worker(mesh=(1, 2), max_running_requests=1, kv_cache_dtype="fp8"),
+    )
     case = cases(GLM52)[300]
     with deploy(*workers) as server:
         cold = as_case(server.complete(case["prompt"], 8))

@@ -32,9 +32,9 @@ def exam():
 
 
 def workers(rules, prefill_mesh=(1, 1), decode_mesh=(1, 1), **options):
-    decode = decode_worker(BUNDLED, decode_mesh, "bfloat16", **options)
+    decode = decode_worker(BUNDLED, decode_mesh, "bfloat16", max_running_requests=decode_mesh[0], **options)
     decode.config = replace(decode.config, monitor=rules)
-    return prefill_worker(BUNDLED, prefill_mesh, "bfloat16", **options), decode
+    return prefill_worker(BUNDLED, prefill_mesh, "bfloat16", chunked_prefill_size=32, **options), decode
 
 
 def ask(server, exam):

@@ -48,9 +48,12 @@ def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **o
 def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(
     model, prefill, decode, page, chunk, longest, options
 ):
+    # Every size of batch is one more program. The workers that other tests share have them all.
+    is_shared = (model, decode, page) == (GLM52, (1, 1), 16)
+    batch = {} if is_shared else {"max_running_requests": 2 * decode[0]}
     workers = (
         prefill_worker(model, prefill, page_size=page, chunked_prefill_size=chunk, **options),
-        decode_worker(model, decode, page_size=page),
+        decode_worker(model, decode, page_size=page, **batch),
     )
     reusable = [(length - 1) // page * page for length in cases(model, longest)]
 
@@ -92,7 +95,10 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(model):
         same = np.cumprod(np.equal(reply["token_ids"], case["tokens"])) == 1
         return np.abs(np.array(reply["logprobs"]["token_logprobs"]) - case["logprobs"])[same]
 
-    workers = prefill_worker(model, dtype="bfloat16", chunked_prefill_size=16), decode_worker(model, dtype="bfloat16")
+    workers = (
+        prefill_worker(model, dtype="bfloat16", chunked_prefill_size=16),
+        decode_worker(model, dtype="bfloat16", max_running_requests=2),
+    )
     with deploy(*workers) as server:
         for measure in (errors, decoded_errors):
             median = np.median(np.concatenate(together(measure, list(cases(model).values()))))
