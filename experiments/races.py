@@ -118,7 +118,8 @@ def under_load(server: Deployment, exams: Sequence[Exam], clean: Sequence[Any], 
 
 def run(output: Path, requests: int, quick: bool = False) -> dict[str, Any]:
     maker = Exams()
-    exams = [exam for i in range(DOCUMENTS) for exam in maker.on_one_document(i, DOCUMENT_TOKENS, QUESTIONS)]
+    questions = 1 if quick else QUESTIONS
+    exams = [exam for i in range(DOCUMENTS) for exam in maker.on_one_document(i, DOCUMENT_TOKENS, questions)]
     prefill, decode = compile_workers(WorkerConfig(BUNDLED, "float32", few_programs(OPTIONS) if quick else OPTIONS))
     with Deployment(prefill, decode) as server:
         began = time.perf_counter()
@@ -126,10 +127,10 @@ def run(output: Path, requests: int, quick: bool = False) -> dict[str, Any]:
         seconds_a_request = (time.perf_counter() - began) / len(exams)
 
     if quick:
-        # Too few requests for aborts to race. Loads are late by a whole request, so they race at any machine's speed.
+        # Too few requests for aborts to race. Loads are late by half a request, so they race at any machine's speed.
         delays = {
             "pull": {"chance": 0.0, "seconds": 0.0},
-            "index_keys_load": {"chance": 0.5, "seconds": seconds_a_request},
+            "index_keys_load": {"chance": 0.25, "seconds": seconds_a_request / 2},
         }
     else:
         delays = DELAYS
