@@ -11,6 +11,7 @@ from serving.errors import invalid
 
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+StopTokenIds = Annotated[list[TokenId], Field(max_length=1024, fail_fast=True)]  # They travel with every prompt.
 
 MOST_SCORES = 1_000_000  # Log-probabilities that one request may ask for at once, alternatives included.
 
@@ -77,7 +78,7 @@ class SamplingParams(_WorkerBody):
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(-1, ge=-1)  # -1 and 0 both mean no limit.
     sampling_seed: int | None = Field(None, validation_alias=AliasChoices("sampling_seed", "seed"))
-    stop_token_ids: TokenIds = []
+    stop_token_ids: StopTokenIds = []
     ignore_eos: bool = False
 
 

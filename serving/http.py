@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any
 
 import pydantic
@@ -31,7 +32,15 @@ from serving.text.json_text import quote_deep_arguments, replace_half_pairs
 BODY_BYTES = 32 << 20
 BODY_VALUES = 2_000_000
 BODY_SECONDS = 120
+LARGE_BODY_BYTES = 2 << 20
+UNSENT_BYTES = (
+    64 << 10
+)  # That the kernel takes of a reply. Its default of megabytes would hide a slow reader's progress.
+
+# Large bodies take seconds each. They queue apart, so that no number of them keeps the others waiting.
 _THREADS = ThreadPoolExecutor(4, "requests")
+_THREADS_FOR_LARGE_BODIES = ThreadPoolExecutor(2, "large-requests")
+_threads = ContextVar("threads", default=_THREADS)  # Those of the request in hand.
 
 type Event = dict[str, Any] | str  # An event that is not named may already be JSON.
 
@@ -98,6 +107,7 @@ def make_app(
 async def parse[Body: pydantic.BaseModel](request: Request, kind: type[Body]) -> Body:
     """The JSON body, whatever content type it claims: `curl -d` claims a form."""
     body = await _read(request)
+    _threads.set(_THREADS_FOR_LARGE_BODIES if len(body) > LARGE_BODY_BYTES else _THREADS)
     return _validate(body, kind) if len(body) < 16384 else await off_loop(_validate, body, kind)
 
 
@@ -137,7 +147,7 @@ def _validate_json[Body: pydantic.BaseModel](body: bytes, kind: type[Body]) -> B
 
 async def off_loop[T](function: Callable[..., T], *arguments: Any) -> T:
     """For work that grows with a request. Not on the loop's own threads, which resolve the workers' names."""
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, function, *arguments)
+    return await asyncio.get_running_loop().run_in_executor(_threads.get(), function, *arguments)
 
 
 def describe(error: pydantic.ValidationError) -> str:
@@ -237,6 +247,7 @@ async def serve(app: FastAPI, sock: socket.socket) -> None:
     """Serves until cancelled. Requests still in progress then lose their connection, which aborts them."""
     try:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Connections inherit it, for the next start.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         sock.listen()
     except OSError as error:
         raise SetupError(f"cannot listen on port {sock.getsockname()[1]}: {error.strerror}") from error

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from serving import generate
 from serving.api.model import Model
-from serving.generate import Body, SamplingParams, TokenIds
+from serving.generate import Body, SamplingParams, StopTokenIds
 
 # Options of OpenAI, vLLM and SGLang that would change the result, each with the values that change nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -44,7 +44,7 @@ class Options(Body):
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stops = []
-    stop_token_ids: TokenIds = []
+    stop_token_ids: StopTokenIds = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     stream: bool = False

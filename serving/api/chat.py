@@ -12,7 +12,7 @@ from pydantic import AliasChoices, Field, model_validator
 from glm_jax.limits import TOP_LOGPROBS
 from serving import http
 from serving.api.body import UNSUPPORTED, Items
-from serving.api.content import Content, omitted
+from serving.api.content import Content, failed, omitted
 from serving.api.job import Delta, Token
 from serving.api.openai import ChoiceOptions, Reply
 from serving.api.service import Service
@@ -62,6 +62,7 @@ class InputMessage(Body):
     tool_calls: Items[InputCall] = []
     function_call: CalledTool | None = None  # With the role `function`, the older form of a call.
     tool_call_id: str = ""
+    is_error: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -76,7 +77,7 @@ class InputMessage(Body):
 
     def message(self) -> Message:
         if self.role in ("tool", "function"):  # Its `name` is the tool's, which the call has already.
-            return Message("tool", self.content, answers=self.tool_call_id)
+            return Message("tool", failed(self.content) if self.is_error else self.content, answers=self.tool_call_id)
         content = [*self.content, self.refusal]
         if self.audio:
             content.append(omitted("audio"))

@@ -13,17 +13,23 @@ from serving.api.inline_files import read_base64, read_file_data
 from serving.text.conversation import Json, Part, PartWriter, Passage, Reference
 
 _MEDIA = re.compile(r"((input|output|computer)_)?(image|audio|video|screenshot)(_url|_file|_reference)?")
-# Fields that mean nothing to the model: handles, ciphertext, raw bytes and markup for other software.
-_OPAQUE = re.compile(
-    r"id|.*_ids?|encrypted_.*|signature|fingerprint|data|blob|cache_control|citations|annotations|logprobs|caller"
-)
+# Fields that mean nothing to the model: ciphertext, and markup for other software.
+_OPAQUE = re.compile(r"encrypted_.*|signature|fingerprint|cache_control|citations|annotations|logprobs|caller")
+_HANDLE = re.compile(r"id|.*_ids?")  # On a record these are the API's own. Deeper inside it they are data.
+_LONG_BASE64 = re.compile(r"[A-Za-z0-9+/]{64,}={0,2}")
 _SCHEMAS = ("input_schema", "parameters")
+
+
+def as_list(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [content]
 
 
 def read_content(content: Any) -> list[Part]:
     if content is None:
         return []
-    return [read_part(part) for part in (content if isinstance(content, list) else [content])]
+    if isinstance(content, list) and any(isinstance(part, int | float | list) for part in content):
+        return [read_part(content)]  # Data, and not a list of parts.
+    return [read_part(part) for part in as_list(content)]
 
 
 def read_text(content: Any) -> str:
@@ -35,18 +41,18 @@ def read_part(part: Any) -> Part:
         return known
     match part:
         case {"type": str(kind)} if not kind.endswith("text"):
-            fields = read_fields(part)
-            return Passage(f"[{kind[:64]}]\n{fields}") if fields else omitted(kind)
-        case dict() if "type" not in part:  # Such as a tool's result that the client did not serialize.
-            return json.dumps(part, ensure_ascii=False)
-    raise ValueError('a part must look like {"type": "text", "text": "..."}')
+            if not read_fields(part):
+                return omitted(kind)
+            fields = _as_lines({name: value for name, value in part.items() if name != "type"})
+            return Passage(f"[{kind[:64]}]\n{fields}")
+        case {"type": str()}:
+            raise ValueError('a part must look like {"type": "text", "text": "..."}')
+    return json.dumps(part, ensure_ascii=False)  # Such as a tool's result that the client did not serialize.
 
 
 def read_fields(record: Json) -> str:
     """All that can be read in a record, such as a hosted tool's result, as `name: value` lines."""
-    lines: list[str] = []
-    _add_lines(lines, "", readable_fields(record))
-    return "\n".join(lines)
+    return _as_lines(readable_fields(record))
 
 
 def readable_fields(record: Json) -> Json:
@@ -54,8 +60,12 @@ def readable_fields(record: Json) -> Json:
         name: value
         for name, value in record.items()
         if value is not None and name != "type" and (name, value) != ("status", "completed")
-        if not _OPAQUE.fullmatch(name)
+        if not (_OPAQUE.fullmatch(name) or _HANDLE.fullmatch(name))
     }
+
+
+def failed(result: list[Part]) -> list[Part]:
+    return ["[error] ", *result]
 
 
 def omitted(kind: str) -> str:
@@ -98,12 +108,18 @@ def _read_source(source: Any) -> str | None:
 
 def _read_blocks(content: Any) -> str:
     """In a document or a search result, each block is a piece of its own."""
-    return "\n".join(read_text(block) for block in (content if isinstance(content, list) else [content]))
+    return "\n".join(read_text(block) for block in as_list(content))
 
 
 def _passage(record: Json, headings: list[str], text: str) -> Passage:
     heading = read_fields({name: record.get(name) for name in headings})
     return Passage(f"{heading}\n{text}" if heading else text)
+
+
+def _as_lines(fields: Json) -> str:
+    lines: list[str] = []
+    _add_lines(lines, "", fields)
+    return "\n".join(lines)
 
 
 def _add_lines(lines: list[str], label: str, value: Any) -> None:
@@ -122,6 +138,8 @@ def _add_lines(lines: list[str], label: str, value: Any) -> None:
                 _add_lines(lines, name[:64], item)
     elif label.endswith("url") and str(value).startswith("data:"):
         lines.append(read_file_data(value) or omitted(label))
+    elif label in ("data", "blob") and isinstance(value, str) and _LONG_BASE64.fullmatch(value):
+        lines.append(read_base64(value, "") or omitted(label))
     else:
         lines.append(f"{label}: {value}")
 

@@ -2,9 +2,11 @@
 
 import base64
 import codecs
+import re
 from urllib.parse import unquote_to_bytes
 
-_NOT_TEXT = ("image/", "audio/", "video/", "application/pdf")
+# Names of character sets. Python has other codecs, some of which are slow or give half a surrogate pair.
+_CHARSET = re.compile(r'charset="?((?:iso-|latin|windows-|cp|gb|big5|euc-|shift_|koi8|utf-16)[\w-]*)', re.IGNORECASE)
 
 
 def read_file_data(data: str) -> str | None:
@@ -28,11 +30,16 @@ def read_base64(payload: str, media_type: str) -> str | None:
 
 
 def _as_text(raw: bytes, media_type: str) -> str | None:
-    if media_type.startswith(_NOT_TEXT) or raw.startswith(b"%PDF-"):
+    """The bytes decide, since a type is often guessed from a name: TypeScript comes as video/mp2t."""
+    if media_type.startswith("application/pdf") or raw.startswith(b"%PDF-"):
         return None
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    encoding = "utf-8"
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif charset := _CHARSET.search(media_type):
+        encoding = charset[1]
     try:
         text = raw.decode(encoding, "replace" if media_type.startswith("text/") else "strict")
-    except UnicodeError:
+    except (UnicodeError, LookupError):
         return None
-    return None if "\0" in text else text
+    return None if "\0" in text else text.removeprefix("\ufeff")

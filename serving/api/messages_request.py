@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from serving.api.body import ASK_FOR_A_FORMAT, UNSUPPORTED, Items, Stops
-from serving.api.content import Content, read_content, read_fields, read_part
+from serving.api.content import Content, as_list, failed, read_content, read_fields, read_part
 from serving.api.messages_tools import InputTool
 from serving.api.tools import read_arguments, tools_withdrawn
 from serving.api.turn import Thinking, Turn
@@ -57,7 +57,7 @@ def _read_block(block: Any) -> Message | Part:
 def _read_result(block: Json) -> list[Part]:
     content = read_content(block.get("content"))
     if block.get("is_error") or block.get("status") == "failed":
-        return ["[error] ", *content]
+        return failed(content)
     if block.get("status") == "running":
         return ["[still running] ", *content]
     return content
@@ -94,7 +94,7 @@ class InputMessage(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         Items[Annotated[Message | Part, PlainValidator(_read_block)]],
-        BeforeValidator(lambda content: content if isinstance(content, list) else [content]),
+        BeforeValidator(as_list),
     ] = []
     clear_at: str = "never"
     output_config: OutputConfig = OutputConfig()

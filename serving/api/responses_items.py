@@ -4,7 +4,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from serving.api.body import ASK_FOR_A_FORMAT, Items
-from serving.api.content import Content, omitted, read_content, read_fields, read_part, read_text, readable_fields
+from serving.api.content import (
+    Content,
+    as_list,
+    omitted,
+    read_content,
+    read_fields,
+    read_part,
+    read_text,
+    readable_fields,
+)
 from serving.api.responses_tools import CLIENT_TOOLS, InputTool, qualified, read_call_item, tools_for_model
 from serving.api.tools import read_arguments, tools_withdrawn
 from serving.api.turn import Reasoning
@@ -89,7 +98,8 @@ def read_item(item: Any) -> Item:
             message = _MessageItem.model_validate(item)
             return Item([Message(message.role, message.content)])
         case "reasoning":
-            return Item([Message("assistant", reasoning=read_text(item.get("content") or item.get("summary")))])
+            summary = "\n\n".join(read_text(paragraph) for paragraph in as_list(item.get("summary")))
+            return Item([Message("assistant", reasoning=read_text(item.get("content")) or summary)])
         case "additional_tools":
             return Item(_system_message(_read_tools(item)))
         case "configuration_update":
@@ -103,7 +113,7 @@ def read_item(item: Any) -> Item:
             return Item(_read_call(kind, item))
         case str() if kind.endswith("_output"):
             return Item([Message("tool", _read_output(kind, item), answers=_call_id(item))])
-    return Item([Message("user", [read_part(item)])])
+    return Item([Message("user", [read_part({"type": kind} | readable_fields(item))])])
 
 
 def _read_call(kind: str, item: Json) -> list[Message]:

@@ -26,10 +26,14 @@ _START = re.compile(
 )
 # Either opening tag may be missing, since the other still shows where the key and the value are. A key
 # that nothing opens must look like a name: other text is more likely part of the value before it.
-_ARGUMENT = re.compile(rf"\s*+{KEY}({_TEXT}){END_KEY}(?:\s*+{VALUE})?|\s*+([\w.:/-]*+)\s*+{END_KEY}\s*+{VALUE}")
+# A key's tags may be doubled. A value's cannot be told from text that the value has.
+_ARGUMENT = re.compile(
+    rf"(?:\s*+{KEY}){{1,2}}({_TEXT}){END_KEY}(?:(?:\s*+{END_KEY})?\s*+{VALUE})?"
+    rf"|\s*+([\w.:/-]*+)\s*+{END_KEY}\s*+{VALUE}"
+)
 _UNCLOSED_KEY = re.compile(rf"\s*+{KEY}({_TEXT})(?:{END_VALUE}\s*+)?{VALUE}")
 _UNCLOSED_LAST_VALUE = re.compile(rf"{_TEXT}(?={CLOSE}{_TURN_ENDS})")
-_END = re.compile(rf"\s*+{CLOSE}")
+_END = re.compile(rf"(?:\s*+{CLOSE}){{1,2}}")
 _NEXT_CALL = re.compile(rf"\s*+{OPEN}")
 _END_OF_TURN = re.compile(_TURN_ENDS)
 _NESTING = re.compile(rf"{KEY}{_TEXT}{END_KEY}\s*+{VALUE}|{END_VALUE}")

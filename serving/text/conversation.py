@@ -202,6 +202,7 @@ def _split_reasoning(text: str, thinking: bool) -> tuple[str, str]:
     lead, opening_tag, reasoning = before.partition("<think>")
     if closing_tag and opening_tag and not lead.strip():
         return reasoning, answer
-    if closing_tag and not opening_tag and thinking:  # The opening tag was in the prompt.
+    is_mentioned = before.endswith(" ") or any(before.endswith(quote) and answer.startswith(quote) for quote in "`'\"")
+    if closing_tag and not opening_tag and thinking and not is_mentioned:  # The opening tag was in the prompt.
         return before, answer
     return "", text

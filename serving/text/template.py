@@ -1,9 +1,10 @@
 """A checkpoint's chat template: messages to token ids."""
 
 import functools
+import itertools
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from glm_jax.errors import SetupError
 from serving.errors import RequestError, invalid
 from serving.text.parser import opens_reasoning
 from serving.text.sandbox import make_sandbox
-from serving.text.vocabulary import Vocabulary
+from serving.text.vocabulary import MOST_TOKENS, Overlong, Vocabulary
 
 LOW_EFFORTS = ("minimal", "low", "medium", "high")  # From the lowest up.
 
@@ -49,7 +50,7 @@ class ChatTemplate:
 
     def encode(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        variables = self._hide({**defaults, **options, "messages": list(messages)})
+        variables = self._hide({**defaults, **options, "messages": list(messages)}, itertools.count(1))
         template = self._tool_template if variables["tools"] else self._template
         try:
             rendered = template.render(variables)
@@ -80,13 +81,20 @@ class ChatTemplate:
         except RequestError:
             return []
 
-    def _hide(self, value: Any) -> Any:
+    def _hide(self, value: Any, counter: Iterator[int]) -> Any:
+        """`counter` counts the placeholders, which are far longer than what they stand for."""
+
+        def placeholder(match: re.Match[str]) -> str:
+            count = next(counter)
+            if count > MOST_TOKENS:
+                raise Overlong(count)
+            return f"{self._mark}{self._vocabulary.control[match[0]]:010}"
+
         if isinstance(value, str) and value != "":
-            ids = self._vocabulary.control
-            return self._vocabulary.control_pattern.sub(lambda match: f"{self._mark}{ids[match[0]]:010}", value)
+            return self._vocabulary.control_pattern.sub(placeholder, value)
         if isinstance(value, Mapping):
-            return {self._hide(name): self._hide(item) for name, item in value.items()}
-        return [self._hide(item) for item in value] if isinstance(value, list) else value
+            return {self._hide(name, counter): self._hide(item, counter) for name, item in value.items()}
+        return [self._hide(item, counter) for item in value] if isinstance(value, list) else value
 
     def _reveal(self, text: str) -> str:
         return self._placeholder.sub(lambda match: self._vocabulary.name(int(match[1])), text)

@@ -65,7 +65,7 @@ async def test_what_chat_cannot_do_is_a_400_that_names_it(served):
         "tools": {"tools": [{"type": "function"}]},
         "tool_choice": {"tool_choice": "required"},
         "tool_calls": {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
-        "content": {"messages": [{"role": "user", "content": [5]}]},
+        "content": {"messages": [{"role": "user", "content": [{"type": "text", "text": 5}]}]},
         "role": {"messages": [{"role": "king"}]},
         "messages": {"messages": []},
         "other": {"chat_template_kwargs": {"other": 1}},

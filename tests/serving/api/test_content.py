@@ -42,6 +42,9 @@ async def test_an_inline_file_is_read_if_it_is_text_and_a_note_if_not(roomy):
         f"data:application/json;charset=utf-16;base64,{encoded(CODE.encode('utf-16'))}": CODE,
         "data:text/csv,a%2Cb": "a,b",
         encoded("改".encode()): "改",
+        f"data:video/mp2t;base64,{encoded(b'let a = 1')}": "let a = 1",
+        f"data:text/csv;charset=ISO-8859-1;base64,{encoded('café'.encode('latin-1'))}": "café",
+        f"data:image/png;base64,{encoded(b'\x89PNG')}": note,
         encoded(b"%PDF-1.7 plain bytes"): note,
         f"data:application/zip;base64,{encoded(b'PK\x00\xff')}": note,
     }
@@ -59,6 +62,32 @@ async def test_the_model_can_tell_that_a_tool_failed(roomy):
     for flag, expected in ((True, "[error] 3"), (False, "3")):
         result = {"type": "tool_result", "tool_use_id": "id", "content": "3", "is_error": flag}
         assert f"<tool_response>{expected}<" in await prompt_for(roomy, [{"role": "user", "content": [result]}])
+
+
+@pytest.mark.parametrize(
+    ("result", "expected"),
+    [
+        ({"content": "3", "is_error": True}, "[error] 3"),
+        ({"content": 42}, "42"),
+        ({"content": [1, 2]}, "[1, 2]"),
+        ({"content": {"type": "order", "id": "A17", "data": {"total": 4821}}}, "[order]\nid: A17\ntotal: 4821"),
+        ({"content": [{"type": "json", "json": {"order_id": "A17", "data": "x"}}]}, "[json]\norder_id: A17\ndata: x"),
+        (
+            {"content": [{"type": "resource", "resource": {"blob": encoded(CODE.encode() * 2)}}]},
+            f"[resource]\n{CODE * 2}",
+        ),
+        ({"content": [{"type": "resource", "resource": {"blob": "/" * 64}}]}, "[resource]\n[blob omitted"),
+    ],
+)
+async def test_a_tools_data_reaches_the_model_in_whatever_shape_it_comes(roomy, result, expected):
+    prompt = await prompt_for(roomy, [*HI, {"role": "tool", **result}], "/v1/chat/completions")
+    assert f"<tool_response>{expected}" in prompt
+
+
+async def test_the_paragraphs_of_a_reasoning_summary_stay_apart(roomy):
+    summary = [{"type": "summary_text", "text": text} for text in ("One.", "Two.")]
+    history = [*HI, {"type": "reasoning", "summary": summary}, *HI]
+    assert "<think>One.\n\nTwo.</think>" in await prompt_for(roomy, history, "/v1/responses")
 
 
 async def test_past_reasoning_is_read_from_whichever_field_has_it(served):
@@ -85,6 +114,8 @@ async def test_think_tags_that_open_a_past_answer_are_its_reasoning(served, kind
     for content, expected in (
         ("<think>plan</think>done", "<think>plan</think>done"),
         ("plan</think>done", "<think>plan</think>done"),
+        ("Close it with </think> now", "<think></think>Close it with </think> now"),
+        ("Use `</think>`.", "<think></think>Use `</think>`."),
         ("Write <think>a</think>", "<think></think>Write <think>a</think>"),
     ):
         await kind(served.client.base_url).ask([*HI, {"role": "assistant", "content": content}, *HI])

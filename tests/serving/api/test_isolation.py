@@ -11,6 +11,7 @@ from glm_jax.errors import SetupError
 from serving import connections, http
 from serving.api import completions
 from serving.api.app import Gateway, GatewayConfig
+from serving.api.turn import Turn
 from serving.metrics import Metrics
 from tests.models import SCRIPTED
 from tests.serving.api.scripted import deploy, events_of, ids, until
@@ -91,6 +92,49 @@ async def test_writing_a_long_prompts_scores_holds_up_no_other_request(roomy, mo
     (choice,) = (events_of(response)[0] if stream else response.json())["choices"]
     assert choice["text"] == "a\u2028" * 200 and len(choice["logprobs"]["token_logprobs"]) == len(prompt)
     assert response.text.isascii() or not stream
+
+
+async def test_a_huge_list_of_stop_tokens_is_refused_and_the_longest_is_served(served):
+    response = await served.complete(stop_token_ids=[5] * 1025)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "stop_token_ids")
+    assert (await served.complete(stop_token_ids=list(range(1000, 2024)))).status_code == 200
+
+
+async def test_large_bodies_keep_no_small_one_waiting(roomy, monkeypatch):
+    arrived = []
+    small_is_done = threading.Event()
+    read = http._read
+    encode = Turn.encode
+
+    async def counted(request):
+        arrived.append(body := await read(request))
+        return body
+
+    def slow_if_large(self, model):
+        assert self.max_tokens != 1 or small_is_done.wait(120)
+        return encode(self, model)
+
+    monkeypatch.setattr(http, "_read", counted)
+    monkeypatch.setattr(Turn, "encode", slow_if_large)
+    padding = "x" * http.LARGE_BODY_BYTES
+    large = [asyncio.create_task(roomy.chat(max_tokens=1, padding=padding)) for _ in range(8)]
+    await until(lambda: len(arrived) == len(large))
+    for _ in range(3):  # By the last, every large one has asked for a thread.
+        assert (await roomy.chat()).status_code == 200
+    small_is_done.set()
+    assert {response.status_code for response in await asyncio.gather(*large)} == {200}
+
+
+async def test_more_control_tokens_than_any_context_holds_are_refused_before_the_template_runs(served, monkeypatch):
+    monkeypatch.setattr("serving.text.template.MOST_TOKENS", 3)
+    response = await served.chat(messages=[{"role": "user", "content": "<think>" * 2}] * 2)
+    assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+async def test_a_slow_readers_progress_is_not_hidden_in_the_kernels_buffer(served):
+    await served.complete()
+    sockets = [each.transport.get_extra_info("socket") for each in served.gateway._intake.connections]
+    assert {sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT) for sock in sockets} == {http.UNSENT_BYTES}
 
 
 @pytest.fixture
