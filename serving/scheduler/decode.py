@@ -187,8 +187,8 @@ class DecodeScheduler:
             self.cancel(request, outcome)
             return
         assert chain
-        if request.cached_tokens is None:  # A later attempt finds what this one computed, which was no saving.
-            request.cached_tokens = outcome.cached_tokens
+        if not request.has_output:  # What any of its attempts had to compute was no saving.
+            request.cached_tokens = min(request.cached_tokens, outcome.cached_tokens)
         self._bar(outcome.bars)
         request.bars = self.bars.on(chain.lineage)
         if request.bars or request.ended:
@@ -337,7 +337,7 @@ class DecodeScheduler:
     ) -> None:
         """Every token of `given` but its last was a draft. Those after a stop token are dropped."""
         job = request.job
-        assert request.chain and request.cached_tokens is not None
+        assert request.chain
         stop = next((i + 1 for i, token in enumerate(given) if token.id in job.stop_tokens), None)
         tokens = tuple(given[:stop])
         if not all(math.isfinite(token.logprob) for token in tokens):

@@ -1,5 +1,6 @@
 """A request on the decode worker: what it asks for, where it stands, and what it is told."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -74,7 +75,7 @@ class Request:
     settled: int = 0  # How many of its pages the executor knows, and will not change.
     stepping: int = 0  # Its steps that have not ended.
     preempted: bool = False
-    cached_tokens: int | None = None
+    cached_tokens: int = sys.maxsize  # The fewest that any attempt found before its first token.
     ended: bool = False
 
     @property
