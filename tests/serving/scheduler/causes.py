@@ -22,6 +22,7 @@ def has_cause(sim, call, error):
         "has lost the request": lost_touch,
         "did not fetch the cache in time": lost_touch,
         "could not be fetched": lost_touch,
+        "were not asked for": prefill_restarted,
     }
     return error.status == 503 and any(
         words in error.message and test(sim, call, error) for words, test in causes.items()
@@ -51,6 +52,11 @@ def had_too_little_time(sim, call, error):
     prefill, (_, ahead) = sim.nodes[call.job.prefill], call.refusals[error.message]
     steps = (ahead + len(call.truth)) / sim.setup.step_tokens
     return waited_too_long(sim, call, error, MARGIN * steps * prefill.longest_step) or was_disturbed(sim, call, 60)
+
+
+def prefill_restarted(sim, call, error):
+    """A late `Open` begins the attempt again in the new process, whose parcels need not fit those of the old one."""
+    return sim.crashed_at.get(call.job.prefill, -1e9) >= call.sent_at
 
 
 def lost_touch(sim, call, error):

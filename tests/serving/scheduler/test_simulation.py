@@ -64,6 +64,14 @@ def test_no_faults_give_a_wrong_read_an_error_with_no_cause_or_a_leak(number, se
     assert all(call.ending for call in Simulation(number, setup).load(1500).calls)
 
 
+def test_parcels_from_before_and_after_a_restart_of_prefill_that_do_not_fit_are_refused():
+    faults = {"lose": 0.02, "repeat": 0.3, "delay": 0.2, "stall": 0.2, "crash": 0.05, "flush": 0.01, "damage": 0.09}
+    sizes = {"prefill_pages": 24, "decode_pages": 24, "host_pages": 0, "running": 2, "queue": 2, "parcel_pages": 128}
+    setup = Setup(workers=3, ranks=1, step_tokens=64, prefill_timeout=60, drafts=0, monitor=Rules(), **faults, **sizes)
+    calls = Simulation(353407364, setup).load(10_000).calls
+    assert any("were not asked for" in str(call.ending) for call in calls)
+
+
 def with_every_fault(seeds):
     """Some runs have few audits to spend, and some have workers that stay up, so that damage can spread."""
     thrifty = replace(EVERY_FAULT, monitor=replace(JUMPY, audits_per_minute=5))
