@@ -31,12 +31,34 @@ class Chip:
 
     def mesh(self, data: int = 1, tp: int = 1) -> AbstractMesh:
         """Under `jax.sharding.use_abstract_mesh`, kernels are traced as they would be on this chip."""
-        device = AbstractDevice(device_kind=self.device_kind, num_cores=self.cores_per_device, platform="tpu")
+        device = AbstractDevice(
+            device_kind=self.device_kind, num_cores=self.cores_per_device, platform="tpu"
+        )
         return AbstractMesh((data, tp), (DATA, TP), abstract_device=device)
 
 
 CHIPS = {
-    "v5p": Chip("TPU v5p", 2, 1, 2.46e12, 459e12, hbm_bytes=95.74 * GIB, ici_bandwidth=600e9, host_bytes=448e9),
-    "v6e": Chip("TPU v6 lite", 1, 1, 1.64e12, 920e12, hbm_bytes=31.25 * GIB, ici_bandwidth=400e9, host_bytes=720e9),
-    "v7x": Chip("TPU7x", 1, 2, 3.7e12, 1155e12, hbm_bytes=94.74 * GIB, ici_bandwidth=300e9, host_bytes=960e9),
+    "v5p": Chip(
+        "TPU v5p",
+        2,
+        1,
+        2.46e12,
+        459e12,
+        hbm_bytes=95.74 * GIB,
+        ici_bandwidth=600e9,
+        host_bytes=448e9,
+    ),
+    "v6e": Chip(
+        "TPU v6 lite",
+        1,
+        1,
+        1.64e12,
+        920e12,
+        hbm_bytes=31.25 * GIB,
+        ici_bandwidth=400e9,
+        host_bytes=720e9,
+    ),
+    "v7x": Chip(
+        "TPU7x", 1, 2, 3.7e12, 1155e12, hbm_bytes=94.74 * GIB, ici_bandwidth=300e9, host_bytes=960e9
+    ),
 }

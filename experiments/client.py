@@ -18,19 +18,30 @@ class Client:
     """Talks to a gateway, or reads a worker's metrics."""
 
     def __init__(self, url: str, key: str | None = None) -> None:
-        self.url, headers = url, http.bearer(key)
-        self.http = httpx.Client(base_url=url, headers=headers, timeout=3600, trust_env=False, limits=httpx.Limits())
+        self.url = url
+        headers = http.bearer(key)
+        self.http = httpx.Client(
+            base_url=url, headers=headers, timeout=3600, trust_env=False, limits=httpx.Limits()
+        )
 
     def complete(self, prompt: Sequence[int], max_tokens: int, **options: Any) -> httpx.Response:
         return self.http.post("/v1/completions", json=self._body(prompt, max_tokens) | options)
 
-    def stream(self, prompt: Sequence[int], max_tokens: int, **options: Any) -> Iterator[dict[str, Any]]:
-        body = self._body(prompt, max_tokens) | {"stream": True, "stream_options": {"include_usage": True}} | options
+    def stream(
+        self, prompt: Sequence[int], max_tokens: int, **options: Any
+    ) -> Iterator[dict[str, Any]]:
+        body = (
+            self._body(prompt, max_tokens)
+            | {"stream": True, "stream_options": {"include_usage": True}}
+            | options
+        )
         with self.http.stream("POST", "/v1/completions", json=body) as response:
             if response.status_code != 200:
                 yield json.loads(response.read())
                 return
-            yield from (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+            yield from (
+                json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")
+            )
 
     def metric(self, name: str, role: str, **labels: str) -> float:
         """Summed over the labels that are not given."""
@@ -54,7 +65,9 @@ class Client:
         return {"prompt": list(prompt), "max_tokens": max_tokens, **greedy}
 
 
-def concurrently[Item, Result](function: Callable[[Item], Result], items: Iterable[Item], at_once: int) -> list[Result]:
+def concurrently[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item], at_once: int
+) -> list[Result]:
     with ThreadPoolExecutor(at_once) as threads:
         return list(threads.map(function, items))
 

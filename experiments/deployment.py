@@ -16,9 +16,9 @@ import jax
 from experiments.client import Client, wait_until
 from serving import http
 from serving.api.app import Gateway, GatewayConfig
-from serving.executor.sizing import Options
+from serving.executor.sizing import SizeOptions
 from serving.metrics import Metrics
-from serving.scheduler.commands import Command, DecodeStep, Verified
+from serving.scheduler.commands import Command, DecodeStep, StepResult
 from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
 from serving.worker.prefill import PrefillWorker
@@ -29,13 +29,18 @@ class Deployment(Client):
     """A context manager. Workers may be deployed again: they keep their programs, and start with an empty cache."""
 
     def __init__(self, prefill: PrefillWorker, decode: DecodeWorker) -> None:
-        self.prefill, self.decode, metrics = prefill, decode, Metrics()
+        self.prefill = prefill
+        self.decode = decode
+        metrics = Metrics()
         prefill.metrics = decode.metrics = metrics
         self._sockets = [http.listen("127.0.0.1", 0, [], "") for _ in range(3)]
-        self.prefill_url, self.decode_url, url = (http.url(*sock.getsockname()) for sock in self._sockets)
+        self.prefill_url, self.decode_url, url = (
+            http.url(*sock.getsockname()) for sock in self._sockets
+        )
         config = GatewayConfig(prefill.config.model_path, (self.prefill_url,), (self.decode_url,))
         self._parts: list[Any] = [prefill, decode, Gateway(config, metrics)]
-        self._stop, self._failures = threading.Event(), list[BaseException]()
+        self._stop = threading.Event()
+        self._failures = list[BaseException]()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
         super().__init__(url)
 
@@ -74,7 +79,7 @@ class Deployment(Client):
                 self._failures.append(failure)
 
 
-def few_programs(options: Options) -> Options:
+def few_programs(options: SizeOptions) -> SizeOptions:
     """For a quick run, whose time goes on compiling a program for each size of chunk and of batch."""
     return replace(options, chunked_prefill_size=64, max_running_requests=2)
 
@@ -86,16 +91,17 @@ def compile_workers(config: WorkerConfig) -> tuple[PrefillWorker, DecodeWorker]:
 
 
 @contextlib.contextmanager
-def recording(decode: DecodeWorker) -> Iterator[dict[int, list[tuple[int, Verified]]]]:
+def recording(decode: DecodeWorker) -> Iterator[dict[int, list[tuple[int, StepResult]]]]:
     """Each request's steps, by its seed, each with the position of the token that it started from."""
-    steps, run = defaultdict[int, list[tuple[int, Verified]]](list), decode.executor.run
+    steps = defaultdict[int, list[tuple[int, StepResult]]](list)
+    run = decode.executor.run
     positions: dict[tuple[int, int], int] = {}
 
-    def note(step: DecodeStep, results: Future[list[list[Verified]]]) -> None:
+    def note(step: DecodeStep, results: Future[list[list[StepResult]]]) -> None:
         for rank, (rows, own) in enumerate(zip(step.ranks, results.result(), strict=True)):
             for row, verified in zip(rows, own, strict=True):
-                position = row.start.position if row.start else positions[rank, row.seat]
-                positions[rank, row.seat] = position + len(verified.tokens)
+                position = row.start.position if row.start else positions[rank, row.request_index]
+                positions[rank, row.request_index] = position + len(verified.tokens)
                 steps[row.sampling.seed].append((position, verified))
 
     def noting(command: Command) -> Any:

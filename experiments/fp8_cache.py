@@ -24,10 +24,15 @@ def measure(model_path: str, length: int) -> dict[str, dict[str, float]]:
     exact, rounded = (load(model_path, dtype=dtype) for dtype in ("float32", "bfloat16"))
     tokens = np.random.default_rng(0).integers(exact.config.vocab_size, size=length).tolist()
     runs = {"float32": (exact, False), "bfloat16": (rounded, False), "fp8 cache": (rounded, True)}
-    scores = {name: np.asarray(jax.nn.log_softmax(logits(model, tokens, fp8))) for name, (model, fp8) in runs.items()}
+    scores = {
+        name: np.asarray(jax.nn.log_softmax(logits(model, tokens, fp8)))
+        for name, (model, fp8) in runs.items()
+    }
 
     def compare(given: np.ndarray, base: np.ndarray) -> dict[str, float]:
-        errors = np.abs(given - base)[np.arange(length), base.argmax(1)]  # In the likeliest token's log-probability.
+        errors = np.abs(given - base)[
+            np.arange(length), base.argmax(1)
+        ]  # In the likeliest token's log-probability.
         return {
             "median_error": float(np.median(errors)),
             "p99_error": float(np.percentile(errors, 99)),

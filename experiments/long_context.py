@@ -19,47 +19,78 @@ import numpy as np
 from experiments import random_checkpoint, report, timing
 from experiments.client import Client
 from experiments.processes import Process
-from serving.executor.decode import empty_seats
-from serving.executor.sizing import Options
+from serving.executor.decode import empty_request_states
+from serving.executor.sizing import SizeOptions
 from serving.metrics import Metrics
-from serving.scheduler.commands import DecodeStep, Row, Sampling, Start
+from serving.protocol.sampling import Sampling
+from serving.scheduler.commands import DecodeRow, DecodeStart, DecodeStep
 from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
 from sharding.mesh import make_mesh
 
-SMALL = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"], "max_position_embeddings": 202752}
+SMALL = {
+    "num_hidden_layers": 2,
+    "indexer_types": ["full", "shared"],
+    "max_position_embeddings": 202752,
+}
 STEPS = 32
 
 
 def long_prompt(folder: Path, length: int, quick: bool) -> dict[str, float]:
     model = str(folder / "small")
     random_checkpoint.write(random_checkpoint.spec_of("tiny", **SMALL), Path(model))
-    server_flags: Any = {"model_path": model, "port": 0, "context_length": length + 2 * STEPS, "prefill_timeout": 3600}
+    server_flags: Any = {
+        "model_path": model,
+        "port": 0,
+        "context_length": length + 2 * STEPS,
+        "prefill_timeout": 3600,
+    }
     if quick:
-        server_flags |= {"chunked_prefill_size": 64, "max_running_requests": 1}  # Fewer programs to compile.
+        server_flags |= {
+            "chunked_prefill_size": 64,
+            "max_running_requests": 1,
+        }  # Fewer programs to compile.
     with Process("serving", folder / "server.log", **server_flags) as server:
         client = Client(server.ready())
         times = timing.time_request(client, timing.random_tokens(model, 0, length), STEPS + 1)
-        moved, pool = (client.metric(name, "decode") for name in ("kv_transfer_tokens_total", "kv_bytes_per_device"))
+        moved, pool = (
+            client.metric(name, "decode")
+            for name in ("kv_transfer_tokens_total", "kv_bytes_per_device")
+        )
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-    speeds = {"first_token_seconds": times.first_token, "decoded_tokens_per_second": len(times.gaps) / sum(times.gaps)}
-    return speeds | {"tokens_handed_over": moved, "pool_megabytes": pool / 2**20, "peak_megabytes": peak}
+    speeds = {
+        "first_token_seconds": times.first_token,
+        "decoded_tokens_per_second": len(times.gaps) / sum(times.gaps),
+    }
+    return speeds | {
+        "tokens_handed_over": moved,
+        "pool_megabytes": pool / 2**20,
+        "peak_megabytes": peak,
+    }
 
 
 def step_seconds(model: str, contexts: tuple[int, ...]) -> dict[int, float]:
-    options = Options(context_length=max(contexts) + 2 * STEPS, max_running_requests=1, speculative_num_steps=0)
+    options = SizeOptions(
+        context_length=max(contexts) + 2 * STEPS, max_running_requests=1, speculative_num_steps=0
+    )
     worker = DecodeWorker(WorkerConfig(model, options=options), make_mesh(), Metrics())
-    executor, pages, noise = worker.executor, tuple(range(worker.sizes.context_pages)), np.random.default_rng(0)
+    executor = worker.executor
+    pages = tuple(range(worker.sizes.context_pages))
+    noise = np.random.default_rng(0)
     for name, array in executor.pool.arrays.items():
         rows = noise.standard_normal(array.shape, np.float32).astype(array.dtype)
         executor.pool.arrays[name] = jax.device_put(rows, array.sharding)
 
     def step(context: int) -> float:
-        start = Start(
-            int(noise.integers(worker.limits.vocab_size)), context, empty_seats(worker.model.config, 1).states.tobytes()
+        start = DecodeStart(
+            int(noise.integers(worker.limits.vocab_size)),
+            context,
+            empty_request_states(worker.model.config, 1).states.tobytes(),
         )
         began = time.perf_counter()
-        executor.run(DecodeStep(((Row(0, context + 2, Sampling(), pages, 0, start),),))).result()
+        executor.run(
+            DecodeStep(((DecodeRow(0, context + 2, Sampling(), pages, 0, start),),))
+        ).result()
         return time.perf_counter() - began
 
     rounds = [[step(context) for context in contexts] for _ in range(STEPS)]

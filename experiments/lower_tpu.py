@@ -30,9 +30,10 @@ from glm_jax.kernels.choice import choose
 from glm_jax.model import Glm, abstract_model, describe_layer
 from glm_jax.prefill import PrefillPrograms
 from kvstore.pool import pool_shape
-from serving.executor.decode import decode_rows, empty_seats
+from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.packing import pack
-from serving.executor.sizing import Options, Role, Sizes
+from serving.executor.sizing import SizeOptions, Sizes
+from serving.protocol.messages import Role
 from serving.worker import launch
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE
 
@@ -49,51 +50,82 @@ class Lowered:
     texts: dict[str, str]
 
 
-def lower(role: Role, config: Config, where: Slice, options: Options, tp: int | None = None) -> Lowered:
+def lower(
+    role: Role, config: Config, where: Slice, options: SizeOptions, tp: int | None = None
+) -> Lowered:
     with jax.sharding.use_abstract_mesh(where.chip.mesh()):
         kernels = choose(where.kernels, config, options.page_size, "tpu")
     tp = choose_tp(role, config, where, options, tp)
-    mesh, sizes = where.chip.mesh(where.devices // tp, tp), where.size(role, config, tp, options)
+    mesh = where.chip.mesh(where.devices // tp, tp)
+    sizes = where.size(role, config, tp, options)
     with jax.sharding.use_abstract_mesh(mesh):
-        traced = (_prefill if role == "prefill" else _decode)(abstract_model(config, mesh, kernels), mesh, sizes)
-        texts = {name: each.lower(lowering_platforms=("tpu",)).as_text() for name, each in traced.items()}
+        traced = (_prefill if role == "prefill" else _decode)(
+            abstract_model(config, mesh, kernels), mesh, sizes
+        )
+        texts = {
+            name: each.lower(lowering_platforms=("tpu",)).as_text() for name, each in traced.items()
+        }
     return Lowered(mesh, sizes, {name: each.jaxpr.jaxpr for name, each in traced.items()}, texts)
 
 
 def _decode(model: Glm, mesh: Any, sizes: Sizes) -> dict[str, Any]:
     count = mesh.shape[DATA] * sizes.buckets[-1]
-    inputs = _placed((empty_seats(model.config, count), decode_rows({}, count, sizes.context_pages)), mesh, BY_RANK)
+    inputs = _placed(
+        (empty_request_states(model.config, count), decode_rows({}, count, sizes.context_pages)),
+        mesh,
+        BY_RANK,
+    )
     step = decode_program(model, mesh, model.config.vocab_size, sizes.layout, sizes.drafts)
     return {"decode": step.trace(jax.tree.leaves(model), _pools(mesh, sizes), *inputs)}
 
 
 def _prefill(model: Glm, mesh: Any, sizes: Sizes) -> dict[str, Any]:
-    config, layout, leaves, pools = model.config, sizes.layout, jax.tree.leaves(model), _pools(mesh, sizes)
+    config = model.config
+    layout = sizes.layout
+    leaves = jax.tree.leaves(model)
+    pools = _pools(mesh, sizes)
     programs = PrefillPrograms(model, mesh, sizes.split, config.vocab_size, layout)
     packed = pack([], mesh.shape[DATA], sizes.buckets[-1], sizes)
     shapes = {
-        p.name: jax.ShapeDtypeStruct((1, *layout.block(p, sizes.scratch_pages)), layout.stored_dtype(p))
+        p.name: jax.ShapeDtypeStruct(
+            (1, *layout.block(p, sizes.scratch_pages)), layout.stored_dtype(p)
+        )
         for p in layout.parts
     }
-    batch, (scratch, paging, ends) = _placed(packed.batch, mesh, BY_RANK), _placed((shapes, *packed[1:3]), mesh)
+    batch = _placed(packed.batch, mesh, BY_RANK)
+    (scratch, paging, ends) = _placed((shapes, *packed[1:3]), mesh)
     traced = {"prefill_begin": programs.begin.trace(leaves, pools, scratch, batch, paging)}
     _, stream, rows = traced["prefill_begin"].out_info
-    stream, rows = _placed(stream, mesh, BY_RANK), _placed(rows, mesh)
+    stream = _placed(stream, mesh, BY_RANK)
+    rows = _placed(rows, mesh)
     for layer, number in {layer: number for number, layer in enumerate(programs.layers)}.items():
-        at, numbers = describe_layer(config, number), _placed(programs.numbers(number), mesh)
+        at = describe_layer(config, number)
+        numbers = _placed(programs.numbers(number), mesh)
         name = f"prefill_layer_{'experts' if at.has_experts else 'dense'}{'' if at.has_indexer else '_shared_index'}"
-        traced[name] = layer.trace(leaves, pools, scratch, scratch, stream, rows, batch, paging, numbers)
-    return traced | {"prefill_end": programs.end.trace(leaves, pools, stream[0], rows, batch, paging, ends)}
+        traced[name] = layer.trace(
+            leaves, pools, scratch, scratch, stream, rows, batch, paging, numbers
+        )
+    return traced | {
+        "prefill_end": programs.end.trace(leaves, pools, stream[0], rows, batch, paging, ends)
+    }
 
 
 def _pools(mesh: Any, sizes: Sizes) -> Any:
-    layout, sharding = sizes.layout, NamedSharding(mesh, BY_RANK)
-    shape = functools.partial(pool_shape, layout, split=sizes.split, ranks=mesh.shape[DATA], pages=sizes.pages)
-    return {p.name: jax.ShapeDtypeStruct(shape(p), layout.stored_dtype(p), sharding=sharding) for p in layout.parts}
+    layout = sizes.layout
+    sharding = NamedSharding(mesh, BY_RANK)
+    shape = functools.partial(
+        pool_shape, layout, split=sizes.split, ranks=mesh.shape[DATA], pages=sizes.pages
+    )
+    return {
+        p.name: jax.ShapeDtypeStruct(shape(p), layout.stored_dtype(p), sharding=sharding)
+        for p in layout.parts
+    }
 
 
 def _placed(tree: Any, mesh: Any, spec: Any = EVERYWHERE) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), tree)
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), tree
+    )
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -105,7 +137,8 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 
 def summarize(lowered: Lowered) -> dict[str, Any]:
-    sizes, (data, tp) = lowered.sizes, lowered.mesh.axis_sizes
+    sizes = lowered.sizes
+    (data, tp) = lowered.mesh.axis_sizes
     return {
         "mesh": [data, tp],
         "context_length": sizes.context_length,
@@ -128,11 +161,17 @@ def _contents(lowered: Lowered, name: str) -> dict[str, Any]:
             axes = jax.tree.leaves(params.get("axes") or params["axis_name"])
             if math.prod(lowered.mesh.shape[axis] for axis in axes) > 1:
                 size = sum(v.aval.size * v.aval.dtype.itemsize for v in equation.invars)  # type: ignore[attr-defined]
-                collectives.setdefault(equation.primitive.name, Counter()).update(calls=1, input_bytes_per_device=size)
+                collectives.setdefault(equation.primitive.name, Counter()).update(
+                    calls=1, input_bytes_per_device=size
+                )
         elif "compiler_params" in params and (params.get("name") or "kernel") in in_module:
-            kernel = kernels.setdefault(params["name"] or "megablox", Counter())  # JAX's own kernel has no name.
+            kernel = kernels.setdefault(
+                params["name"] or "megablox", Counter()
+            )  # JAX's own kernel has no name.
             kernel["calls"] += 1
-            kernel |= Counter({memory: int(size) for memory, size in (params["metadata"] or {}).items()})
+            kernel |= Counter(
+                {memory: int(size) for memory, size in (params["metadata"] or {}).items()}
+            )
     return {"file": f"{name}.mlir", "kernels": kernels, "collectives": collectives}
 
 
@@ -140,7 +179,9 @@ def describe(found: dict[str, Any]) -> str:
     lines = []
     for role in ROLES:
         r = found[role]
-        weights, cache, total = (r[f"{name}_bytes_per_device"] / 1e9 for name in ("weight", "cache", "total"))
+        weights, cache, total = (
+            r[f"{name}_bytes_per_device"] / 1e9 for name in ("weight", "cache", "total")
+        )
         lines.append(
             f"{role} on a {r['mesh'][0]} x {r['mesh'][1]} mesh, context {r['context_length']:,}: a device has "
             f"{weights:.1f} GB of weights, {cache:.1f} GB of cache, {total:.1f} GB in all"
@@ -148,9 +189,13 @@ def describe(found: dict[str, Any]) -> str:
         for program in r["programs"].values():
             lines.append(f"  {program['file']}")
             for kind in ("kernels", "collectives"):
-                calls = ", ".join(f"{name} x{each['calls']}" for name, each in program[kind].items())
+                calls = ", ".join(
+                    f"{name} x{each['calls']}" for name, each in program[kind].items()
+                )
                 lines.append(f"    {kind:12}{calls or 'none'}")
-    return "\n".join([*lines, "Lowered only: no TPU compiler has seen these programs, and none was run."])
+    return "\n".join(
+        [*lines, "Lowered only: no TPU compiler has seen these programs, and none was run."]
+    )
 
 
 def plot(found: dict[str, Any]) -> Any:
@@ -158,15 +203,19 @@ def plot(found: dict[str, Any]) -> Any:
     figure.suptitle(f"{found['model_path']}, lowered for {found['chips']} {found['chip']} chips")
     for axes, role in zip(figure.axes, ROLES, strict=True):
         for program in found[role]["programs"].values():
-            needs = {name: kernel["vmem_bytes"] / 2**20 for name, kernel in program["kernels"].items()}
+            needs = {
+                name: kernel["vmem_bytes"] / 2**20 for name, kernel in program["kernels"].items()
+            }
             axes.barh(list(needs), list(needs.values()), color="C0")
         axes.set(title=role, xlabel="MiB of VMEM, computed from block shapes")
     return figure
 
 
 def main(folder: Path) -> None:
-    worker, given = launch.worker_config((), ""), flags.FLAGS
-    config, where = read_config(worker.model_path, worker.dtype), Slice(CHIPS[given.chip], given.chips, worker.kernels)
+    worker = launch.worker_config((), "")
+    given = flags.FLAGS
+    config = read_config(worker.model_path, worker.dtype)
+    where = Slice(CHIPS[given.chip], given.chips, worker.kernels)
     lowered = {role: lower(role, config, where, worker.options, plan.given_tp()) for role in ROLES}
     found = {"model_path": worker.model_path, "chip": given.chip, "chips": where.chips}
     found |= {role: summarize(lowered[role]) for role in ROLES}

@@ -22,15 +22,16 @@ from experiments.damage import Kind, damaging
 from experiments.deployment import Deployment, compile_workers, few_programs, recording
 from experiments.tiny.exams import Exam, Exams
 from glm_jax.checkpoint.files import BUNDLED
-from serving.executor.sizing import Options
-from serving.scheduler.commands import Errors, Verified
-from serving.scheduler.monitor import Rules, Tally, Watch
+from serving.executor.sizing import SizeOptions
+from serving.scheduler.commands import RowErrors, StepResult
+from serving.scheduler.monitor import AcceptanceWindow, MonitorRules, Tally
 from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
 from serving.worker.prefill import PrefillWorker
 
-OURS = Rules(audits_per_minute=1_000_000)
-BARE, SILENT = replace(OURS, min_repetition=0), replace(OURS, min_accept_length=1, max_accept_rate=1)
+OURS = MonitorRules(audits_per_minute=1_000_000)
+BARE = replace(OURS, min_repetition=0)
+SILENT = replace(OURS, min_accept_length=1, max_accept_rate=1)
 MIX = ("copy", "edit", "copy", "edit", "look up")
 RAMBLING = 160  # Tokens that a generation may go on past its right length.
 
@@ -38,15 +39,15 @@ RAMBLING = 160  # Tokens that a generation may go on past its right length.
 @dataclass(frozen=True)
 class Generation:
     tokens: list[int] | None  # None if the request failed.
-    steps: list[Verified]
+    steps: list[StepResult]
     tries: int  # The gateway runs a whole reply again when an audit finds corruption.
 
     @property
     def tally(self) -> Tally:
         return functools.reduce(Tally.plus, map(Tally.of, self.steps), Tally())
 
-    def trips(self, rules: Rules) -> bool:
-        return any(map(Watch(rules).observe, self.steps))
+    def trips(self, rules: MonitorRules) -> bool:
+        return any(map(AcceptanceWindow(rules).observe, self.steps))
 
 
 @dataclass(frozen=True)
@@ -57,19 +58,26 @@ class Pass:
     audit_share: float  # Tokens prefilled for audits, over those prefilled for prompts.
 
 
-def generate(workers: tuple[PrefillWorker, DecodeWorker], rules: Rules, exams: Sequence[Exam]) -> Pass:
+def generate(
+    workers: tuple[PrefillWorker, DecodeWorker], rules: MonitorRules, exams: Sequence[Exam]
+) -> Pass:
     """A request's seed is its number. The output is greedy, so the seed only names it."""
 
     def ask(i: int) -> list[int] | None:
-        reply = server.complete(exams[i].prompt, len(exams[i].reply) + RAMBLING, ignore_eos=False, seed=i)
+        reply = server.complete(
+            exams[i].prompt, len(exams[i].reply) + RAMBLING, ignore_eos=False, seed=i
+        )
         return reply.json()["choices"][0]["token_ids"] if reply.is_success else None
 
     workers[1].config = replace(workers[1].config, monitor=rules)
     with recording(workers[1]) as steps, Deployment(*workers) as server, _judging(server) as errors:
-        outputs, verdicts = concurrently(ask, range(len(exams)), 16), Counter[str]()
+        outputs = concurrently(ask, range(len(exams)), 16)
+        verdicts = Counter[str]()
         for (_, verdict), count in server.decode.scheduler.stats()["monitor_trips_total"].items():
             verdicts[verdict] += count
-        audits, prompts = (server.metric(f"{name}_tokens_total", "prefill") for name in ("monitor_audit", "prompt"))
+        audits, prompts = (
+            server.metric(f"{name}_tokens_total", "prefill") for name in ("monitor_audit", "prompt")
+        )
     generations = [
         # The step that was queued behind a stop token is no part of the generation.
         Generation(
@@ -84,9 +92,10 @@ def generate(workers: tuple[PrefillWorker, DecodeWorker], rules: Rules, exams: S
 
 @contextlib.contextmanager
 def _judging(server: Deployment) -> Iterator[list[tuple[str, float]]]:
-    monitor, judged = server.decode.scheduler.monitor, list[tuple[str, float]]()
+    monitor = server.decode.scheduler.monitor
+    judged = list[tuple[str, float]]()
 
-    def judge(errors: Errors) -> Any:
+    def judge(errors: RowErrors) -> Any:
         finding = type(monitor).judge(monitor, errors)
         judged.append((finding.verdict, finding.largest_error))
         return finding
@@ -95,7 +104,7 @@ def _judging(server: Deployment) -> Iterator[list[tuple[str, float]]]:
         yield judged
 
 
-def run(output: Path, healthy: int, damaged: int, options: Options) -> dict[str, Any]:
+def run(output: Path, healthy: int, damaged: int, options: SizeOptions) -> dict[str, Any]:
     workers = compile_workers(WorkerConfig(BUNDLED, options=options))
     maker = Exams()
     draw = random.Random(0)
@@ -116,13 +125,19 @@ def run(output: Path, healthy: int, damaged: int, options: Options) -> dict[str,
     classes = {"healthy": clean.generations, "damaged, unharmed": []}
     for kind in get_args(Kind.__value__):
         pages = [(len(exam.prompt) - 1) // workers[0].limits.page_size for exam in exams[:damaged]]
-        victims = {i: range(*sorted(draw.sample(range(count + 1), 2))) for i, count in enumerate(pages)}
+        victims = {
+            i: range(*sorted(draw.sample(range(count + 1), 2))) for i, count in enumerate(pages)
+        }
         passes = []
         for rules in (SILENT, OURS):
             with damaging(workers[0], kind, victims):
                 passes.append(generate(workers, rules, exams[:damaged]))
-        rows = list(zip(clean.generations, passes[0].generations, passes[1].generations, strict=False))
-        classes["damaged, unharmed"] += [bad for right, bad, _ in rows if bad.tokens == right.tokens]
+        rows = list(
+            zip(clean.generations, passes[0].generations, passes[1].generations, strict=False)
+        )
+        classes["damaged, unharmed"] += [
+            bad for right, bad, _ in rows if bad.tokens == right.tokens
+        ]
         rows = [row for row in rows if row[1].tokens != row[0].tokens]
         caught = [watched.tokens == right.tokens for right, _, watched in rows if watched.tries > 1]
         classes[kind] = [bad for _, bad, _ in rows]
@@ -149,7 +164,8 @@ def plot(classes: dict[str, list[Generation]]) -> Any:
     points, spread = figure.axes
     for i, (name, generations) in enumerate(classes.items()):
         tallies = [g.tally for g in generations if g.tally.proposed]
-        rates, lengths = [t.accept_rate for t in tallies], [t.accept_length for t in tallies]
+        rates = [t.accept_rate for t in tallies]
+        lengths = [t.accept_length for t in tallies]
         points.scatter(rates, lengths, s=9, alpha=0.5, label=f"{name} ({len(tallies)})")
         if lengths:
             spread.ecdf(lengths, color=f"C{i}")
@@ -163,7 +179,11 @@ def plot(classes: dict[str, list[Generation]]) -> Any:
 
 
 def main(output: Path) -> None:
-    results = run(output, 8, 4, few_programs(Options())) if report.QUICK.value else run(output, 1000, 100, Options())
+    results = (
+        run(output, 8, 4, few_programs(SizeOptions()))
+        if report.QUICK.value
+        else run(output, 1000, 100, SizeOptions())
+    )
     print(json.dumps(results, indent=1))
 
 

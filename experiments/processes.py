@@ -15,8 +15,11 @@ class Process:
     """`python -m module --name=value ...`, with its output in `log`. Leaving the block kills it."""
 
     def __init__(self, module: str, log: Path, *, cwd: Path | None = None, **flags: Any) -> None:
-        self.log, self._cwd = log, cwd
-        repeated = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
+        self.log = log
+        self._cwd = cwd
+        repeated = {
+            name: value if isinstance(value, list) else [value] for name, value in flags.items()
+        }
         self._command = [
             sys.executable,
             "-m",
@@ -27,7 +30,9 @@ class Process:
 
     def start(self) -> None:
         with self.log.open("wb") as output:
-            self.popen = subprocess.Popen(self._command, stdout=output, stderr=output, cwd=self._cwd, process_group=0)
+            self.popen = subprocess.Popen(
+                self._command, stdout=output, stderr=output, cwd=self._cwd, process_group=0
+            )
 
     @property
     def output(self) -> str:
@@ -37,7 +42,9 @@ class Process:
         """Waits until it says that it is ready, and gives its URL, if it has one."""
         wait_until(lambda: " is ready" in self.output or self.popen.poll() is not None, seconds)
         if not (found := re.search(r" is ready(?: on (\S+))?", self.output)):
-            raise RuntimeError(f"{' '.join(self._command)} ended with status {self.popen.returncode}:\n{self.output}")
+            raise RuntimeError(
+                f"{' '.join(self._command)} ended with status {self.popen.returncode}:\n{self.output}"
+            )
         return found[1]
 
     def signal(self, number: int) -> None:

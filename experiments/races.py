@@ -31,9 +31,9 @@ from experiments.tiny.exams import Exam, Exams
 from experiments.unsafe import NoAnswerNoGeneration, NoIndexWait
 from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.config import INDEX
-from kvstore.arena import Load
+from kvstore.host_pool import LayerwiseLoad
 from kvstore.layout import Part
-from serving.executor.sizing import Options
+from serving.executor.sizing import SizeOptions
 from serving.scheduler.commands import Command, Pull
 from serving.scheduler.receiver import Receiver
 from serving.worker.base import WorkerConfig
@@ -43,25 +43,37 @@ from serving.worker.prefill import PrefillWorker
 FIXES = {
     "neither fix": (NoAnswerNoGeneration, NoIndexWait),
     "abort fix": (Receiver, NoIndexWait),
-    "load fix": (NoAnswerNoGeneration, Load),
-    "both fixes": (Receiver, Load),
+    "load fix": (NoAnswerNoGeneration, LayerwiseLoad),
+    "both fixes": (Receiver, LayerwiseLoad),
 }
-DOCUMENTS, DOCUMENT_TOKENS, QUESTIONS, CLIENTS = 24, 260, 4, 20
-OPTIONS = Options(max_total_tokens=4096, chunked_prefill_size=256, hicache_ratio=2.5, max_running_requests=CLIENTS)
-TIMEOUT, MOST_TRIES = 2, 20
-DELAYS = {"pull": {"chance": 0.005, "seconds": TIMEOUT + 0.5}, "index_keys_load": {"chance": 0.005, "seconds": 0.1}}
+DOCUMENTS = 24
+DOCUMENT_TOKENS = 260
+QUESTIONS = 4
+CLIENTS = 20
+OPTIONS = SizeOptions(
+    max_total_tokens=4096, chunked_prefill_size=256, hicache_ratio=2.5, max_running_requests=CLIENTS
+)
+TIMEOUT = 2
+MOST_TRIES = 20
+DELAYS = {
+    "pull": {"chance": 0.005, "seconds": TIMEOUT + 0.5},
+    "index_keys_load": {"chance": 0.005, "seconds": 0.1},
+}
 type Delays = dict[str, dict[str, float]]
 
 
 @contextlib.contextmanager
 def slow_copies(prefill: PrefillWorker, decode: DecodeWorker, delays: Delays) -> Iterator[None]:
-    draw, run, fetch = random.Random(0), decode.executor.run, prefill.executor.arena.fetch
+    draw = random.Random(0)
+    run = decode.executor.run
+    fetch = prefill.executor.host_pool.fetch
 
     def delay(name: str) -> float:
         return delays[name]["seconds"] * (draw.random() < delays[name]["chance"])
 
     def slow_run(command: Command) -> Any:
-        result, late = run(command), Future[bool]()
+        result = run(command)
+        late = Future[bool]()
         if not (isinstance(command, Pull) and (seconds := delay("pull"))):
             return result
         threading.Timer(seconds, lambda: late.set_result(result.result())).start()
@@ -73,7 +85,7 @@ def slow_copies(prefill: PrefillWorker, decode: DecodeWorker, delays: Delays) ->
 
     with (
         mock.patch.object(decode.executor, "run", slow_run),
-        mock.patch.object(prefill.executor.arena, "fetch", slow_fetch),
+        mock.patch.object(prefill.executor.host_pool, "fetch", slow_fetch),
     ):
         yield
 
@@ -83,7 +95,9 @@ def answer(server: Deployment, exam: Exam) -> list[int] | None:
     return reply.json()["choices"][0]["token_ids"] if reply.is_success else None
 
 
-def under_load(server: Deployment, exams: Sequence[Exam], clean: Sequence[Any], requests: int) -> dict[str, Any]:
+def under_load(
+    server: Deployment, exams: Sequence[Exam], clean: Sequence[Any], requests: int
+) -> dict[str, Any]:
     memory: list[float] = []
 
     def one(number: int) -> list[str]:
@@ -119,8 +133,14 @@ def under_load(server: Deployment, exams: Sequence[Exam], clean: Sequence[Any], 
 def run(output: Path, requests: int, quick: bool = False) -> dict[str, Any]:
     maker = Exams()
     questions = 1 if quick else QUESTIONS
-    exams = [exam for i in range(DOCUMENTS) for exam in maker.on_one_document(i, DOCUMENT_TOKENS, questions)]
-    prefill, decode = compile_workers(WorkerConfig(BUNDLED, "float32", few_programs(OPTIONS) if quick else OPTIONS))
+    exams = [
+        exam
+        for i in range(DOCUMENTS)
+        for exam in maker.on_one_document(i, DOCUMENT_TOKENS, questions)
+    ]
+    prefill, decode = compile_workers(
+        WorkerConfig(BUNDLED, "float32", few_programs(OPTIONS) if quick else OPTIONS)
+    )
     with Deployment(prefill, decode) as server:
         began = time.perf_counter()
         clean = [answer(server, exam) for exam in exams]
@@ -152,23 +172,30 @@ def run(output: Path, requests: int, quick: bool = False) -> dict[str, Any]:
     }
 
     figure = report.figure(1)
-    (axes,), names = (
-        figure.axes,
-        [f"{name}\n{run['wrong']} of {run['wrong'] + run['right']:,}" for name, run in runs.items()],
+    (axes,) = figure.axes
+    names = [
+        f"{name}\n{run['wrong']} of {run['wrong'] + run['right']:,}" for name, run in runs.items()
+    ]
+    axes.bar_label(
+        axes.bar(names, [run["anomalies_in_10000"] for run in runs.values()]), fmt="%.0f"
     )
-    axes.bar_label(axes.bar(names, [run["anomalies_in_10000"] for run in runs.values()]), fmt="%.0f")
     axes.set(title="Under load, with slow copies injected", ylabel="wrong replies in 10,000")
     report.save(output, "races", results, figure)
     return results
 
 
 def main(output: Path) -> None:
-    results = run(output, 60, quick=True) if report.QUICK.value else run(output, flags.FLAGS.requests)
+    results = (
+        run(output, 60, quick=True) if report.QUICK.value else run(output, flags.FLAGS.requests)
+    )
     print(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":
     flags.DEFINE_integer(
-        "requests", 10_000, "In each run. A thousand have too few aborts to be sure to show race 1.", 1
+        "requests",
+        10_000,
+        "In each run. A thousand have too few aborts to be sure to show race 1.",
+        1,
     )
     report.start(main)

@@ -10,8 +10,12 @@ from absl import flags
 from glm_jax.errors import SetupError
 from serving import flags as common
 
-OUTPUT_DIR = flags.DEFINE_string("output_dir", "results", "Where to write the results, as JSON and a plot.")
-QUICK = flags.DEFINE_bool("quick", False, "The smallest inputs that show that a long experiment runs.")
+OUTPUT_DIR = flags.DEFINE_string(
+    "output_dir", "results", "Where to write the results, as JSON and a plot."
+)
+QUICK = flags.DEFINE_bool(
+    "quick", False, "The smallest inputs that show that a long experiment runs."
+)
 
 
 def start(main: Callable[[Path], None]) -> None:

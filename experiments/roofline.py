@@ -45,33 +45,57 @@ def step_work(
 
     Routing is taken as even. The MTP layer is left out, and so is any gain from drafting.
     """
-    c, (data, tp) = config.replace(num_nextn_predict_layers=0), mesh
-    own, share = -(-tokens // data), c.num_experts_per_tok / c.n_routed_experts
+    c = config.replace(num_nextn_predict_layers=0)
+    (data, tp) = mesh
+    own = -(-tokens // data)
+    share = c.num_experts_per_tok / c.n_routed_experts
     flops = memory = 0.0
     model = abstract_model(c, AbstractMesh(mesh, (DATA, TP)))
     for weight in weights_of(model):
         if weight.stack.name.startswith("model.embed_tokens") and not c.tie_word_embeddings:
             continue
         shards = [
-            (math.prod(a.sharding.shard_shape(a.shape)), a.dtype.itemsize) for a in weight.arrays if a is not None
+            (math.prod(a.sharding.shard_shape(a.shape)), a.dtype.itemsize)
+            for a in weight.arrays
+            if a is not None
         ]
         size = sum(count * itemsize for count, itemsize in shards)
         if weight.stack.experts:
-            flops, memory = flops + 2 * shards[0][0] * tokens * share, memory + size * (1 - (1 - share) ** tokens)
+            flops = flops + 2 * shards[0][0] * tokens * share
+            memory = memory + size * (1 - (1 - share) ** tokens)
         else:
-            is_head = "{layer}" not in weight.stack.name  # A chunk needs the logits of its last token only.
-            flops, memory = flops + 2 * shards[0][0] * (1 if is_head and one_request else own), memory + size
+            is_head = (
+                "{layer}" not in weight.stack.name
+            )  # A chunk needs the logits of its last token only.
+            flops = flops + 2 * shards[0][0] * (1 if is_head and one_request else own)
+            memory = memory + size
 
-    layers, indexers, chosen = len(c.layers), len(c.indexed_layers), min(context, c.index_topk)
+    layers = len(c.layers)
+    indexers = len(c.indexed_layers)
+    chosen = min(context, c.index_topk)
     rows = {part.name: layout.layer_bytes(part) / layout.page_size for part in layout.parts}
-    flops += 2 * own * layers * chosen * c.num_attention_heads / tp * (2 * c.kv_lora_rank + c.qk_rope_head_dim)
-    flops += 2 * own * indexers * context * c.index_n_heads * c.index_head_dim * (context > c.index_topk)
+    flops += (
+        2
+        * own
+        * layers
+        * chosen
+        * c.num_attention_heads
+        / tp
+        * (2 * c.kv_lora_rank + c.qk_rope_head_dim)
+    )
+    flops += (
+        2 * own * indexers * context * c.index_n_heads * c.index_head_dim * (context > c.index_topk)
+    )
     # A chunk's queries could share what they read; requests cannot.
     memory += layers * rows[LATENT] * (min(context, own * chosen) if one_request else own * chosen)
-    memory += indexers * rows[INDEX] * context * (1 if one_request else own) * (context > c.index_topk)
+    memory += (
+        indexers * rows[INDEX] * context * (1 if one_request else own) * (context > c.index_topk)
+    )
 
     # Experts gather every rank's tokens and scatter float32 sums back. Over tp, a layer has two float32 sums.
-    network = len(c.expert_layers) * (tokens - own) * c.hidden_size * (np.dtype(c.dtype).itemsize + 4.0)
+    network = (
+        len(c.expert_layers) * (tokens - own) * c.hidden_size * (np.dtype(c.dtype).itemsize + 4.0)
+    )
     network += 2 * layers * own * c.hidden_size * 4 * 2 * (tp - 1) / tp
     network += context * (layers * rows[LATENT] + indexers * rows[INDEX]) * (1 - 1 / split.ways)
     return Work(flops, memory, network)

@@ -31,11 +31,14 @@ COLOURS = {"passed": "C2", "failed": "C3", "not judged": "C7"}
 
 
 def on_this_device(quick: bool) -> tuple[str, Iterator[Finding]]:
-    worker, own = launch.worker_config((), ""), jax.local_devices()[0]
+    worker = launch.worker_config((), "")
+    own = jax.local_devices()[0]
     config = read_config(worker.model_path if common.MODEL_PATH.present else GLM5_FP8, worker.dtype)
     scale = device.QUICK if quick else device.CPU if own.platform == "cpu" else device.ACCELERATOR
     kernels = choose(worker.kernels, config, worker.options.page_size, own.platform)
-    layout = config.page_layout(worker.options.page_size, worker.options.kv_cache_dtype == "fp8", kernels.needs_words)
+    layout = config.page_layout(
+        worker.options.page_size, worker.options.kv_cache_dtype == "fp8", kernels.needs_packed_rows
+    )
     subject = f"{own.device_kind}, jax {jax.__version__}, {kernels.name} kernels"
     return subject, device.check(kernels, config, layout, scale)
 
@@ -49,9 +52,16 @@ def of_deployment(url: str, quick: bool) -> tuple[str, Iterator[Finding]]:
 def plot(subject: str, findings: list[Finding]) -> Any:
     figure = report.figure(1)
     figure.set_size_inches(12, 1.5 + 0.25 * len(findings))
-    axes, names = figure.axes[0], [f"{finding.name}: {finding.verdict}" for finding in findings]
-    axes.barh(names, [f.seconds or 0 for f in findings], color=[COLOURS[f.verdict] for f in findings])
-    if bounds := [(f.roofline_seconds, name) for f, name in zip(findings, names, strict=True) if f.roofline_seconds]:
+    axes = figure.axes[0]
+    names = [f"{finding.name}: {finding.verdict}" for finding in findings]
+    axes.barh(
+        names, [f.seconds or 0 for f in findings], color=[COLOURS[f.verdict] for f in findings]
+    )
+    if bounds := [
+        (f.roofline_seconds, name)
+        for f, name in zip(findings, names, strict=True)
+        if f.roofline_seconds
+    ]:
         axes.plot(*zip(*bounds, strict=True), "k|", label="roofline")
         axes.set_xscale("log")
         axes.legend()
@@ -62,7 +72,9 @@ def plot(subject: str, findings: list[Finding]) -> Any:
 
 def main(folder: Path) -> None:
     given = flags.FLAGS
-    subject, pending = of_deployment(given.url, given.quick) if given.url else on_this_device(given.quick)
+    subject, pending = (
+        of_deployment(given.url, given.quick) if given.url else on_this_device(given.quick)
+    )
     print(f"Checking {subject}", flush=True)
     findings = []
     for finding in pending:

@@ -17,7 +17,9 @@ from glm_jax.checkpoint.files import BUNDLED
 
 class Times(NamedTuple):
     first_token: float  # Seconds.
-    gaps: list[float]  # Seconds before each later token. Tokens that arrive together share their wait.
+    gaps: list[
+        float
+    ]  # Seconds before each later token. Tokens that arrive together share their wait.
     cached_tokens: int
 
 
@@ -36,14 +38,20 @@ def random_tokens(model: str, seed: int, count: int) -> list[int]:
 
 def time_request(client: Client, prompt: list[int], max_tokens: int) -> Times:
     began = time.perf_counter()
-    *chunks, (_, last) = [(time.perf_counter(), event) for event in client.stream(prompt, max_tokens, logprobs=None)]
+    *chunks, (_, last) = [
+        (time.perf_counter(), event) for event in client.stream(prompt, max_tokens, logprobs=None)
+    ]
     if "error" in last:
         raise RuntimeError(last["error"]["message"])
-    arrivals = [(at, count) for at, event in chunks if (count := len(event["choices"][0]["token_ids"]))]
+    arrivals = [
+        (at, count) for at, event in chunks if (count := len(event["choices"][0]["token_ids"]))
+    ]
     gaps = [0.0] * (arrivals[0][1] - 1)
     for (before, _), (at, count) in itertools.pairwise(arrivals):
         gaps += [(at - before) / count] * count
-    return Times(arrivals[0][0] - began, gaps, last["usage"]["prompt_tokens_details"]["cached_tokens"])
+    return Times(
+        arrivals[0][0] - began, gaps, last["usage"]["prompt_tokens_details"]["cached_tokens"]
+    )
 
 
 def decode_speed(client: Client, prompts: list[list[int]], max_tokens: int, enough: int) -> float:
@@ -55,15 +63,20 @@ def decode_speed(client: Client, prompts: list[list[int]], max_tokens: int, enou
         for event in client.stream(prompts[i], max_tokens, logprobs=None):
             if "error" in event:
                 raise RuntimeError(event["error"]["message"])
-            arrivals = [time.perf_counter() for choice in event["choices"] for _ in choice["token_ids"]]
+            arrivals = [
+                time.perf_counter() for choice in event["choices"] for _ in choice["token_ids"]
+            ]
             counted += len(arrivals) * all(streams)
             streams[i] += arrivals
             if counted >= enough:
                 return
-        raise RuntimeError(f"a stream had only {counted} of its {max_tokens} tokens left when the last one began")
+        raise RuntimeError(
+            f"a stream had only {counted} of its {max_tokens} tokens left when the last one began"
+        )
 
     concurrently(follow, range(len(prompts)), len(prompts))
-    start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
+    start = max(times[0] for times in streams)
+    end = min(times[-1] for times in streams)
     return sum(start < at <= end for times in streams for at in times) / (end - start)
 
 

@@ -32,7 +32,9 @@ SETTINGS = random_checkpoint.BASE | SPEC["config"]
 CONFIG = Config.model_validate(SETTINGS)
 DEVICES = 2  # These matrices are too small for a CPU's threads to share, so each core takes half of a batch.
 SAVE_EVERY = 250
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
+M_ARENA_MAX = -8
 
 
 class Stage(NamedTuple):
@@ -72,21 +74,30 @@ def make_optimizer() -> optax.GradientTransformation:
     def kind(name: str, weight: jax.Array) -> str:
         if name == EMBEDDING:
             return "embedding"
-        return "matrix" if weight.ndim == 2 and not name.endswith(("gate.weight", "weights_proj.weight")) else "rest"
+        return (
+            "matrix"
+            if weight.ndim == 2 and not name.endswith(("gate.weight", "weights_proj.weight"))
+            else "rest"
+        )
 
     optimizers = {
         "matrix": optax.contrib.muon(0.012, beta=0.9, weight_decay=0.03),
         "embedding": optax.adam(0.02, b2=0.98),
         "rest": optax.adam(0.003, b2=0.98),
     }
-    return optax.partition(optimizers, lambda weights: {name: kind(name, w) for name, w in weights.items()})
+    return optax.partition(
+        optimizers, lambda weights: {name: kind(name, w) for name, w in weights.items()}
+    )
 
 
 def losses(weights: Weights, batch: Examples, stage: Stage) -> tuple[jax.Array, jax.Array]:
     """What is minimised, and the cross-entropy of the model and of each draft step."""
-    network, each = Network(CONFIG, weights, jnp.asarray(batch.positions), stage.indexing), []
+    network = Network(CONFIG, weights, jnp.asarray(batch.positions), stage.indexing)
+    each = []
     for ahead, logits in enumerate(network.logits(jnp.asarray(batch.tokens), stage.drafts), 1):
-        entropy = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-ahead], batch.tokens[:, ahead:])
+        entropy = optax.softmax_cross_entropy_with_integer_labels(
+            logits[:, :-ahead], batch.tokens[:, ahead:]
+        )
         counted = batch.spoken[:, ahead:]
         each.append(jnp.sum(entropy * counted) / jnp.maximum(jax.lax.pmean(counted.sum(), DATA), 1))
     return each[0] + 0.2 * sum(each[1:]) + network.side_loss(), jnp.stack(each)
@@ -96,27 +107,45 @@ def train_step(stage: Stage, state: Any, batch: Examples, rate: jax.Array) -> tu
     weights, moments = state
     gradients, each = jax.lax.pmean(jax.grad(losses, has_aux=True)(weights, batch, stage), DATA)
     updates, moments = make_optimizer().update(gradients, moments, weights)
-    return (jax.tree.map(lambda weight, update: weight + rate * update, weights, updates), moments), each
+    return (
+        jax.tree.map(lambda weight, update: weight + rate * update, weights, updates),
+        moments,
+    ), each
 
 
 def train(folder: Path, stages: Sequence[Stage]) -> list[list[float]]:
     """Writes folder/model. Gives a row for each save: the step, and the mean losses since the one before."""
-    tokenizer, weights = make_tokenizer(CONFIG.vocab_size), initial_weights()
-    transcripts, mesh = Transcripts(tokenizer), make_mesh(min(DEVICES, jax.device_count()))
-    state = jax.device_put((weights, make_optimizer().init(weights)), jax.NamedSharding(mesh, EVERYWHERE))
+    tokenizer = make_tokenizer(CONFIG.vocab_size)
+    weights = initial_weights()
+    transcripts = Transcripts(tokenizer)
+    mesh = make_mesh(min(DEVICES, jax.device_count()))
+    state = jax.device_put(
+        (weights, make_optimizer().init(weights)), jax.NamedSharding(mesh, EVERYWHERE)
+    )
     history: list[list[float]] = []
     options = ocp.CheckpointManagerOptions(max_to_keep=2)
     with ocp.CheckpointManager(folder.resolve() / "state", options=options) as saves:
         if done := saves.latest_step() or 0:
-            wanted = ocp.args.Composite(state=ocp.args.StandardRestore(state), history=ocp.args.JsonRestore())
+            wanted = ocp.args.Composite(
+                state=ocp.args.StandardRestore(state), history=ocp.args.JsonRestore()
+            )
             saved = saves.restore(done, args=wanted)
-            state, history = saved["state"], saved["history"]["rows"]
-        progress, first, recent = tqdm(total=sum(stage.steps for stage in stages), initial=done, mininterval=5), 0, []
+            state = saved["state"]
+            history = saved["history"]["rows"]
+        progress = tqdm(total=sum(stage.steps for stage in stages), initial=done, mininterval=5)
+        first = 0
+        recent = []
         for stage in stages:
             inputs = (EVERYWHERE, BY_RANK, EVERYWHERE)
-            run = program(functools.partial(train_step, stage), mesh, inputs, EVERYWHERE, donate=[0])
+            run = program(
+                functools.partial(train_step, stage), mesh, inputs, EVERYWHERE, donate=[0]
+            )
             batches = transcripts.batches(
-                stage.steps, stage.batch, stage.length, SETTINGS["max_position_embeddings"], stage.sums
+                stage.steps,
+                stage.batch,
+                stage.length,
+                SETTINGS["max_position_embeddings"],
+                stage.sums,
             )
             for i in range(max(done - first, 0), stage.steps):
                 step = first + i + 1
@@ -128,7 +157,10 @@ def train(folder: Path, stages: Sequence[Stage]) -> list[list[float]]:
                 if step % SAVE_EVERY == 0 or i + 1 == stage.steps:
                     history.append([step, *np.mean(recent, 0).tolist()])
                     progress.set_postfix(loss=np.round(history[-1][1:], 4))
-                    parts = {"state": ocp.args.StandardSave(state), "history": ocp.args.JsonSave({"rows": history})}
+                    parts = {
+                        "state": ocp.args.StandardSave(state),
+                        "history": ocp.args.JsonSave({"rows": history}),
+                    }
                     saves.save(step, args=ocp.args.Composite(**parts))
                     recent.clear()
             first += stage.steps
@@ -147,8 +179,11 @@ def keep_freed_memory() -> None:
 
 
 def run(folder: Path, quick: bool) -> None:
-    work = folder / "quick" if quick else folder  # So that neither kind of run resumes from the other.
-    history, figure = train(work, QUICK_STAGES if quick else STAGES), report.figure(1)
+    work = (
+        folder / "quick" if quick else folder
+    )  # So that neither kind of run resumes from the other.
+    history = train(work, QUICK_STAGES if quick else STAGES)
+    figure = report.figure(1)
     (axes,) = figure.axes
     for i in range(1, max(map(len, history))):
         steps, values = zip(*((row[0], row[i]) for row in history if len(row) > i), strict=True)

@@ -1,15 +1,15 @@
 """Parts with a guard taken out, to reproduce Z.ai's two races. No server flag reaches them."""
 
 from glm_jax.config import INDEX
-from kvstore.arena import Load
+from kvstore.host_pool import LayerwiseLoad
 from kvstore.layout import Part
-from serving.scheduler.receiver import Attempt, Receiver, Write
+from serving.scheduler.receiver import IncomingAttempt, Receiver, Write
 
 
 class NoAnswer(Receiver):
     """Race 1: releases an aborted attempt's slots at once, without waiting to hear that it is safe."""
 
-    def abort(self, attempt: Attempt) -> None:
+    def abort(self, attempt: IncomingAttempt) -> None:
         super().abort(attempt)
         self.end_quarantine(attempt)
 
@@ -25,12 +25,12 @@ class NoAnswerNoGeneration(NoAnswer, NoGeneration):
     """Race 1 as Z.ai had it."""
 
 
-class NoIndexWait(Load):
+class NoIndexWait(LayerwiseLoad):
     """Race 2: lets the indexer run before its keys have loaded. Late ones are written at the step's end."""
 
     look_ahead = 1 << 20
 
     def await_layer(self, part: Part, layer: int) -> None:
-        fetch = self.fetching.get((part, self.arena.pool.split.shelf(layer)))
+        fetch = self.fetching.get((part, self.host_pool.pool.split.local_layer(layer)))
         if part.name != INDEX or (fetch and fetch.done()):
             super().await_layer(part, layer)

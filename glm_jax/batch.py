@@ -15,19 +15,25 @@ class Batch(NamedTuple):
     positions: jax.Array  # [tiles, queries]
     tables: jax.Array  # [tiles, pages]: the request's pages, in order
 
-    def map_tiles(self, function: Callable[..., Any], *arrays: jax.Array, live: jax.Array | None = None) -> Any:
+    def map_tiles(
+        self, function: Callable[..., Any], *arrays: jax.Array, live: jax.Array | None = None
+    ) -> Any:
         """Calls `function(tile, *rows)` with each tile's rows of `arrays` [tokens, ...], and joins the results.
 
         Only the first `live` tiles cost any work; the rest give zeros. By default, up to the last with a token.
         """
         tiles, queries = self.positions.shape
         tiled = [x.reshape(tiles, queries, *x.shape[1:]) for x in arrays]
-        one = jax.jit(lambda tile: function(tile, *(x[tile] for x in tiled)))  # Traced once for both uses.
+        one = jax.jit(
+            lambda tile: function(tile, *(x[tile] for x in tiled))
+        )  # Traced once for both uses.
 
         def step(tile: jax.Array, results: Any) -> Any:
             return jax.tree.map(lambda result, rows: result.at[tile].set(rows), results, one(tile))
 
-        empty = jax.tree.map(lambda x: jnp.zeros((tiles, *x.shape), x.dtype), one.eval_shape(jnp.int32(0)))
+        empty = jax.tree.map(
+            lambda x: jnp.zeros((tiles, *x.shape), x.dtype), one.eval_shape(jnp.int32(0))
+        )
         results = lax.fori_loop(0, self.live_tiles if live is None else live, step, empty)
         return jax.tree.map(lambda x: x.reshape(tiles * queries, *x.shape[2:]), results)
 

@@ -13,7 +13,8 @@ from glm_jax.config_spellings import standardize
 from glm_jax.errors import SetupError
 from kvstore.layout import PageLayout, Part
 
-LATENT, INDEX = "latent", "index"
+LATENT = "latent"
+INDEX = "index"
 DTYPES = ("bfloat16", "float32")
 MOST_CAUSES = 5  # In one error.
 
@@ -67,8 +68,12 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
 
-    dtype: str = Field("bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))  # Of compute and cache.
-    fp8_block: tuple[PositiveInt, PositiveInt] | None = Field(None, validation_alias="weight_block_size")
+    dtype: str = Field(
+        "bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype")
+    )  # Of compute and cache.
+    fp8_block: tuple[PositiveInt, PositiveInt] | None = Field(
+        None, validation_alias="weight_block_size"
+    )
     # Set by the loader: the stacks that an FP8 checkpoint has only partly in FP8, or not at all. They take `dtype`.
     expanded_stacks: tuple[str, ...] = ()
 
@@ -86,7 +91,9 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     def _consistent(self) -> Self:
         for name in ("indexer_types", "index_topk_pattern", "mlp_layer_types"):
             if (kinds := getattr(self, name)) and len(kinds) != self.num_hidden_layers:
-                raise ValueError(f"{name} has {len(kinds)} entries for {self.num_hidden_layers} layers")
+                raise ValueError(
+                    f"{name} has {len(kinds)} entries for {self.num_hidden_layers} layers"
+                )
         if 0 not in self.indexed_layers:
             raise ValueError("layer 0 has no indexer, and no earlier layer to share one with")
         if self.index_head_dim < self.qk_rope_head_dim:
@@ -116,7 +123,9 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         kind = body.get("model_type")
         if kind != "glm_moe_dsa":
             note = " (GLM-5.3-Flash, which is another architecture)" if kind == "glm5_next" else ""
-            raise SetupError(f"{path} has model_type {kind!r}{note}; only GLM-5's 'glm_moe_dsa' is served")
+            raise SetupError(
+                f"{path} has model_type {kind!r}{note}; only GLM-5's 'glm_moe_dsa' is served"
+            )
         if dtype:
             body["dtype"] = dtype
         if not body.get("quantization_config") and (folder / MODELOPT_CONFIG).exists():
@@ -146,7 +155,11 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         if kinds := self.indexer_types or self.index_topk_pattern:
             own = [i for i in numbers if kinds[i] in ("full", "F")]
         else:
-            own = [i for i in numbers if max(i - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0]
+            own = [
+                i
+                for i in numbers
+                if max(i - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
+            ]
         return (*own, *self.mtp_layers)
 
     @property
@@ -160,14 +173,16 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         dense = self.dense_layers
         return tuple(i for i in self.layers if i not in dense)
 
-    def page_layout(self, page_size: int, fp8: bool = False, in_words: bool = False) -> PageLayout:
-        """`in_words` is a TPU's layout: latent rows in words, and index keys padded to whole lanes.
+    def page_layout(self, page_size: int, fp8: bool = False, packed: bool = False) -> PageLayout:
+        """`packed` is a TPU's layout: latent rows in words, and index keys padded to whole lanes.
 
         Only the latent rows are ever FP8, so the index keys choose tokens at full precision.
         """
-        latent = Part(LATENT, len(self.layers), self.kv_lora_rank + self.qk_rope_head_dim, in_words or fp8, fp8)
+        latent = Part(
+            LATENT, len(self.layers), self.kv_lora_rank + self.qk_rope_head_dim, packed or fp8, fp8
+        )
         index = Part(INDEX, len(self.indexed_layers), self.index_head_dim)
-        return PageLayout((latent, index), page_size, self.dtype, whole_lanes=in_words)
+        return PageLayout((latent, index), page_size, self.dtype, whole_lanes=packed)
 
     def check_mesh(self, data: int, tp: int) -> None:
         widths = {"num_attention_heads": self.num_attention_heads, "vocab_size": self.vocab_size}
@@ -179,7 +194,9 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
             if width % tp:
                 raise SetupError(f"tp size {tp} does not divide {name}, which is {width}")
         if self.expert_layers and self.n_routed_experts % (data * tp):
-            raise SetupError(f"a {data} x {tp} mesh does not divide n_routed_experts, which is {self.n_routed_experts}")
+            raise SetupError(
+                f"a {data} x {tp} mesh does not divide n_routed_experts, which is {self.n_routed_experts}"
+            )
 
 
 def _describe(cause: Mapping[str, Any]) -> str:

@@ -64,7 +64,9 @@ def _rope(body: Body) -> Body:
             raise SetupError(f"{section}.{name} is an object; all layers must have the same RoPE")
     type_field = "rope_type" if "rope_type" in rope else "type"
     if rope.get(type_field, "default") != "default":
-        raise SetupError(f"{section}.{type_field} is {rope[type_field]!r}; only 'default' is served")
+        raise SetupError(
+            f"{section}.{type_field} is {rope[type_field]!r}; only 'default' is served"
+        )
 
     theta = rope.get("rope_theta", body.get("rope_theta"))
     if "rope_theta" not in rope and newer.get("rope_theta", theta) != theta:

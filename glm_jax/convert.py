@@ -20,7 +20,14 @@ from etils import epath
 from tqdm import tqdm
 
 from glm_jax.checkpoint.converted import ALL_EXPERTS, WEIGHTS, Manifest
-from glm_jax.checkpoint.files import FORMAT_VERSION, MANIFEST, METADATA, UNFINISHED, metadata_folder, read_tokenizer
+from glm_jax.checkpoint.files import (
+    FORMAT_VERSION,
+    MANIFEST,
+    METADATA,
+    UNFINISHED,
+    metadata_folder,
+    read_tokenizer,
+)
 from glm_jax.checkpoint.load import open_checkpoint
 from glm_jax.checkpoint.stacks import Checkpoint
 from glm_jax.checkpoint.tensor import DTYPES, Stored, check_finite
@@ -34,7 +41,8 @@ EXPERT = re.compile(r"\.experts\.\d+\.")
 
 def convert(model_path: str, output_dir: str) -> None:
     """Checks the source's headers first. It never writes over anything but a conversion that did not finish."""
-    output, folder = _output_path(output_dir), metadata_folder(model_path)
+    output = _output_path(output_dir)
+    folder = metadata_folder(model_path)
     config = Config.read(folder)
     read_tokenizer(folder)
     try:
@@ -42,26 +50,36 @@ def convert(model_path: str, output_dir: str) -> None:
             raise SetupError(f"{output_dir} is not empty; choose a new folder")
         arrays = _stack_experts(_tensors_to_keep(open_checkpoint(model_path, folder, config)))
         output.mkdir(parents=True, exist_ok=True)
-        (output / UNFINISHED).write_text("python -m glm_jax.convert is writing this folder, or was interrupted.\n")
+        (output / UNFINISHED).write_text(
+            "python -m glm_jax.convert is writing this folder, or was interrupted.\n"
+        )
         _save(arrays, output / WEIGHTS)
         for name in METADATA:
             if (folder / name).exists():
                 (output / name).parent.mkdir(exist_ok=True)
                 (output / name).write_bytes((folder / name).read_bytes())
             else:
-                (output / name).unlink(missing_ok=True)  # The interrupted run may have had another source.
+                (output / name).unlink(
+                    missing_ok=True
+                )  # The interrupted run may have had another source.
         described = {name: (array.dtype, array.shape) for name, array in arrays.items()}
-        (output / MANIFEST).write_text(Manifest(format_version=FORMAT_VERSION, arrays=described).model_dump_json())
+        (output / MANIFEST).write_text(
+            Manifest(format_version=FORMAT_VERSION, arrays=described).model_dump_json()
+        )
         (output / UNFINISHED).unlink()
     except SetupError:
         raise
-    except Exception as error:  # The file system, TensorStore and the bucket's client each have their own errors.
+    except (
+        Exception
+    ) as error:  # The file system, TensorStore and the bucket's client each have their own errors.
         raise SetupError(f"cannot write {output_dir}: {one_line(error)}") from error
 
 
 def _output_path(output_dir: str) -> epath.Path:
     if output_dir.startswith("gs://"):
-        return epath.Path(output_dir)  # Resolving it would make it a folder named "gs:" under the current one.
+        return epath.Path(
+            output_dir
+        )  # Resolving it would make it a folder named "gs:" under the current one.
     if not output_dir or "://" in output_dir:
         raise SetupError(f"output {output_dir!r} is not a folder or a gs:// URL")
     return epath.Path(output_dir).expanduser().resolve()
@@ -104,7 +122,8 @@ def _stack_experts(tensors: dict[str, Stored]) -> dict[str, Stored]:
 
 
 def _stacked(name: str, experts: list[Stored]) -> Stored:
-    dtype, shape = experts[0].dtype, (len(experts), *experts[0].shape)
+    dtype = experts[0].dtype
+    shape = (len(experts), *experts[0].shape)
 
     def read(index: tuple[Any, ...]) -> np.ndarray:
         whole = np.empty(shape, DTYPES[dtype])
@@ -116,11 +135,17 @@ def _stacked(name: str, experts: list[Stored]) -> Stored:
 
 
 def _save(arrays: dict[str, Stored], path: epath.Path) -> None:
-    registry = ocp.type_handlers.create_type_handler_registry((Stored, _InBatches(deepcopy_host_arrays=False)))
-    handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False, type_handler_registry=registry)
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (Stored, _InBatches(deepcopy_host_arrays=False))
+    )
+    handler = ocp.PyTreeCheckpointHandler(
+        use_zarr3=True, use_compression=False, type_handler_registry=registry
+    )
     # No chunk has two experts, because every mesh divides them.
     chunking = {
-        name: ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES, shard_axes=(0,) if len(array.shape) == 3 else ())
+        name: ocp.SaveArgs(
+            chunk_byte_size=CHUNK_BYTES, shard_axes=(0,) if len(array.shape) == 3 else ()
+        )
         for name, array in arrays.items()
     }
     with ocp.Checkpointer(handler) as checkpointer:
@@ -130,9 +155,14 @@ def _save(arrays: dict[str, Stored], path: epath.Path) -> None:
 class _InBatches(ocp.type_handlers.NumpyHandler):
     """Saves tensors as NumPy arrays. Orbax would start on all of them at once, and so need the model in memory."""
 
-    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
+    async def serialize(
+        self, values: Sequence[Any], infos: Sequence[Any], args: Any = None
+    ) -> list[Any]:
         with tqdm(
-            total=sum(value.nbytes for value in values), desc="Converting", unit="B", unit_scale=True
+            total=sum(value.nbytes for value in values),
+            desc="Converting",
+            unit="B",
+            unit_scale=True,
         ) as progress:
             for batch in _batches(values):
                 await self._write(values[batch], infos[batch], args[batch])
@@ -141,7 +171,9 @@ class _InBatches(ocp.type_handlers.NumpyHandler):
 
     async def _write(self, values: Sequence[Stored], infos: Sequence[Any], args: Any) -> None:
         # A view of a file would hold it open, and a batch can have more tensors than a process may have open files.
-        arrays = [np.array(a) if isinstance(a := value.read(()), np.memmap) else a for value in values]
+        arrays = [
+            np.array(a) if isinstance(a := value.read(()), np.memmap) else a for value in values
+        ]
         for commit in await super().serialize(arrays, infos, args):
             await asyncio.to_thread(commit.result)
 
@@ -151,7 +183,8 @@ def _batches(tensors: Sequence[Stored]) -> Iterator[slice]:
     for i, tensor in enumerate(tensors):
         if held and held + tensor.nbytes > BATCH_BYTES:
             yield slice(start, i)
-            start, held = i, 0
+            start = i
+            held = 0
         held += tensor.nbytes
     yield slice(start, len(tensors))
 
@@ -161,7 +194,9 @@ def _main(argv: list[str]) -> None:
         raise app.UsageError(f"unexpected argument {argv[1]}")
     logging.getLogger().setLevel(logging.ERROR)  # Orbax warns that no array is a jax.Array.
     logging.getLogger("glm_jax").setLevel(logging.WARNING)
-    jax.config.update("jax_platforms", "cpu")  # On one host of a slice, opening the TPU would wait for the others.
+    jax.config.update(
+        "jax_platforms", "cpu"
+    )  # On one host of a slice, opening the TPU would wait for the others.
     try:
         convert(flags.FLAGS.model_path, flags.FLAGS.output_dir)
     except SetupError as error:
@@ -172,6 +207,8 @@ def _main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    flags.DEFINE_string("model_path", None, "A Hugging Face checkpoint's folder or Hub id.", required=True)
+    flags.DEFINE_string(
+        "model_path", None, "A Hugging Face checkpoint's folder or Hub id.", required=True
+    )
     flags.DEFINE_string("output_dir", None, "A new or empty folder: local or gs://.", required=True)
     app.run(_main)

@@ -17,13 +17,17 @@ PREFIX = "model.layers.{layer}.mlp."
 
 
 class Mlp(nnx.Module):
-    def __init__(self, make: MakeWeight, prefix: str, layers: tuple[int, ...], hidden: int, width: int) -> None:
+    def __init__(
+        self, make: MakeWeight, prefix: str, layers: tuple[int, ...], hidden: int, width: int
+    ) -> None:
         self.gate = make(Stack(prefix + "gate_proj.weight", layers, (width, hidden), Split.OUT))
         self.up = make(Stack(prefix + "up_proj.weight", layers, (width, hidden), Split.OUT))
         self.down = make(Stack(prefix + "down_proj.weight", layers, (hidden, width), Split.IN))
 
     def __call__(self, x: jax.Array, index: Index) -> jax.Array:
-        return self.down((jax.nn.silu(self.gate(x, index)) * self.up(x, index)).astype(x.dtype), index)
+        return self.down(
+            (jax.nn.silu(self.gate(x, index)) * self.up(x, index)).astype(x.dtype), index
+        )
 
 
 class Experts(nnx.Module):
@@ -31,19 +35,37 @@ class Experts(nnx.Module):
 
     def __init__(self, config: Config, make: MakeWeight, kernels: Kernels) -> None:
         c = self.config = config
-        layers, count, hidden, width = c.expert_layers, c.n_routed_experts, c.hidden_size, c.moe_intermediate_size
+        layers = c.expert_layers
+        count = c.n_routed_experts
+        hidden = c.hidden_size
+        width = c.moe_intermediate_size
 
         def experts(name: str, shape: tuple[int, int]) -> Weight:
-            return make(Stack(f"{PREFIX}experts.{{expert}}.{name}.weight", layers, shape, Split.EXPERTS, experts=count))
+            return make(
+                Stack(
+                    f"{PREFIX}experts.{{expert}}.{name}.weight",
+                    layers,
+                    shape,
+                    Split.EXPERTS,
+                    experts=count,
+                )
+            )
 
         self.kernels = kernels
-        self.router = make(Stack(PREFIX + "gate.weight", layers, (count, hidden), precision="float32"))
+        self.router = make(
+            Stack(PREFIX + "gate.weight", layers, (count, hidden), precision="float32")
+        )
         # Real biases are a narrow band on a large offset. In bf16 nearly every token would choose other experts.
-        self.bias = make(Stack(PREFIX + "gate.e_score_correction_bias", layers, (count,), precision="float32"))
-        self.gate, self.up = experts("gate_proj", (width, hidden)), experts("up_proj", (width, hidden))
+        self.bias = make(
+            Stack(PREFIX + "gate.e_score_correction_bias", layers, (count,), precision="float32")
+        )
+        self.gate = experts("gate_proj", (width, hidden))
+        self.up = experts("up_proj", (width, hidden))
         self.down = experts("down_proj", (hidden, width))
         shared = width * c.n_shared_experts
-        self.shared = nnx.data(Mlp(make, PREFIX + "shared_experts.", layers, hidden, shared) if shared else None)
+        self.shared = nnx.data(
+            Mlp(make, PREFIX + "shared_experts.", layers, hidden, shared) if shared else None
+        )
 
     def route(self, x: jax.Array, index: Index) -> tuple[jax.Array, jax.Array]:
         """Each token's experts and their gates, both [tokens, num_experts_per_tok]. `x` is float32."""
@@ -52,7 +74,9 @@ class Experts(nnx.Module):
         biased = scores + self.bias.at(index, x.dtype)
         if c.n_group > 1:
             groups = biased.reshape(len(x), c.n_group, -1)
-            _, best = lax.top_k(lax.top_k(groups, min(2, groups.shape[-1]))[0].sum(-1), c.topk_group)
+            _, best = lax.top_k(
+                lax.top_k(groups, min(2, groups.shape[-1]))[0].sum(-1), c.topk_group
+            )
             kept = (best[..., None] == jnp.arange(c.n_group)).any(1)
             biased = jnp.where(kept[..., None], groups, -jnp.inf).reshape(biased.shape)
         _, experts = lax.top_k(biased, c.num_experts_per_tok)
@@ -63,10 +87,15 @@ class Experts(nnx.Module):
 
     def __call__(self, x: jax.Array, index: Index, real: jax.Array) -> jax.Array:
         """`x` is float32. `real` [tokens] is false for padding, which visits no expert."""
-        c, matrices = self.config, [weight.arrays for weight in (self.gate, self.up, self.down)]
+        c = self.config
+        matrices = [weight.arrays for weight in (self.gate, self.up, self.down)]
         experts, gates = self.route(x, index)
-        x, count = x.astype(c.dtype), matrices[0][0].shape[1]
+        x = x.astype(c.dtype)
+        count = matrices[0][0].shape[1]
         experts = all_tokens(jnp.where(real[:, None], experts, -1)) - expert_rank() * count
-        routes, load = sort_routes(experts, all_tokens(gates), count), -(-experts.size // c.n_routed_experts)
-        routed = sum_to_own_tokens(self.kernels.experts(all_tokens(x), routes, matrices, jnp.asarray(index), load))
+        routes = sort_routes(experts, all_tokens(gates), count)
+        load = -(-experts.size // c.n_routed_experts)
+        routed = sum_to_own_tokens(
+            self.kernels.experts(all_tokens(x), routes, matrices, jnp.asarray(index), load)
+        )
         return routed if self.shared is None else routed + self.shared(x, index)

@@ -16,7 +16,7 @@ from glm_jax.feed_forward import PREFIX, Experts, Mlp
 from glm_jax.kernels.linear import Index
 from glm_jax.kernels.xla import XLA, Kernels
 from glm_jax.weights import MakeWeight, Stack, Weight, abstract_weight, weights_of
-from kvstore.paged import NOWHERE, Paged
+from kvstore.paged import NOWHERE, PagedCache
 from sharding.collectives import broadcast, sum_over_tp
 from sharding.mesh import TP
 from sharding.partition import Split
@@ -29,7 +29,7 @@ HEAD = "lm_head.weight"
 class Cache(Protocol):
     """Prefill and decode keep their pages in different places. This is all that the model sees of either."""
 
-    def write(self, part: str, layer: Index, rows: jax.Array) -> Paged:
+    def write(self, part: str, layer: Index, rows: jax.Array) -> PagedCache:
         """Stores the batch's new `rows` [tokens, width], and returns that layer with them in it."""
 
 
@@ -44,10 +44,15 @@ class Layer(NamedTuple):
 
 
 def describe_layer(config: Config, number: int) -> Layer:
-    indexed, sparse = number in config.indexed_layers, number in config.expert_layers
+    indexed = number in config.indexed_layers
+    sparse = number in config.expert_layers
     indexer = config.indexed_layers.index(number) if indexed else NOWHERE
     return Layer(
-        number, indexer, (config.expert_layers if sparse else config.dense_layers).index(number), indexed, sparse
+        number,
+        indexer,
+        (config.expert_layers if sparse else config.dense_layers).index(number),
+        indexed,
+        sparse,
     )
 
 
@@ -55,14 +60,19 @@ class Mtp(nnx.Module):
     """What the MTP layer has beyond a decoder layer, whose weights are the last in the model's stacks."""
 
     def __init__(self, config: Config, make: MakeWeight) -> None:
-        layers, hidden = config.mtp_layers, config.hidden_size
+        layers = config.mtp_layers
+        hidden = config.hidden_size
         self.token_norm = RmsNorm(config, make, LAYER + "enorm", layers, hidden)
         self.hidden_norm = RmsNorm(config, make, LAYER + "hnorm", layers, hidden)
-        self.join = make(Stack(LAYER + "eh_proj.weight", layers, (hidden, 2 * hidden), precision="compute"))
+        self.join = make(
+            Stack(LAYER + "eh_proj.weight", layers, (hidden, 2 * hidden), precision="compute")
+        )
         self.final_norm = RmsNorm(config, make, LAYER + "shared_head.norm", layers, hidden)
 
     def __call__(self, next_embedded: jax.Array, final: jax.Array) -> jax.Array:
-        return self.join(jnp.concatenate([self.token_norm(next_embedded), self.hidden_norm(final)], -1))
+        return self.join(
+            jnp.concatenate([self.token_norm(next_embedded), self.hidden_norm(final)], -1)
+        )
 
 
 class Glm(nnx.Module):
@@ -74,13 +84,19 @@ class Glm(nnx.Module):
 
         c = self.config = config
         self.kernels = kernels
-        hidden, table = c.hidden_size, (c.vocab_size, c.hidden_size)
+        hidden = c.hidden_size
+        table = (c.vocab_size, c.hidden_size)
         self.embedding = make(Stack(EMBEDDING, (0,), table, Split.OUT, "compute"))
         self.attention_norm = RmsNorm(c, make, LAYER + "input_layernorm", c.layers, hidden)
-        self.attention, self.indexer = Attention(c, make, kernels), Indexer(c, make, kernels)
-        self.feed_forward_norm = RmsNorm(c, make, LAYER + "post_attention_layernorm", c.layers, hidden)
+        self.attention = Attention(c, make, kernels)
+        self.indexer = Indexer(c, make, kernels)
+        self.feed_forward_norm = RmsNorm(
+            c, make, LAYER + "post_attention_layernorm", c.layers, hidden
+        )
         self.dense = nnx.data(
-            Mlp(make, PREFIX, c.dense_layers, hidden, c.intermediate_size) if c.dense_layers else None
+            Mlp(make, PREFIX, c.dense_layers, hidden, c.intermediate_size)
+            if c.dense_layers
+            else None
         )
         self.experts = nnx.data(Experts(c, make, kernels) if c.expert_layers else None)
         self.final_norm = RmsNorm(c, make, "model.norm", (0,), hidden)
@@ -90,12 +106,16 @@ class Glm(nnx.Module):
 
     def using(self, kernels: Kernels) -> "Glm":
         """The same weights, run by other kernels."""
-        return Glm(self.config, {weight.stack: weight for weight in weights_of(self)}.__getitem__, kernels)
+        return Glm(
+            self.config, {weight.stack: weight for weight in weights_of(self)}.__getitem__, kernels
+        )
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         table, _ = self.embedding.arrays
         owner, row = jnp.divmod(tokens.ravel(), table.shape[1])
-        return broadcast(table[0, row].astype(jnp.float32), (owner == lax.axis_index(TP))[:, None], TP)
+        return broadcast(
+            table[0, row].astype(jnp.float32), (owner == lax.axis_index(TP))[:, None], TP
+        )
 
     def layer(
         self, h: jax.Array, chosen: jax.Array, at: Layer, batch: Batch, cache: Cache
@@ -105,10 +125,16 @@ class Glm(nnx.Module):
         latent, keys = self._store(x, at, batch, cache)
         query = self.attention.query_latent(x, at.number)
         if keys is not None:
-            chosen = _branch(at.has_indexer, lambda: self.indexer(x, query, at.indexer, keys, batch), lambda: chosen)
+            chosen = _branch(
+                at.has_indexer,
+                lambda: self.indexer(x, query, at.indexer, keys, batch),
+                lambda: chosen,
+            )
         h += self.attention(query, at.number, latent, chosen, batch)
         y = self.feed_forward_norm.precise(h, at.number)
-        dense, sparse, real = self.dense, self.experts, batch.positions.ravel() >= 0
+        dense = self.dense
+        sparse = self.experts
+        real = batch.positions.ravel() >= 0
         added = _branch(
             at.has_experts,
             lambda: sparse(y, at.feed_forward, real),  # type: ignore[misc]
@@ -120,13 +146,22 @@ class Glm(nnx.Module):
         """The output of `final_norm` -> [tokens, vocab_size]."""
         return lax.all_gather((self.head or self.embedding)(final), TP, axis=1, tiled=True)
 
-    def store_mtp_rows(self, final: jax.Array, next_tokens: jax.Array, batch: Batch, cache: Cache) -> None:
+    def store_mtp_rows(
+        self, final: jax.Array, next_tokens: jax.Array, batch: Batch, cache: Cache
+    ) -> None:
         """Completes the batch's pages. MTP row i comes from the final state at i and the token at i + 1."""
         if self.mtp is not None:
             at = describe_layer(self.config, self.config.num_hidden_layers)
-            self._store(self.attention_norm(self.mtp(self.embed(next_tokens), final), at.number), at, batch, cache)
+            self._store(
+                self.attention_norm(self.mtp(self.embed(next_tokens), final), at.number),
+                at,
+                batch,
+                cache,
+            )
 
-    def _store(self, x: jax.Array, at: Layer, batch: Batch, cache: Cache) -> tuple[Paged, Paged | None]:
+    def _store(
+        self, x: jax.Array, at: Layer, batch: Batch, cache: Cache
+    ) -> tuple[PagedCache, PagedCache | None]:
         latent = cache.write(LATENT, at.number, self.attention.rows(x, at.number, batch))
         if at.has_indexer is False:
             return latent, None

@@ -25,9 +25,9 @@ from glm_jax.config import INDEX, LATENT, Config
 from glm_jax.forward import DirectCache, Pools
 from glm_jax.kernels.linear import Index
 from glm_jax.model import Glm, Layer, describe_layer, specs
-from glm_jax.sampling import Scores, Settings, mask_unused, sample, score
+from glm_jax.sampling import SamplingArrays, Scores, mask_unused, sample, score
 from kvstore.layout import PageLayout
-from kvstore.paged import NOWHERE, Paged, Places
+from kvstore.paged import NOWHERE, PagedCache, SlotMapping
 from sharding.collectives import all_tokens, broadcast, own_tokens
 from sharding.layer_split import LayerSplit
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, program
@@ -39,19 +39,23 @@ type Layers = dict[str, Any]  # For each part, a layer's number among that part'
 class Paging(NamedTuple):
     """The same on every rank. The batch's tables count scratch pages."""
 
-    in_pool: Places  # [all tokens]
-    in_scratch: Places  # [all tokens]
-    earlier: jax.Array  # [scratch pages]: the pool's page for each scratch page that has rows of earlier steps
+    in_pool: SlotMapping  # [all tokens]
+    in_scratch: SlotMapping  # [all tokens]
+    earlier: (
+        jax.Array
+    )  # [scratch pages]: the pool's page for each scratch page that has rows of earlier steps
     earlier_count: jax.Array
 
 
-class Ends(NamedTuple):
+class SamplingInputs(NamedTuple):
     """What the step gives back. The same on every rank."""
 
     next_tokens: jax.Array  # [all tokens]
-    last: jax.Array  # [requests]: the token after which a prompt's first token is sampled, or NOWHERE
+    last: (
+        jax.Array
+    )  # [requests]: the token after which a prompt's first token is sampled, or NOWHERE
     positions: jax.Array  # [requests]: of those first tokens
-    settings: Settings  # [requests]
+    settings: SamplingArrays  # [requests]
     scores_prompt: jax.Array  # whether any request wants its prompt's log-probabilities
 
 
@@ -65,14 +69,18 @@ def cached_layers(config: Config, number: int) -> Layers:
 class ScratchCache(DirectCache):
     """Every rank's new rows go into every rank's scratch, and are kept for their owner to store."""
 
-    def __init__(self, scratch: Pools, where: Places, config: Config, layout: PageLayout | None) -> None:
+    def __init__(
+        self, scratch: Pools, where: SlotMapping, config: Config, layout: PageLayout | None
+    ) -> None:
         super().__init__(scratch, where, layout)
         self.rows = {
-            part.name: self.encode(part.name, jnp.zeros((len(where.pages), part.width), config.dtype))
+            part.name: self.encode(
+                part.name, jnp.zeros((len(where.pages), part.width), config.dtype)
+            )
             for part in config.page_layout(1).parts
         }
 
-    def write(self, part: str, layer: Index, rows: jax.Array) -> Paged:
+    def write(self, part: str, layer: Index, rows: jax.Array) -> PagedCache:
         self.rows[part] = all_tokens(self.encode(part, rows))
         return self.put(part, 0, self.rows[part])
 
@@ -80,23 +88,27 @@ class ScratchCache(DirectCache):
 class OwnerCache(DirectCache):
     """Stores rows in the pool of the rank that owns their layer."""
 
-    def __init__(self, pools: Pools, where: Places, split: LayerSplit, layout: PageLayout | None) -> None:
+    def __init__(
+        self, pools: Pools, where: SlotMapping, split: LayerSplit, layout: PageLayout | None
+    ) -> None:
         super().__init__(pools, where, layout)
         self.split = split
 
-    def write(self, part: str, layer: Index, rows: jax.Array) -> Paged:
+    def write(self, part: str, layer: Index, rows: jax.Array) -> PagedCache:
         return self._store(part, layer, all_tokens(self.encode(part, rows)))
 
     def store(self, layers: Layers, rows: Pools) -> None:
         for part, layer in layers.items():
             self._store(part, layer, rows[part])
 
-    def _store(self, part: str, layer: Index, rows: jax.Array) -> Paged:
+    def _store(self, part: str, layer: Index, rows: jax.Array) -> PagedCache:
         mine = self.split.owns(lax.axis_index(DATA), layer) & (layer != NOWHERE)
-        return self.put(part, jnp.where(mine, self.split.shelf(layer), NOWHERE), rows)
+        return self.put(part, jnp.where(mine, self.split.local_layer(layer), NOWHERE), rows)
 
 
-def send_pages(pools: Pools, scratch: Pools, layers: Layers, paging: Paging, split: LayerSplit) -> Pools:
+def send_pages(
+    pools: Pools, scratch: Pools, layers: Layers, paging: Paging, split: LayerSplit
+) -> Pools:
     """The owners' pages of `layers` into every rank's scratch. Only the step's own pages move."""
 
     def one_part(part: str) -> jax.Array:
@@ -104,10 +116,12 @@ def send_pages(pools: Pools, scratch: Pools, layers: Layers, paging: Paging, spl
 
         def one_block(i: jax.Array, scratch: jax.Array) -> jax.Array:
             at = i * SEND_PAGES + jnp.arange(SEND_PAGES)
-            contents = Paged(pools[part], split.shelf(layer)).pages(paging.earlier.at[at].get(mode="clip"))
+            contents = PagedCache(pools[part], split.local_layer(layer)).pages(
+                paging.earlier.at[at].get(mode="clip")
+            )
             if split.ways > 1:
                 contents = broadcast(contents, split.owns(lax.axis_index(DATA), layer), DATA)
-            return Paged(scratch, 0).with_pages(at, contents).pool
+            return PagedCache(scratch, 0).with_pages(at, contents).pool
 
         blocks = jnp.where(layer == NOWHERE, 0, -(-paging.earlier_count // SEND_PAGES))
         return lax.fori_loop(0, blocks, one_block, scratch[part])
@@ -119,24 +133,37 @@ class PrefillPrograms:
     """`begin`, then `layer` for each layer, then `end`. Each takes the model's leaves first."""
 
     def __init__(
-        self, model: Glm, mesh: Mesh, split: LayerSplit, vocabulary: int, layout: PageLayout | None = None
+        self,
+        model: Glm,
+        mesh: Mesh,
+        split: LayerSplit,
+        vocabulary: int,
+        layout: PageLayout | None = None,
     ) -> None:
-        self._structure, self._split, self._vocabulary = jax.tree.structure(model), split, vocabulary
+        self._structure = jax.tree.structure(model)
+        self._split = split
+        self._vocabulary = vocabulary
         self._layout = layout
-        weights, ranked, same = jax.tree.leaves(specs(model)), BY_RANK, EVERYWHERE
+        weights = jax.tree.leaves(specs(model))
+        ranked = BY_RANK
+        same = EVERYWHERE
         config = self.config = model.config
         options = model.kernels.compiler_options
 
         self.begin = program(
-            self._begin, mesh, (weights, ranked, same, ranked, same), (same, ranked, same), [2], options
+            self._begin,
+            mesh,
+            (weights, ranked, same, ranked, same),
+            (same, ranked, same),
+            [2],
+            options,
         )
-        inputs, outputs = (
-            (weights, ranked, same, same, ranked, same, ranked, same, same),
-            (ranked, same, same, ranked, same),
-        )
+        inputs = (weights, ranked, same, same, ranked, same, ranked, same, same)
+        outputs = (ranked, same, same, ranked, same)
         kinds = [describe_layer(config, number)[-2:] for number in range(config.num_hidden_layers)]
         programs = {
-            kind: program(self._layer_of(*kind), mesh, inputs, outputs, [1, 2, 3, 4], options) for kind in set(kinds)
+            kind: program(self._layer_of(*kind), mesh, inputs, outputs, [1, 2, 3, 4], options)
+            for kind in set(kinds)
         }
         self.layers = [programs[kind] for kind in kinds]
         inputs_of_end = (weights, ranked, ranked, same, ranked, same, same)
@@ -145,13 +172,21 @@ class PrefillPrograms:
     def numbers(self, number: int) -> tuple[Any, ...]:
         """The last argument of a layer's program: its places in the stacks, and the layers before and after it."""
         neighbours = cached_layers(self.config, number - 1), cached_layers(self.config, number + 1)
-        return jax.tree.map(lambda n: np.array(n, np.int32), (describe_layer(self.config, number)[:3], *neighbours))
+        return jax.tree.map(
+            lambda n: np.array(n, np.int32), (describe_layer(self.config, number)[:3], *neighbours)
+        )
 
-    def _begin(self, leaves: list[jax.Array], pools: Pools, scratch: Pools, batch: Batch, paging: Paging) -> Any:
+    def _begin(
+        self, leaves: list[jax.Array], pools: Pools, scratch: Pools, batch: Batch, paging: Paging
+    ) -> Any:
         h = jax.tree.unflatten(self._structure, leaves).embed(batch.tokens)
         scratch = send_pages(pools, scratch, cached_layers(self.config, 0), paging, self._split)
         stream = h, jnp.zeros((len(h), self.config.index_topk), jnp.int32)
-        return scratch, stream, ScratchCache(scratch, paging.in_scratch, self.config, self._layout).rows
+        return (
+            scratch,
+            stream,
+            ScratchCache(scratch, paging.in_scratch, self.config, self._layout).rows,
+        )
 
     def _layer_of(self, has_indexer: bool, has_experts: bool) -> Any:
         def prefill_layer(
@@ -177,11 +212,19 @@ class PrefillPrograms:
         return prefill_layer
 
     def _end(
-        self, leaves: list[jax.Array], pools: Pools, h: jax.Array, rows: Pools, batch: Batch, paging: Paging, ends: Ends
+        self,
+        leaves: list[jax.Array],
+        pools: Pools,
+        h: jax.Array,
+        rows: Pools,
+        batch: Batch,
+        paging: Paging,
+        ends: SamplingInputs,
     ) -> tuple[Pools, Scores, jax.Array, Scores]:
         """Gives the first tokens, the states that they were sampled from, and the prompts' scores."""
         model: Glm = jax.tree.unflatten(self._structure, leaves)
-        owner, final = OwnerCache(pools, paging.in_pool, self._split, self._layout), model.final_norm(h)
+        owner = OwnerCache(pools, paging.in_pool, self._split, self._layout)
+        final = model.final_norm(h)
         owner.store(cached_layers(self.config, self.config.num_hidden_layers - 1), rows)
 
         def logits(final: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from glm_jax.config import Config
 from glm_jax.kernels.linear import Index, Matrices, layer_of
 from glm_jax.kernels.xla import XLA, Kernels
-from kvstore.words import FP8
+from kvstore.packed_rows import FP8
 from sharding.partition import Split
 
 
@@ -25,23 +25,36 @@ class Stack:
     layers: tuple[int, ...]
     shape: tuple[int, ...]
     split: Split = Split.NONE
-    precision: Literal["float32", "compute", "fp8"] = "fp8"  # The lowest that a released checkpoint gives it.
+    precision: Literal["float32", "compute", "fp8"] = (
+        "fp8"  # The lowest that a released checkpoint gives it.
+    )
     experts: int = 0
 
     @property
     def stacked_shape(self) -> tuple[int, ...]:
-        return (len(self.layers), self.experts, *self.shape) if self.experts else (len(self.layers), *self.shape)
+        return (
+            (len(self.layers), self.experts, *self.shape)
+            if self.experts
+            else (len(self.layers), *self.shape)
+        )
 
     @property
     def names(self) -> list[str]:
-        return [self.name.format(layer=i, expert=e) for i in self.layers for e in range(self.experts or 1)]
+        return [
+            self.name.format(layer=i, expert=e)
+            for i in self.layers
+            for e in range(self.experts or 1)
+        ]
 
 
 class Weight(nnx.Module):
     """A stack on the mesh: its values and, if they are FP8, a scale for each block."""
 
-    def __init__(self, stack: Stack, value: jax.Array, scale: jax.Array | None, kernels: Kernels = XLA) -> None:
-        self.stack, self.kernels = stack, kernels
+    def __init__(
+        self, stack: Stack, value: jax.Array, scale: jax.Array | None, kernels: Kernels = XLA
+    ) -> None:
+        self.stack = stack
+        self.kernels = kernels
         self.value = nnx.Param(value)
         self.scale = nnx.data(None if scale is None else nnx.Param(scale))
 
@@ -63,13 +76,18 @@ type MakeWeight = Callable[[Stack], Weight]
 
 def abstract_weight(stack: Stack, config: Config, mesh: Mesh | AbstractMesh) -> Weight:
     """The shapes, types and shardings of a weight on `mesh`, with nothing allocated."""
-    sharding, shape = NamedSharding(mesh, stack.split.value), stack.stacked_shape
-    if not (config.fp8_block and stack.precision == "fp8" and stack.name not in config.expanded_stacks):
+    sharding = NamedSharding(mesh, stack.split.value)
+    shape = stack.stacked_shape
+    if not (
+        config.fp8_block and stack.precision == "fp8" and stack.name not in config.expanded_stacks
+    ):
         dtype = "float32" if stack.precision == "float32" else config.dtype
         return Weight(stack, jax.ShapeDtypeStruct(shape, dtype, sharding=sharding), None)  # type: ignore[arg-type]
     # Blocks are cut smaller, with their scale repeated, until no shard's edge or partial block falls inside one.
     rows, columns = map(math.gcd, config.fp8_block, sharding.shard_shape(shape)[-2:])
-    scale = jax.ShapeDtypeStruct((*shape[:-2], shape[-2] // rows, shape[-1] // columns), "float32", sharding=sharding)
+    scale = jax.ShapeDtypeStruct(
+        (*shape[:-2], shape[-2] // rows, shape[-1] // columns), "float32", sharding=sharding
+    )
     return Weight(stack, jax.ShapeDtypeStruct(shape, FP8, sharding=sharding), scale)  # type: ignore[arg-type]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 import numpy as np
 
-from kvstore.words import LANES, Words
+from kvstore.packed_rows import LANES, PackedRows
 from sharding.layer_split import LayerSplit
 
 
@@ -17,7 +17,7 @@ class Part:
     name: str
     layers: int
     width: int
-    in_words: bool = False  # Whether rows are stored as `Words`, and not as they are.
+    packed: bool = False  # Whether rows are stored as `PackedRows`, and not as they are.
     fp8: bool = False
 
 
@@ -34,18 +34,18 @@ class PageLayout:
         """Every layer of every part, in the order in which pages travel."""
         return [(part, layer) for part in self.parts for layer in range(part.layers)]
 
-    def words(self, part: Part) -> Words | None:
-        if not part.in_words:
+    def packing(self, part: Part) -> PackedRows | None:
+        if not part.packed:
             return None
-        return Words(part.width, self.page_size, self.dtype, part.fp8, self.whole_lanes)
+        return PackedRows(part.width, self.page_size, self.dtype, part.fp8, self.whole_lanes)
 
     def stored_dtype(self, part: Part) -> str:
-        return "int32" if part.in_words else self.dtype
+        return "int32" if part.packed else self.dtype
 
     def block(self, part: Part, pages: int) -> tuple[int, int, int]:
         """The shape of some pages of one layer."""
-        if words := self.words(part):
-            return pages, *words.page_shape
+        if packing := self.packing(part):
+            return pages, *packing.page_shape
         width = math.ceil(part.width / LANES) * LANES if self.whole_lanes else part.width
         return pages, self.page_size, width
 
@@ -55,4 +55,7 @@ class PageLayout:
 
     def page_bytes(self, split: LayerSplit | None = None) -> int:
         """A whole page, or the share that one rank of `split` stores."""
-        return sum((split or LayerSplit()).shelves(part.layers) * self.layer_bytes(part) for part in self.parts)
+        return sum(
+            (split or LayerSplit()).local_layers(part.layers) * self.layer_bytes(part)
+            for part in self.parts
+        )

@@ -25,14 +25,14 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Bar:
+class Invalidation:
     """A computation's pages from `page` on may not be used again, nor may any page that was computed from them."""
 
     computation: int
     page: int
     corrupt: bool  # An audit found a copy of `page` wrong. Otherwise the pages are dropped, and nobody fails.
 
-    def covers(self, other: "Bar") -> bool:
+    def covers(self, other: "Invalidation") -> bool:
         """Whether a bar on the same computation adds nothing to this one."""
         return self.page <= other.page and (self.corrupt or not other.corrupt)
 
@@ -58,45 +58,56 @@ class Lineage:
 
     def prefix(self, pages: int) -> "Lineage":
         """Of the first `pages` pages, which cannot depend on later ones."""
-        earlier = {computation: span for computation, span in self.spans.items() if span.start < pages}
-        return Lineage({computation: Span(span.start, min(span.stop, pages)) for computation, span in earlier.items()})
+        earlier = {
+            computation: span for computation, span in self.spans.items() if span.start < pages
+        }
+        return Lineage(
+            {
+                computation: Span(span.start, min(span.stop, pages))
+                for computation, span in earlier.items()
+            }
+        )
 
     def wrote(self, computation: int, page: int) -> bool:
         span = self.spans.get(computation)
         return span is not None and span.start <= page < span.stop
 
-    def first_page_under(self, bar: Bar) -> int | None:
+    def first_page_under(self, invalidation: Invalidation) -> int | None:
         """The first page that the bar reaches, if it reaches any."""
-        span = self.spans.get(bar.computation)
-        if span is None or span.stop <= bar.page:
+        span = self.spans.get(invalidation.computation)
+        if span is None or span.stop <= invalidation.page:
             return None
-        return max(span.start, bar.page)
+        return max(span.start, invalidation.page)
 
-    def is_under(self, bar: Bar) -> bool:
-        return self.first_page_under(bar) is not None
+    def is_under(self, invalidation: Invalidation) -> bool:
+        return self.first_page_under(invalidation) is not None
 
 
-class Bars:
+class Invalidations:
     """The bars that one worker has heard of. A flush does not forget them."""
 
     def __init__(self) -> None:
-        self._by_computation = OrderedDict[int, list[Bar]]()
+        self._by_computation = OrderedDict[int, list[Invalidation]]()
 
-    def add(self, bar: Bar) -> bool:
+    def add(self, invalidation: Invalidation) -> bool:
         """Whether it is news."""
-        known = self._by_computation.setdefault(bar.computation, [])
-        if any(earlier.covers(bar) for earlier in known):
+        known = self._by_computation.setdefault(invalidation.computation, [])
+        if any(earlier.covers(invalidation) for earlier in known):
             return False
-        known.append(bar)
+        known.append(invalidation)
         if len(self._by_computation) > REMEMBERED:
             self._by_computation.popitem(last=False)
         return True
 
-    def on(self, lineage: Lineage) -> tuple[Bar, ...]:
+    def on(self, lineage: Lineage) -> tuple[Invalidation, ...]:
         """Those that reach any of its pages."""
-        known = (bar for computation in lineage.spans for bar in self._by_computation.get(computation, ()))
-        return tuple(bar for bar in known if lineage.is_under(bar))
+        known = (
+            invalidation
+            for computation in lineage.spans
+            for invalidation in self._by_computation.get(computation, ())
+        )
+        return tuple(invalidation for invalidation in known if lineage.is_under(invalidation))
 
-    def first_barred_page(self, lineage: Lineage) -> int | None:
-        pages = (lineage.first_page_under(bar) for bar in self.on(lineage))
+    def first_invalid_page(self, lineage: Lineage) -> int | None:
+        pages = (lineage.first_page_under(invalidation) for invalidation in self.on(lineage))
         return min((page for page in pages if page is not None), default=None)

@@ -8,48 +8,50 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from kvstore.words import Words
+from kvstore.packed_rows import PackedRows
 
 NOWHERE = 2**30  # A page or a shelf past every pool's end: a write to it is dropped.
 
 
-class Places(NamedTuple):
+class SlotMapping(NamedTuple):
     """Where the rows of some tokens go."""
 
     pages: jax.Array  # [tokens]
     offsets: jax.Array  # [tokens]
 
 
-class Paged(NamedTuple):
+class PagedCache(NamedTuple):
     """One layer of one part of a pool."""
 
     pool: jax.Array  # [shelves, pages, page_size, width], or [shelves, pages, *words.page_shape]
-    shelf: jax.Array | int
-    words: Words | None = None
+    local_layer: jax.Array | int
+    packing: PackedRows | None = None
 
     @property
     def page_size(self) -> int:
-        return self.words.page_size if self.words else self.pool.shape[2]
+        return self.packing.page_size if self.packing else self.pool.shape[2]
 
     def pages(self, pages: jax.Array) -> jax.Array:
         """[n] -> those pages as they are stored."""
-        return self.pool.at[self.shelf, pages].get(mode="clip")
+        return self.pool.at[self.local_layer, pages].get(mode="clip")
 
     def rows(self, table: jax.Array, positions: jax.Array) -> jax.Array:
         """The rows [..., width] at `positions` [...] of the request whose pages are `table`."""
         pages = table.at[positions // self.page_size].get(mode="clip")
         offsets = positions % self.page_size
-        if not self.words:
-            return self.pool.at[self.shelf, pages, offsets].get(mode="clip")
-        lines, slots = self.words.locate(offsets)
-        found = [self.pool.at[self.shelf, pages, line].get(mode="clip") for line in lines]
-        return self.words.rows_of_lines(found, slots[..., None])
+        if not self.packing:
+            return self.pool.at[self.local_layer, pages, offsets].get(mode="clip")
+        lines, slots = self.packing.locate(offsets)
+        found = [self.pool.at[self.local_layer, pages, line].get(mode="clip") for line in lines]
+        return self.packing.rows_of_lines(found, slots[..., None])
 
-    def with_rows(self, places: Places, rows: jax.Array) -> "Paged":
-        """With `words`, the rows are what that has encoded."""
-        if self.words:
-            return self._replace(pool=self.words.write(self.pool, self.shelf, *places, rows))
-        at = self.pool.at[self.shelf, places.pages, places.offsets]
+    def with_rows(self, places: SlotMapping, rows: jax.Array) -> "PagedCache":
+        """With `packing`, the rows are what that has encoded."""
+        if self.packing:
+            return self._replace(
+                pool=self.packing.write(self.pool, self.local_layer, *places, rows)
+            )
+        at = self.pool.at[self.local_layer, places.pages, places.offsets]
         return self._replace(pool=at.set(self.padded(rows), mode="drop"))
 
     def padded(self, rows: jax.Array) -> jax.Array:
@@ -59,11 +61,13 @@ class Paged(NamedTuple):
             return rows
         return jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, padding)])
 
-    def with_pages(self, pages: jax.Array, contents: jax.Array) -> "Paged":
-        return self._replace(pool=self.pool.at[self.shelf, pages].set(contents, mode="drop"))
+    def with_pages(self, pages: jax.Array, contents: jax.Array) -> "PagedCache":
+        return self._replace(pool=self.pool.at[self.local_layer, pages].set(contents, mode="drop"))
 
 
-def places(tables: jax.Array, positions: jax.Array, page_size: int) -> Places:
+def places(tables: jax.Array, positions: jax.Array, page_size: int) -> SlotMapping:
     """For `positions` [requests, tokens], in which -1 is padding, of requests with `tables` [requests, pages]."""
     pages = jnp.take_along_axis(tables, jnp.maximum(positions, 0) // page_size, axis=1)
-    return Places(jnp.where(positions < 0, NOWHERE, pages).ravel(), (positions % page_size).ravel())
+    return SlotMapping(
+        jnp.where(positions < 0, NOWHERE, pages).ravel(), (positions % page_size).ravel()
+    )

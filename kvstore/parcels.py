@@ -14,11 +14,12 @@ def cut(start: int, end: int) -> Iterator[range]:
             start += size
 
 
-class Budget:
+class PageBudget:
     """A bound on the pages in parcels under way. No peer gets more than half, so a frozen one leaves room."""
 
     def __init__(self, pages: int) -> None:
-        self._limit, self._used = pages, Counter[str]()
+        self._limit = pages
+        self._used = Counter[str]()
 
     @property
     def used(self) -> int:

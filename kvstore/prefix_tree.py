@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvstore.lineage import Bars, Lineage
+from kvstore.lineage import Invalidations, Lineage
 from kvstore.slots import Slots
 
 
@@ -19,7 +19,9 @@ def extend_keys(keys: list[bytes], salt: str, tokens: Sequence[int], page_size: 
     """
     parent = keys[-1] if keys else hashlib.sha256(salt.encode()).digest()
     for start in range(len(keys) * page_size, len(tokens) - page_size, page_size):
-        parent = hashlib.sha256(parent + array("i", tokens[start : start + page_size + 1]).tobytes()).digest()
+        parent = hashlib.sha256(
+            parent + array("i", tokens[start : start + page_size + 1]).tobytes()
+        ).digest()
         keys.append(parent)
     return keys
 
@@ -38,14 +40,16 @@ class PrefixTree:
     idle longest, which is the next to be evicted, is always a leaf.
     """
 
-    def __init__(self, slots: Slots, bars: Bars) -> None:
+    def __init__(self, slots: Slots, invalidations: Invalidations) -> None:
         self.slots = slots
-        self.bars = bars
+        self.invalidations = invalidations
         self._locks: dict[int, int] = {}
         self._by_key: dict[bytes, int] = {}
         self._shared: dict[int, Shared] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._dropped: set[int] = set()  # Shared pages that no key finds. They go as soon as they fall idle.
+        self._dropped: set[int] = (
+            set()
+        )  # Shared pages that no key finds. They go as soon as they fall idle.
 
     @property
     def in_use(self) -> int:
@@ -91,9 +95,9 @@ class PrefixTree:
         self._locks[slot] = 1
         return slot
 
-    def share(self, slot: int, shared: Shared, barred: bool) -> int:
+    def share(self, slot: int, shared: Shared, invalidated: bool) -> int:
         """Publishes a private page. If its key is here already, the caller's lock moves to that slot instead."""
-        if barred or shared.parent in self._dropped:
+        if invalidated or shared.parent in self._dropped:
             self._dropped.add(slot)
         elif (earlier := self._by_key.get(shared.key)) is not None:
             self.lock([earlier])
@@ -110,7 +114,8 @@ class PrefixTree:
             slot: int | None = first
             while slot is not None and slot not in self._locks:
                 del self._idle[slot]
-                self._locks[slot], slot = 1, self._shared[slot].parent
+                self._locks[slot] = 1
+                slot = self._shared[slot].parent
             if slot is not None:
                 self._locks[slot] += 1
 
@@ -120,7 +125,8 @@ class PrefixTree:
             while slot is not None and self._locks[slot] == 1:
                 del self._locks[slot]
                 if slot in self._shared:
-                    self._idle[slot], parent = None, self._shared[slot].parent
+                    self._idle[slot] = None
+                    parent = self._shared[slot].parent
                     if slot in self._dropped:
                         self._evict(slot)
                     slot = parent
@@ -135,15 +141,17 @@ class PrefixTree:
         for slot in list(self._idle):
             self._evict(slot)
 
-    def drop_barred(self) -> None:
+    def drop_invalidated(self) -> None:
         """No key finds a barred page from now on, or any that follows it. Whoever has one locked keeps it."""
-        first_barred: dict[int, int | None] = {}  # By the id of a lineage.
+        first_invalid: dict[int, int | None] = {}  # By the id of a lineage.
         for slot, shared in self._shared.items():  # Parents come first.
-            if id(shared.lineage) not in first_barred:
-                first_barred[id(shared.lineage)] = self.bars.first_barred_page(shared.lineage)
-            first = first_barred[id(shared.lineage)]
-            barred = first is not None and shared.page >= first
-            if (barred or shared.parent in self._dropped) and slot not in self._dropped:
+            if id(shared.lineage) not in first_invalid:
+                first_invalid[id(shared.lineage)] = self.invalidations.first_invalid_page(
+                    shared.lineage
+                )
+            first = first_invalid[id(shared.lineage)]
+            invalidated = first is not None and shared.page >= first
+            if (invalidated or shared.parent in self._dropped) and slot not in self._dropped:
                 self._dropped.add(slot)
                 del self._by_key[shared.key]
         for slot in self._dropped & self._idle.keys():
@@ -151,7 +159,9 @@ class PrefixTree:
 
     def check_idle(self) -> None:
         if self._locks or self.available != self.slots.count:
-            raise RuntimeError(f"pages leaked: an idle worker can use only {self.available} of {self.slots.count}")
+            raise RuntimeError(
+                f"pages leaked: an idle worker can use only {self.available} of {self.slots.count}"
+            )
 
     def _evict(self, slot: int) -> None:
         del self._idle[slot]
@@ -164,7 +174,7 @@ class PrefixTree:
 
 
 @dataclass
-class Chain:
+class PageTable:
     """One request's pages in order, each locked once. The first `shared` are in the tree, and the rest are private."""
 
     tree: PrefixTree
@@ -173,7 +183,7 @@ class Chain:
     lineage: Lineage = field(default_factory=Lineage)  # Of every page that it holds or has held.
 
     @classmethod
-    def reserve(cls, tree: PrefixTree, cached: list[int], total: int) -> "Chain":
+    def reserve(cls, tree: PrefixTree, cached: list[int], total: int) -> "PageTable":
         """`cached`, then fresh pages up to `total`. The tree must fit them."""
         tree.lock(cached)
         fresh = [tree.allocate() for _ in range(total - len(cached))]
@@ -189,12 +199,14 @@ class Chain:
         pages = range(self.shared, min(final, len(keys)))
         if not pages:
             return
-        first_barred = self.tree.bars.first_barred_page(self.lineage)
+        first_invalid = self.tree.invalidations.first_invalid_page(self.lineage)
         for page in pages:
             own = self.pages[page]
             parent = self.pages[page - 1] if page else None
-            barred = first_barred is not None and page >= first_barred
-            self.pages[page] = self.tree.share(own, Shared(keys[page], parent, page, self.lineage), barred)
+            invalidated = first_invalid is not None and page >= first_invalid
+            self.pages[page] = self.tree.share(
+                own, Shared(keys[page], parent, page, self.lineage), invalidated
+            )
             if self.pages[page] != own:
                 self.add_lineage(self.tree.lineage(self.pages[page]))
         self.shared = pages.stop
@@ -207,4 +219,5 @@ class Chain:
 
     def release(self) -> None:
         self.tree.unlock(self.pages)
-        self.pages, self.shared = [], 0
+        self.pages = []
+        self.shared = 0

@@ -26,7 +26,7 @@ type Polling[T] = Generator[None, None, T]
 
 
 @dataclass(frozen=True)
-class Manifest:
+class ParcelManifest:
     """What one process has of a parcel."""
 
     parcel: int
@@ -42,21 +42,35 @@ class Manifest:
 class Transfer:
     def __init__(self, host: str, device: Any) -> None:
         address = f"[{host}]:0" if ":" in host else f"{host}:0"
-        self._server, self._device = transfer.start_transfer_server(device.client, address, [address]), device
+        self._server = transfer.start_transfer_server(device.client, address, [address])
+        self._device = device
         self.address: str = self._server.address()
         self._connections: dict[str, Any] = {}
-        self._new: queue.SimpleQueue[tuple[Polling[list[jax.Array]], Future[list[jax.Array] | None]] | None]
+        self._new: queue.SimpleQueue[
+            tuple[Polling[list[jax.Array]], Future[list[jax.Array] | None]] | None
+        ]
         self._new = queue.SimpleQueue()
         self._sweep_until = 0.0
         threading.Thread(target=self._poll, name="transfer", daemon=True).start()
 
-    def offer(self, parcel: int, labels: Sequence[int], arrays: Sequence[jax.Array], seconds: float) -> None:
-        manifest = Manifest(parcel, tuple(labels), tuple(a.shape for a in arrays), tuple(a.dtype.name for a in arrays))
+    def offer(
+        self, parcel: int, labels: Sequence[int], arrays: Sequence[jax.Array], seconds: float
+    ) -> None:
+        manifest = ParcelManifest(
+            parcel,
+            tuple(labels),
+            tuple(a.shape for a in arrays),
+            tuple(a.dtype.name for a in arrays),
+        )
         self._server.await_pull(parcel, list(arrays), timeout=_after(seconds))
-        self._server.await_pull(parcel | SEAL, [jax.device_put(manifest.seal, self._device)], timeout=_after(seconds))
+        self._server.await_pull(
+            parcel | SEAL, [jax.device_put(manifest.seal, self._device)], timeout=_after(seconds)
+        )
         self._sweep_until = time.monotonic() + seconds + 5
 
-    def pull(self, sources: dict[str, Manifest], device: Any, seconds: float) -> Future[list[jax.Array] | None]:
+    def pull(
+        self, sources: dict[str, ParcelManifest], device: Any, seconds: float
+    ) -> Future[list[jax.Array] | None]:
         """Every source's arrays, ready on `device`, or None. It is pending for as long as the pull holds memory."""
         future = Future[list[jax.Array] | None]()
         self._new.put((self._pull(sources, device, seconds), future))
@@ -65,26 +79,39 @@ class Transfer:
     def close(self) -> None:
         self._new.put(None)
 
-    def _pull(self, sources: dict[str, Manifest], device: Any, seconds: float) -> Polling[list[jax.Array]]:
-        sharding, deadline = (
-            NamedSharding(Mesh(np.array([device]), "device"), PartitionSpec()),
-            time.monotonic() + seconds,
-        )
+    def _pull(
+        self, sources: dict[str, ParcelManifest], device: Any, seconds: float
+    ) -> Polling[list[jax.Array]]:
+        sharding = NamedSharding(Mesh(np.array([device]), "device"), PartitionSpec())
+        deadline = time.monotonic() + seconds
 
         def start(
             address: str, number: int, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str]
         ) -> list[jax.Array]:
             if address not in self._connections:
                 self._connections[address] = self._server.connect(address)
-            wanted = [jax.ShapeDtypeStruct(*kind, sharding=sharding) for kind in zip(shapes, dtypes, strict=True)]
+            wanted = [
+                jax.ShapeDtypeStruct(*kind, sharding=sharding)
+                for kind in zip(shapes, dtypes, strict=True)
+            ]
             return self._connections[address].pull(number, wanted, timeout=_after(seconds))
 
         try:
-            seals = [start(address, m.parcel | SEAL, [m.seal.shape], ["uint32"])[0] for address, m in sources.items()]
+            seals = [
+                start(address, m.parcel | SEAL, [m.seal.shape], ["uint32"])[0]
+                for address, m in sources.items()
+            ]
             yield from _until_ready(seals, deadline)
-            if not all(np.array_equal(seal, m.seal) for seal, m in zip(seals, sources.values(), strict=True)):
+            if not all(
+                np.array_equal(seal, m.seal)
+                for seal, m in zip(seals, sources.values(), strict=True)
+            ):
                 raise ConnectionError("the parcel is not what its offer said")
-            arrays = [array for address, m in sources.items() for array in start(address, m.parcel, m.shapes, m.dtypes)]
+            arrays = [
+                array
+                for address, m in sources.items()
+                for array in start(address, m.parcel, m.shapes, m.dtypes)
+            ]
             yield from _until_ready(arrays, float("inf"))
             return arrays
         except (OSError, jax.errors.JaxRuntimeError):
@@ -102,9 +129,14 @@ class Transfer:
                 self._server.await_pull(secrets.randbits(63), [], timeout=_after(0))
                 swept = now
             try:
-                if (new := self._new.get(timeout=1 if not pulls else 0.001 if now < active + 1 else 0.02)) is None:
+                if (
+                    new := self._new.get(
+                        timeout=1 if not pulls else 0.001 if now < active + 1 else 0.02
+                    )
+                ) is None:
                     return
-                pulls[new[0]], active = new[1], time.monotonic()
+                pulls[new[0]] = new[1]
+                active = time.monotonic()
             except queue.Empty:
                 pass
             for pull in list(pulls):

@@ -25,15 +25,23 @@ adopt_module_key_flags(gateway_flags)
 
 def main() -> None:
     if (launch.NNODES.value or 1) > 1:
-        raise SetupError("this command runs on one machine; on several, run serving.prefill and serving.decode")
-    keys, key, metrics = flags.api_keys(), secrets.token_urlsafe(), Metrics()
+        raise SetupError(
+            "this command runs on one machine; on several, run serving.prefill and serving.decode"
+        )
+    keys = flags.api_keys()
+    key = secrets.token_urlsafe()
+    metrics = Metrics()
     public = http.listen(flags.HOST.value, flags.PORT.value, keys, "--api_key")
     sockets = [http.listen(LOOPBACK, 0, [key], "") for _ in range(2)]
 
-    cp, dp, tp = launch.CP_SIZE.value, launch.DP_SIZE.value, launch.TP_SIZE.value
-    devices, config = launch.devices(cp, dp), launch.worker_config([key], LOOPBACK)
+    cp = launch.CP_SIZE.value
+    dp = launch.DP_SIZE.value
+    tp = launch.TP_SIZE.value
+    devices = launch.devices(cp, dp)
+    config = launch.worker_config([key], LOOPBACK)
     if len(devices) == 1:
-        devices, config = devices * 2, replace(config, memory_share=0.5)
+        devices = devices * 2
+        config = replace(config, memory_share=0.5)
     cut = cp * tp if cp else max(len(devices) - dp * tp, 0) if dp else len(devices) // 2
     meshes = launch.mesh_on(devices[:cut], cp), launch.mesh_on(devices[cut:], dp)
 

@@ -5,7 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-IDLE_SECONDS = 75  # With no request in progress. Proxies drop theirs after 60, and should be the first to.
+IDLE_SECONDS = (
+    75  # With no request in progress. Proxies drop theirs after 60, and should be the first to.
+)
 UNREAD_SECONDS = 60  # With a reply waiting to be sent, of which the client takes nothing.
 TICK = 1.0
 
@@ -42,7 +44,9 @@ async def close_stalled(connections: Collection[Any]) -> None:
     activities: dict[Any, Activity] = {}
     while True:
         await asyncio.sleep(TICK)
-        activities = {connection: activities.get(connection) or Activity() for connection in connections}
+        activities = {
+            connection: activities.get(connection) or Activity() for connection in connections
+        }
         for connection, activity in activities.items():
             activity.observe(connection)
             if activity.has_stalled:

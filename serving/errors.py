@@ -1,7 +1,19 @@
 """How a request or a worker fails."""
 
+import enum
+
+
+class ErrorCode(enum.StrEnum):
+    """The causes that a caller acts on. Nothing tells causes apart by an error's message."""
+
+    TOO_LONG = "context_length_exceeded"
+    CORRUPT = "corrupt_cache"
+    NO_CACHE = "no_cache"  # The prompt's pages did not reach decode.
+    NOT_FINITE = "not_finite"
+    DRAINING = "draining"
+
+
 DRAINING = "this server is draining, and takes no new requests"
-TOO_LONG, CORRUPT, NO_CACHE = "context_length_exceeded", "corrupt_cache", "no_cache"  # The codes of errors.
 
 
 class WorkerError(Exception):
@@ -11,7 +23,9 @@ class WorkerError(Exception):
 class RequestError(Exception):
     """A request that gets no result. 400 is the caller's to fix; 503 may succeed when sent again."""
 
-    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
@@ -33,19 +47,23 @@ def internal() -> RequestError:
 
 def corrupt() -> RequestError:
     return RequestError(
-        503, "the request's cache was found corrupt and has been dropped; send the request again", CORRUPT
+        503,
+        "the request's cache was found corrupt and has been dropped; send the request again",
+        ErrorCode.CORRUPT,
     )
 
 
 def no_cache(message: str) -> RequestError:
     """Decode reports it, but the cause is more likely on prefill."""
-    return RequestError(503, message, NO_CACHE)
+    return RequestError(503, message, ErrorCode.NO_CACHE)
 
 
 def not_finite() -> RequestError:
-    return RequestError(500, "the model's logits are not finite")
+    return RequestError(500, "the model's logits are not finite", ErrorCode.NOT_FINITE)
 
 
 def too_long(tokens: int, maximum: int) -> RequestError:
     """Coding agents compact their history when they see exactly this wording."""
-    return RequestError(400, f"prompt is too long: {tokens} tokens > {maximum} maximum", TOO_LONG)
+    return RequestError(
+        400, f"prompt is too long: {tokens} tokens > {maximum} maximum", ErrorCode.TOO_LONG
+    )

@@ -17,17 +17,27 @@ from serving.errors import WorkerError
 LARGEST_NUMBER = 2**63  # Of any flag. Sizes and times are computed from them.
 LONGEST_TIMEOUT = 1e9  # Seconds. A deadline must still be a date.
 
-MODEL_PATH = flags.DEFINE_string("model_path", BUNDLED, "A checkpoint's folder, gs:// URL or Hub id.")
-HOST = flags.DEFINE_string("host", "127.0.0.1", "Where to listen. Any address but loopback needs a key.")
+MODEL_PATH = flags.DEFINE_string(
+    "model_path", BUNDLED, "A checkpoint's folder, gs:// URL or Hub id."
+)
+HOST = flags.DEFINE_string(
+    "host", "127.0.0.1", "Where to listen. Any address but loopback needs a key."
+)
 PORT = flags.DEFINE_integer("port", 30000, "The port to listen on; 0 picks a free one.", 0, 65535)
-API_KEY = flags.DEFINE_multi_string("api_key", [], "A key that callers must present; repeats. Also GLM_JAX_API_KEY.")
+API_KEY = flags.DEFINE_multi_string(
+    "api_key", [], "A key that callers must present; repeats. Also GLM_JAX_API_KEY."
+)
 WORKER_API_KEY = flags.DEFINE_string(
-    "worker_api_key", None, "The key that the gateway and the workers share. Also GLM_JAX_WORKER_API_KEY."
+    "worker_api_key",
+    None,
+    "The key that the gateway and the workers share. Also GLM_JAX_WORKER_API_KEY.",
 )
 DRAIN_TIMEOUT = flags.DEFINE_float(
     "drain_timeout", 300, "Seconds that requests have to end after SIGTERM.", 0, LONGEST_TIMEOUT
 )
-LOG_LEVEL = flags.DEFINE_enum("log_level", "info", ["info", "warning", "error"], "At info, every request is logged.")
+LOG_LEVEL = flags.DEFINE_enum(
+    "log_level", "info", ["info", "warning", "error"], "At info, every request is logged."
+)
 
 
 def api_keys() -> list[str]:
@@ -44,8 +54,13 @@ def start(main: Callable[[], None]) -> None:
     def checked(_: list[str]) -> None:
         logging.getLogger().setLevel(logging.WARNING)  # At INFO, libraries log every HTTP call.
         logging.getLogger("serving").setLevel(LOG_LEVEL.value.upper())
-        with contextlib.suppress(ValueError, OSError):  # A request takes three sockets, and the usual limit is 1,024.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1], most))
+        with contextlib.suppress(
+            ValueError, OSError
+        ):  # A request takes three sockets, and the usual limit is 1,024.
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE,
+                (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1], most),
+            )
         try:
             main()
         except (SetupError, WorkerError) as error:

@@ -10,7 +10,9 @@ from serving.api import launch
 from serving.api.app import Gateway
 from serving.metrics import Metrics
 
-PREFILL = absl_flags.DEFINE_multi_string("prefill", [], "A prefill worker's URL, as decode workers reach it; repeats.")
+PREFILL = absl_flags.DEFINE_multi_string(
+    "prefill", [], "A prefill worker's URL, as decode workers reach it; repeats."
+)
 DECODE = absl_flags.DEFINE_multi_string("decode", [], "A decode worker's URL; repeats.")
 absl_flags.adopt_module_key_flags(flags)
 absl_flags.adopt_module_key_flags(launch)

@@ -11,15 +11,21 @@ from serving.errors import invalid
 
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
-StopTokenIds = Annotated[list[TokenId], Field(max_length=1024, fail_fast=True)]  # They travel with every prompt.
+StopTokenIds = Annotated[
+    list[TokenId], Field(max_length=1024, fail_fast=True)
+]  # They travel with every prompt.
 
-MOST_SCORES = 1_000_000  # Log-probabilities that one request may ask for at once, alternatives included.
+MOST_SCORES = (
+    1_000_000  # Log-probabilities that one request may ask for at once, alternatives included.
+)
 
 # Options that would change the result and that the engine lacks, each with the values that change nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["n", "repetition_penalty"], (1,)),
     **dict.fromkeys(["min_p", "min_new_tokens", "frequency_penalty", "presence_penalty"], (0,)),
-    **dict.fromkeys(["stop_regex", "logit_bias", "json_schema", "regex", "ebnf", "structural_tag"], ()),
+    **dict.fromkeys(
+        ["stop_regex", "logit_bias", "json_schema", "regex", "ebnf", "structural_tag"], ()
+    ),
     **dict.fromkeys(["lora_path", "image_data", "custom_logit_processor", "token_ids_logprob"], ()),
 }
 
@@ -40,7 +46,9 @@ def is_neutral(value: Any, neutral: tuple[Any, ...]) -> bool:
 
 def refuse(field: str, advice: str) -> PydanticCustomError:
     """For a model's validator to raise, about one of the model's fields. The advice says what to send instead."""
-    return PydanticCustomError("unsupported", "is not supported; {advice}", {"field": field, "advice": advice})
+    return PydanticCustomError(
+        "unsupported", "is not supported; {advice}", {"field": field, "advice": advice}
+    )
 
 
 class Body(BaseModel):
@@ -48,7 +56,9 @@ class Body(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False)
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    alternatives: ClassVar[dict[str, str]] = {}  # For an unsupported option, another way to the same end.
+    alternatives: ClassVar[
+        dict[str, str]
+    ] = {}  # For an unsupported option, another way to the same end.
 
     @model_validator(mode="before")
     @classmethod
@@ -84,11 +94,15 @@ class SamplingParams(_WorkerBody):
 
 class GenerateRequest(_WorkerBody):
     input_ids: TokenIds = Field(min_length=1)
-    sampling_params: SamplingParams = Field(default_factory=lambda: SamplingParams.model_validate({}))
+    sampling_params: SamplingParams = Field(
+        default_factory=lambda: SamplingParams.model_validate({})
+    )
     stream: bool = False
     incremental: bool = False  # Each event holds only what is new, instead of everything so far.
     return_logprob: bool = False
-    logprob_start_len: int = Field(-1, ge=-1)  # With 0 or more, the prompt's log-probabilities from there on.
+    logprob_start_len: int = Field(
+        -1, ge=-1
+    )  # With 0 or more, the prompt's log-probabilities from there on.
     top_logprobs_num: int = Field(0, ge=0, le=TOP_LOGPROBS)
     bootstrap_host: str = Field(pattern=r"^[\w.:\[\]-]+$")
     bootstrap_port: int = Field(gt=0, lt=65536)

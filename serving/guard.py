@@ -32,7 +32,12 @@ class Guard:
     """
 
     def __init__(
-        self, app: ASGIApp, keys: Sequence[str], admin_key: str | None, intake: Intake, shapes: Mapping[str, Shape]
+        self,
+        app: ASGIApp,
+        keys: Sequence[str],
+        admin_key: str | None,
+        intake: Intake,
+        shapes: Mapping[str, Shape],
     ) -> None:
         self._app = app
         self._intake = intake
@@ -50,14 +55,18 @@ class Guard:
         given = request.headers.get(REQUEST_ID, "")
         state.id = given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else uuid.uuid4().hex
         state.failure = None
-        is_work = request.method == "POST" and path != "/handoff"  # Those messages belong to requests already taken.
+        is_work = (
+            request.method == "POST" and path != "/handoff"
+        )  # Those messages belong to requests already taken.
 
         async def reply(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
                 closing = {"connection": "close"} if self._intake.draining and is_work else {}
-                MutableHeaders(scope=message).update({REQUEST_ID: state.id, "request-id": state.id, **closing})
+                MutableHeaders(scope=message).update(
+                    {REQUEST_ID: state.id, "request-id": state.id, **closing}
+                )
             await send(message)
 
         try:
@@ -70,20 +79,42 @@ class Guard:
         except Exception as error:
             failure = note_failure(state, error)
             if status is None:
-                shape = next(shape for prefix, shape in self._shapes.items() if path.startswith(prefix))
+                shape = next(
+                    shape for prefix, shape in self._shapes.items() if path.startswith(prefix)
+                )
                 headers = {"retry-after": "1"} if failure.status == 503 else None
                 await JSONResponse(shape(failure), failure.status, headers)(scope, receive, reply)
         if is_work:
             # The message of a 4xx may quote the request, and prompts stay out of logs.
-            cause = f": {state.failure.message}" if state.failure and state.failure.status >= 500 else ""
+            cause = (
+                f": {state.failure.message}"
+                if state.failure and state.failure.status >= 500
+                else ""
+            )
             level = logging.WARNING if cause else logging.INFO
-            log.log(level, "[%s] POST %.80r %s in %.2f s%s", state.id, path, status, time.monotonic() - start, cause)
+            log.log(
+                level,
+                "[%s] POST %.80r %s in %.2f s%s",
+                state.id,
+                path,
+                status,
+                time.monotonic() - start,
+                cause,
+            )
 
     def _authorize(self, request: Request) -> str:
         """Digests are compared, so that the time taken tells nothing of a key, not even its length."""
         headers = request.headers
-        given = [_digest(headers.get("authorization", "").partition(" ")[2]), _digest(headers.get("x-api-key", ""))]
-        passed = [key for key, digest in self._keys.items() for other in given if hmac.compare_digest(digest, other)]
+        given = [
+            _digest(headers.get("authorization", "").partition(" ")[2]),
+            _digest(headers.get("x-api-key", "")),
+        ]
+        passed = [
+            key
+            for key, digest in self._keys.items()
+            for other in given
+            if hmac.compare_digest(digest, other)
+        ]
         if self._needs_key and not passed:
             raise RequestError(401, "missing or wrong API key")
         return passed[0] if passed else ""

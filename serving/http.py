@@ -6,7 +6,15 @@ import ipaddress
 import json
 import signal
 import socket
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
@@ -48,9 +56,13 @@ type Event = dict[str, Any] | str  # An event that is not named may already be J
 def listen(host: str, port: int, keys: Sequence[str], key_flag: str) -> socket.socket:
     """Binds at once, so that a taken port fails before the weights load. Connections are refused until `serve`."""
     try:
-        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        family, kind, protocol, _, address = min(
+            socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        )
         if not keys and not ipaddress.ip_address(address[0]).is_loopback:
-            raise SetupError(f"--host {host} is reachable from other machines, so it needs {key_flag}")
+            raise SetupError(
+                f"--host {host} is reachable from other machines, so it needs {key_flag}"
+            )
         with contextlib.ExitStack() as on_failure:
             sock = on_failure.enter_context(socket.socket(family, kind, protocol))
             # Two sockets with SO_REUSEADDR may share a port until one listens, so set it only to get past TIME_WAIT.
@@ -68,7 +80,11 @@ def listen(host: str, port: int, keys: Sequence[str], key_flag: str) -> socket.s
 
 
 def url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host and not host.startswith("[") else f"http://{host}:{port}"
+    return (
+        f"http://[{host}]:{port}"
+        if ":" in host and not host.startswith("[")
+        else f"http://{host}:{port}"
+    )
 
 
 def bearer(key: str | None) -> dict[str, str]:
@@ -77,7 +93,9 @@ def bearer(key: str | None) -> dict[str, str]:
 
 def error_body(error: RequestError) -> dict[str, Any]:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    }
 
 
 def make_app(
@@ -91,7 +109,9 @@ def make_app(
     app = FastAPI(openapi_url=None)
     app.state.intake = intake or Intake()
     shapes = {**(shapes or {}), "": error_body}
-    app.add_middleware(Guard, keys=keys, admin_key=admin_key, intake=app.state.intake, shapes=shapes)
+    app.add_middleware(
+        Guard, keys=keys, admin_key=admin_key, intake=app.state.intake, shapes=shapes
+    )
 
     @app.exception_handler(HTTPException)
     async def no_route(_: Request, error: HTTPException) -> Response:
@@ -128,7 +148,9 @@ async def _read(request: Request) -> bytearray:
 def _validate[Body: pydantic.BaseModel](body: bytearray, kind: type[Body]) -> Body:
     # The parser bounds nesting by itself, but holds the GIL for as long as there are values.
     if sum(map(body.count, b",[{")) > BODY_VALUES:
-        raise RequestError(413, f"the body has more than {BODY_VALUES:,} commas and opening brackets")
+        raise RequestError(
+            413, f"the body has more than {BODY_VALUES:,} commas and opening brackets"
+        )
     try:
         return _validate_json(replace_half_pairs(body), kind)
     except pydantic.ValidationError as error:
@@ -159,7 +181,11 @@ def _problems(error: pydantic.ValidationError) -> list[ErrorDetails]:
 
 
 def _field(problem: ErrorDetails) -> str:
-    path = [*problem["loc"], problem["ctx"]["field"]] if problem["type"] == "unsupported" else problem["loc"]
+    path = (
+        [*problem["loc"], problem["ctx"]["field"]]
+        if problem["type"] == "unsupported"
+        else problem["loc"]
+    )
     return ".".join(map(str, path))
 
 
@@ -202,11 +228,20 @@ async def event_stream(
 
     Either each event is `named` after its type, or [DONE] follows the last.
     """
-    return _EventStream(await while_connected(request, anext(events)), events, request, failed, named)
+    return _EventStream(
+        await while_connected(request, anext(events)), events, request, failed, named
+    )
 
 
 class _EventStream(StreamingResponse):
-    def __init__(self, first: Event, rest: AsyncGenerator[Event], request: Request, failed: Shape, named: bool) -> None:
+    def __init__(
+        self,
+        first: Event,
+        rest: AsyncGenerator[Event],
+        request: Request,
+        failed: Shape,
+        named: bool,
+    ) -> None:
         self._first = first
         self._rest = rest
         self._state = request.state
@@ -218,14 +253,18 @@ class _EventStream(StreamingResponse):
     def _line(self, event: Event) -> str:
         if isinstance(event, str):
             return f"data: {event}\n\n"
-        return (f"event: {event['type']}\n" if self._named else "") + f"data: {json.dumps(event)}\n\n"
+        return (
+            f"event: {event['type']}\n" if self._named else ""
+        ) + f"data: {json.dumps(event)}\n\n"
 
     async def _lines(self) -> AsyncIterator[str]:
         yield self._line(self._first)
         try:
             async for event in self._rest:
                 yield self._line(event)
-        except Exception as error:  # Clients keep what a stream said if it just ends, so even a bug is announced.
+        except (
+            Exception
+        ) as error:  # Clients keep what a stream said if it just ends, so even a bug is announced.
             yield self._line(self._failed(note_failure(self._state, error)))
         if not self._named:
             yield "data: [DONE]\n\n"
@@ -233,7 +272,9 @@ class _EventStream(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Starlette may notice a hang-up only at its next write, and leaves the generator to the garbage collector.
         async with contextlib.aclosing(self._rest):
-            with contextlib.suppress(ClientDisconnect):  # Too late for a status, so there is nothing to handle.
+            with contextlib.suppress(
+                ClientDisconnect
+            ):  # Too late for a status, so there is nothing to handle.
                 await while_connected(Request(scope, receive), self.stream_response(send))
 
 
@@ -246,11 +287,15 @@ class _Server(uvicorn.Server):
 async def serve(app: FastAPI, sock: socket.socket) -> None:
     """Serves until cancelled. Requests still in progress then lose their connection, which aborts them."""
     try:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Connections inherit it, for the next start.
+        sock.setsockopt(
+            socket.SOL_SOCKET, socket.SO_REUSEADDR, 1
+        )  # Connections inherit it, for the next start.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         sock.listen()
     except OSError as error:
-        raise SetupError(f"cannot listen on port {sock.getsockname()[1]}: {error.strerror}") from error
+        raise SetupError(
+            f"cannot listen on port {sock.getsockname()[1]}: {error.strerror}"
+        ) from error
     # Uvicorn's own logging set-up would close the process's handlers.
     config = uvicorn.Config(
         app,
@@ -269,7 +314,9 @@ async def serve(app: FastAPI, sock: socket.socket) -> None:
     finally:
         watchdog.cancel()
         server.should_exit = True
-        while not task.done():  # The server still accepts connections until it next looks at `should_exit`.
+        while (
+            not task.done()
+        ):  # The server still accepts connections until it next looks at `should_exit`.
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
             await asyncio.wait([task], timeout=0.02)
@@ -299,6 +346,8 @@ def run(*parts: Awaitable[None], drain: Callable[[], Awaitable[None]] | None = N
     with asyncio.Runner() as runner, contextlib.ExitStack() as handlers:
         loop = runner.get_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            previous = signal.signal(number, lambda number, _: loop.call_soon_threadsafe(signals.put_nowait, number))
+            previous = signal.signal(
+                number, lambda number, _: loop.call_soon_threadsafe(signals.put_nowait, number)
+            )
             handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
         runner.run(until_one_ends(*parts, stop()))

@@ -28,7 +28,11 @@ class Intake:
     def admit(self) -> Iterator[None]:
         if self.draining or self.in_progress >= self._limit:
             self.refused += 1
-            raise unavailable(DRAINING if self.draining else f"overloaded: {self.in_progress} requests are in progress")
+            raise unavailable(
+                DRAINING
+                if self.draining
+                else f"overloaded: {self.in_progress} requests are in progress"
+            )
         self.in_progress += 1
         try:
             yield
@@ -38,9 +42,18 @@ class Intake:
     async def drain(self, seconds: float, needed: Callable[[], bool] = bool) -> bool:
         """Refuses new requests, and waits until every reply has left and it is not `needed`. False if time ran out."""
         if not self.draining:
-            log.info("draining %d requests, for up to %g s; another signal stops at once", self.in_progress, seconds)
-        self.draining, deadline = True, time.monotonic() + seconds
-        while self.in_progress or needed() or any(c.transport.get_write_buffer_size() for c in self.connections):
+            log.info(
+                "draining %d requests, for up to %g s; another signal stops at once",
+                self.in_progress,
+                seconds,
+            )
+        self.draining = True
+        deadline = time.monotonic() + seconds
+        while (
+            self.in_progress
+            or needed()
+            or any(c.transport.get_write_buffer_size() for c in self.connections)
+        ):
             if time.monotonic() >= deadline:
                 return False
             await asyncio.sleep(0.02)

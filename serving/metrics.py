@@ -65,7 +65,9 @@ class Metrics:
         for role, source in self.sources.items():
             for name, value in source().items():
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                families.setdefault(name, kind(PREFIX + name, SERIES[name], labels=["role", *LABELS.get(name, ())]))
+                families.setdefault(
+                    name, kind(PREFIX + name, SERIES[name], labels=["role", *LABELS.get(name, ())])
+                )
                 for labels, each in value.items() if name in LABELS else [((), value)]:
                     families[name].add_metric([role, *labels], each)
         return iter(families.values())

@@ -17,9 +17,9 @@ class LayerSplit:
     def owns(self, rank: Any, layer: Any) -> Any:
         return rank % self.ways == layer % self.ways
 
-    def shelf(self, layer: Any) -> Any:
+    def local_layer(self, layer: Any) -> Any:
         """Where its owner keeps a layer."""
         return layer // self.ways
 
-    def shelves(self, layers: int) -> int:
+    def local_layers(self, layers: int) -> int:
         return -(-layers // self.ways)

@@ -12,15 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-DATA, TP = "data", "tp"
-BY_RANK, EVERYWHERE = PartitionSpec(DATA), PartitionSpec()
+DATA = "data"
+TP = "tp"
+BY_RANK = PartitionSpec(DATA)
+EVERYWHERE = PartitionSpec()
 
 
 def make_mesh(data: int = 1, tp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
     """A `data` x `tp` mesh on the first of `devices`."""
     chosen = list(jax.devices() if devices is None else devices)[: data * tp]
     if len(chosen) < data * tp:
-        raise ValueError(f"a {data} x {tp} mesh needs {data * tp} devices, and there are {len(chosen)}")
+        raise ValueError(
+            f"a {data} x {tp} mesh needs {data * tp} devices, and there are {len(chosen)}"
+        )
     return Mesh(np.array(chosen).reshape(data, tp), (DATA, TP))
 
 
@@ -36,13 +40,20 @@ def program(
     mapped = jax.shard_map(body, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
     # With the outputs' shardings stated, a donated array is tied to its output when the program is lowered.
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), outputs)
-    return jax.jit(mapped, out_shardings=shardings, donate_argnums=tuple(donate), compiler_options=dict(options or {}))
+    return jax.jit(
+        mapped,
+        out_shardings=shardings,
+        donate_argnums=tuple(donate),
+        compiler_options=dict(options or {}),
+    )
 
 
 def put(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
     """Places NumPy arrays that every host has in full. Unlike `device_put`, it never talks to the other hosts."""
     sharding = NamedSharding(mesh, spec)
-    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
+    )
 
 
 def zeros(shape: tuple[int, ...], dtype: Any, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
@@ -52,4 +63,8 @@ def zeros(shape: tuple[int, ...], dtype: Any, mesh: Mesh, spec: PartitionSpec) -
 
 def local_ranks(mesh: Mesh) -> dict[Any, int]:
     """Each device of this process, with its place on the `DATA` axis."""
-    return {d: rank for (rank, _), d in np.ndenumerate(mesh.devices) if d.process_index == jax.process_index()}
+    return {
+        d: rank
+        for (rank, _), d in np.ndenumerate(mesh.devices)
+        if d.process_index == jax.process_index()
+    }

@@ -11,7 +11,9 @@ from tests.mock_hub import hub  # noqa: F401 - a fixture
 
 jax.config.update("jax_num_cpu_devices", 16)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=["too_slow"])
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=["too_slow"]
+)
 hypothesis.settings.load_profile("seeded")
 
 

@@ -37,7 +37,9 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.serve(folder)
         self.commit = "c0" * 20
-        self.claimed_sizes, self.requests, self.downloads = {}, [], []
+        self.claimed_sizes = {}
+        self.requests = []
+        self.downloads = []
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     @property
@@ -54,16 +56,25 @@ class MockHub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
+        hub = self.server
+        path = urlsplit(self.path).path
         hub.requests.append(path)
         sizes = {name: len(data) for name, data in hub.files.items()} | hub.claimed_sizes
         if path.startswith(f"/api/models/{MODEL_ID}/tree/"):
-            entries = [{"type": "file", "path": n, "size": s, "oid": _oid(hub.files[n])} for n, s in sizes.items()]
+            entries = [
+                {"type": "file", "path": n, "size": s, "oid": _oid(hub.files[n])}
+                for n, s in sizes.items()
+            ]
             self._reply(json.dumps(entries).encode())
         elif path.startswith(f"/api/models/{MODEL_ID}"):
             siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
-            self._reply(json.dumps({"id": MODEL_ID, "sha": hub.commit, "siblings": siblings}).encode())
-        elif path.startswith(f"/{MODEL_ID}/resolve/") and (name := path.rpartition("/")[2]) in hub.files:
+            self._reply(
+                json.dumps({"id": MODEL_ID, "sha": hub.commit, "siblings": siblings}).encode()
+            )
+        elif (
+            path.startswith(f"/{MODEL_ID}/resolve/")
+            and (name := path.rpartition("/")[2]) in hub.files
+        ):
             hub.downloads += [name] * (self.command == "GET")
             self._reply(hub.files[name])
         else:
@@ -73,8 +84,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, body, status=200):
         self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": f'"{_oid(body)}"', "X-Repo-Commit": self.server.commit}
-        for name, value in (headers | ({"X-Error-Code": "RepoNotFound"} if status == 404 else {})).items():
+        headers = {
+            "Content-Length": len(body),
+            "ETag": f'"{_oid(body)}"',
+            "X-Repo-Commit": self.server.commit,
+        }
+        for name, value in (
+            headers | ({"X-Error-Code": "RepoNotFound"} if status == 404 else {})
+        ).items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body * (self.command == "GET"))

@@ -13,7 +13,9 @@ from experiments import random_checkpoint
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 GLM5, GLM52, ODD = (str(REFERENCE / name) for name in ("glm5-mini", "glm52-mini-fp8", "odd"))
-SCRIPTED = str(REFERENCE / "scripted")  # No weights: a tokenizer and a template, for workers that follow a script.
+SCRIPTED = str(
+    REFERENCE / "scripted"
+)  # No weights: a tokenizer and a template, for workers that follow a script.
 TOLERANCE = 1e-3
 
 
@@ -36,7 +38,9 @@ def assert_matches(response, case):
     choice = response.json()["choices"][0]
     count = len(choice["token_ids"])
     assert count and choice["token_ids"] == case["tokens"][:count]
-    np.testing.assert_allclose(choice["logprobs"]["token_logprobs"], case["logprobs"][:count], rtol=0, atol=TOLERANCE)
+    np.testing.assert_allclose(
+        choice["logprobs"]["token_logprobs"], case["logprobs"][:count], rtol=0, atol=TOLERANCE
+    )
 
 
 def random_prompt(seed, length):

@@ -6,7 +6,9 @@ import os
 import socket
 
 # Below the range from which Linux picks for others, and apart from those of the other process that runs tests.
-_CANDIDATES = itertools.cycle(range(10_000 + os.getpid() % 100 * 200, 10_200 + os.getpid() % 100 * 200))
+_CANDIDATES = itertools.cycle(
+    range(10_000 + os.getpid() % 100 * 200, 10_200 + os.getpid() % 100 * 200)
+)
 
 
 def free_port():

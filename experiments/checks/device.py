@@ -62,8 +62,11 @@ class Rates:
             if device.device_kind == chip.device_kind:
                 return cls(chip.bf16_flops, chip.hbm_bandwidth)
         width, size = (1024, 1 << 25) if device.platform == "cpu" else (8192, 1 << 28)
-        square, long = jnp.ones((width, width), config.dtype), jnp.ones(size)
-        multiply = functools.partial(jax.jit(functools.partial(einsum, "ti,oi->to")), square, square)
+        square = jnp.ones((width, width), config.dtype)
+        long = jnp.ones(size)
+        multiply = functools.partial(
+            jax.jit(functools.partial(einsum, "ti,oi->to")), square, square
+        )
         negate = jax.jit(jnp.negative, donate_argnums=0)
 
         def copy() -> jax.Array:
@@ -91,10 +94,14 @@ def timed(call: Callable[[], Any], seconds: float) -> float:
 
 
 def check(kernels: Kernels, config: Config, layout: PageLayout, scale: Scale) -> Iterator[Finding]:
-    mesh, rates = make_mesh(devices=jax.local_devices()), Rates.of_this_device(config)
+    mesh = make_mesh(devices=jax.local_devices())
+    rates = Rates.of_this_device(config)
     for label, trial in _trials(abstract_model(config, mesh), layout, scale):
         for name, version in _versions(kernels, trial).items():
-            yield attempt(f"{trial.name}, {label}, {name}", functools.partial(_kernel, version, trial, rates, scale))
+            yield attempt(
+                f"{trial.name}, {label}, {name}",
+                functools.partial(_kernel, version, trial, rates, scale),
+            )
     layers = Layers(kernels, config, layout, scale, mesh)
     for each in scale.queries:
         label = f"{scale.layers} layers, {scale.tiles} x {each} queries at {layers.context}, {kernels.name}"
@@ -106,7 +113,8 @@ def _trials(model: Glm, layout: PageLayout, scale: Scale) -> Iterator[tuple[str,
     c = model.config
     for each in scale.queries:
         for context in (int(multiple * c.index_topk) for multiple in scale.contexts):
-            label, lengths = f"{scale.tiles} x {each} queries at {context}", [context] * scale.tiles
+            label = f"{scale.tiles} x {each} queries at {context}"
+            lengths = [context] * scale.tiles
             yield label, trials.selection(c, layout, lengths, each)
             yield label, trials.attention(c, layout, lengths, each)
         tokens = scale.tiles * each
@@ -116,7 +124,10 @@ def _trials(model: Glm, layout: PageLayout, scale: Scale) -> Iterator[tuple[str,
             shape = tokens * RANKS, c.num_experts_per_tok
             choices = np.random.default_rng(0).integers(c.n_routed_experts, size=shape)
             weights = experts.gate, experts.up, experts.down
-            yield f"{len(choices)} tokens of all ranks", trials.mixture(c, weights, choices, scale.experts)
+            yield (
+                f"{len(choices)} tokens of all ranks",
+                trials.mixture(c, weights, choices, scale.experts),
+            )
 
 
 def _versions(kernels: Kernels, trial: Trial) -> dict[str, Kernels]:
@@ -136,17 +147,30 @@ def _versions(kernels: Kernels, trial: Trial) -> dict[str, Kernels]:
 
 def _kernel(kernels: Kernels, trial: Trial, rates: Rates, scale: Scale) -> Outcome:
     call = functools.partial(trial.program(kernels), *trial.arguments)
-    error, seconds = trial.error(call()), timed(call, scale.seconds)
+    error = trial.error(call())
+    seconds = timed(call, scale.seconds)
     times = seconds, rates.roofline(trial.flops, trial.bytes)
-    if len({str(trial.program(each).trace(*trial.arguments).jaxpr) for each in (kernels, REFERENCE)}) == 1:
+    if (
+        len(
+            {
+                str(trial.program(each).trace(*trial.arguments).jaxpr)
+                for each in (kernels, REFERENCE)
+            }
+        )
+        == 1
+    ):
         return Outcome(None, "timed only, since this version is the reference", *times)
-    return Outcome(error <= trial.tolerance, f"error {error:.2g} of {trial.tolerance:g} allowed", *times)
+    return Outcome(
+        error <= trial.tolerance, f"error {error:.2g} of {trial.tolerance:g} allowed", *times
+    )
 
 
 class Layers:
     """A dense layer and then expert layers, with one device's share of the experts, on a cache of random rows."""
 
-    def __init__(self, kernels: Kernels, config: Config, layout: PageLayout, scale: Scale, mesh: Mesh) -> None:
+    def __init__(
+        self, kernels: Kernels, config: Config, layout: PageLayout, scale: Scale, mesh: Mesh
+    ) -> None:
         self.config = c = config.replace(
             num_hidden_layers=scale.layers,
             num_nextn_predict_layers=0,
@@ -158,15 +182,22 @@ class Layers:
             **dict.fromkeys(("indexer_types", "mlp_layer_types")),
             index_topk_pattern="F" * scale.layers,
         )
-        self.layout = replace(layout, parts=tuple(replace(part, layers=scale.layers) for part in layout.parts))
-        self.scale, self.mesh, self.context = scale, mesh, int(max(scale.contexts) * c.index_topk)
+        self.layout = replace(
+            layout, parts=tuple(replace(part, layers=scale.layers) for part in layout.parts)
+        )
+        self.scale = scale
+        self.mesh = mesh
+        self.context = int(max(scale.contexts) * c.index_topk)
         self.rng = np.random.default_rng(0)
         self.model = Glm(c, self._random_weight, kernels)
 
     def against_reference(self, each: int, rates: Rates) -> Outcome:
         batch = trials.batch_of([self.context] * self.scale.tiles, each, self.layout.page_size)
-        batch = batch._replace(tokens=jnp.asarray(self.rng.integers(256, size=batch.tokens.shape, dtype=np.int32)))
-        reference, step = self.model.using(REFERENCE), self._step(self.model)
+        batch = batch._replace(
+            tokens=jnp.asarray(self.rng.integers(256, size=batch.tokens.shape, dtype=np.int32))
+        )
+        reference = self.model.using(REFERENCE)
+        step = self._step(self.model)
         pools, expected = self._step(reference)(reference, self._pools(batch), batch)
 
         def call() -> jax.Array:
@@ -175,27 +206,44 @@ class Layers:
             return final
 
         given, expected = (np.asarray(x, np.float64) for x in (call(), expected))
-        error = np.median(np.linalg.norm(given - expected, axis=1) / np.linalg.norm(expected, axis=1))
-        allowed, sizes = LAYERS_TOLERANCE[self.config.dtype], (self.context, batch.tokens.size, each > 1)
+        error = np.median(
+            np.linalg.norm(given - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        )
+        allowed = LAYERS_TOLERANCE[self.config.dtype]
+        sizes = (self.context, batch.tokens.size, each > 1)
         work = step_work(self.config, (1, 1), self.layout, LayerSplit(), *sizes)
-        detail, seconds = f"median error {error:.2g} of {allowed:g} allowed", timed(call, self.scale.seconds)
-        return Outcome(bool(error <= allowed), detail, seconds, rates.roofline(work.flops, work.memory))
+        detail = f"median error {error:.2g} of {allowed:g} allowed"
+        seconds = timed(call, self.scale.seconds)
+        return Outcome(
+            bool(error <= allowed), detail, seconds, rates.roofline(work.flops, work.memory)
+        )
 
     def in_place(self) -> Outcome:
         """Aliasing does not show a copy of the pool. The compiler's own buffers do, by growing with it."""
-        layout, batch = self.layout, trials.batch_of([self.context], 1, self.layout.page_size)
+        layout = self.layout
+        batch = trials.batch_of([self.context], 1, self.layout.page_size)
 
         def buffers(pages: int) -> int:
             pools = {
-                p.name: jax.ShapeDtypeStruct((p.layers, *layout.block(p, pages)), layout.stored_dtype(p))
+                p.name: jax.ShapeDtypeStruct(
+                    (p.layers, *layout.block(p, pages)), layout.stored_dtype(p)
+                )
                 for p in layout.parts
             }
-            return self._step(self.model).lower(self.model, pools, batch).compile().memory_analysis().temp_size_in_bytes
+            return (
+                self._step(self.model)
+                .lower(self.model, pools, batch)
+                .compile()
+                .memory_analysis()
+                .temp_size_in_bytes
+            )
 
         pages = LARGE_POOL // layout.page_size
-        growth, layer = buffers(2 * pages) - buffers(pages), pages * min(map(layout.layer_bytes, layout.parts))
+        growth = buffers(2 * pages) - buffers(pages)
+        layer = pages * min(map(layout.layer_bytes, layout.parts))
         return Outcome(
-            growth < layer / 2, f"buffers grow by {growth:,} bytes when the smallest layer grows by {layer:,}"
+            growth < layer / 2,
+            f"buffers grow by {growth:,} bytes when the smallest layer grows by {layer:,}",
         )
 
     def _step(self, model: Glm) -> Any:
@@ -204,13 +252,20 @@ class Layers:
             return cache.pools, final
 
         return program(
-            step, self.mesh, (specs(model), EVERYWHERE, EVERYWHERE), EVERYWHERE, [1], model.kernels.compiler_options
+            step,
+            self.mesh,
+            (specs(model), EVERYWHERE, EVERYWHERE),
+            EVERYWHERE,
+            [1],
+            model.kernels.compiler_options,
         )
 
     def _pools(self, batch: Batch) -> Pools:
         pools = {}
         for part in self.layout.parts:
-            rows = self.rng.standard_normal((len(batch.tables), self.context, part.width), np.float32)
+            rows = self.rng.standard_normal(
+                (len(batch.tables), self.context, part.width), np.float32
+            )
             pools[part.name] = jnp.stack(
                 [trials.stored(self.layout, part, batch, rows).pool[trials.SHELF]] * part.layers
             )

@@ -35,5 +35,7 @@ def attempt(name: str, check: Callable[[], Outcome]) -> Finding:
         outcome = check()
     except Exception as error:
         outcome = Outcome(False, f"{type(error).__name__}: {str(error)[:2000]}")
-    verdict: Verdict = "not judged" if outcome.holds is None else "passed" if outcome.holds else "failed"
+    verdict: Verdict = (
+        "not judged" if outcome.holds is None else "passed" if outcome.holds else "failed"
+    )
     return Finding(name, verdict, outcome.detail, outcome.seconds, outcome.roofline_seconds)

@@ -26,7 +26,8 @@ def main(folder: str, dtype: str, length: int, streams: int, steps: int) -> None
 
     with torch.inference_mode():
         step(prompt[:, :64], None)
-        cache, start = None, time.perf_counter()
+        cache = None
+        start = time.perf_counter()
         for chunk in prompt.split(CHUNK, 1):
             token, cache = step(chunk, cache)
         prefilled = time.perf_counter()
@@ -34,7 +35,12 @@ def main(folder: str, dtype: str, length: int, streams: int, steps: int) -> None
             token, cache = step(token, cache)
         end = time.perf_counter()
     print(
-        json.dumps({"prefill": streams * length / (prefilled - start), "decode": streams * steps / (end - prefilled)})
+        json.dumps(
+            {
+                "prefill": streams * length / (prefilled - start),
+                "decode": streams * steps / (end - prefilled),
+            }
+        )
     )
 
 

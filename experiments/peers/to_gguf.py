@@ -35,11 +35,18 @@ def rearranged(c: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
             keys, values = by_head.split([c["qk_nope_head_dim"], c["v_head_dim"]], 1)
             tensors |= {name.replace("kv_b", "k_b"): keys.mT, name.replace("kv_b", "v_b"): values}
         elif ".experts.0." in name:
-            experts = [source[name.replace(".experts.0.", f".experts.{e}.")] for e in range(c["n_routed_experts"])]
+            experts = [
+                source[name.replace(".experts.0.", f".experts.{e}.")]
+                for e in range(c["n_routed_experts"])
+            ]
             tensors[name.replace(".experts.0.", ".experts.")] = torch.stack(experts)
         elif ".experts." not in name:
             tensors[name.replace("correction_bias", "correction.bias")] = tensor
-    return {name: tensor for name, tensor in tensors.items() if f"layers.{c['num_hidden_layers']}." not in name}
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if f"layers.{c['num_hidden_layers']}." not in name
+    }
 
 
 def main(folder: Path, out: str) -> None:
@@ -47,7 +54,8 @@ def main(folder: Path, out: str) -> None:
     import torch
     from safetensors.torch import load_file
 
-    c, writer = json.loads((folder / "config.json").read_bytes()), gguf.GGUFWriter(out, "glm-dsa")
+    c = json.loads((folder / "config.json").read_bytes())
+    writer = gguf.GGUFWriter(out, "glm-dsa")
     derived = {
         "head_count_kv": 1,
         "rope_freq_base": c["rope_parameters"]["rope_theta"],
@@ -58,7 +66,11 @@ def main(folder: Path, out: str) -> None:
     }
     for key, value in ({key: c[field] for key, field in FIELDS.items()} | derived).items():
         getattr(writer, f"add_{key}")(value)
-    source = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    source = {
+        name: tensor
+        for file in folder.glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+    }
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GLM_DSA, c["num_hidden_layers"])
     for name, tensor in rearranged(c, source).items():
         target = names.get_name(name, (".weight", ".bias"))
@@ -66,7 +78,9 @@ def main(folder: Path, out: str) -> None:
             writer.add_tensor(target, tensor.float().numpy())
         else:
             writer.add_tensor(
-                target, tensor.contiguous().view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
+                target,
+                tensor.contiguous().view(torch.uint8).numpy(),
+                raw_dtype=gguf.GGMLQuantizationType.BF16,
             )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

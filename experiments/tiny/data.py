@@ -32,19 +32,22 @@ def make_tokenizer(size: int) -> Tokenizer:
 
     def with_words(words: list[str]) -> Tokenizer:
         pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
-        tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], ignore_merges=True))
+        tokenizer = Tokenizer(
+            models.BPE({piece: i for i, piece in enumerate(pieces)}, [], ignore_merges=True)
+        )
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.add_special_tokens(ROLES)
         tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in TAGS])
         return tokenizer
 
-    bytes_only, counts = with_words([]), Counter[str]()
+    bytes_only = with_words([])
+    counts = Counter[str]()
     transcripts = Transcripts(bytes_only)
     for seed in range(1000):
-        text = transcripts.vocabulary.decode(transcripts.encode(conversation(f"vocabulary {seed}", 384))).replace(
-            GAP, ""
-        )
+        text = transcripts.vocabulary.decode(
+            transcripts.encode(conversation(f"vocabulary {seed}", 384))
+        ).replace(GAP, "")
         for part in transcripts.vocabulary.control_pattern.split(text)[::2]:
             counts.update(word for word, _ in bytes_only.pre_tokenizer.pre_tokenize_str(part))
     words = [word for word, _ in counts.most_common() if len(word) > 1 and not word[-1].isdigit()]
@@ -58,20 +61,32 @@ class Transcripts:
         ((self.gap,),) = self.vocabulary.encode_plain([GAP])
 
     def encode(self, talk: Conversation) -> list[int]:
-        messages = [*talk.messages, {"role": "user", "content": ""}]  # The next role is what ends a turn.
-        return self.template.encode(messages, tools=talk.tools, clear_thinking=False, add_generation_prompt=False)
+        messages = [
+            *talk.messages,
+            {"role": "user", "content": ""},
+        ]  # The next role is what ends a turn.
+        return self.template.encode(
+            messages, tools=talk.tools, clear_thinking=False, add_generation_prompt=False
+        )
 
     def example(self, step: int, length: int, context: int, sums: float = 1) -> Examples:
         """One transcript, cut or padded to `length`, and often spread over up to `context` positions."""
-        seed, control = f"training {length} {step}", self.vocabulary.control
-        roles, draw = {control[role] for role in ROLES}, random.Random(seed)
-        tokens, spoken, gaps, speaking = list[int](), [], [], False
+        seed = f"training {length} {step}"
+        control = self.vocabulary.control
+        roles = {control[role] for role in ROLES}
+        draw = random.Random(seed)
+        tokens = list[int]()
+        spoken = []
+        gaps = []
+        speaking = False
         for token in self.encode(conversation(seed, length, sums)):
             if token in (self.gap, control["<|user|>"]):
                 gaps.append(len(tokens) + (token != self.gap))
             if token != self.gap:
                 # The prompt has the opening <think>, and with thinking off the closing one too.
-                opens = token == control["<think>"] or (token == control["</think>"] and tokens[-1] == token - 1)
+                opens = token == control["<think>"] or (
+                    token == control["</think>"] and tokens[-1] == token - 1
+                )
                 spoken.append(speaking and not opens)
                 tokens.append(token)
             speaking = token == control["<|assistant|>"] or (speaking and token not in roles)
@@ -82,7 +97,9 @@ class Transcripts:
         padded = (np.array((row + [0] * length)[:length], np.int32) for row in (tokens, spoken))
         return Examples(next(padded), np.cumsum(steps, dtype=np.int32) - 1, next(padded))
 
-    def batches(self, steps: int, size: int, length: int, context: int, sums: float) -> grain.MapDataset[Examples]:
+    def batches(
+        self, steps: int, size: int, length: int, context: int, sums: float
+    ) -> grain.MapDataset[Examples]:
         """A batch depends only on its number, so a resumed run sees what an unbroken one would have."""
         example = functools.partial(self.example, length=length, context=context, sums=sums)
         return grain.MapDataset.range(steps * size).map(example).batch(size)

@@ -9,7 +9,16 @@ from experiments.tiny.data import Transcripts
 from experiments.tiny.transcripts import Conversation
 from glm_jax.checkpoint.files import BUNDLED, read_tokenizer
 
-TASKS = ("look up", "copy", "edit", "repeat", "add", "call a tool", "use its result", "anything else")
+TASKS = (
+    "look up",
+    "copy",
+    "edit",
+    "repeat",
+    "add",
+    "call a tool",
+    "use its result",
+    "anything else",
+)
 
 
 class Exam(NamedTuple):
@@ -39,19 +48,26 @@ class Exams:
 
     def on_one_document(self, number: int, size: int, questions: int) -> list[Exam]:
         """Look-ups on the same notes. Each prompt ends just before the code, so prefill finds its first digit."""
-        talk, exams = Conversation(f"held out document {number}"), []
+        talk = Conversation(f"held out document {number}")
+        exams = []
         lines = talk.notes(size, density=0.3)
         for name in list(talk.codes)[:questions]:
             talk.messages = []
             talk.ask(name, lines)
             task, prompt, reply = self._exam("look up", talk, 1)
-            lead = len(reply) - len(talk.codes[name]) - 2  # After the code come a full stop and the stop token.
+            lead = (
+                len(reply) - len(talk.codes[name]) - 2
+            )  # After the code come a full stop and the stop token.
             exams.append(Exam(task, prompt + reply[:lead], reply[lead:-2]))
         return exams
 
     def _exam(self, task: str, talk: Conversation, turn: int) -> Exam:
-        thinks, gap = bool(talk.messages[turn]["reasoning_content"]), self._transcripts.gap
-        asked = self._transcripts.template.encode(talk.messages[:turn], tools=talk.tools, enable_thinking=thinks)
-        rest, stops = self._transcripts.encode(talk)[len(asked) :], {self.vocabulary.control[stop] for stop in STOPS}
+        thinks = bool(talk.messages[turn]["reasoning_content"])
+        gap = self._transcripts.gap
+        asked = self._transcripts.template.encode(
+            talk.messages[:turn], tools=talk.tools, enable_thinking=thinks
+        )
+        rest = self._transcripts.encode(talk)[len(asked) :]
+        stops = {self.vocabulary.control[stop] for stop in STOPS}
         length = len(list(itertools.takewhile(lambda token: token not in stops, rest))) + 1
         return Exam(task, [token for token in asked if token != gap], rest[:length])

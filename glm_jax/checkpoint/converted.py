@@ -19,7 +19,9 @@ from glm_jax.checkpoint.tensor import Stored
 from glm_jax.errors import SetupError, one_line
 
 WEIGHTS = "weights"
-ALL_EXPERTS = ".experts.all."  # In place of an expert's number, in the name of an array [experts, ...].
+ALL_EXPERTS = (
+    ".experts.all."  # In place of an expert's number, in the name of an array [experts, ...].
+)
 CACHE_BYTES = 256 << 20  # For the store's index, and for chunks that several shards share.
 
 
@@ -33,21 +35,29 @@ def read_arrays(model_path: str, folder: Path) -> dict[str, Stored]:
     try:
         manifest = Manifest.model_validate(read_json(folder / MANIFEST))
     except pydantic.ValidationError as error:
-        raise SetupError(f"{MANIFEST} in {model_path} is damaged: {error.errors()[0]['msg']}") from error
+        raise SetupError(
+            f"{MANIFEST} in {model_path} is damaged: {error.errors()[0]['msg']}"
+        ) from error
     context = ts.Context({"cache_pool": {"total_bytes_limit": CACHE_BYTES}})
     database = {"driver": "ocdbt", "base": store_of(model_path, WEIGHTS)}
 
     @functools.cache
     def opened(name: str) -> ts.TensorStore:
         # By default a chunk that is missing would read as zeros.
-        spec = {"driver": "zarr3", "kvstore": database | {"path": name}, "fill_missing_data_reads": False}
+        spec = {
+            "driver": "zarr3",
+            "kvstore": database | {"path": name},
+            "fill_missing_data_reads": False,
+        }
         return ts.open(spec, read=True, recheck_cached="open", context=context).result()
 
     def read(name: str, index: tuple[Any, ...]) -> np.ndarray:
         try:
             return opened(name)[index].read().result()
         except (ValueError, IndexError) as error:
-            raise SetupError(f"cannot read tensor {name} from {model_path}: {one_line(error)}") from error
+            raise SetupError(
+                f"cannot read tensor {name} from {model_path}: {one_line(error)}"
+            ) from error
 
     tensors: dict[str, Stored] = {}
     for name, (dtype, shape) in manifest.arrays.items():

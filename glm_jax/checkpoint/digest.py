@@ -17,18 +17,23 @@ def digest(model: Glm) -> str:
     """It tells mistakes apart, not forgeries."""
     mesh = jax.tree.leaves(model)[0].sharding.mesh
     shares = np.asarray(program(_checksums, mesh, (specs(model),), EVERYWHERE)(model))
-    return hashlib.sha256(model.config.model_dump_json().encode() + shares.sum(0, np.uint32).tobytes()).hexdigest()
+    return hashlib.sha256(
+        model.config.model_dump_json().encode() + shares.sum(0, np.uint32).tobytes()
+    ).hexdigest()
 
 
 def _checksums(model: Glm) -> jax.Array:
     """Every device's share of each array's sum."""
     sums = []
     for weight in weights_of(model):
-        (value, scale), spec = weight.arrays, weight.stack.split.value
+        (value, scale) = weight.arrays
+        spec = weight.stack.split.value
         sums.append(_checksum(value, spec))
         if scale is not None and (block := model.config.fp8_block):
             sizes = zip(block, scale.shape[-2:], value.shape[-2:], strict=True)
-            sums.append(_checksum(scale, spec, *(size * scales // values for size, scales, values in sizes)))
+            sums.append(
+                _checksum(scale, spec, *(size * scales // values for size, scales, values in sizes))
+            )
     return lax.all_gather(jnp.stack(sums), (DATA, TP))
 
 

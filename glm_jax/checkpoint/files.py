@@ -13,7 +13,8 @@ from tokenizers import Tokenizer
 from glm_jax.errors import SetupError, one_line
 
 BUNDLED = str(Path(__file__).parents[1] / "bundled")
-INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 MODELOPT_CONFIG = "hf_quant_config.json"
 METADATA = [
     "config.json",
@@ -26,7 +27,9 @@ METADATA = [
     "additional_chat_templates/tool_use.jinja",
 ]
 # Of a converted checkpoint. `UNFINISHED` is the first file that a conversion writes, and removing it is the last step.
-MANIFEST, UNFINISHED, FORMAT_VERSION = "glm_jax.json", "UNFINISHED", 1
+MANIFEST = "glm_jax.json"
+UNFINISHED = "UNFINISHED"
+FORMAT_VERSION = 1
 SCHEMES = ("gs://", "file://")
 
 
@@ -39,14 +42,22 @@ def metadata_folder(model_path: str) -> Path:
     if model_path.startswith(SCHEMES):
         folder = _copy_metadata(model_path)
     elif not (model_path and (folder := Path(model_path).expanduser()).is_dir()):
-        raise SetupError(f"model path {model_path!r} is not a folder, a gs:// URL or a Hub id (owner/name)")
+        raise SetupError(
+            f"model path {model_path!r} is not a folder, a gs:// URL or a Hub id (owner/name)"
+        )
     if (folder / UNFINISHED).exists():
-        raise SetupError(f"{model_path} is a conversion that has not finished; run python -m glm_jax.convert again")
+        raise SetupError(
+            f"{model_path} is a conversion that has not finished; run python -m glm_jax.convert again"
+        )
     if (folder / MANIFEST).exists():
         if (version := read_json(folder / MANIFEST).get("format_version")) != FORMAT_VERSION:
-            raise SetupError(f"{model_path} has format version {version!r}, and this release reads {FORMAT_VERSION}")
+            raise SetupError(
+                f"{model_path} has format version {version!r}, and this release reads {FORMAT_VERSION}"
+            )
     elif model_path.startswith(SCHEMES):
-        raise SetupError(f"{model_path} has no {MANIFEST}: a URL must name what python -m glm_jax.convert wrote")
+        raise SetupError(
+            f"{model_path} has no {MANIFEST}: a URL must name what python -m glm_jax.convert wrote"
+        )
     return folder
 
 
@@ -70,7 +81,11 @@ def _copy_metadata(url: str) -> Path:
         reads = {name: store.read(name).result() for name in (*METADATA, MANIFEST, UNFINISHED)}
         files = {name: read.value for name, read in reads.items() if read.state == "value"}
         hashes = {name: hashlib.sha256(contents).hexdigest() for name, contents in files.items()}
-        folder = platformdirs.user_cache_path("glm-jax") / "models" / hashlib.sha256(repr(hashes).encode()).hexdigest()
+        folder = (
+            platformdirs.user_cache_path("glm-jax")
+            / "models"
+            / hashlib.sha256(repr(hashes).encode()).hexdigest()
+        )
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
             for name, contents in files.items():
@@ -105,11 +120,19 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 def tokenizer_digest(tokenizer: Tokenizer) -> str:
     """Of what each id means, however the file is laid out."""
-    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[
+        :32
+    ]
 
 
 def read_stop_tokens(folder: Path) -> frozenset[int]:
     """The ids that end a generation: those of the config and of the generation config together."""
-    paths = [folder / name for name in ("config.json", "generation_config.json") if (folder / name).exists()]
+    paths = [
+        folder / name
+        for name in ("config.json", "generation_config.json")
+        if (folder / name).exists()
+    ]
     listed = [read_json(path).get("eos_token_id") for path in paths]
-    return frozenset(id for ids in listed if ids is not None for id in (ids if isinstance(ids, list) else [ids]))
+    return frozenset(
+        id for ids in listed if ids is not None for id in (ids if isinstance(ids, list) else [ids])
+    )

@@ -31,7 +31,9 @@ def fetch_shards(model_id: str, folder: Path) -> None:
     with _DOWNLOADING:
         try:
             with _errors(failure):
-                info = HfApi().model_info(model_id, revision=revision, files_metadata=True, timeout=LISTING_TIMEOUT)
+                info = HfApi().model_info(
+                    model_id, revision=revision, files_metadata=True, timeout=LISTING_TIMEOUT
+                )
         except SetupError:
             if _missing_shards(folder, local_files(folder)):
                 raise
@@ -46,7 +48,9 @@ def fetch_shards(model_id: str, folder: Path) -> None:
         patterns = [glob.escape(name) for name in missing]
         with _errors(failure):
             # A shard that another commit's snapshot has is only linked, and takes no more disk.
-            files = snapshot_download(model_id, revision=revision, allow_patterns=patterns, dry_run=True)
+            files = snapshot_download(
+                model_id, revision=revision, allow_patterns=patterns, dry_run=True
+            )
         needed = sum(sizes[file.filename] for file in files if file.will_download)
         free = shutil.disk_usage(folder).free
         if needed > free:
@@ -66,5 +70,7 @@ def _missing_shards(folder: Path, available: Collection[str]) -> list[str]:
 def _errors(failure: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # The Hub client raises its own errors, its HTTP library's and the file system's.
+    except (
+        Exception
+    ) as error:  # The Hub client raises its own errors, its HTTP library's and the file system's.
         raise SetupError(f"{failure}: {one_line(error)}") from error

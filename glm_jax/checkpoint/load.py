@@ -29,7 +29,9 @@ def read_config(model_path: str, dtype: str | None = None) -> Config:
 def open_checkpoint(model_path: str, folder: Path, config: Config) -> Checkpoint:
     """Downloads a Hub model's weights, and reads only their headers. `folder` is the model's `metadata_folder`."""
     if (folder / MANIFEST).exists():
-        from glm_jax.checkpoint.converted import read_arrays  # Each format imports only the library that it needs.
+        from glm_jax.checkpoint.converted import (
+            read_arrays,  # Each format imports only the library that it needs.
+        )
 
         return Checkpoint(read_arrays(model_path, folder), config, model_path)
     if is_hub_id(model_path):
@@ -63,7 +65,9 @@ def load(
         config = checkpoint.config
         check(config)
     if not same_on_all_hosts(config.model_dump_json(), mesh):
-        raise SetupError(f"the hosts have different copies of {model_path}: in the config, or in which tensors exist")
+        raise SetupError(
+            f"the hosts have different copies of {model_path}: in the config, or in which tensors exist"
+        )
 
     total = sum(_local_bytes(array) for array in jax.tree.leaves(abstract_model(config, mesh)))
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True) as progress:
@@ -73,7 +77,9 @@ def load(
             shards = []
             for shard, devices in _local_shards(array):
                 data = read(shard, array.dtype)
-                shards += jax.block_until_ready([jax.device_put(data, device) for device in devices])
+                shards += jax.block_until_ready(
+                    [jax.device_put(data, device) for device in devices]
+                )
                 progress.update(data.nbytes)
             return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
@@ -92,10 +98,16 @@ def _local_shards(array: Any) -> list[tuple[Shard, list[Any]]]:
     """Each distinct shard of this process, with the devices that hold it."""
     holders: dict[Shard, list[Any]] = {}
     for device, index in array.sharding.addressable_devices_indices_map(array.shape).items():
-        shard = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, array.shape, strict=True))
+        shard = tuple(
+            slice(*part.indices(size)[:2]) for part, size in zip(index, array.shape, strict=True)
+        )
         holders.setdefault(shard, []).append(device)
     return list(holders.items())
 
 
 def _local_bytes(array: Any) -> int:
-    return len(_local_shards(array)) * int(np.prod(array.sharding.shard_shape(array.shape))) * array.dtype.itemsize
+    return (
+        len(_local_shards(array))
+        * int(np.prod(array.sharding.shard_shape(array.shape)))
+        * array.dtype.itemsize
+    )

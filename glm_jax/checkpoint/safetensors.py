@@ -16,7 +16,9 @@ def read_header(path: Path) -> dict[str, Stored]:
         with path.open("rb") as file:
             start = 8 + int.from_bytes(file.read(8), "little")
             if start > size:
-                raise SetupError(f"{path} is truncated or not a safetensors file: it has only {size} bytes")
+                raise SetupError(
+                    f"{path} is truncated or not a safetensors file: it has only {size} bytes"
+                )
             header = file.read(start - 8)
     except FileNotFoundError:
         raise SetupError(f"shard {path} is missing") from None
@@ -30,13 +32,17 @@ def read_header(path: Path) -> dict[str, Stored]:
                 begin, end = entry["data_offsets"]
                 stored = _mapped(name, entry["dtype"], tuple(entry["shape"]), path, start + begin)
                 if begin < 0 or (stored.dtype in NUMPY_TYPES and end - begin != stored.nbytes):
-                    raise ValueError(f"{name} has bytes {begin} to {end} for shape {list(stored.shape)}")
+                    raise ValueError(
+                        f"{name} has bytes {begin} to {end} for shape {list(stored.shape)}"
+                    )
                 tensors[name] = stored
                 needed = max(needed, start + end)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{path} has a damaged safetensors header: {error}") from error
     if size < needed:
-        raise SetupError(f"{path} is truncated: it has {size} bytes, and its header describes {needed}")
+        raise SetupError(
+            f"{path} is truncated: it has {size} bytes, and its header describes {needed}"
+        )
     return tensors
 
 

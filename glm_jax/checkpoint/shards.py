@@ -10,7 +10,9 @@ from glm_jax.checkpoint.safetensors import read_header
 from glm_jax.checkpoint.tensor import Stored
 from glm_jax.errors import SetupError, list_briefly
 
-MTP_FILE = "mtp.safetensors"  # transformers never saves the MTP layer, so others add it beside the index.
+MTP_FILE = (
+    "mtp.safetensors"  # transformers never saves the MTP layer, so others add it beside the index.
+)
 logger = logging.getLogger(__name__)
 
 
@@ -33,12 +35,16 @@ def read_headers(folder: Path) -> dict[str, Stored]:
         raise SetupError(f"{folder} has neither {INDEX} nor {SINGLE_FILE}")
     headers = {shard: read_header(folder / shard) for shard in shard_names(folder, available)}
     if unread := available - headers.keys():
-        logger.warning("Not reading files that are no shards of %s: %s", folder, list_briefly(unread))
+        logger.warning(
+            "Not reading files that are no shards of %s: %s", folder, list_briefly(unread)
+        )
 
     weight_map = _weight_map(folder, available) or dict.fromkeys(headers[SINGLE_FILE], SINGLE_FILE)
     for name, shard in weight_map.items():
         if name not in headers[shard]:
-            raise SetupError(f"tensor {name} is missing from {folder / shard}, where {INDEX} puts it")
+            raise SetupError(
+                f"tensor {name} is missing from {folder / shard}, where {INDEX} puts it"
+            )
 
     holders = defaultdict[str, list[str]](list)
     for shard, header in headers.items():
@@ -49,7 +55,9 @@ def read_headers(folder: Path) -> dict[str, Stored]:
     stale = []
     for name, shards in holders.items():
         if name not in weight_map and len(shards) > 1:
-            raise SetupError(f"tensor {name} is in {shards[0]} and {shards[1]}, and {INDEX} names neither")
+            raise SetupError(
+                f"tensor {name} is in {shards[0]} and {shards[1]}, and {INDEX} names neither"
+            )
         chosen = weight_map.get(name, shards[0])
         tensors[name] = headers[chosen][name]
         stale += [f"{name} in {shard}" for shard in shards if shard != chosen]
@@ -72,7 +80,9 @@ def _weight_map(folder: Path, available: Collection[str]) -> dict[str, str]:
     paths = {shard: PurePosixPath(shard) for shard in set(weight_map.values())}
     for shard, path in paths.items():
         if path.is_absolute() or ".." in path.parts or not (path.name and shard.isprintable()):
-            raise SetupError(f"{index} names the shard {shard!r}, which is not a file inside its folder")
+            raise SetupError(
+                f"{index} names the shard {shard!r}, which is not a file inside its folder"
+            )
 
     # Saving a model as one file over a sharded one removes the shards, and can leave their index.
     has_shards = any(str(path) in available or (folder / path).exists() for path in paths.values())

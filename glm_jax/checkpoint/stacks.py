@@ -32,20 +32,26 @@ class Matrix:
     first_row: int = 0
 
     def values(self, shard: Shard) -> np.ndarray:
-        return self.value.read((slice(self.first_row + shard[0].start, self.first_row + shard[0].stop), *shard[1:]))
+        return self.value.read(
+            (slice(self.first_row + shard[0].start, self.first_row + shard[0].stop), *shard[1:])
+        )
 
     def scales(self, shard: Shard, steps: tuple[int, int]) -> np.ndarray:
         """The scales of the blocks of size `steps` that `shard` counts."""
         assert self.scale
         block = self.block or self.value.shape
-        rows, columns = (np.arange(part.start, part.stop) * step for part, step in zip(shard, steps, strict=True))
+        rows, columns = (
+            np.arange(part.start, part.stop) * step for part, step in zip(shard, steps, strict=True)
+        )
         scales = self.scale.read(())
         check_finite(scales, self.scale.name)
         return scales[np.ix_((self.first_row + rows) // block[0], columns // block[1])]
 
     def expanded(self, shard: Shard) -> np.ndarray:
         values = self.values(shard)
-        return values if self.scale is None else values.astype(np.float32) * self.scales(shard, (1, 1))
+        return (
+            values if self.scale is None else values.astype(np.float32) * self.scales(shard, (1, 1))
+        )
 
 
 class Checkpoint:
@@ -62,16 +68,22 @@ class Checkpoint:
         config = self._settle_head(self._settle_mtp_layer(config))
         model = abstract_model(config, AbstractMesh((1, 1), (DATA, TP)))
         stacks = [weight.stack for weight in weights_of(model)]
-        self._matrices = {stack: [self._layer(stack, layer) for layer in stack.layers] for stack in stacks}
+        self._matrices = {
+            stack: [self._layer(stack, layer) for layer in stack.layers] for stack in stacks
+        }
         judge_unused(self.tensors.keys() - self.used, config, where)
         expanded = tuple(
             stack.name
             for stack, layers in self._matrices.items()
-            if self._block and stack.precision == "fp8" and any(m.scale is None for layer in layers for m in layer)
+            if self._block
+            and stack.precision == "fp8"
+            and any(m.scale is None for layer in layers for m in layer)
         )
         self.config = config.replace(expanded_stacks=expanded)
 
-    def read(self, stack: Stack, shard: Shard, dtype: np.dtype, steps: tuple[int, int] | None = None) -> np.ndarray:
+    def read(
+        self, stack: Stack, shard: Shard, dtype: np.dtype, steps: tuple[int, int] | None = None
+    ) -> np.ndarray:
         """A shard of the stack's values or, with their block size `steps`, of its scales."""
         out = np.empty([part.stop - part.start for part in shard], dtype)
         experts = shard[1] if stack.experts else slice(0, 1)
@@ -83,8 +95,12 @@ class Checkpoint:
                 if steps:
                     target[i] = matrix.scales(inner, steps)
                     continue
-                with np.errstate(over="ignore", invalid="ignore"):  # The check below names the tensor.
-                    target[i] = matrix.values(inner) if dtype.itemsize == 1 else matrix.expanded(inner)
+                with np.errstate(
+                    over="ignore", invalid="ignore"
+                ):  # The check below names the tensor.
+                    target[i] = (
+                        matrix.values(inner) if dtype.itemsize == 1 else matrix.expanded(inner)
+                    )
                 check_finite(target[i], matrix.value.name)
 
         with ThreadPoolExecutor(READERS) as threads:
@@ -116,16 +132,25 @@ class Checkpoint:
         """One matrix for each expert, or just one."""
         block = self._block
         if stack.experts:
-            prefix, _, projection = stack.name.format(layer=layer, expert=0).removesuffix(".weight").rpartition(".0.")
+            prefix, _, projection = (
+                stack.name.format(layer=layer, expert=0).removesuffix(".weight").rpartition(".0.")
+            )
             halves = 1 if projection == "down_proj" else 2
-            if (fused := f"{prefix}.{projection if halves == 1 else 'gate_up_proj'}") in self.tensors:
+            if (
+                fused := f"{prefix}.{projection if halves == 1 else 'gate_up_proj'}"
+            ) in self.tensors:
                 separate = stack.name.format(layer=layer, expert=0)
                 if separate in self.tensors:
-                    raise SetupError(f"tensors {fused} and {separate} in {self._where} hold the same expert")
+                    raise SetupError(
+                        f"tensors {fused} and {separate} in {self._where} hold the same expert"
+                    )
                 rows, columns = stack.shape
                 value, scale = self._find(fused, (stack.experts, halves * rows, columns))
                 first_row = rows if projection == "up_proj" else 0
-                return [Matrix(value[e], scale and scale[e], block, first_row) for e in range(stack.experts)]
+                return [
+                    Matrix(value[e], scale and scale[e], block, first_row)
+                    for e in range(stack.experts)
+                ]
         names = (stack.name.format(layer=layer, expert=e) for e in range(stack.experts or 1))
         return [Matrix(*self._find(name, stack.shape), block) for name in names]
 
@@ -157,12 +182,18 @@ class Checkpoint:
             scale = scale.as_powers_of_two()
         *experts, rows, columns = value.shape
         if self._block:
-            shape = (*experts, math.ceil(rows / self._block[0]), math.ceil(columns / self._block[1]))
+            shape = (
+                *experts,
+                math.ceil(rows / self._block[0]),
+                math.ceil(columns / self._block[1]),
+            )
         elif math.prod(scale.shape) == math.prod(experts):
             shape = (*experts, 1, 1)
             scale = scale.reshaped(shape)
         else:
-            raise SetupError(f"tensor {value.name} is FP8, and the config has no weight_block_size for it")
+            raise SetupError(
+                f"tensor {value.name} is FP8, and the config has no weight_block_size for it"
+            )
         self.tensors[name] = scale
         return self._take(name, shape)
 

@@ -10,8 +10,16 @@ import numpy as np
 
 from glm_jax.errors import SetupError
 
-DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
-EXPONENT_DTYPES = ("F8_E8M0", "U8")  # Of scales that are powers of two: the byte b means 2 ** (b - 127).
+DTYPES = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+}
+EXPONENT_DTYPES = (
+    "F8_E8M0",
+    "U8",
+)  # Of scales that are powers of two: the byte b means 2 ** (b - 127).
 NUMPY_TYPES = DTYPES | dict.fromkeys(EXPONENT_DTYPES, np.uint8)
 
 
@@ -28,9 +36,13 @@ class Stored:
 
     def check(self, shape: tuple[int, ...]) -> "Stored":
         if self.dtype not in DTYPES:
-            raise SetupError(f"tensor {self.name} is {self.dtype}; only {', '.join(DTYPES)} can be read")
+            raise SetupError(
+                f"tensor {self.name} is {self.dtype}; only {', '.join(DTYPES)} can be read"
+            )
         if self.shape != shape:
-            raise SetupError(f"tensor {self.name} has shape {list(self.shape)}, and the config gives {list(shape)}")
+            raise SetupError(
+                f"tensor {self.name} has shape {list(self.shape)}, and the config gives {list(shape)}"
+            )
         return self
 
     def as_powers_of_two(self) -> "Stored":
@@ -43,7 +55,9 @@ class Stored:
 
     def reshaped(self, shape: tuple[int, ...]) -> "Stored":
         """Only for small tensors: any part of the result reads the whole."""
-        return replace(self, shape=shape, read=lambda index: np.reshape(self.read(()), shape)[index])
+        return replace(
+            self, shape=shape, read=lambda index: np.reshape(self.read(()), shape)[index]
+        )
 
     def __getitem__(self, i: int) -> "Stored":
         return replace(self, shape=self.shape[1:], read=lambda index: self.read((i, *index)))
@@ -63,4 +77,6 @@ def check_finite(values: np.ndarray, name: str) -> None:
     bad_positive = values.view(signed).max(initial=0) > bounds.view(signed)[0]
     bad_negative = values.view(unsigned).max(initial=0) > bounds.view(unsigned)[1]
     if bad_positive or bad_negative:
-        raise SetupError(f"tensor {name} has a value that is NaN or infinite in {values.dtype.name}")
+        raise SetupError(
+            f"tensor {name} has a value that is NaN or infinite in {values.dtype.name}"
+        )

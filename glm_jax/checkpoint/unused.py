@@ -56,7 +56,9 @@ def judge_unused(names: Collection[str], config: Config, where: str) -> None:
             f"tensor {refused[0]}{others} in {where} would change the result, but {_why_unused(refused[0], config)}"
         )
     if names:
-        logger.warning("Ignoring tensors in %s that the model does not use: %s", where, list_briefly(names))
+        logger.warning(
+            "Ignoring tensors in %s that the model does not use: %s", where, list_briefly(names)
+        )
 
 
 def _why_unused(name: str, config: Config) -> str:

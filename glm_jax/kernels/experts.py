@@ -39,7 +39,11 @@ class Tiles(NamedTuple):
     def at(self, i: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """A tile's expert, its pairs [size], and which of them are real. A tile past the last has none."""
         expert = jnp.sum(self.ends[:-1] <= i)
-        pairs = self.bounds[expert] + (i - self.ends[expert] + self.counts[expert]) * self.size + jnp.arange(self.size)
+        pairs = (
+            self.bounds[expert]
+            + (i - self.ends[expert] + self.counts[expert]) * self.size
+            + jnp.arange(self.size)
+        )
         return expert, pairs, pairs < self.bounds[expert + 1]
 
 
@@ -47,7 +51,11 @@ def sort_routes(experts: jax.Array, gates: jax.Array, count: int) -> Routes:
     """`experts` and `gates` are [tokens, k]. An expert outside 0..count - 1 is not this device's."""
     flat = jnp.where((experts >= 0) & (experts < count), experts, count).ravel()
     order = jnp.argsort(flat)
-    return Routes(order // experts.shape[1], gates.ravel()[order], jnp.sum(flat < jnp.arange(count + 1)[:, None], 1))
+    return Routes(
+        order // experts.shape[1],
+        gates.ravel()[order],
+        jnp.sum(flat < jnp.arange(count + 1)[:, None], 1),
+    )
 
 
 def reference(x: jax.Array, routes: Routes, matrices: Sequence[jax.Array]) -> jax.Array:
@@ -55,11 +63,15 @@ def reference(x: jax.Array, routes: Routes, matrices: Sequence[jax.Array]) -> ja
     gate, up, down = matrices
     hidden = jax.nn.silu(einsum("ti,eoi->teo", x, gate)) * einsum("ti,eoi->teo", x, up)
     experts = jnp.sum(routes.bounds[1:, None] <= jnp.arange(len(routes.tokens)), 0)
-    shares = jnp.zeros((len(x), len(gate))).at[routes.tokens, experts].add(routes.gates, mode="drop")
+    shares = (
+        jnp.zeros((len(x), len(gate))).at[routes.tokens, experts].add(routes.gates, mode="drop")
+    )
     return jnp.sum(shares[..., None] * einsum("tei,eoi->teo", hidden.astype(x.dtype), down), 1)
 
 
-def tiled(x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, load: int) -> jax.Array:
+def tiled(
+    x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, load: int
+) -> jax.Array:
     """A loop over tiles of one expert's tokens. `load` is how many tokens an expert can expect.
 
     `lax.ragged_dot` would say this in one line, but off TPU it multiplies every token by every expert.
@@ -91,5 +103,7 @@ def add_pairs(
     gate, up, down = matrices
     tokens, gates = (array.at[pairs].get(mode="clip") for array in (routes.tokens, routes.gates))
     rows = x.at[tokens].get(mode="clip")
-    results = multiply((jax.nn.silu(multiply(rows, gate)) * multiply(rows, up)).astype(x.dtype), down)
+    results = multiply(
+        (jax.nn.silu(multiply(rows, gate)) * multiply(rows, up)).astype(x.dtype), down
+    )
     return total.at[jnp.where(real, tokens, len(x))].add(results * gates[:, None], mode="drop")

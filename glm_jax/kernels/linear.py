@@ -4,7 +4,9 @@ import jax
 
 from glm_jax.kernels.numerics import dequantize, einsum
 
-type Matrices = tuple[jax.Array, jax.Array | None]  # [layers, (experts,) out, in], and the scales if that is FP8
+type Matrices = tuple[
+    jax.Array, jax.Array | None
+]  # [layers, (experts,) out, in], and the scales if that is FP8
 type Index = jax.Array | int
 
 

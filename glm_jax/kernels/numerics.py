@@ -38,5 +38,6 @@ def rope(x: jax.Array, positions: jax.Array, theta: float, interleaved: bool) ->
     frequencies = jnp.array([theta ** (-j / width) for j in range(0, width, 2)], jnp.float32)
     angles = positions.astype(jnp.float32).reshape(-1, *[1] * (x.ndim - 1)) * frequencies
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else jnp.split(x, 2, -1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)

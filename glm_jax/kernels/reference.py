@@ -12,33 +12,49 @@ from glm_jax.kernels import experts, indexer, sparse_mla
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.linear import Index, Matrices, layer_of
 from glm_jax.kernels.xla import Kernels
-from kvstore.paged import Paged
+from kvstore.paged import PagedCache
 
 
 @dataclass(frozen=True)
 class ReferenceKernels(Kernels):
     name: ClassVar[str] = "reference"
 
-    def select(self, queries: jax.Array, weights: jax.Array, keys: Paged, batch: Batch, k: int) -> jax.Array:
+    def select(
+        self, queries: jax.Array, weights: jax.Array, keys: PagedCache, batch: Batch, k: int
+    ) -> jax.Array:
         def one_tile(tile: jax.Array, queries: jax.Array, weights: jax.Array) -> jax.Array:
-            return indexer.reference(queries, weights, _in_order(keys, batch, tile, k), batch.positions[tile], k)
+            return indexer.reference(
+                queries, weights, _in_order(keys, batch, tile, k), batch.positions[tile], k
+            )
 
         return batch.map_tiles(one_tile, queries, weights)
 
-    def attend(self, queries: jax.Array, latent: Paged, chosen: jax.Array, batch: Batch, rank: int) -> jax.Array:
+    def attend(
+        self, queries: jax.Array, latent: PagedCache, chosen: jax.Array, batch: Batch, rank: int
+    ) -> jax.Array:
         def one_tile(tile: jax.Array, queries: jax.Array, chosen: jax.Array) -> jax.Array:
-            return sparse_mla.reference(queries, _in_order(latent, batch, tile), chosen, rank).astype(queries.dtype)
+            return sparse_mla.reference(
+                queries, _in_order(latent, batch, tile), chosen, rank
+            ).astype(queries.dtype)
 
         return batch.map_tiles(one_tile, queries, chosen)
 
-    def experts(self, x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, load: int) -> jax.Array:
-        return experts.reference(x, routes, [layer_of(matrix, layer, x.dtype) for matrix in matrices])
+    def experts(
+        self, x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, load: int
+    ) -> jax.Array:
+        return experts.reference(
+            x, routes, [layer_of(matrix, layer, x.dtype) for matrix in matrices]
+        )
 
 
-def _in_order(paged: Paged, batch: Batch, tile: jax.Array, at_least: int = 0) -> jax.Array:
+def _in_order(paged: PagedCache, batch: Batch, tile: jax.Array, at_least: int = 0) -> jax.Array:
     """The rows of a tile's request, and zeros after them."""
     positions = jnp.arange(max(batch.tables.shape[1] * paged.page_size, at_least))
-    return jnp.where(positions[:, None] <= batch.positions[tile].max(), paged.rows(batch.tables[tile], positions), 0)
+    return jnp.where(
+        positions[:, None] <= batch.positions[tile].max(),
+        paged.rows(batch.tables[tile], positions),
+        0,
+    )
 
 
 REFERENCE = ReferenceKernels()

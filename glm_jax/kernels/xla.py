@@ -10,7 +10,7 @@ from glm_jax.batch import Batch
 from glm_jax.kernels import experts, indexer, linear, sparse_mla
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.linear import Index, Matrices
-from kvstore.paged import Paged
+from kvstore.paged import PagedCache
 
 
 @dataclass(frozen=True)
@@ -18,16 +18,24 @@ class Kernels:
     """Each method is described at the function that it calls."""
 
     name: ClassVar[str] = "xla"
-    needs_words: ClassVar[bool] = False  # Whether pages must have a TPU's layout: see `Config.page_layout`.
+    needs_packed_rows: ClassVar[bool] = (
+        False  # Whether pages must have a TPU's layout: see `Config.page_layout`.
+    )
     compiler_options: ClassVar[Mapping[str, Any]] = {}  # For the programs that run them.
 
-    def select(self, queries: jax.Array, weights: jax.Array, keys: Paged, batch: Batch, k: int) -> jax.Array:
+    def select(
+        self, queries: jax.Array, weights: jax.Array, keys: PagedCache, batch: Batch, k: int
+    ) -> jax.Array:
         return indexer.select(queries, weights, keys, batch, k)
 
-    def attend(self, queries: jax.Array, latent: Paged, chosen: jax.Array, batch: Batch, rank: int) -> jax.Array:
+    def attend(
+        self, queries: jax.Array, latent: PagedCache, chosen: jax.Array, batch: Batch, rank: int
+    ) -> jax.Array:
         return sparse_mla.attend(queries, latent, chosen, batch, rank)
 
-    def experts(self, x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, load: int) -> jax.Array:
+    def experts(
+        self, x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, load: int
+    ) -> jax.Array:
         return experts.tiled(x, routes, matrices, layer, load)
 
     def project(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
@@ -44,7 +52,7 @@ class Kernels:
 class TpuXlaKernels(Kernels):
     """The same operations on a TPU, where pages must be in whole lanes whatever reads them."""
 
-    needs_words: ClassVar[bool] = True
+    needs_packed_rows: ClassVar[bool] = True
 
 
 XLA = Kernels()

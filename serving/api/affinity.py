@@ -8,7 +8,9 @@ from serving.api.job import Job
 
 REMEMBERED = 8192  # Prompts, and as many sessions.
 SHORTEST = 32  # A shorter prompt leaves too little in a cache to come back for.
-OPENING = 2  # A prompt's last tokens open the reply, and the next prompt may have others in their place.
+OPENING = (
+    2  # A prompt's last tokens open the reply, and the next prompt may have others in their place.
+)
 
 
 class Affinity[Place]:
@@ -23,7 +25,11 @@ class Affinity[Place]:
 
     def find(self, job: Job, hashes: np.ndarray) -> Place | None:
         length = len(job.prompt)
-        extended = [mark for mark in self._prompts if mark[0] <= length and hashes.item(mark[0] - 1) == mark[1]]
+        extended = [
+            mark
+            for mark in self._prompts
+            if mark[0] <= length and hashes.item(mark[0] - 1) == mark[1]
+        ]
         return self._prompts[max(extended)] if extended else self._sessions.get(_session(job))
 
     def remember(self, job: Job, hashes: np.ndarray, place: Place) -> None:

@@ -48,7 +48,9 @@ class GatewayConfig:
     api_keys: tuple[str, ...] = ()
     admin_key: str | None = None
     worker_key: str | None = None
-    worker_timeout: float = 10.0  # Seconds of failed health polls after which a worker's requests end.
+    worker_timeout: float = (
+        10.0  # Seconds of failed health polls after which a worker's requests end.
+    )
     max_retries: int = 2  # Of one job.
     max_concurrent_requests: int = 2048
     drain_timeout: float = 300
@@ -59,7 +61,9 @@ class Gateway:
         if not (config.prefill and config.decode):
             raise SetupError("the gateway needs at least one --prefill URL and one --decode URL")
         if config.admin_key in config.api_keys:
-            raise SetupError("--admin_api_key is also an --api_key, which would make that caller the admin")
+            raise SetupError(
+                "--admin_api_key is also an --api_key, which would make that caller the admin"
+            )
         model = read_model(config.model_path)
         workers = [
             Worker(role, url, config.worker_key, config.worker_timeout, model.tokenizer)
@@ -69,7 +73,9 @@ class Gateway:
         self._intake = Intake(config.max_concurrent_requests)
         self._drain_timeout = config.drain_timeout
         pool = Pool(workers)
-        self._service = Service(model, pool, Meter(metrics, pool, self._intake), Budget(config.max_retries))
+        self._service = Service(
+            model, pool, Meter(metrics, pool, self._intake), Budget(config.max_retries)
+        )
         shapes = {"/v1/messages": messages.error_body, "/v1/": openai.error_body}
         self._app = http.make_app(config.api_keys, metrics, self._intake, shapes, config.admin_key)
         _add_routes(self._app, self._service, self._intake)
@@ -119,7 +125,9 @@ def _add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
 
     @app.post("/flush_cache")
     async def flush_cache(request: Request) -> Response:
-        await service.pool.flush_cache(None if request.state.is_admin else cache_namespace(request.state.key))
+        await service.pool.flush_cache(
+            None if request.state.is_admin else cache_namespace(request.state.key)
+        )
         return JSONResponse({"status": "ok"})
 
     for path, adapter in ADAPTERS.items():
@@ -129,7 +137,9 @@ def _add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
 def _model_card(service: Service, started: datetime) -> Json:
     """OpenAI's fields, then Anthropic's: both APIs have this route."""
     context_length = service.pool.context_length()
-    longest = context_length - 1 if context_length else None  # A prompt and a reply each take at least a token.
+    longest = (
+        context_length - 1 if context_length else None
+    )  # A prompt and a reply each take at least a token.
     return {
         "id": service.model.name,
         "object": "model",
@@ -150,6 +160,8 @@ def _bind(adapter: Adapter, service: Service) -> Callable[[Request], Awaitable[R
         try:
             return await adapter(service, request)
         except Overlong as error:
-            raise too_long(error.tokens, (service.pool.context_length() or MOST_TOKENS) - 1) from None
+            raise too_long(
+                error.tokens, (service.pool.context_length() or MOST_TOKENS) - 1
+            ) from None
 
     return endpoint

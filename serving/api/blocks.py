@@ -78,7 +78,9 @@ class BlockReply(ABC):
 
     async def _events(self) -> AsyncGenerator[Json]:
         start = self.started()  # Not run before the first delta, or the first wait, has come.
-        async with contextlib.aclosing(self._service.stream_all([self.job], keep_alive=True)) as deltas:
+        async with contextlib.aclosing(
+            self._service.stream_all([self.job], keep_alive=True)
+        ) as deltas:
             async for _, delta in deltas:
                 self.latest = delta or self.latest
                 for event in [*start, *(self._add(delta) if delta else [self.waiting()])]:

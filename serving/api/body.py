@@ -11,10 +11,16 @@ from serving.generate import Body, SamplingParams, StopTokenIds
 # Options of OpenAI, vLLM and SGLang that would change the result, each with the values that change nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **generate.UNSUPPORTED,
-    **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "no_stop_trim", "min_tokens"], (False,)),
+    **dict.fromkeys(
+        ["use_beam_search", "include_stop_str_in_output", "no_stop_trim", "min_tokens"], (False,)
+    ),
     **dict.fromkeys(["best_of", "length_penalty", "typical_p"], (1,)),
-    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()),
-    **dict.fromkeys(["bad_words", "allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs"], ()),
+    **dict.fromkeys(
+        ["guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"], ()
+    ),
+    **dict.fromkeys(
+        ["bad_words", "allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs"], ()
+    ),
     "response_format": ({"type": "text"},),
 }
 
@@ -33,9 +39,14 @@ class Options(Body):
     unsupported = UNSUPPORTED
     alternatives = {
         **dict.fromkeys(["n", "best_of"], "send a request for each sample"),
-        **dict.fromkeys(["response_format", "output_format", "json_schema", "guided_json"], ASK_FOR_A_FORMAT),
+        **dict.fromkeys(
+            ["response_format", "output_format", "json_schema", "guided_json"], ASK_FOR_A_FORMAT
+        ),
         **dict.fromkeys(["functions", "mcp_servers"], "declare each function in tools"),
-        **dict.fromkeys(["previous_response_id", "conversation", "thread"], "send the whole history: none is stored"),
+        **dict.fromkeys(
+            ["previous_response_id", "conversation", "thread"],
+            "send the whole history: none is stored",
+        ),
         "prompt_logprobs": "use echo with logprobs in /v1/completions",
     }
 
@@ -53,4 +64,6 @@ class Options(Body):
     def sampling(self, model: Model, max_tokens: int) -> SamplingParams:
         names = {"temperature", "top_p", "top_k", "seed", "stop_token_ids", "ignore_eos"}
         given = self.model_dump(include=names, exclude_none=True)
-        return SamplingParams.model_validate({**model.sampling_defaults, **given, "max_new_tokens": max_tokens})
+        return SamplingParams.model_validate(
+            {**model.sampling_defaults, **given, "max_new_tokens": max_tokens}
+        )

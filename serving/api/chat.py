@@ -76,21 +76,38 @@ class InputMessage(Body):
         return message
 
     def message(self) -> Message:
-        if self.role in ("tool", "function"):  # Its `name` is the tool's, which the call has already.
-            return Message("tool", failed(self.content) if self.is_error else self.content, answers=self.tool_call_id)
+        if self.role in (
+            "tool",
+            "function",
+        ):  # Its `name` is the tool's, which the call has already.
+            return Message(
+                "tool",
+                failed(self.content) if self.is_error else self.content,
+                answers=self.tool_call_id,
+            )
         content = [*self.content, self.refusal]
         if self.audio:
             content.append(omitted("audio"))
         calls = [call.call() for call in self.tool_calls]
         if self.function_call and not calls:
             calls = [InputCall(function=self.function_call).call()]
-        fields = (self.reasoning_content, self.reasoning, self.thinking, self.reasoning_details, self.thinking_blocks)
+        fields = (
+            self.reasoning_content,
+            self.reasoning,
+            self.thinking,
+            self.reasoning_details,
+            self.thinking_blocks,
+        )
         reasoning = next(filter(None, map(_read_reasoning, fields)), "")
         return Message(self.role, content, reasoning, calls, author=self.name)
 
 
 def _is_reasoning(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in ("thinking", "reasoning", "redacted_thinking")
+    return isinstance(part, dict) and part.get("type") in (
+        "thinking",
+        "reasoning",
+        "redacted_thinking",
+    )
 
 
 def _read_reasoning(value: Any) -> str:
@@ -98,7 +115,10 @@ def _read_reasoning(value: Any) -> str:
         case str():
             return value
         case dict():
-            texts = (_read_reasoning(value.get(field)) for field in ("text", "thinking", "reasoning", "summary"))
+            texts = (
+                _read_reasoning(value.get(field))
+                for field in ("text", "thinking", "reasoning", "summary")
+            )
             return next(filter(None, texts), "")
         case list():
             return "".join(map(_read_reasoning, value))
@@ -122,7 +142,9 @@ class InputTool(Body):
 
 
 CHAT_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["functions", "audio", "web_search_options", "documents", "chat_template", "moderation"], ()),
+    **dict.fromkeys(
+        ["functions", "audio", "web_search_options", "documents", "chat_template", "moderation"], ()
+    ),
     **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     **dict.fromkeys(["continue_final_message", "echo"], (False,)),
     "separate_reasoning": (True,),
@@ -137,7 +159,9 @@ class ChatRequest(Turn, ChoiceOptions):
     tools: Items[InputTool] = []
     tool_choice: Any = "auto"
     add_generation_prompt: bool = True
-    max_tokens: int = Field(sys.maxsize, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
+    max_tokens: int = Field(
+        sys.maxsize, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+    )
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=TOP_LOGPROBS)
 
@@ -172,10 +196,18 @@ class _Chat(Reply):
         self._custom_tools = {tool.name for tool in tools if tool.kind == "custom"}
 
     def content(self, index: int, delta: Delta, first: bool) -> Json:
-        logprobs = {"content": [self._scores(token) for token in delta.tokens]} if self._body.logprobs else None
+        logprobs = (
+            {"content": [self._scores(token) for token in delta.tokens]}
+            if self._body.logprobs
+            else None
+        )
         calls = [self._call(call) for call in delta.calls]
         if not self._body.stream:
-            message: Json = {"role": "assistant", "content": delta.text, "reasoning_content": delta.reasoning or None}
+            message: Json = {
+                "role": "assistant",
+                "content": delta.text,
+                "reasoning_content": delta.reasoning or None,
+            }
             if calls:
                 message |= {"content": delta.text or None, "tool_calls": calls}
             return {"message": message, "logprobs": logprobs}
@@ -185,16 +217,33 @@ class _Chat(Reply):
             "content": delta.text,
             "tool_calls": [{"index": number, **call} for number, call in enumerate(calls)],
         }
-        return {"delta": {name: value for name, value in new.items() if value}, "logprobs": logprobs}
+        return {
+            "delta": {name: value for name, value in new.items() if value},
+            "logprobs": logprobs,
+        }
 
     def _scores(self, token: Token) -> Json:
-        return self._score(token.id, token.logprob) | {"top_logprobs": [self._score(*other) for other in token.top]}
+        return self._score(token.id, token.logprob) | {
+            "top_logprobs": [self._score(*other) for other in token.top]
+        }
 
     def _score(self, token: int, logprob: float | None) -> Json:
-        return {"token": self._vocabulary.name(token), "logprob": logprob, "bytes": [*self._vocabulary.to_bytes(token)]}
+        return {
+            "token": self._vocabulary.name(token),
+            "logprob": logprob,
+            "bytes": [*self._vocabulary.to_bytes(token)],
+        }
 
     def _call(self, call: Call) -> Json:
         id = f"call_{uuid.uuid4().hex}"
         if call.name in self._custom_tools:
-            return {"id": id, "type": "custom", "custom": {"name": call.name, "input": custom_input(call)}}
-        return {"id": id, "type": "function", "function": {"name": call.name, "arguments": arguments_json(call)}}
+            return {
+                "id": id,
+                "type": "custom",
+                "custom": {"name": call.name, "input": custom_input(call)},
+            }
+        return {
+            "id": id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": arguments_json(call)},
+        }

@@ -51,7 +51,11 @@ async def complete(service: Service, request: Request) -> Response:
     if not all(prompts):
         raise invalid("prompt is empty; send at least one token", "prompt")
     if body.logprobs is not None:
-        check_scores(_scored_tokens(body, prompts, service.pool.context_length() or 0), body.logprobs, "logprobs")
+        check_scores(
+            _scored_tokens(body, prompts, service.pool.context_length() or 0),
+            body.logprobs,
+            "logprobs",
+        )
     echoes = await http.off_loop(_echoes, vocabulary, prompts) if body.echo else []
     reply = _Completion(service, body, echoes)
     sampling = body.sampling(service.model, body.max_tokens)
@@ -84,7 +88,9 @@ def _scored_tokens(body: CompletionRequest, prompts: list[list[int]], context_le
     echoed = sum(map(len, prompts)) if body.echo else 0
     if len(prompts) == 1:
         return echoed
-    return echoed + sum(min(body.max_tokens, max(context_length - len(prompt), 0)) for prompt in prompts)
+    return echoed + sum(
+        min(body.max_tokens, max(context_length - len(prompt), 0)) for prompt in prompts
+    )
 
 
 def _echoes(vocabulary: Vocabulary, prompts: list[list[int]]) -> list[tuple[str, list[int]]]:
@@ -106,7 +112,9 @@ class _Completion(Reply):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, service: Service, body: CompletionRequest, echoes: list[tuple[str, list[int]]]) -> None:
+    def __init__(
+        self, service: Service, body: CompletionRequest, echoes: list[tuple[str, list[int]]]
+    ) -> None:
         super().__init__(service, body)
         self._name = service.model.vocabulary.name
         self._scored = body.logprobs is not None
@@ -117,7 +125,10 @@ class _Completion(Reply):
         text = echo + delta.text if first else delta.text
         if not self._scored:
             return {"text": text, "logprobs": None}
-        tokens = [replace(token, offset=at) for token, at in zip(delta.prompt_scores, offsets, strict=False)]
+        tokens = [
+            replace(token, offset=at)
+            for token, at in zip(delta.prompt_scores, offsets, strict=False)
+        ]
         tokens += [replace(token, offset=len(echo) + token.offset) for token in delta.tokens]
         return {"text": text, "logprobs": self._logprobs(tokens)}
 
@@ -133,4 +144,6 @@ class _Completion(Reply):
         """The likeliest tokens and, as at OpenAI, the one that is there."""
         if token.logprob is None:
             return None
-        return {self._name(other): logprob for other, logprob in (*token.top, (token.id, token.logprob))}
+        return {
+            self._name(other): logprob for other, logprob in (*token.top, (token.id, token.logprob))
+        }

@@ -12,10 +12,16 @@ from pydantic import PlainValidator
 from serving.api.inline_files import read_base64, read_file_data
 from serving.text.conversation import Json, Part, PartWriter, Passage, Reference
 
-_MEDIA = re.compile(r"((input|output|computer)_)?(image|audio|video|screenshot)(_url|_file|_reference)?")
+_MEDIA = re.compile(
+    r"((input|output|computer)_)?(image|audio|video|screenshot)(_url|_file|_reference)?"
+)
 # Fields that mean nothing to the model: ciphertext, and markup for other software.
-_OPAQUE = re.compile(r"encrypted_.*|signature|fingerprint|cache_control|citations|annotations|logprobs|caller")
-_HANDLE = re.compile(r"id|.*_ids?")  # On a record these are the API's own. Deeper inside it they are data.
+_OPAQUE = re.compile(
+    r"encrypted_.*|signature|fingerprint|cache_control|citations|annotations|logprobs|caller"
+)
+_HANDLE = re.compile(
+    r"id|.*_ids?"
+)  # On a record these are the API's own. Deeper inside it they are data.
 _LONG_BASE64 = re.compile(r"[A-Za-z0-9+/]{64,}={0,2}")
 _SCHEMAS = ("input_schema", "parameters")
 
@@ -47,7 +53,9 @@ def read_part(part: Any) -> Part:
             return Passage(f"[{kind[:64]}]\n{fields}")
         case {"type": str()}:
             raise ValueError('a part must look like {"type": "text", "text": "..."}')
-    return json.dumps(part, ensure_ascii=False)  # Such as a tool's result that the client did not serialize.
+    return json.dumps(
+        part, ensure_ascii=False
+    )  # Such as a tool's result that the client did not serialize.
 
 
 def read_fields(record: Json) -> str:
@@ -78,17 +86,26 @@ def _read_known_part(part: Any) -> Part | None:
             return text
         case {"type": str(kind), "text": str() | None as text} if kind.endswith("text"):
             return text or ""
-        case {"type": "tool_reference", "tool_name": str(name)} | {"type": "tool_reference", "name": str(name)}:
+        case {"type": "tool_reference", "tool_name": str(name)} | {
+            "type": "tool_reference",
+            "name": str(name),
+        }:
             return Reference(name)
         case {"type": "document"}:
-            return _passage(part, ["title", "context"], _read_source(part.get("source")) or omitted("document"))
+            return _passage(
+                part, ["title", "context"], _read_source(part.get("source")) or omitted("document")
+            )
         case {"type": "search_result"}:
             return _passage(part, ["title", "source"], _read_blocks(part.get("content")))
         case {"type": "file", "file": dict(file)} | ({"type": "input_file"} as file):
             data = file.get("file_data")
             text = read_file_data(data) if isinstance(data, str) else None
-            return _passage(file, ["filename", "file_url"], omitted("file") if text is None else text)
-        case {"file_type": "image" | "pdf" as kind}:  # What Anthropic's hosted editor shows of a binary file.
+            return _passage(
+                file, ["filename", "file_url"], omitted("file") if text is None else text
+            )
+        case {
+            "file_type": "image" | "pdf" as kind
+        }:  # What Anthropic's hosted editor shows of a binary file.
             return omitted(kind)
         case {"type": str(kind)} if _MEDIA.fullmatch(kind):
             return omitted(kind)

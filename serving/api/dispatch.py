@@ -90,7 +90,9 @@ async def _ask_prefill(worker: Worker, job: Job, body: bytes, inbox: Inbox) -> N
 
 
 async def _read_decode(worker: Worker, job: Job, body: bytes, inbox: Inbox) -> None:
-    ending = worker.broke_off()  # Nobody reads past a step that finishes, so only an early end is seen.
+    ending = (
+        worker.broke_off()
+    )  # Nobody reads past a step that finishes, so only an early end is seen.
     try:
         async with worker.open("POST", "/generate", body, id=job.id) as response:
             prompt_scores: list[Token] = []  # They come in parts, before the first token.
@@ -100,7 +102,9 @@ async def _read_decode(worker: Worker, job: Job, body: bytes, inbox: Inbox) -> N
                 step = _step(worker, json.loads(line.removeprefix("data: ")))
                 prompt_scores += step.prompt_scores
                 if step.tokens or step.finish:
-                    inbox.put_nowait(replace(step, prompt_scores=prompt_scores) if prompt_scores else step)
+                    inbox.put_nowait(
+                        replace(step, prompt_scores=prompt_scores) if prompt_scores else step
+                    )
                     prompt_scores = []
     except RequestError as error:
         ending = error

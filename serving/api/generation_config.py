@@ -19,9 +19,15 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["typical_p", "guidance_scale", "encoder_repetition_penalty"], (1,)),
     **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty"], (0,)),
     **dict.fromkeys(["min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], (0,)),
-    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"], ()),
-    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints"], ()),
-    **dict.fromkeys(["top_h", "dola_layers", "watermarking_config", "exponential_decay_length_penalty"], ()),
+    **dict.fromkeys(
+        ["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"], ()
+    ),
+    **dict.fromkeys(
+        ["forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints"], ()
+    ),
+    **dict.fromkeys(
+        ["top_h", "dola_layers", "watermarking_config", "exponential_decay_length_penalty"], ()
+    ),
     "stop_strings": (),
     "token_healing": (False,),
 }
@@ -41,7 +47,9 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
             "to sample without that, remove it from the file, or from a local copy of the model's folder"
         )
     defaults = {name: config[name] for name in HONOURED if config.get(name) is not None}
-    if config.get("do_sample") is False:  # The released files lack the field, and are meant to be sampled.
+    if (
+        config.get("do_sample") is False
+    ):  # The released files lack the field, and are meant to be sampled.
         defaults["temperature"] = 0
     try:
         SamplingParams.model_validate(defaults)

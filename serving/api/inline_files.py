@@ -6,7 +6,9 @@ import re
 from urllib.parse import unquote_to_bytes
 
 # Names of character sets. Python has other codecs, some of which are slow or give half a surrogate pair.
-_CHARSET = re.compile(r'charset="?((?:iso-|latin|windows-|cp|gb|big5|euc-|shift_|koi8|utf-16)[\w-]*)', re.IGNORECASE)
+_CHARSET = re.compile(
+    r'charset="?((?:iso-|latin|windows-|cp|gb|big5|euc-|shift_|koi8|utf-16)[\w-]*)', re.IGNORECASE
+)
 
 
 def read_file_data(data: str) -> str | None:

@@ -23,7 +23,9 @@ class Job:
     tools: Sequence[Tool] = ()
     parallel_calls: bool = True  # Else only the first call counts.
     skip_special_tokens: bool = True
-    top_logprobs: int | None = None  # Alternatives for each token; None for no log-probabilities at all.
+    top_logprobs: int | None = (
+        None  # Alternatives for each token; None for no log-probabilities at all.
+    )
     score_prompt: bool = False
     # When the caller gets a delta: at the end, whenever there is new text, or at every token. Until it has had one,
     # the job can be run again unseen.

@@ -11,14 +11,22 @@ ADMIN_API_KEY = flags.DEFINE_string(
     "admin_api_key", None, "The key for what affects every caller. Also GLM_JAX_ADMIN_API_KEY."
 )
 MAX_CONCURRENT = flags.DEFINE_integer(
-    "max_concurrent_requests", GatewayConfig.max_concurrent_requests, "Requests at once; more get a 503.", 1
+    "max_concurrent_requests",
+    GatewayConfig.max_concurrent_requests,
+    "Requests at once; more get a 503.",
+    1,
 )
 MAX_RETRIES = flags.DEFINE_integer(
-    "max_retries", GatewayConfig.max_retries, "How often a request that has sent nothing may be run again.", 0
+    "max_retries",
+    GatewayConfig.max_retries,
+    "How often a request that has sent nothing may be run again.",
+    0,
 )
 
 
-def gateway_config(prefill: tuple[str, ...], decode: tuple[str, ...], worker_key: str | None) -> GatewayConfig:
+def gateway_config(
+    prefill: tuple[str, ...], decode: tuple[str, ...], worker_key: str | None
+) -> GatewayConfig:
     return GatewayConfig(
         model_path=common.MODEL_PATH.value,
         prefill=prefill,

@@ -16,7 +16,12 @@ from serving.api.service import Service
 from serving.errors import RequestError
 from serving.text.conversation import Json
 
-ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+ERRORS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 
 
 async def create(service: Service, request: Request) -> Response:
@@ -40,7 +45,10 @@ def error_body(error: RequestError) -> Json:
 
 class _Reply(BlockReply):
     def started(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self.whole() | {"stop_reason": None, "stop_sequence": None}}
+        yield {
+            "type": "message_start",
+            "message": self.whole() | {"stop_reason": None, "stop_sequence": None},
+        }
 
     def waiting(self) -> Json:
         return {"type": "ping"}
@@ -76,7 +84,11 @@ class _Reply(BlockReply):
 
     def whole(self) -> Json:
         head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
-        return head | {"content": [*map(_content, self.blocks)], **self._stop(), "usage": self._usage()}
+        return head | {
+            "content": [*map(_content, self.blocks)],
+            **self._stop(),
+            "usage": self._usage(),
+        }
 
     def _stop(self) -> Json:
         if not (self.latest and self.latest.finish):
@@ -97,7 +109,9 @@ class _Reply(BlockReply):
     def _usage(self) -> Json:
         """Here the cached tokens are not among the input tokens. Before the first delta, none is known to be cached."""
         cached, output = (
-            (self.latest.usage.cached_tokens, self.latest.usage.completion_tokens) if self.latest else (0, 0)
+            (self.latest.usage.cached_tokens, self.latest.usage.completion_tokens)
+            if self.latest
+            else (0, 0)
         )
         return {
             "input_tokens": len(self.job.prompt) - cached,
@@ -109,7 +123,12 @@ class _Reply(BlockReply):
 
 def _content(block: Block) -> Json:
     if block.call:
-        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.call.name, "input": block.call.arguments}
+        return {
+            "type": "tool_use",
+            "id": f"toolu_{block.id}",
+            "name": block.call.name,
+            "input": block.call.arguments,
+        }
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": _signature(block)}
     return {"type": "text", "text": block.text}

@@ -39,7 +39,9 @@ def _read_block(block: Any) -> Message | Part:
         case {"type": "redacted_thinking" | "fallback"}:
             return ""
         case {"type": "tool_use" | "server_tool_use" | "mcp_tool_use", "id": str(id)}:
-            name = ".".join(str(block[field]) for field in ("server_name", "name") if block.get(field))
+            name = ".".join(
+                str(block[field]) for field in ("server_name", "name") if block.get(field)
+            )
             return Message("assistant", calls=[Call(name, read_arguments(block.get("input")), id)])
         case {"type": str(kind), "tool_use_id": str(id)} if kind.endswith("tool_result"):
             return Message("tool", _read_result(block), answers=id)
@@ -80,7 +82,9 @@ def _read_compaction(block: Json) -> Message | Part:
         return ""
     changes = block.get("tool_changes")
     parts = [Passage("A summary of the conversation so far:"), *read_content(block["content"])]
-    return Message("user", [*parts, *map(_read_tool_change, changes if isinstance(changes, list) else [])])
+    return Message(
+        "user", [*parts, *map(_read_tool_change, changes if isinstance(changes, list) else [])]
+    )
 
 
 class OutputConfig(Body):
@@ -105,7 +109,9 @@ class InputMessage(Body):
             blocks = [block for block in blocks if isinstance(block, Tool | Reference)]
         if self.output_config.effort and not any(blocks):
             return
-        for is_message, group in itertools.groupby(blocks, lambda block: isinstance(block, Message)):
+        for is_message, group in itertools.groupby(
+            blocks, lambda block: isinstance(block, Message)
+        ):
             run: list[Any] = list(group)
             yield from run if is_message else [Message(self.role, run)]
 
@@ -120,7 +126,9 @@ class MessagesRequest(Turn):
         **dict.fromkeys(["output_format", "mcp_servers", "container", "compaction"], ()),
         "thread": ({"type": "create"},),
     }
-    shows_unwanted_reasoning = False  # Programs that did not ask for thinking read `content[0].text`.
+    shows_unwanted_reasoning = (
+        False  # Programs that did not ask for thinking read `content[0].text`.
+    )
 
     system: Content = []
     messages: Items[InputMessage] = Field(min_length=1)
@@ -132,26 +140,37 @@ class MessagesRequest(Turn):
 
     def conversation(self) -> Conversation:
         messages = self._history()
-        efforts = [self.output_config.effort, *(message.output_config.effort for message in self.messages)]
+        efforts = [
+            self.output_config.effort,
+            *(message.output_config.effort for message in self.messages),
+        ]
         # In this API a last message of the assistant's is the beginning of the reply.
         continues = bool(messages) and messages[-1].role == "assistant"
         options = {
             "reasoning_effort": next(filter(None, reversed(efforts)), None),
             "add_generation_prompt": not continues,
         }
-        tools = [] if self.tool_choice.type == "none" else [*self._tools(), *tools_declared_in(messages)]
+        tools = (
+            []
+            if self.tool_choice.type == "none"
+            else [*self._tools(), *tools_declared_in(messages)]
+        )
         return Conversation(messages, tools, options)
 
     def _history(self) -> list[Message]:
         system = [BILLING.sub("", part) if isinstance(part, str) else part for part in self.system]
         messages = [Message("system", system)] if any(system) else []
-        last_user = max((index for index, given in enumerate(self.messages) if given.role == "user"), default=-1)
+        last_user = max(
+            (index for index, given in enumerate(self.messages) if given.role == "user"), default=-1
+        )
         for index, given in enumerate(self.messages):
             messages += given.messages(user_follows=index < last_user)
         return merge_assistant_turns(messages)
 
     def _tools(self) -> list[Tool]:
         tools = [tool.tool() for tool in self.tools if not tool.hosted]
-        if any(tool.type.startswith("tool_search") for tool in self.tools):  # Hosted, so nothing would find them.
+        if any(
+            tool.type.startswith("tool_search") for tool in self.tools
+        ):  # Hosted, so nothing would find them.
             return [dataclasses.replace(tool, deferred=False) for tool in tools]
         return tools

@@ -10,7 +10,11 @@ from serving.text.conversation import Json, Tool
 # The starts of their types, which end in a date.
 HOSTED = ("web_search", "web_fetch", "code_execution", "advisor", "tool_search", "mcp_toolset")
 
-_LINES = {"type": "array", "items": INTEGER, "description": "The first and last line, from 1. -1 is the file's end."}
+_LINES = {
+    "type": "array",
+    "items": INTEGER,
+    "description": "The first and last line, from 1. -1 is the file's end.",
+}
 _EDITING = (
     "view shows the file or folder at path, or only the lines in view_range. create writes file_text to path. "
     "str_replace swaps old_str, which must occur exactly once, for new_str. "
@@ -42,7 +46,9 @@ _EDITOR = Tool(
 )
 _EDITOR_WITH_UNDO = Tool(
     "str_replace_editor",
-    "Reads and changes text files. " + _EDITING.format(text="new_str") + " undo_edit takes back a file's last change.",
+    "Reads and changes text files. "
+    + _EDITING.format(text="new_str")
+    + " undo_edit takes back a file's last change.",
     object_schema(["command", "path"], command=_commands("undo_edit"), **_FILE_FIELDS),
 )
 _EDITOR_WITHOUT_UNDO = Tool(
@@ -102,7 +108,14 @@ class InputTool(TypedFunction):
         description = defined.description
         if self.max_wait_seconds:
             description += f" A wait lasts at most {self.max_wait_seconds} seconds."
-        return Tool(self.name or defined.name, self.describe(description), defined.parameters, self.defer_loading)
+        return Tool(
+            self.name or defined.name,
+            self.describe(description),
+            defined.parameters,
+            self.defer_loading,
+        )
 
     def _defined(self) -> Tool | None:
-        return next((tool for start, tool in CLIENT_TOOLS.items() if self.type.startswith(start)), None)
+        return next(
+            (tool for start, tool in CLIENT_TOOLS.items() if self.type.startswith(start)), None
+        )

@@ -17,7 +17,9 @@ class Meter:
     def __init__(self, metrics: Metrics, pool: Pool, intake: Intake) -> None:
         self._pool = pool
         self._intake = intake
-        self._running = self._requests = self._aborted = self._prompt = self._cached = self._generated = 0
+        self._running = self._requests = self._aborted = self._prompt = self._cached = (
+            self._generated
+        ) = 0
         self.retries = self.malformed_calls = 0
         self._first_token = metrics.latencies["time_to_first_token_seconds"].labels(ROLE)
         self._next_token = metrics.latencies["inter_token_latency_seconds"].labels(ROLE)

@@ -29,4 +29,11 @@ def read_model(model_path: str) -> Model:
     tokenizer = files.read_tokenizer(folder)
     digest = files.tokenizer_digest(tokenizer)
     vocabulary = Vocabulary(tokenizer)
-    return Model(name, bundled, digest, vocabulary, read_template(folder, vocabulary), read_sampling_defaults(folder))
+    return Model(
+        name,
+        bundled,
+        digest,
+        vocabulary,
+        read_template(folder, vocabulary),
+        read_sampling_defaults(folder),
+    )

@@ -14,7 +14,7 @@ from serving import http
 from serving.api.body import Options
 from serving.api.job import Delta, Job, Usage
 from serving.api.service import Service
-from serving.errors import TOO_LONG, RequestError
+from serving.errors import ErrorCode, RequestError
 from serving.generate import Body
 from serving.text.conversation import Json
 
@@ -23,9 +23,11 @@ LARGE = 256  # Tokens. A reply or a chunk with more is written on a thread, besi
 
 def error_body(error: RequestError) -> Json:
     body = http.error_body(error)
-    if error.code == TOO_LONG:
+    if error.code == ErrorCode.TOO_LONG:
         # Many releases of LiteLLM know an overflow at an OpenAI server only by the first words of this sentence.
-        body["error"]["message"] += ". This model's maximum context length is exceeded; send a shorter prompt"
+        body["error"]["message"] += (
+            ". This model's maximum context length is exceeded; send a shorter prompt"
+        )
     return body
 
 
@@ -61,13 +63,22 @@ class Reply(ABC):
             return await http.event_stream(request, self._chunks(jobs))
         deltas = await http.while_connected(request, self._service.complete_all(jobs))
         is_large = sum(map(_tokens_in, deltas)) > LARGE
-        body = await http.off_loop(self._whole, jobs, deltas) if is_large else self._whole(jobs, deltas)
+        body = (
+            await http.off_loop(self._whole, jobs, deltas)
+            if is_large
+            else self._whole(jobs, deltas)
+        )
         return Response(body, media_type="application/json")
 
     def _whole(self, jobs: Sequence[Job], deltas: Sequence[Delta]) -> bytes:
-        choices = [self._choice(index, jobs[index], delta, first=True) for index, delta in enumerate(deltas)]
+        choices = [
+            self._choice(index, jobs[index], delta, first=True)
+            for index, delta in enumerate(deltas)
+        ]
         usage = _usage(delta.usage for delta in deltas)
-        return pydantic_core.to_json({**self._head, "object": self.whole_object, "choices": choices, "usage": usage})
+        return pydantic_core.to_json(
+            {**self._head, "object": self.whole_object, "choices": choices, "usage": usage}
+        )
 
     def _large_chunk(self, head: Json, index: int, job: Job, delta: Delta, first: bool) -> str:
         """In ASCII, since some clients take any of Unicode's line breaks for the end of an event's line."""
@@ -76,16 +87,24 @@ class Reply(ABC):
 
     async def _chunks(self, jobs: Sequence[Job]) -> AsyncGenerator[http.Event]:
         include_usage = self._options.stream_options.include_usage
-        head = {**self._head, "object": self.chunk_object, **({"usage": None} if include_usage else {})}
+        head = {
+            **self._head,
+            "object": self.chunk_object,
+            **({"usage": None} if include_usage else {}),
+        }
         usages: dict[int, Usage] = {}
-        async with contextlib.aclosing(self._service.stream_all(jobs, keep_alive=bool(self.idle_choice))) as deltas:
+        async with contextlib.aclosing(
+            self._service.stream_all(jobs, keep_alive=bool(self.idle_choice))
+        ) as deltas:
             async for index, delta in deltas:
                 if delta is None:
                     yield {**head, "choices": [self.idle_choice]}
                     continue
                 first = index not in usages
                 if _tokens_in(delta) > LARGE:
-                    yield await http.off_loop(self._large_chunk, head, index, jobs[index], delta, first)
+                    yield await http.off_loop(
+                        self._large_chunk, head, index, jobs[index], delta, first
+                    )
                 else:
                     yield {**head, "choices": [self._choice(index, jobs[index], delta, first)]}
                 usages[index] = delta.usage

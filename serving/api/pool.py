@@ -9,7 +9,9 @@ from serving.api.job import Job
 from serving.api.worker import Worker
 from serving.errors import RequestError, too_long, unavailable
 
-SLACK = 8  # A worker is overloaded with this many jobs more than twice those of the idlest in its role.
+SLACK = (
+    8  # A worker is overloaded with this many jobs more than twice those of the idlest in its role.
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,9 @@ class Pool:
     def __init__(self, workers: Sequence[Worker]) -> None:
         self.workers = workers
         self._affinity = Affinity[Pair]()
-        self._turns = dict.fromkeys(workers, 0)  # Higher for the workers that last got a new conversation.
+        self._turns = dict.fromkeys(
+            workers, 0
+        )  # Higher for the workers that last got a new conversation.
 
     def pairs(self) -> list[Pair]:
         """At least one, or a 503 that says why not."""
@@ -36,14 +40,17 @@ class Pool:
             Pair(prefill, decode, min(ours.context_length, theirs.context_length))
             for prefill, ours in usable
             for decode, theirs in usable
-            if (prefill.role, decode.role) == ("prefill", "decode") and ours.fingerprint == theirs.fingerprint
+            if (prefill.role, decode.role) == ("prefill", "decode")
+            and ours.fingerprint == theirs.fingerprint
         ]
         if pairs:
             return pairs
         causes = [worker.problem for worker in self.workers if not worker.info]
         if len({worker.role for worker, _ in usable}) == 2:
             listed = ", ".join(f"{worker.role} has {info.fingerprint}" for worker, info in usable)
-            causes.append(f"the workers' fingerprints differ, so they have other weights or settings: {listed}")
+            causes.append(
+                f"the workers' fingerprints differ, so they have other weights or settings: {listed}"
+            )
         raise unavailable("; ".join(causes))
 
     def context_length(self) -> int | None:
@@ -74,7 +81,11 @@ class Pool:
 
         def cost(pair: Pair) -> tuple[int, int, int]:
             others = [worker for worker in pair.workers if worker not in kept]
-            return len(others), sum(worker.load for worker in others), sum(self._turns[worker] for worker in others)
+            return (
+                len(others),
+                sum(worker.load for worker in others),
+                sum(self._turns[worker] for worker in others),
+            )
 
         pair = min(pairs, key=cost)
         self._turns |= dict.fromkeys(set(pair.workers) - kept, max(self._turns.values()) + 1)

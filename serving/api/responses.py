@@ -110,7 +110,10 @@ class _Reply(BlockReply):
             "output": [*map(self._item, self.blocks)],
             "usage": {
                 "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": usage.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
@@ -127,7 +130,12 @@ class _Reply(BlockReply):
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         if not block.call:
             status = "incomplete" if self._cut_off else "completed"
-            return item | {"type": "message", "role": "assistant", "content": [_part(block)], "status": status}
+            return item | {
+                "type": "message",
+                "role": "assistant",
+                "content": [_part(block)],
+                "status": status,
+            }
         tool = self._tools.get(block.call.name, Tool(block.call.name))
         return item | {"call_id": f"call_{block.id}"} | call_item(block.call, tool)
 

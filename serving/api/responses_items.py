@@ -14,7 +14,13 @@ from serving.api.content import (
     read_text,
     readable_fields,
 )
-from serving.api.responses_tools import CLIENT_TOOLS, InputTool, qualified, read_call_item, tools_for_model
+from serving.api.responses_tools import (
+    CLIENT_TOOLS,
+    InputTool,
+    qualified,
+    read_call_item,
+    tools_for_model,
+)
 from serving.api.tools import read_arguments, tools_withdrawn
 from serving.api.turn import Reasoning
 from serving.generate import Body
@@ -62,7 +68,12 @@ class _ToolEntry(Body):
     def parts(self) -> list[Part]:
         if self.definition:
             return [*self.definition.for_model()]
-        if self.reference and self.reference.type in ("function", "custom", "namespace", *CLIENT_TOOLS):
+        if self.reference and self.reference.type in (
+            "function",
+            "custom",
+            "namespace",
+            *CLIENT_TOOLS,
+        ):
             return [Reference(self.reference.for_model)]
         return []
 
@@ -76,10 +87,16 @@ class _ToolUpdate(Body):
         """The change is told in place, so that the prompt before it stays cached."""
         parts: list[Part] = []
         if self.replace is not None:
-            parts.append(Passage("All earlier tools are withdrawn. Call only those that are declared from here on."))
+            parts.append(
+                Passage(
+                    "All earlier tools are withdrawn. Call only those that are declared from here on."
+                )
+            )
         if self.remove:
             parts.append(tools_withdrawn([name.for_model for name in self.remove]))
-        return parts + [part for entry in [*(self.replace or []), *self.add] for part in entry.parts()]
+        return parts + [
+            part for entry in [*(self.replace or []), *self.add] for part in entry.parts()
+        ]
 
 
 class _ConfigurationUpdate(Body):
@@ -92,13 +109,17 @@ def read_item(item: Any) -> Item:
     if not isinstance(item, dict):
         raise ValueError("Input should be an object")
     # A reference is the one item besides a message that may leave out its type.
-    kind = item.get("type") or ("item_reference" if readable_fields(item) == {} and "id" in item else "message")
+    kind = item.get("type") or (
+        "item_reference" if readable_fields(item) == {} and "id" in item else "message"
+    )
     match kind:
         case "message":
             message = _MessageItem.model_validate(item)
             return Item([Message(message.role, message.content)])
         case "reasoning":
-            summary = "\n\n".join(read_text(paragraph) for paragraph in as_list(item.get("summary")))
+            summary = "\n\n".join(
+                read_text(paragraph) for paragraph in as_list(item.get("summary"))
+            )
             return Item([Message("assistant", reasoning=read_text(item.get("content")) or summary)])
         case "additional_tools":
             return Item(_system_message(_read_tools(item)))
@@ -108,7 +129,9 @@ def read_item(item: Any) -> Item:
         case "compaction_trigger":
             return Item(asks_for_compaction=True)
         case "item_reference":
-            raise ValueError("item_reference is not supported, since nothing is stored; send the item itself")
+            raise ValueError(
+                "item_reference is not supported, since nothing is stored; send the item itself"
+            )
         case str() if kind.endswith("_call") or kind == "program":
             return Item(_read_call(kind, item))
         case str() if kind.endswith("_output"):
@@ -124,7 +147,10 @@ def _read_call(kind: str, item: Json) -> list[Message]:
     # A tool that this server does not offer. If its item has no `call_id`, no other item has its result.
     arguments = readable_fields(item)
     results = {name: arguments.pop(name) for name in RESULT_FIELDS if name in arguments}
-    tool = qualified(str(arguments.pop("server_label", "")), str(arguments.pop("name", kind.removesuffix("_call"))))
+    tool = qualified(
+        str(arguments.pop("server_label", "")),
+        str(arguments.pop("name", kind.removesuffix("_call"))),
+    )
     written = read_arguments(arguments.pop("arguments", None))
     messages = [Message("assistant", calls=[Call(tool, arguments | written, id)])]
     if kind == "image_generation_call" and results.get("result"):

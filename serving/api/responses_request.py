@@ -11,7 +11,14 @@ from serving.api.responses_items import Item, Text, read_item
 from serving.api.responses_tools import InputTool, tools_for_model
 from serving.api.turn import Turn
 from serving.errors import invalid
-from serving.text.conversation import Conversation, Json, Message, Tool, merge_assistant_turns, tools_declared_in
+from serving.text.conversation import (
+    Conversation,
+    Json,
+    Message,
+    Tool,
+    merge_assistant_turns,
+    tools_declared_in,
+)
 
 LOGPROBS = "message.output_text.logprobs"
 
@@ -27,7 +34,9 @@ class ResponsesRequest(Turn):
     instructions: str = ""
     input: Annotated[
         Items[Annotated[Item, PlainValidator(read_item)]],
-        BeforeValidator(lambda text: [{"role": "user", "content": text}] if isinstance(text, str) else text),
+        BeforeValidator(
+            lambda text: [{"role": "user", "content": text}] if isinstance(text, str) else text
+        ),
     ] = Field(min_length=1)
     tools: Items[InputTool] = []
     tool_choice: Literal["auto", "none"] = "auto"
@@ -40,7 +49,9 @@ class ResponsesRequest(Turn):
     @classmethod
     def _no_logprobs(cls, include: list[str]) -> list[str]:
         if LOGPROBS in include:
-            raise ValueError(f"{LOGPROBS} is not supported; leave it out, or use logprobs in /v1/chat/completions")
+            raise ValueError(
+                f"{LOGPROBS} is not supported; leave it out, or use logprobs in /v1/chat/completions"
+            )
         return include
 
     @field_validator("input")
@@ -57,11 +68,22 @@ class ResponsesRequest(Turn):
         for message in (message for item in self.input for message in item.messages):
             replied = replied or message.role == "assistant"
             added = [part for part in message.content if isinstance(part, Tool)]
-            if message.role == "system" and not replied and added and len(added) == len(message.content):
-                first_tools += added  # No earlier prompt is there to extend, so they can join its head.
+            if (
+                message.role == "system"
+                and not replied
+                and added
+                and len(added) == len(message.content)
+            ):
+                first_tools += (
+                    added  # No earlier prompt is there to extend, so they can join its head.
+                )
             else:
                 messages.append(message)
-        tools = [] if self.tool_choice == "none" else [*_head_tools(first_tools), *tools_declared_in(messages)]
+        tools = (
+            []
+            if self.tool_choice == "none"
+            else [*_head_tools(first_tools), *tools_declared_in(messages)]
+        )
         effort = next((item.effort for item in reversed(self.input) if item.effort), None)
         return Conversation(merge_assistant_turns(messages), tools, {"reasoning_effort": effort})
 
@@ -71,7 +93,9 @@ class ResponsesRequest(Turn):
             "instructions": self.instructions or None,
             "tools": [tool.echo() for tool in self.tools],
             "max_output_tokens": None if self.max_tokens == sys.maxsize else self.max_tokens,
-            **self.model_dump(mode="json", include={"tool_choice", "parallel_tool_calls", "metadata"}),
+            **self.model_dump(
+                mode="json", include={"tool_choice", "parallel_tool_calls", "metadata"}
+            ),
         }
 
 
@@ -80,7 +104,10 @@ def _head_tools(tools: list[Tool]) -> list[Tool]:
     by_name: dict[str, Tool] = {}
     for tool in tools:
         if by_name.get(tool.name, tool).kind != tool.kind:
-            raise invalid(f"tools: two of different types are both called {tool.name:.64}; rename one", "tools")
+            raise invalid(
+                f"tools: two of different types are both called {tool.name:.64}; rename one",
+                "tools",
+            )
         by_name[tool.name] = tool
     searchable = any(tool.kind == "tool_search" for tool in tools)
     return [replace(tool, deferred=tool.deferred and searchable) for tool in by_name.values()]

@@ -37,7 +37,9 @@ CLIENT_TOOLS = {
     "shell": Tool(
         "shell",
         "Runs command lines in a shell, one after another, and gives the output and exit code of each.",
-        object_schema(["commands"], commands=STRINGS, max_output_length=INTEGER, timeout_ms=INTEGER),
+        object_schema(
+            ["commands"], commands=STRINGS, max_output_length=INTEGER, timeout_ms=INTEGER
+        ),
     ),
     "local_shell": Tool(
         "local_shell",
@@ -113,7 +115,9 @@ class InputTool(TypedFunction):
         """A namespace has no declaration, so its description goes with its first tool's."""
         members = [tool for member in self.tools for tool in member.for_model(self.name)]
         if members and self.description:
-            description = f"About the {self.name} tools: {self.description}\n\n{members[0].description}"
+            description = (
+                f"About the {self.name} tools: {self.description}\n\n{members[0].description}"
+            )
             members[0] = replace(members[0], description=description.rstrip())
         return members
 
@@ -123,7 +127,9 @@ class InputTool(TypedFunction):
         match self.environment:
             case {"skills": [_, *_] as skills}:
                 description += f"\n\nSkills, each with instructions at its path:\n{read_fields({'skills': skills})}"
-        return Tool(default.name, description, self.parameters or default.parameters, kind=self.type)
+        return Tool(
+            default.name, description, self.parameters or default.parameters, kind=self.type
+        )
 
 
 def tools_for_model(tools: Iterable[InputTool]) -> list[Tool]:

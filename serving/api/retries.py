@@ -4,7 +4,7 @@ from collections import Counter
 
 from serving.api.pool import Pair
 from serving.api.worker import Draining, Failure, Worker
-from serving.errors import CORRUPT, NO_CACHE
+from serving.errors import ErrorCode
 
 RESERVE = 100
 EARNED = 0.2
@@ -42,9 +42,15 @@ class Tries:
         If the cache did not arrive, either worker may be the cause. After corruption decode is best asked again, since
         it knows which pages to bar.
         """
-        self._blamed[pair.prefill if failure.code in (CORRUPT, NO_CACHE) else failure.worker] += 1
-        if not (started or failure.fault or failure.code == CORRUPT):
-            self._ruled_out.add(pair.workers if failure.code == NO_CACHE else failure.worker)
+        self._blamed[
+            pair.prefill
+            if failure.code in (ErrorCode.CORRUPT, ErrorCode.NO_CACHE)
+            else failure.worker
+        ] += 1
+        if not (started or failure.fault or failure.code == ErrorCode.CORRUPT):
+            self._ruled_out.add(
+                pair.workers if failure.code == ErrorCode.NO_CACHE else failure.worker
+            )
 
     def best(self, pairs: list[Pair]) -> list[Pair]:
         """Those that are worth a try, and whose workers have failed the job least."""

@@ -20,7 +20,9 @@ from serving.text.parser import OutputParser
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE = 5.0  # Seconds.
-JOBS_AT_ONCE = 32  # Of one request, so that a long list of prompts does not overflow the workers' queues.
+JOBS_AT_ONCE = (
+    32  # Of one request, so that a long list of prompts does not overflow the workers' queues.
+)
 
 
 class Service:
@@ -51,7 +53,11 @@ class Service:
                     return
                 except Failure as failure:
                     tries.record(pair, failure, started=bool(held))
-                    if sent or not (pairs := tries.best(self._still_fitting(job))) or not tries.spend(failure):
+                    if (
+                        sent
+                        or not (pairs := tries.best(self._still_fitting(job)))
+                        or not tries.spend(failure)
+                    ):
                         raise
                     self._meter.retries += 1
                     log.warning("[%s] is run again: %s", job.id, failure.message)
@@ -71,7 +77,9 @@ class Service:
         """
         try:
             for job in jobs:
-                self.pool.fitting(job)  # A prompt that cannot fit is refused before any other starts.
+                self.pool.fitting(
+                    job
+                )  # A prompt that cannot fit is refused before any other starts.
         except RequestError:
             self._meter.never_started(len(jobs))
             raise
@@ -108,23 +116,41 @@ class Service:
         return [deltas[index] for index in range(len(jobs))]
 
     async def _deltas(self, job: Job, pair: Pair) -> AsyncGenerator[Delta]:
-        parser = OutputParser(self.model.vocabulary, job.stops, job.thinking, job.skip_special_tokens, job.tools)
+        parser = OutputParser(
+            self.model.vocabulary, job.stops, job.thinking, job.skip_special_tokens, job.tools
+        )
         count = 0
         async with contextlib.aclosing(dispatch(job, pair)) as steps:
             async for step in steps:
                 tokens, finish = _parse(parser, step)
                 count += len(tokens)
-                accepted = step.accepted_drafts - sum(step.drafted[len(tokens) :])  # Not those past a stop string.
+                accepted = step.accepted_drafts - sum(
+                    step.drafted[len(tokens) :]
+                )  # Not those past a stop string.
                 usage = Usage(
-                    len(job.prompt), step.cached_tokens, count, parser.reasoning_tokens, accepted, step.rejected_drafts
+                    len(job.prompt),
+                    step.cached_tokens,
+                    count,
+                    parser.reasoning_tokens,
+                    accepted,
+                    step.rejected_drafts,
                 )
                 reasoning, text = parser.take()
-                delta = Delta(reasoning if job.show_reasoning else "", text, tokens, step.prompt_scores, usage, finish)
+                delta = Delta(
+                    reasoning if job.show_reasoning else "",
+                    text,
+                    tokens,
+                    step.prompt_scores,
+                    usage,
+                    finish,
+                )
                 if finish:
                     break
                 yield delta
         self._meter.malformed_calls += parser.malformed_calls
-        log.info("[%s] %s, by %s and %s", job.id, _summary(delta), pair.prefill.name, pair.decode.name)
+        log.info(
+            "[%s] %s, by %s and %s", job.id, _summary(delta), pair.prefill.name, pair.decode.name
+        )
         # After the connection has closed, so that decode does not run on past a stop string.
         yield replace(delta, calls=parser.calls if job.parallel_calls else parser.calls[:1])
 
@@ -136,7 +162,9 @@ def _summary(delta: Delta) -> str:
 
 def _is_due(job: Job, delta: Delta) -> bool:
     visible = bool(delta.reasoning or delta.text)
-    return delta.finish is not None or job.delivery == "tokens" or (job.delivery == "text" and visible)
+    return (
+        delta.finish is not None or job.delivery == "tokens" or (job.delivery == "text" and visible)
+    )
 
 
 def _parse(parser: OutputParser, step: Step) -> tuple[list[Token], Finish | None]:
@@ -150,5 +178,7 @@ def _parse(parser: OutputParser, step: Step) -> tuple[list[Token], Finish | None
         if parser.stop_string:
             break
     if step.finish:
-        parser.finish(cut_off=not stopped, stop_token=step.tokens[-1].id if stopped and step.tokens else None)
+        parser.finish(
+            cut_off=not stopped, stop_token=step.tokens[-1].id if stopped and step.tokens else None
+        )
     return tokens, Finish("stop", parser.stop_string) if parser.stop_string else step.finish

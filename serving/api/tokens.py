@@ -33,12 +33,18 @@ async def tokenize(service: Service, request: Request) -> Response:
     if body.prompt is None:
         tokens, _ = await http.off_loop(body.encode, service.model)
     else:
-        [tokens] = await http.off_loop(service.model.vocabulary.encode, [body.prompt], body.add_special_tokens)
-    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": service.pool.context_length()})
+        [tokens] = await http.off_loop(
+            service.model.vocabulary.encode, [body.prompt], body.add_special_tokens
+        )
+    return JSONResponse(
+        {"tokens": tokens, "count": len(tokens), "max_model_len": service.pool.context_length()}
+    )
 
 
 async def detokenize(service: Service, request: Request) -> Response:
-    text = await http.off_loop(_decode, service.model.vocabulary, await http.parse(request, DetokenizeRequest))
+    text = await http.off_loop(
+        _decode, service.model.vocabulary, await http.parse(request, DetokenizeRequest)
+    )
     return JSONResponse({"text": text, "prompt": text})
 
 

@@ -35,7 +35,13 @@ class Function(Body):
     def custom_tool(self) -> Tool:
         """OpenAI's custom tool takes free text. The model knows that as its one argument."""
         parameters = object_schema(["input"], input=STRING)
-        return Tool(self.name, self.describe(self.description), parameters, self.defer_loading, kind="custom")
+        return Tool(
+            self.name,
+            self.describe(self.description),
+            parameters,
+            self.defer_loading,
+            kind="custom",
+        )
 
     def describe(self, description: str) -> str:
         """With what a declaration has no field for. A grammar is only shown, since decoding cannot enforce it."""
@@ -43,9 +49,13 @@ class Function(Body):
         if isinstance(grammar, dict) and grammar.get("definition"):
             description += f"\n\nThe input's grammar:\n{grammar['definition']}"
         if self.input_examples:
-            description += f"\n\nExamples of input:\n{json.dumps(self.input_examples, ensure_ascii=False)}"
+            description += (
+                f"\n\nExamples of input:\n{json.dumps(self.input_examples, ensure_ascii=False)}"
+            )
         if self.output_schema:
-            description += f"\n\nThe output's schema:\n{json.dumps(self.output_schema, ensure_ascii=False)}"
+            description += (
+                f"\n\nThe output's schema:\n{json.dumps(self.output_schema, ensure_ascii=False)}"
+            )
         return description
 
 
@@ -58,9 +68,7 @@ class TypedFunction(Function):
     def check_is_function(self, *function_types: str) -> None:
         """For a tool that is neither hosted nor known by its type. The client runs it, so it must not be dropped."""
         if self.type not in function_types and not (self.name and self.parameters):
-            advice = (
-                f"this server cannot offer the model a {self.type:.64} tool, so declare it as a function with a schema"
-            )
+            advice = f"this server cannot offer the model a {self.type:.64} tool, so declare it as a function with a schema"
             raise refuse("type", advice)
         if not self.name:
             raise ValueError("a tool needs a name")

@@ -19,7 +19,13 @@ from serving.text.parser import opens_reasoning
 from serving.text.template import ChatTemplate
 
 # Where Claude Code, Codex and OpenCode name a conversation.
-SESSION_HEADERS = ("x-claude-code-session-id", "thread-id", "session-id", "x-session-affinity", "x-session-id")
+SESSION_HEADERS = (
+    "x-claude-code-session-id",
+    "thread-id",
+    "session-id",
+    "x-session-affinity",
+    "x-session-id",
+)
 
 
 class TemplateOptions(Body):
@@ -80,7 +86,10 @@ class Turn(Options):
             raise invalid(f"{model.name} has no chat template; use /v1/completions")
         conversation = self.conversation()
         if conversation.tools and not model.template.takes_tools:
-            raise invalid(f"tools: the chat template of {model.name} has no place for them; leave them out", "tools")
+            raise invalid(
+                f"tools: the chat template of {model.name} has no place for them; leave them out",
+                "tools",
+            )
         options = self._template_options(model.template, conversation.options)
         conversation = dataclasses.replace(conversation, options=options)
         prompt = model.template.encode(**conversation.variables())
@@ -92,14 +101,17 @@ class Turn(Options):
         common = {
             "enable_thinking": self.enable_thinking,
             "reasoning_effort": self.reasoning_effort or self.reasoning.effort,
-            "clear_thinking": self.thinking.clear_thinking or self.reasoning.context == "current_turn",
+            "clear_thinking": self.thinking.clear_thinking
+            or self.reasoning.context == "current_turn",
         }
         options: Json = {}
         for layer in (common, api_options, self.chat_template_kwargs.model_dump()):
             options |= {name: value for name, value in layer.items() if value is not None}
 
         effort = options.get("reasoning_effort")
-        options.setdefault("enable_thinking", self.thinking.on and self.reasoning.enabled and effort != "none")
+        options.setdefault(
+            "enable_thinking", self.thinking.on and self.reasoning.enabled and effort != "none"
+        )
         cannot_obey = not options["enable_thinking"] and template.always_thinks
         wants_lowest = effort == "minimal" or (cannot_obey and effort in (None, "none"))
         if wants_lowest and template.lowest_effort:
@@ -112,7 +124,9 @@ class Turn(Options):
             id=request.state.id,
             key=request.state.key,
             cache_salt=self.cache_salt,
-            session=next(filter(None, map(request.headers.get, SESSION_HEADERS)), self.prompt_cache_key),
+            session=next(
+                filter(None, map(request.headers.get, SESSION_HEADERS)), self.prompt_cache_key
+            ),
             prompt=prompt,
             sampling=self.sampling(model, self.max_tokens),
             stops=self.stop,

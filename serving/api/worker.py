@@ -30,7 +30,9 @@ class ServerInfo(pydantic.BaseModel):
 class Failure(RequestError):
     """A job's failure on a worker. After a `fault`, such as logits that are not finite, it has dropped the cause."""
 
-    def __init__(self, worker: "Worker", message: str, fault: bool = False, code: str | None = None) -> None:
+    def __init__(
+        self, worker: "Worker", message: str, fault: bool = False, code: str | None = None
+    ) -> None:
         super().__init__(503, message, code)
         self.worker = worker
         self.fault = fault
@@ -45,7 +47,9 @@ class Draining(Failure):
 
 
 class Worker:
-    def __init__(self, role: str, url: str, key: str | None, patience: float, tokenizer: str) -> None:
+    def __init__(
+        self, role: str, url: str, key: str | None, patience: float, tokenizer: str
+    ) -> None:
         self.role = role
         self.url = _parse_url(role, url)
         self.name = f"the {role} worker at {http.url(self.url.host, self.port)}"
@@ -54,11 +58,15 @@ class Worker:
         self._tokenizer = tokenizer
         self._silence = 0.0
         self._was_usable = False
-        self.info: ServerInfo | None = None  # None while it must get no new requests; `problem` says why.
+        self.info: ServerInfo | None = (
+            None  # None while it must get no new requests; `problem` says why.
+        )
         self.problem = f"{self.name} has not answered yet"
         # One for each request that depends on this worker, to call if it is lost.
         self.dependents: set[Callable[[RequestError], None]] = set()
-        self.relied_on = 0  # By jobs that may yet come back to this prefill worker, to resume or to be audited.
+        self.relied_on = (
+            0  # By jobs that may yet come back to this prefill worker, to resume or to be audited.
+        )
 
     @property
     def load(self) -> int:
@@ -74,7 +82,12 @@ class Worker:
 
     @contextlib.asynccontextmanager
     async def open(
-        self, method: str, path: str, body: bytes | None = None, limit: float | None = None, id: str = ""
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        limit: float | None = None,
+        id: str = "",
     ) -> AsyncIterator[httpx.Response]:
         """The worker's 200 reply, still unread. Any failure, then or while reading, is a RequestError.
 
@@ -83,7 +96,9 @@ class Worker:
         """
         timeouts = {"timeout": httpx.Timeout(limit).as_dict()}
         headers = self._headers | ({REQUEST_ID: id} if id else {})
-        request = httpx.Request(method, self.url.join(path), headers=headers, content=body, extensions=timeouts)
+        request = httpx.Request(
+            method, self.url.join(path), headers=headers, content=body, extensions=timeouts
+        )
         try:
             async with httpx.AsyncHTTPTransport(verify=_tls(), trust_env=False) as transport:
                 response = await transport.handle_async_request(request)
@@ -150,7 +165,9 @@ class Worker:
         if info.disaggregation_mode != self.role:
             return self._set_aside(f"{self.name} is a {info.disaggregation_mode} worker")
         if info.tokenizer != self._tokenizer:
-            return self._set_aside(f"{self.name} has another tokenizer than the gateway's --model_path")
+            return self._set_aside(
+                f"{self.name} has another tokenizer than the gateway's --model_path"
+            )
         self._silence = 0.0
         if not draining:
             if self._was_usable and not self.info:
@@ -184,7 +201,9 @@ def _tls() -> ssl.SSLContext:
 def _parse_url(role: str, text: str) -> httpx.URL:
     with contextlib.suppress(httpx.InvalidURL):
         url = httpx.URL(text)
-        schemes = ("http",) if role == "prefill" else ("http", "https")  # Decode calls prefill too, with no TLS.
+        schemes = (
+            ("http",) if role == "prefill" else ("http", "https")
+        )  # Decode calls prefill too, with no TLS.
         if url.scheme in schemes and url.host and url.path == "/" and (url.port or 0) < 65536:
             return url
     raise SetupError(f"--{role} {text} is not a URL of the form http://HOST:PORT")

@@ -9,17 +9,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from glm_jax.sampling import Scores, Settings
-from serving.scheduler.commands import Command, Sampling, Token
+from glm_jax.sampling import SamplingArrays, Scores
+from serving.protocol.sampling import Sampling, Token
+from serving.scheduler.commands import Command
 
 
 class CommandThread:
     """Calls `run` in order. A result that is a future is reported when it is done, and holds up nothing."""
 
     def __init__(
-        self, run: Callable[[Command], Any], done: Callable[[int, Any], None], failed: Callable[[BaseException], None]
+        self,
+        run: Callable[[Command], Any],
+        done: Callable[[int, Any], None],
+        failed: Callable[[BaseException], None],
     ) -> None:
-        self._run, self._done, self._failed = run, done, failed
+        self._run = run
+        self._done = done
+        self._failed = failed
         self._queue: queue.SimpleQueue[tuple[int, Command] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._loop, name="executor", daemon=True)
         self._thread.start()
@@ -37,13 +43,17 @@ class CommandThread:
         try:
             while item := self._queue.get():
                 self._report(item[0], self._run(item[1]))
-        except BaseException as error:  # The pool may have been donated to the program that failed: nothing can go on.
+        except (
+            BaseException
+        ) as error:  # The pool may have been donated to the program that failed: nothing can go on.
             self._failed(error)
 
     def _report(self, number: int, result: Any) -> None:
         if isinstance(result, Future):
             result.add_done_callback(
-                lambda f: self._failed(e) if (e := f.exception()) else self._done(number, f.result())
+                lambda f: (
+                    self._failed(e) if (e := f.exception()) else self._done(number, f.result())
+                )
             )
         else:
             self._done(number, result)
@@ -62,11 +72,11 @@ class Compilations:
 jax.monitoring.register_event_duration_secs_listener(Compilations.hear)
 
 
-def settings_of(rows: Sequence[Sampling | None]) -> Settings:
+def settings_of(rows: Sequence[Sampling | None]) -> SamplingArrays:
     """None is padding."""
     all_ = [row or Sampling() for row in rows]
     largest = float(np.finfo(np.float32).max)
-    return Settings(
+    return SamplingArrays(
         np.array([min(row.temperature, largest) for row in all_], np.float32),  # type: ignore[arg-type]
         np.array([row.top_p for row in all_], np.float32),  # type: ignore[arg-type]
         np.array([min(row.top_k, 2**31 - 1) for row in all_], np.int32),  # type: ignore[arg-type]
@@ -77,5 +87,10 @@ def settings_of(rows: Sequence[Sampling | None]) -> Settings:
 
 def token_at(scores: Scores, row: int, sampling: Sampling) -> Token:
     """`scores` are on the host."""
-    top = (array[row, : sampling.top_logprobs].tolist() for array in (scores.top_tokens, scores.top_logprobs))
-    return Token(int(scores.tokens[row]), float(scores.logprobs[row]), tuple(zip(*top, strict=True)))
+    top = (
+        array[row, : sampling.top_logprobs].tolist()
+        for array in (scores.top_tokens, scores.top_logprobs)
+    )
+    return Token(
+        int(scores.tokens[row]), float(scores.logprobs[row]), tuple(zip(*top, strict=True))
+    )

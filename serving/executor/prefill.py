@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 from glm_jax.model import Glm
 from glm_jax.prefill import PrefillPrograms, cached_layers
 from kvstore import parcels
-from kvstore.arena import Arena, Load
-from kvstore.host_tier import Copy
+from kvstore.host_pool import HostPool, LayerwiseLoad
+from kvstore.host_tier import PageCopy
 from kvstore.layout import Part
 from kvstore.paged import NOWHERE
 from kvstore.pool import DevicePool
@@ -21,61 +21,93 @@ from kvstore.transfer import Transfer
 from serving.executor.base import token_at
 from serving.executor.packing import pack, tiles_of
 from serving.executor.sizing import Sizes
-from serving.scheduler.commands import Command, Export, PrefillStep, Source, Token, WriteBack
+from serving.protocol.sampling import Token
+from serving.scheduler.commands import Command, Export, PrefillStep, Source, WriteBack
 from sharding.mesh import BY_RANK, EVERYWHERE, put, zeros
 
-LAYERS_AHEAD = 2  # Of the device, while loading. A load's blocks stay in memory until their write has run.
+LAYERS_AHEAD = (
+    2  # Of the device, while loading. A load's blocks stay in memory until their write has run.
+)
 
 
 class PrefillExecutor:
-    load_type: type[Load] = Load
+    load_type: type[LayerwiseLoad] = LayerwiseLoad
 
-    def __init__(self, model: Glm, mesh: Mesh, sizes: Sizes, vocabulary: int, transfer: Transfer) -> None:
-        config, layout = model.config, sizes.layout
-        self.sizes, self.transfer, self.leaves = sizes, transfer, jax.tree.leaves(model)
+    def __init__(
+        self, model: Glm, mesh: Mesh, sizes: Sizes, vocabulary: int, transfer: Transfer
+    ) -> None:
+        config = model.config
+        layout = sizes.layout
+        self.sizes = sizes
+        self.transfer = transfer
+        self.leaves = jax.tree.leaves(model)
         self.pool = DevicePool(layout, sizes.split, mesh, sizes.pages)
-        self.arena = Arena(self.pool, sizes.host_pages)
+        self.host_pool = HostPool(self.pool, sizes.host_pages)
         self.programs = PrefillPrograms(model, mesh, sizes.split, vocabulary, layout)
-        self.numbers = [put(self.programs.numbers(i), mesh, EVERYWHERE) for i in range(config.num_hidden_layers)]
+        self.numbers = [
+            put(self.programs.numbers(i), mesh, EVERYWHERE) for i in range(config.num_hidden_layers)
+        ]
         self.scratch = [
             {
-                p.name: zeros((1, *layout.block(p, sizes.scratch_pages)), layout.stored_dtype(p), mesh, EVERYWHERE)
+                p.name: zeros(
+                    (1, *layout.block(p, sizes.scratch_pages)),
+                    layout.stored_dtype(p),
+                    mesh,
+                    EVERYWHERE,
+                )
                 for p in layout.parts
             }
             for _ in range(2)
         ]
         # What each program is the first to read: `begin`, then each layer's.
         numbered = [cached_layers(config, i) for i in range(config.num_hidden_layers + 1)]
-        self._reads = [[(p, n[p.name]) for p in layout.parts if n[p.name] != NOWHERE] for n in numbered]
+        self._reads = [
+            [(p, n[p.name]) for p in layout.parts if n[p.name] != NOWHERE] for n in numbered
+        ]
         # Without LayerSplit every rank has every layer, and the ranks share the sending in the same way.
         self._senders = [mesh.devices[layer % self.pool.ranks, 0] for _, layer in layout.layers]
 
     def sources(self, addresses: Sequence[str]) -> tuple[Source, ...]:
         """Given each process's transfer address, who sends which layers."""
-        sources = (Source(address, self._sent_by(process)) for process, address in enumerate(addresses))
+        sources = (
+            Source(address, self._sent_by(process)) for process, address in enumerate(addresses)
+        )
         return tuple(source for source in sources if source.layers)
 
     def warm_up(self) -> None:
         for tiles in self.sizes.buckets:
-            self._step(PrefillStep((), Copy((NOWHERE,), (0,)) if self.sizes.host_pages else Copy()), tiles)
+            self._step(
+                PrefillStep(
+                    (), PageCopy((NOWHERE,), (0,)) if self.sizes.host_pages else PageCopy()
+                ),
+                tiles,
+            )
         for size in parcels.SIZES:
             self.pool.read([0] * size)
 
     def run(self, command: Command) -> Any:
         match command:
             case PrefillStep():
-                return self._step(command, self.sizes.bucket(-(-sum(map(tiles_of, command.chunks)) // self.pool.ranks)))
+                return self._step(
+                    command,
+                    self.sizes.bucket(-(-sum(map(tiles_of, command.chunks)) // self.pool.ranks)),
+                )
             case WriteBack():
-                return self.arena.write_back(command.copy)
+                return self.host_pool.write_back(command.copy)
             case Export():
                 return self._export(command)
         raise TypeError(f"a prefill worker cannot run {type(command).__name__}")
 
     def _step(self, step: PrefillStep, tiles: int) -> list[list[Token]]:
-        pool, programs, leaves = self.pool, self.programs, self.leaves
-        load = self.load_type(self.arena, step.load, [*itertools.chain(*self._reads), *pool.layout.layers])
+        pool = self.pool
+        programs = self.programs
+        leaves = self.leaves
+        load = self.load_type(
+            self.host_pool, step.load, [*itertools.chain(*self._reads), *pool.layout.layers]
+        )
         packed = pack(step.chunks, pool.ranks, tiles, self.sizes)
-        batch, (paging, ends) = put(packed.batch, pool.mesh, BY_RANK), put(packed[1:3], pool.mesh, EVERYWHERE)
+        batch = put(packed.batch, pool.mesh, BY_RANK)
+        (paging, ends) = put(packed[1:3], pool.mesh, EVERYWHERE)
 
         def await_loads(read: list[tuple[Part, int]]) -> None:
             for part, layer in read:
@@ -85,9 +117,13 @@ class PrefillExecutor:
         await_loads(self._reads[0])
         current, stream, rows = programs.begin(leaves, pool.arrays, current, batch, paging)
         dispatched: deque[Any] = deque()
-        for layer, numbers, read in zip(programs.layers, self.numbers, self._reads[1:], strict=True):
+        for layer, numbers, read in zip(
+            programs.layers, self.numbers, self._reads[1:], strict=True
+        ):
             await_loads(read)
-            outputs = layer(leaves, pool.arrays, current, spare, stream, rows, batch, paging, numbers)
+            outputs = layer(
+                leaves, pool.arrays, current, spare, stream, rows, batch, paging, numbers
+            )
             pool.arrays, spare, current, stream, rows = outputs
             if step.load.host:
                 dispatched.append(rows)
@@ -95,22 +131,29 @@ class PrefillExecutor:
                     jax.block_until_ready(dispatched.popleft())
         self.scratch = [current, spare]
         load.finish()
-        pool.arrays, *scores = programs.end(leaves, pool.arrays, stream[0], rows, batch, paging, ends)
+        pool.arrays, *scores = programs.end(
+            leaves, pool.arrays, stream[0], rows, batch, paging, ends
+        )
 
-        (sampled, states, scored), results = jax.device_get(scores), []
+        (sampled, states, scored) = jax.device_get(scores)
+        results = []
         for i, (chunk, at) in enumerate(zip(step.chunks, packed.rows, strict=True)):
             samples = chunk.next_token is None
             prompt = at[: len(at) - samples].tolist() if chunk.scores_prompt else []
             results.append([token_at(scored, row, chunk.sampling) for row in prompt])
-            results[-1] += [replace(token_at(sampled, i, chunk.sampling), state=states[i].tobytes())] * samples
+            results[-1] += [
+                replace(token_at(sampled, i, chunk.sampling), state=states[i].tobytes())
+            ] * samples
         return results
 
     def _export(self, export: Export) -> None:
-        parts, layers, arrays = self.pool.read(export.pages), self.pool.layout.layers, []
+        parts = self.pool.read(export.pages)
+        layers = self.pool.layout.layers
+        arrays = []
         labels = self._sent_by(jax.process_index())
         for i in labels:
             part, layer = layers[i]
-            shards = parts[part.name][self.pool.split.shelf(layer)].addressable_shards
+            shards = parts[part.name][self.pool.split.local_layer(layer)].addressable_shards
             arrays.append(next(shard.data for shard in shards if shard.device == self._senders[i]))
         if arrays:
             self.transfer.offer(export.parcel, labels, arrays, export.seconds)

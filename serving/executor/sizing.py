@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import jax
 import psutil
@@ -17,18 +16,23 @@ from glm_jax.forward import QUERY_TILE
 from glm_jax.model import abstract_model
 from kvstore import parcels
 from kvstore.layout import PageLayout
+from serving.protocol.messages import Role
 from sharding.layer_split import LayerSplit
 from sharding.mesh import DATA, TP
 
-CPU_POOL_TOKENS, DRAFTS = 32768, 3
+CPU_POOL_TOKENS = 32768
+DRAFTS = 3
 REQUESTS_PER_RANK = 16  # That decode runs at once, by default.
 LARGEST_STEP = {"prefill": 32768, "decode": 4096}  # Tokens or requests, on each rank.
 LARGEST_PAGE = 4096  # Tokens. Every request takes at least a page, and only whole pages are shared.
-WORKING_SHARE = 0.1  # Of a device's memory: the least that is left for a step's activations and the compiler.
+WORKING_SHARE = (
+    0.1  # Of a device's memory: the least that is left for a step's activations and the compiler.
+)
 PARCEL_SHARE = 0.01  # Of a device's memory, for offers or staging.
-HOST_TIER_SHARE, HOST_TIER_LIMIT = 0.7, 0.9  # Of the host's memory: the most by default, and the most when asked.
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-type Role = Literal["prefill", "decode"]
+HOST_TIER_SHARE = 0.7
+HOST_TIER_LIMIT = 0.9  # Of the host's memory: the most by default, and the most when asked.
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 class TooSmall(SetupError):
@@ -40,7 +44,7 @@ class TooSmall(SetupError):
 
 
 @dataclass(frozen=True)
-class Options:
+class SizeOptions:
     """The flags of the same names. None is for what suits the machine."""
 
     page_size: int = 64
@@ -55,7 +59,9 @@ class Options:
 
     def __post_init__(self) -> None:
         if not 1 <= self.page_size <= LARGEST_PAGE:
-            raise SetupError(f"--page_size is {self.page_size}; it must be from 1 to {LARGEST_PAGE}")
+            raise SetupError(
+                f"--page_size is {self.page_size}; it must be from 1 to {LARGEST_PAGE}"
+            )
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ class Machine:
     host_bytes: int
     device_bytes: int | None = None
     local_ranks: int = 1  # Of the mesh's first axis, on one host.
-    needs_words: bool = False  # As its kernels say.
+    needs_packed_rows: bool = False  # As its kernels say.
 
 
 @dataclass(frozen=True)
@@ -101,54 +107,87 @@ class Sizes:
 def host_memory() -> int:
     """The machine's memory, or the lowest limit of this process's cgroup and those above it."""
     lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
-    own = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines if line.split(":")[1] in ("", "memory")]
+    own = [
+        Path(line.split(":", 2)[2].lstrip("/"))
+        for line in lines
+        if line.split(":")[1] in ("", "memory")
+    ]
     groups = {group for path in own for group in (path, *path.parents)}
-    files = [f for g in groups for f in (CGROUPS / g / "memory.max", CGROUPS / "memory" / g / "memory.limit_in_bytes")]
+    files = [
+        f
+        for g in groups
+        for f in (CGROUPS / g / "memory.max", CGROUPS / "memory" / g / "memory.limit_in_bytes")
+    ]
     limits = [file.read_text().strip() for file in files if file.exists()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+    return min(
+        [psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())]
+    )
 
 
 def weight_bytes(config: Config, data: int, tp: int) -> int:
     """On one device."""
     leaves = jax.tree.leaves(abstract_model(config, AbstractMesh((data, tp), (DATA, TP))))
-    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves
+    )
 
 
-def step_bytes(role: Role, config: Config, data: int, tp: int, step: int, context_pages: int, drafts: int = 0) -> int:
+def step_bytes(
+    role: Role, config: Config, data: int, tp: int, step: int, context_pages: int, drafts: int = 0
+) -> int:
     """A generous count of what the largest step keeps on a device, beside weights and cache."""
     step *= 1 + drafts * (role == "decode")
-    c, own = config, -(-step // data)
+    c = config
+    own = -(-step // data)
     tiles = own if role == "decode" else -(-own // QUERY_TILE)
     sampled = own if role == "decode" else tiles * data + QUERY_TILE
     heads = c.num_attention_heads // tp * (2 * c.kv_lora_rank + c.qk_nope_head_dim + c.v_head_dim)
     a_token = heads + c.index_n_heads * c.index_head_dim + c.index_topk + c.intermediate_size // tp
     # Experts see the tokens of every rank. Everything is counted as float32, four times over for its intermediates.
-    return 16 * (own * a_token + step * c.hidden_size + sampled * c.vocab_size + tiles * context_pages)
+    return 16 * (
+        own * a_token + step * c.hidden_size + sampled * c.vocab_size + tiles * context_pages
+    )
 
 
-def size(role: Role, config: Config, data: int, tp: int, options: Options, machine: Machine) -> Sizes:
+def size(
+    role: Role, config: Config, data: int, tp: int, options: SizeOptions, machine: Machine
+) -> Sizes:
     """Raises `SetupError`, with the numbers, if the worker cannot fit."""
     config.check_mesh(data, tp)
-    prefill, on_cpu, page_size = role == "prefill", machine.device_bytes is None, options.page_size
-    layout = config.page_layout(page_size, options.kv_cache_dtype == "fp8", machine.needs_words)
+    prefill = role == "prefill"
+    on_cpu = machine.device_bytes is None
+    page_size = options.page_size
+    layout = config.page_layout(
+        page_size, options.kv_cache_dtype == "fp8", machine.needs_packed_rows
+    )
     split = LayerSplit(data if prefill and options.layer_split else 1)
     longest = options.context_length or config.max_position_embeddings
     if longest > config.max_position_embeddings:
-        raise SetupError(f"--context_length {longest} is more than the model's {config.max_position_embeddings}")
+        raise SetupError(
+            f"--context_length {longest} is more than the model's {config.max_position_embeddings}"
+        )
     drafts = (
-        DRAFTS * bool(config.mtp_layers) if options.speculative_num_steps is None else options.speculative_num_steps
+        DRAFTS * bool(config.mtp_layers)
+        if options.speculative_num_steps is None
+        else options.speculative_num_steps
     )
     if drafts and not config.mtp_layers:
-        raise SetupError(f"--speculative_num_steps {drafts} needs an MTP layer, and the checkpoint has none")
+        raise SetupError(
+            f"--speculative_num_steps {drafts} needs an MTP layer, and the checkpoint has none"
+        )
 
     memory = machine.device_bytes or machine.host_bytes // (machine.local_ranks * tp)
-    page, weights, context_pages = layout.page_bytes(split), weight_bytes(config, data, tp), -(-longest // page_size)
+    page = layout.page_bytes(split)
+    weights = weight_bytes(config, data, tp)
+    context_pages = -(-longest // page_size)
     parcel_pages = max(4 * max(parcels.SIZES), int(PARCEL_SHARE * memory) // page)
     if prefill:
         step = options.chunked_prefill_size or (512 if on_cpu else 512 * data)
     else:
         step = options.max_running_requests or REQUESTS_PER_RANK * (1 if on_cpu else data)
-    working = max(int(WORKING_SHARE * memory), step_bytes(role, config, data, tp, step, context_pages, drafts))
+    working = max(
+        int(WORKING_SHARE * memory), step_bytes(role, config, data, tp, step, context_pages, drafts)
+    )
     fixed = weights + working + parcel_pages * page
     # Prefill's scratch is two layers of the pages of one step: a quarter of the pool's, or the longest request's.
     scratch = 2 * sum(map(layout.layer_bytes, layout.parts)) * prefill
@@ -163,13 +202,19 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
     else:
         free = memory - fixed
         pages = min((free - context_pages * scratch) // page, free // (page + -(-scratch // 4)))
-        pages = max(pages, free // (page + scratch))  # A pool smaller than the longest request has less scratch.
+        pages = max(
+            pages, free // (page + scratch)
+        )  # A pool smaller than the longest request has less scratch.
         pages = min(pages, _useful_contexts(role, data, options) * context_pages)
         pages = max(pages, context_pages if options.context_length else 1)
     if not pages:
-        raise SetupError(f"--max_total_tokens {options.max_total_tokens} is less than one page of {page_size} tokens")
+        raise SetupError(
+            f"--max_total_tokens {options.max_total_tokens} is less than one page of {page_size} tokens"
+        )
     if options.context_length and pages < context_pages:
-        raise SetupError(f"--context_length {longest} is more than the {pages * page_size} tokens that the pool holds")
+        raise SetupError(
+            f"--context_length {longest} is more than the {pages * page_size} tokens that the pool holds"
+        )
     if (needed := fixed + pages * page + scratch_pages(pages) * scratch) > memory:
         raise TooSmall(
             f"{role} on a {data} x {tp} mesh needs {needed / 1e9:.1f} GB a device ({weights / 1e9:.1f} GB of weights, "
@@ -179,7 +224,9 @@ def size(role: Role, config: Config, data: int, tp: int, options: Options, machi
         )
     if step > LARGEST_STEP[role] * data:
         flag = "--chunked_prefill_size" if prefill else "--max_running_requests"
-        raise SetupError(f"{flag} is {step}; the limit is {LARGEST_STEP[role]} for each of {data} rank(s)")
+        raise SetupError(
+            f"{flag} is {step}; the limit is {LARGEST_STEP[role]} for each of {data} rank(s)"
+        )
 
     if prefill:
         buckets = _buckets(-(-step // (QUERY_TILE * data)), (1, 8) if on_cpu else (1, 2, 4, 16))
@@ -222,7 +269,7 @@ def refusing_overflow(sizes: Sizes) -> Iterator[None]:
         ) from error
 
 
-def _useful_contexts(role: Role, data: int, options: Options) -> int:
+def _useful_contexts(role: Role, data: int, options: SizeOptions) -> int:
     """How many of the longest contexts a default pool holds at most, so that a small model leaves memory free.
 
     That is two for each request that decode can run: its own, and one that is arriving or waits for its next turn.

@@ -45,7 +45,8 @@ class Recent[Key, Value]:
     LIMIT = 65536
 
     def __init__(self, world: World, seconds: float) -> None:
-        self._world, self._seconds = world, seconds
+        self._world = world
+        self._seconds = seconds
         self._entries: OrderedDict[Key, tuple[float, Value]] = OrderedDict()
 
     def put(self, key: Key, value: Value) -> None:
@@ -70,7 +71,9 @@ class Commands:
     """The commands that have not ended, each with what to do when it does."""
 
     def __init__(self, limits: Limits, world: World) -> None:
-        self._limits, self._world, self._numbers = limits, world, itertools.count()
+        self._limits = limits
+        self._world = world
+        self._numbers = itertools.count()
         self._pending: dict[int, Pending] = {}
 
     def __len__(self) -> int:
@@ -86,11 +89,17 @@ class Commands:
 
     def check_progress(self) -> None:
         """Neither a program nor a pull can be cancelled, so only a restart frees what a hung one holds."""
-        now, timing, lost = self._world.now(), self._limits.timing, 0
+        now = self._world.now()
+        timing = self._limits.timing
+        lost = 0
         for command, issued, _ in self._pending.values():
             if isinstance(command, Pull):
                 lost += command.pages * (now - issued > timing.hung_pull)
             elif now - issued > timing.command:
-                raise WorkerError(f"a {type(command).__name__} has not ended in {timing.command:g} s")
+                raise WorkerError(
+                    f"a {type(command).__name__} has not ended in {timing.command:g} s"
+                )
         if 2 * lost > self._limits.parcel_pages:  # More than one peer can hold.
-            raise WorkerError("most of the staging memory is held by pulls from prefill workers that have vanished")
+            raise WorkerError(
+                "most of the staging memory is held by pulls from prefill workers that have vanished"
+            )

@@ -1,26 +1,18 @@
-"""What a scheduler tells its executor. Commands are plain data, and one thread starts them in the order given."""
+"""What a scheduler tells its executor to do.
+
+Commands are plain data, so that the leader can send them to the other hosts. One thread starts
+them, in the order in which they were submitted.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvstore.host_tier import Copy
+from kvstore.host_tier import PageCopy
+from serving.protocol.sampling import Sampling, Token
 
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
-    top_logprobs: int = 0
-
-
-@dataclass(frozen=True)
-class Token:
-    id: int
-    logprob: float
-    top: tuple[tuple[int, float], ...] = ()
-    state: bytes = b""  # Of prefill's: the final state that it was sampled from, where drafting starts.
+class Command[Result]:
+    """`Result` is what the scheduler gets when the command has ended."""
 
 
 @dataclass(frozen=True)
@@ -29,23 +21,45 @@ class Chunk:
 
     tokens: tuple[int, ...]
     start: int
-    pages: tuple[int, ...]  # The request's, as far as this chunk reaches.
+    pages: tuple[int, ...]  # The request's pages, as far as this chunk reaches.
     sampling: Sampling
     next_token: int | None = None  # None if it is to be sampled.
     scores_prompt: bool = False
 
 
 @dataclass(frozen=True)
-class PrefillStep:
-    """Gives a list of tokens for each chunk: the prompt's next ones if it `scores_prompt`, then any sampled one."""
+class PrefillStep(Command[list[list[Token]]]):
+    """Gives each chunk a list of tokens.
+
+    The list has the prompt's next tokens if the chunk `scores_prompt`, and then any sampled token.
+    """
 
     chunks: tuple[Chunk, ...]
-    load: Copy  # From the host tier, layer by layer, each before it is read.
+    load: PageCopy  # From the host tier, layer by layer, each before it is read.
 
 
 @dataclass(frozen=True)
-class Start:
-    """Where a request stands when it takes its seat. From then on only the device knows, until a step has ended."""
+class BeginPrefill(Command[None]):
+    """On a shared mesh a step runs in slices: this, `RunLayers` several times, and `EndPrefill`."""
+
+    step: PrefillStep
+
+
+@dataclass(frozen=True)
+class RunLayers(Command[None]):
+    """Runs the next `count` layers of the step that has begun. It ends when the device has."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class EndPrefill(Command[list[list[Token]]]):
+    """Gives the result of the step that has begun."""
+
+
+@dataclass(frozen=True)
+class DecodeStart:
+    """Where a request stands when it joins the batch. From then on the device keeps track."""
 
     token: int
     position: int
@@ -53,40 +67,46 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Row:
-    """A request in a step. Whole page tables would make every step's command as long as the context."""
+class DecodeRow:
+    """A request in a step.
 
-    seat: int
-    end: int  # The most tokens that it may have.
+    It has only the pages that are new to the executor: whole page tables would make every step's
+    command as long as the context.
+    """
+
+    request_index: int  # Its place among its rank's running requests, for as long as it runs.
+    end: int  # The most tokens that it may have, with its prompt.
     sampling: Sampling
-    pages: tuple[int, ...]  # The request's, from `first_page` on. Its seat has those before.
+    pages: tuple[int, ...]  # The request's pages from `first_page` on.
     first_page: int = 0
-    start: Start | None = None
+    start: DecodeStart | None = None  # In its first step.
 
 
 @dataclass(frozen=True)
-class Verified:
-    """What a step gave a request: the accepted drafts and one token more. Nothing, if it had reached its end."""
+class StepResult:
+    """What a step gave a request: the accepted drafts and one token more, or nothing at its end."""
 
     tokens: tuple[Token, ...]
-    drafts: tuple[Token, ...] = ()  # All that were proposed, with the MTP layer's log-probabilities.
+    drafts: tuple[Token, ...] = ()  # All that were proposed, with the MTP layer's scores.
 
 
 @dataclass(frozen=True)
-class DecodeStep:
-    """Gives a list of `Verified` for each rank. Steps end in order."""
+class DecodeStep(Command[list[list[StepResult]]]):
+    """Gives a result for each row of each rank. Steps end in order."""
 
-    ranks: tuple[tuple[Row, ...], ...]
-
-
-@dataclass(frozen=True)
-class WriteBack:
-    copy: Copy
+    ranks: tuple[tuple[DecodeRow, ...], ...]
 
 
 @dataclass(frozen=True)
-class Export:
-    """Makes a copy of pages available to a peer, under the id `parcel`, for `seconds`."""
+class WriteBack(Command[None]):
+    """Copies pages from the device to the host tier."""
+
+    copy: PageCopy
+
+
+@dataclass(frozen=True)
+class Export(Command[None]):
+    """Makes a copy of pages available to decode, under the id `parcel`, for `seconds`."""
 
     parcel: int
     pages: tuple[int, ...]
@@ -94,16 +114,26 @@ class Export:
 
 
 @dataclass(frozen=True)
-class Source:
-    """One prefill host's transfer address, and the layers of a parcel that it has, as places in `PageLayout.layers`."""
+class Withdraw(Command[None]):
+    """Frees an exported parcel whose offer has expired. A later `Pull` of it fails."""
 
-    address: str
-    layers: tuple[int, ...]
+    parcel: int
 
 
 @dataclass(frozen=True)
-class Pull:
-    """Fetches a parcel into `rank`'s staging, and gives whether it came. With a frozen peer it may never end."""
+class Source:
+    """One prefill host's transfer address, and the layers of a parcel that it sends."""
+
+    address: str
+    layers: tuple[int, ...]  # Places in `PageLayout.layers`.
+
+
+@dataclass(frozen=True)
+class Pull(Command[bool]):
+    """Fetches a parcel into `rank`'s staging, and gives whether it came.
+
+    If the prefill worker has frozen, it may never end.
+    """
 
     parcel: int
     pages: int
@@ -113,28 +143,31 @@ class Pull:
 
 
 @dataclass(frozen=True)
-class Commit:
-    """Writes a staged parcel into `pages`. With no pages, drops it."""
+class Commit(Command[None]):
+    """Writes a staged parcel into `pages`. With no pages, it drops the parcel."""
 
     parcel: int
     rank: int
     pages: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Compare:
-    """Gives the `Errors` of `pages`, taking a staged parcel as right. Drops the parcel."""
-
-    parcel: int
-    rank: int
-    pages: tuple[int, ...]
-
-
-class Errors(NamedTuple):
-    """For each row, the largest relative error in any layer."""
+class RowErrors(NamedTuple):
+    """For each token's rows, the largest relative error in any layer."""
 
     model: list[float]
     drafts: list[float]  # In the MTP layer, which cannot change the output.
 
 
-type Command = PrefillStep | DecodeStep | WriteBack | Export | Pull | Commit | Compare
+@dataclass(frozen=True)
+class Compare(Command[RowErrors]):
+    """Measures `pages` against a staged parcel, and drops the parcel."""
+
+    parcel: int
+    rank: int
+    pages: tuple[int, ...]
+
+
+type PrefillCommand = (
+    PrefillStep | BeginPrefill | RunLayers | EndPrefill | WriteBack | Export | Withdraw
+)
+type DecodeCommand = DecodeStep | Pull | Commit | Compare

@@ -9,19 +9,36 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from kvstore.lineage import Bar, Bars, Lineage
-from kvstore.prefix_tree import Chain, PrefixTree
+from kvstore.lineage import Invalidation, Invalidations, Lineage
+from kvstore.prefix_tree import PageTable, PrefixTree
 from kvstore.slots import Slots
-from serving.errors import RequestError, corrupt, invalid, no_cache, not_finite, too_long, unavailable
+from serving.errors import (
+    RequestError,
+    corrupt,
+    invalid,
+    no_cache,
+    not_finite,
+    too_long,
+    unavailable,
+)
+from serving.protocol.messages import EngineOutput, EngineRequest, FinishReason
+from serving.protocol.sampling import Token
+from serving.protocol.scores import ScoreBlock
 from serving.scheduler.base import Commands, Limits, World
 from serving.scheduler.blame import bars_for_corruption, bars_from, bars_on_everything
-from serving.scheduler.commands import DecodeStep, Row, Start, Token, Verified
-from serving.scheduler.handoff import First, Open, Purge, ToDecode
+from serving.scheduler.commands import DecodeRow, DecodeStart, DecodeStep, StepResult
+from serving.scheduler.handoff import FirstToken, Open, Purge, ToDecode
 from serving.scheduler.keys import Keys
-from serving.scheduler.monitor import Finding, Monitor, Rule, Rules, Verdict, Watch
-from serving.scheduler.receiver import Attempt, Receiver
-from serving.scheduler.request import Audit, Job, Output, Request
-from serving.scheduler.scores import ScoreBlock
+from serving.scheduler.monitor import (
+    AcceptanceWindow,
+    Finding,
+    Monitor,
+    MonitorRules,
+    Rule,
+    Verdict,
+)
+from serving.scheduler.receiver import IncomingAttempt, Receiver
+from serving.scheduler.request import Audit, Request
 
 STEPS_AT_ONCE = 2  # The host prepares one while the device runs the other.
 
@@ -32,7 +49,7 @@ class DecodeLimits:
     running: int  # Over all ranks.
     prefill_timeout: float
     drafts: int = 0
-    monitor: Rules = field(default_factory=Rules)
+    monitor: MonitorRules = field(default_factory=MonitorRules)
 
     @property
     def seats(self) -> int:
@@ -40,44 +57,59 @@ class DecodeLimits:
         return -(-self.running // self.ranks)
 
 
-class Rider(NamedTuple):
+class ScheduledRequest(NamedTuple):
     """A request in a step. The step has locks of its own on the pages that it names, so the request may leave."""
 
     request: Request
-    chain: Chain
+    page_table: PageTable
     locked: list[int]
 
     @property
     def has_left(self) -> bool:
-        return self.request.chain is not self.chain
+        return self.request.page_table is not self.page_table
 
 
 class DecodeScheduler:
     """Call `plan` after any other method."""
 
-    def __init__(self, limits: Limits, own: DecodeLimits, world: World, receiver: type[Receiver] = Receiver) -> None:
-        self.limits, self.own, self.world, self.commands = limits, own, world, Commands(limits, world)
-        self.bars = Bars()
-        self.trees = [PrefixTree(Slots(limits.pages), self.bars) for _ in range(own.ranks)]
-        self.keys, self.receiver = Keys(limits.page_size, self.trees), receiver(limits, world, self.commands)
+    def __init__(
+        self, limits: Limits, own: DecodeLimits, world: World, receiver: type[Receiver] = Receiver
+    ) -> None:
+        self.limits = limits
+        self.own = own
+        self.world = world
+        self.commands = Commands(limits, world)
+        self.invalidations = Invalidations()
+        self.trees = [PrefixTree(Slots(limits.pages), self.invalidations) for _ in range(own.ranks)]
+        self.keys = Keys(limits.page_size, self.trees)
+        self.receiver = receiver(limits, world, self.commands)
         self.monitor = Monitor(own.monitor, limits.page_size, world)
         self.queue: list[Request] = []  # Oldest first, which puts the preempted before new work.
-        self.seated: list[list[Request]] = [[] for _ in self.trees]  # Oldest first.
-        self._steps: deque[list[Rider]] = deque()
-        self._name, self._ages, self._counts = f"{world.random_id():x}", itertools.count(), Counter[str]()
+        self.running: list[list[Request]] = [[] for _ in self.trees]  # Oldest first.
+        self._steps: deque[list[ScheduledRequest]] = deque()
+        self._name = f"{world.random_id():x}"
+        self._ages = itertools.count()
+        self._counts = Counter[str]()
 
-    def submit(self, job: Job, emit: Callable[[Output | RequestError], None]) -> Request:
+    def submit(
+        self, job: EngineRequest, emit: Callable[[EngineOutput | RequestError], None]
+    ) -> Request:
         """`emit` gets outputs until one finishes, or one error. A request that is refused at once raises instead."""
         self._counts["num_requests_total"] += 1
         if len(job.prompt) > (longest := self.limits.context_length - min(job.max_tokens, 1)):
             raise too_long(len(job.prompt), longest)
         if (largest := max(job.prompt)) >= self.limits.vocab_size:
-            raise invalid(f"token id {largest} is outside the vocabulary of {self.limits.vocab_size}")
+            raise invalid(
+                f"token id {largest} is outside the vocabulary of {self.limits.vocab_size}"
+            )
         if len(self.queue) >= self.limits.queue:
             raise unavailable(f"overloaded: {len(self.queue)} requests are waiting")
         end = min(len(job.prompt) + job.max_tokens, self.limits.context_length)
-        salt, watch = self.keys.salt(job.salt), Watch(self.own.monitor)
-        request = Request(job, emit, next(self._ages), salt, list(job.prompt), end, self._deadline(), watch)
+        salt = self.keys.salt(job.salt)
+        watch = AcceptanceWindow(self.own.monitor)
+        request = Request(
+            job, emit, next(self._ages), salt, list(job.prompt), end, self._deadline(), watch
+        )
         self.keys.extend(request.keys, salt, request.tokens)
         self.queue.append(request)
         return request
@@ -95,8 +127,9 @@ class DecodeScheduler:
     def tick(self) -> None:
         self.commands.check_progress()
         self.receiver.tick()
-        now, late = self.world.now(), f"timed out after {self.own.prefill_timeout:g} s waiting for"
-        for request in [*self.queue, *itertools.chain(*self.seated)]:
+        now = self.world.now()
+        late = f"timed out after {self.own.prefill_timeout:g} s waiting for"
+        for request in [*self.queue, *itertools.chain(*self.running)]:
             if now < request.deadline:
                 continue
             if request.audit:
@@ -104,7 +137,7 @@ class DecodeScheduler:
                 self._audited(request, unavailable(f"{late} fresh pages"))
             elif request.attempt:
                 self.cancel(request, no_cache(f"{late} the prompt's cache"))
-            elif not request.chain:
+            elif not request.page_table:
                 self.cancel(request, unavailable(f"{late} room on the decode worker"))
 
     def plan(self) -> None:
@@ -113,7 +146,7 @@ class DecodeScheduler:
             self._step()
         while self.queue and self._admit(self.queue[0]):
             del self.queue[0]
-        if not (any(self.seated) or self.receiver.attempts or self.commands):
+        if not (any(self.running) or self.receiver.attempts or self.commands):
             for tree in self.trees:
                 tree.check_idle()
 
@@ -122,9 +155,14 @@ class DecodeScheduler:
 
     def stats(self) -> dict[str, Any]:
         in_use = sum(tree.in_use for tree in self.trees)
-        counted = ("num_requests", "num_aborted_requests", "num_retracted_requests", "generation_tokens")
+        counted = (
+            "num_requests",
+            "num_aborted_requests",
+            "num_retracted_requests",
+            "generation_tokens",
+        )
         return {f"{name}_total": self._counts[f"{name}_total"] for name in counted} | {
-            "num_running_reqs": sum(map(len, self.seated)),
+            "num_running_reqs": sum(map(len, self.running)),
             "num_queue_reqs": len(self.queue),
             "kv_pages_in_use": in_use,
             "token_usage": in_use / (self.limits.pages * self.own.ranks),
@@ -138,28 +176,34 @@ class DecodeScheduler:
 
     def _admit(self, request: Request) -> bool:
         """All or nothing, and only if it leaves a page for each request that is already there to grow into."""
-        if sum(map(len, self.seated)) >= self.own.running:
+        if sum(map(len, self.running)) >= self.own.running:
             return False
-        total, choices = self.limits.pages_for(len(request.tokens)), []
-        for rank, (tree, seated) in enumerate(zip(self.trees, self.seated, strict=True)):
+        total = self.limits.pages_for(len(request.tokens))
+        choices = []
+        for rank, (tree, running) in enumerate(zip(self.trees, self.running, strict=True)):
             cached = tree.match(request.keys)
-            if len(seated) < self.own.seats and tree.fits(cached, total - len(cached) + len(seated)):
+            if len(running) < self.own.seats and tree.fits(
+                cached, total - len(cached) + len(running)
+            ):
                 # A prefix that running requests hold is a common one, and must not draw every request to one rank.
                 own = len(cached) if cached and tree.is_idle(cached[-1]) else 0
-                choices.append((-own, len(seated), -len(cached), rank, cached))
+                choices.append((-own, len(running), -len(cached), rank, cached))
         if not choices:
             return False
         *_, request.rank, cached = min(choices)
-        request.chain = Chain.reserve(self.trees[request.rank], cached, total)
-        request.seat = min(set(range(self.own.seats)) - {other.seat for other in self.seated[request.rank]})
-        bisect.insort(self.seated[request.rank], request, key=lambda r: r.age)
-        request.attempt = self._open(request, request.chain, audit=False)
+        request.page_table = PageTable.reserve(self.trees[request.rank], cached, total)
+        request.request_index = min(
+            set(range(self.own.seats))
+            - {other.request_index for other in self.running[request.rank]}
+        )
+        bisect.insort(self.running[request.rank], request, key=lambda r: r.age)
+        request.attempt = self._open(request, request.page_table, audit=False)
         return True
 
-    def _open(self, request: Request, chain: Chain, audit: bool) -> Attempt:
+    def _open(self, request: Request, page_table: PageTable, audit: bool) -> IncomingAttempt:
         job = request.job
         # A running request may not yet have a page for its last token, which no step has read.
-        tokens = request.tokens[: len(chain.pages) * self.limits.page_size]
+        tokens = request.tokens[: len(page_table.pages) * self.limits.page_size]
         opening = Open(
             ticket=self.world.random_id(),
             worker=self._name,
@@ -169,72 +213,92 @@ class DecodeScheduler:
             salt=job.salt,
             sampling=job.sampling,
             scores_prompt=job.scores_prompt and not request.has_output,
-            first_page=chain.shared,
+            first_page=page_table.shared,
             seconds=request.deadline - self.world.now(),
             audit=audit,
-            cached=chain.lineage,
-            bars=request.bars,
+            cached=page_table.lineage,
+            invalidations=request.invalidations,
         )
         on_end = functools.partial(self._audited if audit else self._received, request)
-        attempt = Attempt(opening, job.prefill, request.rank, chain, () if audit else tuple(request.keys), on_end)
+        attempt = IncomingAttempt(
+            opening,
+            job.prefill,
+            request.rank,
+            page_table,
+            () if audit else tuple(request.keys),
+            on_end,
+        )
         self.receiver.open(attempt)
         return attempt
 
-    def _received(self, request: Request, outcome: First | RequestError) -> None:
+    def _received(self, request: Request, outcome: FirstToken | RequestError) -> None:
         request.attempt = None
-        chain, request.chain = request.chain, None  # It does not run on these pages until they have passed the bars.
+        page_table = request.page_table
+        request.page_table = None  # It does not run on these pages until they have passed the bars.
         if isinstance(outcome, RequestError):
             self.cancel(request, outcome)
             return
-        assert chain
+        assert page_table
         if not request.has_output:  # What any of its attempts had to compute was no saving.
             request.cached_tokens = min(request.cached_tokens, outcome.cached_tokens)
-        self._bar(outcome.bars)
-        request.bars = self.bars.on(chain.lineage)
-        if request.bars or request.ended:
-            chain.release()
+        self._bar(outcome.invalidations)
+        request.invalidations = self.invalidations.on(page_table.lineage)
+        if request.invalidations or request.ended:
+            page_table.release()
             if not request.ended:
                 self._requeue(request)
             return
-        request.chain = chain
+        request.page_table = page_table
         next_page = len(request.tokens) // self.limits.page_size
-        chain.add_lineage(Lineage.of(self.world.random_id(), next_page, self.limits.pages_for(request.end)))
-        request.start, request.settled = Start(outcome.token.id, len(request.tokens), outcome.token.state), 0
+        page_table.add_lineage(
+            Lineage.of(self.world.random_id(), next_page, self.limits.pages_for(request.end))
+        )
+        request.start = DecodeStart(outcome.token.id, len(request.tokens), outcome.token.state)
+        request.settled = 0
         self._append(request, [replace(outcome.token, state=b"")], prompt=outcome.prompt)
 
     def _step(self) -> None:
-        ranks = [[r for r in list(seated) if self._make_room(r)] for seated in self.seated]
+        ranks = [[r for r in list(running) if self._make_room(r)] for running in self.running]
         if any(ranks):
-            self._steps.append(riders := list[Rider]())
-            step = DecodeStep(tuple(tuple(_board(request, riders) for request in rank) for rank in ranks))
+            self._steps.append(riders := list[ScheduledRequest]())
+            step = DecodeStep(
+                tuple(tuple(_board(request, riders) for request in rank) for rank in ranks)
+            )
             self.commands.issue(step, self._stepped)
 
     def _make_room(self, request: Request) -> bool:
         """Whether the request has a step to take, and pages for all it may write. Only younger ones yield to it."""
-        length, drafts = len(request.tokens), self.own.drafts
+        length = len(request.tokens)
+        drafts = self.own.drafts
         if request.attempt or request.audit or length + request.stepping >= request.end:
             return False
         rows = min(length + request.stepping * (1 + drafts) + drafts, request.end - 1)
-        while chain := request.chain:
-            if len(chain.pages) >= self.limits.pages_for(rows):
+        while page_table := request.page_table:
+            if len(page_table.pages) >= self.limits.pages_for(rows):
                 return True
-            if chain.tree.available:
-                chain.pages.append(chain.tree.allocate())
-            elif request.stepping or self._pages_are_coming_back(request.rank) or self.seated[request.rank][-1].audit:
+            if page_table.tree.available:
+                page_table.pages.append(page_table.tree.allocate())
+            elif (
+                request.stepping
+                or self._pages_are_coming_back(request.rank)
+                or self.running[request.rank][-1].audit
+            ):
                 break  # It may not need any, or soon will have them; and no audit is cut short. Sit this step out.
             else:
-                self._preempt(self.seated[request.rank][-1])
+                self._preempt(self.running[request.rank][-1])
         return False
 
     def _pages_are_coming_back(self, rank: int) -> bool:
         riders = itertools.chain(*self._steps)
-        return self.receiver.in_quarantine(rank) or any(r.has_left and r.chain.tree is self.trees[rank] for r in riders)
+        return self.receiver.in_quarantine(rank) or any(
+            r.has_left and r.page_table.tree is self.trees[rank] for r in riders
+        )
 
     def _preempt(self, request: Request) -> None:
         if request.is_running:
-            assert request.chain
+            assert request.page_table
             request.deadline = self._deadline()
-            request.past = request.past.merged(request.chain.lineage)
+            request.past = request.past.merged(request.page_table.lineage)
         self._requeue(request)
 
     def _requeue(self, request: Request) -> None:
@@ -243,14 +307,14 @@ class DecodeScheduler:
         request.preempted = True
         bisect.insort(self.queue, request, key=lambda r: r.age)
 
-    def _stepped(self, results: list[list[Verified]]) -> None:
+    def _stepped(self, results: list[list[StepResult]]) -> None:
         for rider, step in zip(self._steps.popleft(), itertools.chain(*results), strict=True):
-            rider.chain.tree.unlock(rider.locked)
+            rider.page_table.tree.unlock(rider.locked)
             if not rider.has_left:
                 rider.request.stepping -= 1
                 self._observe(rider.request, step)
 
-    def _observe(self, request: Request, step: Verified) -> None:
+    def _observe(self, request: Request, step: StepResult) -> None:
         if request.audit:
             request.audit.held.append(step)
             return
@@ -261,23 +325,27 @@ class DecodeScheduler:
             self._record(request, rule, "skipped", "the audits' budget is spent")
         self._append(request, step.tokens, len(step.drafts))
 
-    def _audit(self, request: Request, rule: Rule, tripped: Verified | None) -> None:
+    def _audit(self, request: Request, rule: Rule, tripped: StepResult | None) -> None:
         """The fresh pages are compared in staging, so an audit needs no room in the pool."""
-        assert request.chain
-        tree, pages = request.chain.tree, request.chain.pages[: self.limits.pages_for(len(request.tokens))]
+        assert request.page_table
+        tree = request.page_table.tree
+        pages = request.page_table.pages[: self.limits.pages_for(len(request.tokens))]
         tree.lock(pages)
         request.deadline = self._deadline()
-        request.audit = Audit(rule, self._open(request, Chain(tree, pages, 0), audit=True), tripped)
+        request.audit = Audit(
+            rule, self._open(request, PageTable(tree, pages, 0), audit=True), tripped
+        )
 
-    def _audited(self, request: Request, outcome: First | RequestError) -> None:
-        audit, request.audit = request.audit, None
+    def _audited(self, request: Request, outcome: FirstToken | RequestError) -> None:
+        audit = request.audit
+        request.audit = None
         assert audit
         if isinstance(outcome, RequestError):
             self._record(request, audit.rule, "failed", outcome.message)
             if audit.required:
                 return self.cancel(request, corrupt())
         else:
-            audit.attempt.chain.release()
+            audit.attempt.page_table.release()
             finding = self.monitor.judge(audit.attempt.row_errors(len(request.tokens) - 1))
             self._record(request, audit.rule, finding.verdict, str(finding))
             if finding.verdict != "healthy":
@@ -294,93 +362,134 @@ class DecodeScheduler:
 
     def _drop_bad_pages(self, request: Request, finding: Finding) -> None:
         """Wrong MTP rows cost a request its pages. Wrong rows of the model's fail whoever runs on that very copy."""
-        chain, page = request.chain, finding.model_page
-        assert chain and finding.first_bad_page is not None
-        bars = bars_from(chain.lineage, finding.first_bad_page)
+        page_table = request.page_table
+        page = finding.model_page
+        assert page_table and finding.first_bad_page is not None
+        invalidations = bars_from(page_table.lineage, finding.first_bad_page)
         if page is None:
             self._preempt(request)
         else:
-            bars += bars_for_corruption(chain, page)
-            slot = chain.pages[page]
-            for reader in [other for other in self.seated[request.rank] if other.runs_on(slot)]:
+            invalidations += bars_for_corruption(page_table, page)
+            slot = page_table.pages[page]
+            for reader in [other for other in self.running[request.rank] if other.runs_on(slot)]:
                 self.cancel(reader, corrupt())
-        self._purge(request, bars)
+        self._purge(request, invalidations)
 
-    def _purge(self, request: Request, bars: list[Bar]) -> None:
+    def _purge(self, request: Request, invalidations: list[Invalidation]) -> None:
         """Drops pages here and on the request's prefill worker."""
-        request.bars = tuple(bars)
-        self._bar(bars)
-        self.receiver.purge(request.job.prefill, Purge(self.world.random_id(), request.bars))
+        request.invalidations = tuple(invalidations)
+        self._bar(invalidations)
+        self.receiver.purge(
+            request.job.prefill, Purge(self.world.random_id(), request.invalidations)
+        )
 
-    def _bar(self, bars: Iterable[Bar]) -> None:
-        news = [bar for bar in bars if self.bars.add(bar)]
+    def _bar(self, invalidations: Iterable[Invalidation]) -> None:
+        news = [
+            invalidation for invalidation in invalidations if self.invalidations.add(invalidation)
+        ]
         if not news:
             return
         for tree in self.trees:
-            tree.drop_barred()
-        if corruptions := [bar for bar in news if bar.corrupt]:
-            for request in [*self.queue, *itertools.chain(*self.seated)]:
+            tree.drop_invalidated()
+        if corruptions := [invalidation for invalidation in news if invalidation.corrupt]:
+            for request in [*self.queue, *itertools.chain(*self.running)]:
                 self._examine(request, corruptions)
 
-    def _examine(self, request: Request, corruptions: list[Bar]) -> None:
+    def _examine(self, request: Request, corruptions: list[Invalidation]) -> None:
         """Another copy of a corrupt page may be good, if the damage came after the two parted. An audit tells."""
         if any(map(request.past.is_under, corruptions)):
-            self.cancel(request, corrupt())  # It no longer has the pages, so nothing can clear its tokens.
-        elif request.chain and request.is_running and any(map(request.chain.lineage.is_under, corruptions)):
+            self.cancel(
+                request, corrupt()
+            )  # It no longer has the pages, so nothing can clear its tokens.
+        elif (
+            request.page_table
+            and request.is_running
+            and any(map(request.page_table.lineage.is_under, corruptions))
+        ):
             if not request.audit:
                 self._audit(request, "bar", None)
             assert request.audit
             request.audit.required = True
 
     def _append(
-        self, request: Request, given: Sequence[Token], proposed: int = 0, prompt: tuple[ScoreBlock, ...] = ()
+        self,
+        request: Request,
+        given: Sequence[Token],
+        proposed: int = 0,
+        prompt: tuple[ScoreBlock, ...] = (),
     ) -> None:
         """Every token of `given` but its last was a draft. Those after a stop token are dropped."""
         job = request.job
-        assert request.chain
+        assert request.page_table
         stop = next((i + 1 for i, token in enumerate(given) if token.id in job.stop_tokens), None)
         tokens = tuple(given[:stop])
         if not all(math.isfinite(token.logprob) for token in tokens):
-            self._purge(request, bars_on_everything(request.chain.lineage))
+            self._purge(request, bars_on_everything(request.page_table.lineage))
             self.cancel(request, not_finite())
             return
         request.tokens += [token.id for token in tokens]
-        request.chain.publish(self.keys.extend(request.keys, request.salt, request.tokens), len(request.keys))
+        request.page_table.publish(
+            self.keys.extend(request.keys, request.salt, request.tokens), len(request.keys)
+        )
         tokens, accepted = tokens[: job.max_tokens], min(len(tokens), len(given) - 1)
-        finish = "stop" if tokens and stop else "length" if len(request.tokens) >= request.end else None
+        finish: FinishReason | None = (
+            "stop" if tokens and stop else "length" if len(request.tokens) >= request.end else None
+        )
         self._counts["generation_tokens_total"] += len(tokens)
         if finish:
             self._end(request)
-        request.emit(Output(tokens, finish, request.cached_tokens, prompt, accepted, proposed - accepted))
+        request.emit(
+            EngineOutput(
+                tokens, finish, request.cached_tokens, prompt, accepted, proposed - accepted
+            )
+        )
 
     def _end(self, request: Request) -> None:
         request.ended = True
-        if request in self.seated[request.rank]:
+        if request in self.running[request.rank]:
             self._unseat(request)
         else:
             self.queue.remove(request)
 
     def _unseat(self, request: Request) -> None:
-        self.seated[request.rank].remove(request)
+        self.running[request.rank].remove(request)
         if request.audit:
             self.receiver.abort(request.audit.attempt)
             self.monitor.record(
-                request.job.id, request.watch, request.audit.rule, "failed", "the request left its seat"
+                request.job.id,
+                request.watch,
+                request.audit.rule,
+                "failed",
+                "the request left its seat",
             )
         if request.attempt:
             self.receiver.abort(request.attempt)
-        elif request.chain:
-            request.chain.release()
-        request.chain, request.attempt, request.audit, request.stepping = None, None, None, 0
+        elif request.page_table:
+            request.page_table.release()
+        request.page_table = None
+        request.attempt = None
+        request.audit = None
+        request.stepping = 0
 
 
-def _board(request: Request, riders: list[Rider]) -> Row:
-    chain = request.chain
-    assert chain
-    locked = chain.pages[max(chain.shared - 1, 0) :]  # A shared page's lock holds those before it.
-    chain.tree.lock(locked)
-    riders.append(Rider(request, chain, locked))
-    pages = tuple(chain.pages[request.settled :])
-    row = Row(request.seat, request.end, request.job.sampling, pages, request.settled, request.start)
-    request.start, request.settled, request.stepping = None, chain.shared, request.stepping + 1
+def _board(request: Request, riders: list[ScheduledRequest]) -> DecodeRow:
+    page_table = request.page_table
+    assert page_table
+    locked = page_table.pages[
+        max(page_table.shared - 1, 0) :
+    ]  # A shared page's lock holds those before it.
+    page_table.tree.lock(locked)
+    riders.append(ScheduledRequest(request, page_table, locked))
+    pages = tuple(page_table.pages[request.settled :])
+    row = DecodeRow(
+        request.request_index,
+        request.end,
+        request.job.sampling,
+        pages,
+        request.settled,
+        request.start,
+    )
+    request.start = None
+    request.settled = page_table.shared
+    request.stepping = request.stepping + 1
     return row

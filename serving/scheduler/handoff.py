@@ -7,9 +7,10 @@ was seen before changes nothing. Messages name an attempt by its random ticket, 
 import enum
 from dataclasses import dataclass, field
 
-from kvstore.lineage import Bar, Lineage
-from serving.scheduler.commands import Sampling, Source, Token
-from serving.scheduler.scores import ScoreBlock
+from kvstore.lineage import Invalidation, Lineage
+from serving.protocol.sampling import Sampling, Token
+from serving.protocol.scores import ScoreBlock
+from serving.scheduler.commands import Source
 
 VERSION = 3
 
@@ -29,11 +30,17 @@ class Timing:
 
 class State(enum.Enum):
     OPEN = enum.auto()  # Pages are being computed and moved.
-    ABORTED = enum.auto()  # Nothing more is offered, and what was offered is still pulled. On decode: the quarantine.
+    ABORTED = (
+        enum.auto()
+    )  # Nothing more is offered, and what was offered is still pulled. On decode: the quarantine.
     CLOSED = enum.auto()  # The ticket means nothing any more.
 
 
-TRANSITIONS = {State.OPEN: {State.ABORTED, State.CLOSED}, State.ABORTED: {State.CLOSED}, State.CLOSED: set()}
+TRANSITIONS = {
+    State.OPEN: {State.ABORTED, State.CLOSED},
+    State.ABORTED: {State.CLOSED},
+    State.CLOSED: set(),
+}
 
 
 def move(state: State, to: State) -> State:
@@ -49,7 +56,9 @@ class Open:
     ticket: int
     worker: str  # Decode's process: a restarted one is another.
     fingerprint: str
-    room: int | None  # The /generate call that waits on prefill. None after a preemption, and in an audit.
+    room: (
+        int | None
+    )  # The /generate call that waits on prefill. None after a preemption, and in an audit.
     tokens: tuple[int, ...]
     salt: str
     sampling: Sampling
@@ -58,7 +67,9 @@ class Open:
     seconds: float  # How much longer decode will wait.
     audit: bool = False  # Every page is to be computed afresh, and none cached.
     cached: Lineage = field(default_factory=Lineage)  # Of the pages that decode has.
-    bars: tuple[Bar, ...] = ()  # On the pages of this request's last attempt, so that they are not offered again.
+    invalidations: tuple[
+        Invalidation, ...
+    ] = ()  # On the pages of this request's last attempt, so that they are not offered again.
 
 
 @dataclass(frozen=True)
@@ -66,7 +77,7 @@ class Purge:
     """Repeated until prefill answers, or for as long as it keeps a tombstone."""
 
     ticket: int  # Its own.
-    bars: tuple[Bar, ...]
+    invalidations: tuple[Invalidation, ...]
 
 
 @dataclass(frozen=True)
@@ -102,14 +113,16 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class First:
+class FirstToken:
     """The token after the attempt's, and the scores of the prompt from its second token on, if they were asked for."""
 
     ticket: int
     token: Token
     prompt: tuple[ScoreBlock, ...]
     cached_tokens: int
-    bars: tuple[Bar, ...] = ()  # On either side's pages of this attempt, and the latest that any audit found.
+    invalidations: tuple[
+        Invalidation, ...
+    ] = ()  # On either side's pages of this attempt, and the latest that any audit found.
 
 
 @dataclass(frozen=True)
@@ -129,4 +142,4 @@ class Purged:
 
 
 type ToPrefill = Open | Ack | Abort | Purge
-type ToDecode = Alive | Offer | First | Closed | Purged
+type ToDecode = Alive | Offer | FirstToken | Closed | Purged

@@ -13,20 +13,25 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 from serving.scheduler.base import World
-from serving.scheduler.commands import Errors, Verified
+from serving.scheduler.commands import RowErrors, StepResult
 
 log = logging.getLogger(__name__)
 
-type Rule = Literal["short", "loop", "bar"]  # The last: another copy of one of its pages was found corrupt.
+type Rule = Literal[
+    "short", "loop", "bar"
+]  # The last: another copy of one of its pages was found corrupt.
 type Verdict = Literal["healthy", "corrupt", "corrupt_drafts", "failed", "skipped"]
 
-PHRASE, PHRASE_REACH = 8, 512  # A token repeats if the phrase that it ends was also output at most this far back.
+PHRASE = 8
+PHRASE_REACH = (
+    512  # A token repeats if the phrase that it ends was also output at most this far back.
+)
 FEWEST_ROWS = 16  # In a median. Rounding can send a single token to other experts or keys.
 GAUGE_STEPS = 1024
 
 
 @dataclass(frozen=True)
-class Rules:
+class MonitorRules:
     """The flags `--monitor_*`."""
 
     window: int = 128
@@ -44,7 +49,7 @@ class Tally(NamedTuple):
     repeated: int = 0
 
     @classmethod
-    def of(cls, step: Verified, repeated: int = 0) -> "Tally":
+    def of(cls, step: StepResult, repeated: int = 0) -> "Tally":
         return cls(1, len(step.tokens) - 1, len(step.drafts), repeated)
 
     def plus(self, other: "Tally", sign: int = 1) -> "Tally":
@@ -63,17 +68,23 @@ class Tally(NamedTuple):
         return self.accepted / max(self.proposed, 1)
 
 
-class Watch:
+class AcceptanceWindow:
     """One request's latest steps: the fewest that gave a window of tokens."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules, self._steps, self.latest = rules, deque[Tally](), Tally()
-        self._phrase, self._last_seen = deque[int](maxlen=PHRASE), dict[int, int]()
-        self._tokens, self._quiet_until, self._interval = 0, rules.window, rules.window
+    def __init__(self, rules: MonitorRules) -> None:
+        self._rules = rules
+        self._steps = deque[Tally]()
+        self.latest = Tally()
+        self._phrase = deque[int](maxlen=PHRASE)
+        self._last_seen = dict[int, int]()
+        self._tokens = 0
+        self._quiet_until = rules.window
+        self._interval = rules.window
 
-    def observe(self, step: Verified) -> Rule | None:
+    def observe(self, step: StepResult) -> Rule | None:
         """The rule that it trips, if any."""
-        rules, repeated = self._rules, sum(self._repeats(token.id) for token in step.tokens)
+        rules = self._rules
+        repeated = sum(self._repeats(token.id) for token in step.tokens)
         self._steps.append(Tally.of(step, repeated))
         self.latest = self.latest.plus(self._steps[-1])
         while self.latest.tokens - self._steps[0].tokens >= rules.window:
@@ -94,7 +105,8 @@ class Watch:
         self._tokens += 1
         self._phrase.append(token)
         phrase = hash(tuple(self._phrase))
-        earlier, self._last_seen[phrase] = self._last_seen.get(phrase), self._tokens
+        earlier = self._last_seen.get(phrase)
+        self._last_seen[phrase] = self._tokens
         return earlier is not None and self._tokens - earlier <= PHRASE_REACH
 
 
@@ -114,7 +126,9 @@ class Finding(NamedTuple):
 
     @property
     def first_bad_page(self) -> int | None:
-        return min((page for page in (self.model_page, self.draft_page) if page is not None), default=None)
+        return min(
+            (page for page in (self.model_page, self.draft_page) if page is not None), default=None
+        )
 
     @property
     def verdict(self) -> Verdict:
@@ -123,20 +137,29 @@ class Finding(NamedTuple):
         return "healthy" if self.draft_page is None else "corrupt_drafts"
 
     def __str__(self) -> str:
-        where = "" if self.first_bad_page is None else f", the first bad one is page {self.first_bad_page}"
+        where = (
+            ""
+            if self.first_bad_page is None
+            else f", the first bad one is page {self.first_bad_page}"
+        )
         return f"the pages' largest error is {self.largest_error:.3f}{where}"
 
 
 class Monitor:
     """What all of a worker's requests share: the audits' budget, and the counts."""
 
-    def __init__(self, rules: Rules, page_size: int, world: World) -> None:
-        self.rules, self._page_size, self._world = rules, page_size, world
+    def __init__(self, rules: MonitorRules, page_size: int, world: World) -> None:
+        self.rules = rules
+        self._page_size = page_size
+        self._world = world
         self._audits = deque[float](maxlen=rules.audits_per_minute)  # When the latest ones began.
-        self._trips = dict.fromkeys(itertools.product(get_args(Rule.__value__), get_args(Verdict.__value__)), 0)
-        self._steps, self._total = deque[Tally](maxlen=GAUGE_STEPS), Tally()
+        self._trips = dict.fromkeys(
+            itertools.product(get_args(Rule.__value__), get_args(Verdict.__value__)), 0
+        )
+        self._steps = deque[Tally](maxlen=GAUGE_STEPS)
+        self._total = Tally()
 
-    def observe(self, step: Verified) -> None:
+    def observe(self, step: StepResult) -> None:
         if step.drafts:
             self._steps.append(Tally.of(step))
             self._total = self._total.plus(self._steps[-1])
@@ -148,10 +171,12 @@ class Monitor:
         self._audits.append(now)
         return True
 
-    def judge(self, errors: Errors) -> Finding:
+    def judge(self, errors: RowErrors) -> Finding:
         model, drafts = (page_errors(rows, self._page_size) for rows in errors)
         largest = max(*model.values(), *drafts.values())
-        return Finding(self._first_bad(model, errors.model), self._first_bad(drafts, errors.drafts), largest)
+        return Finding(
+            self._first_bad(model, errors.model), self._first_bad(drafts, errors.drafts), largest
+        )
 
     def _first_bad(self, by_page: dict[int, float], rows: Sequence[float]) -> int | None:
         tolerance = self.rules.tolerance
@@ -160,13 +185,29 @@ class Monitor:
             return None
         # Small pages were judged together, and readers of only the good ones among them must not fail.
         pages = itertools.batched(rows[page * self._page_size :], self._page_size)
-        return next(number for number, own in enumerate(pages, page) if statistics.median_high(own) > tolerance)
+        return next(
+            number
+            for number, own in enumerate(pages, page)
+            if statistics.median_high(own) > tolerance
+        )
 
-    def record(self, request_id: str, watch: Watch, rule: Rule, verdict: Verdict, detail: str) -> None:
+    def record(
+        self, request_id: str, watch: AcceptanceWindow, rule: Rule, verdict: Verdict, detail: str
+    ) -> None:
         self._trips[rule, verdict] += 1
-        figures = f"accept length {watch.latest.accept_length:.2f}, rate {watch.latest.accept_rate:.2f}"
+        figures = (
+            f"accept length {watch.latest.accept_length:.2f}, rate {watch.latest.accept_rate:.2f}"
+        )
         level = logging.INFO if verdict == "healthy" else logging.WARNING
-        log.log(level, "[%s] tripped the %s rule (%s): %s, %s", request_id, rule, figures, verdict, detail)
+        log.log(
+            level,
+            "[%s] tripped the %s rule (%s): %s, %s",
+            request_id,
+            rule,
+            figures,
+            verdict,
+            detail,
+        )
 
     def stats(self) -> dict[str, float | dict[tuple[str, ...], int]]:
         latest = Tally(*map(sum, zip(*self._steps, strict=True)))

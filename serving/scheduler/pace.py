@@ -5,13 +5,16 @@ from collections import deque
 
 from serving.scheduler.base import World
 
-MEMORY, STEPS, FEWEST_STEPS = 30, 64, 3  # Seconds without a full step after which they are forgotten, and how many.
+MEMORY = 30
+STEPS = 64
+FEWEST_STEPS = 3  # Seconds without a full step after which they are forgotten, and how many.
 MARGIN = 1.5
 
 
 class Pace:
     def __init__(self, world: World) -> None:
-        self._world, self._last = world, 0.0
+        self._world = world
+        self._last = 0.0
         self._seconds_a_token: deque[float] = deque(maxlen=STEPS)
 
     def observe(self, tokens: int, began: float) -> None:
@@ -26,4 +29,7 @@ class Pace:
         now = self._world.now()
         if len(self._seconds_a_token) < FEWEST_STEPS or now - self._last > MEMORY:
             return False
-        return now + tokens * statistics.median(self._seconds_a_token) * (MARGIN if contended else 1) > deadline
+        return (
+            now + tokens * statistics.median(self._seconds_a_token) * (MARGIN if contended else 1)
+            > deadline
+        )

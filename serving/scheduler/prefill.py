@@ -7,26 +7,29 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from kvstore.host_tier import Copy, HostTier
-from kvstore.lineage import Bar, Bars, Lineage
-from kvstore.prefix_tree import Chain, PrefixTree
+from kvstore.host_tier import HostTier, PageCopy
+from kvstore.lineage import Invalidation, Invalidations, Lineage
+from kvstore.prefix_tree import PageTable, PrefixTree
 from kvstore.slots import Slots
 from serving.errors import RequestError, invalid, not_finite, too_long, unavailable
+from serving.protocol.sampling import Token
+from serving.protocol.scores import ScoreBlock, pack_scores
 from serving.scheduler.base import Commands, Limits, World
 from serving.scheduler.blame import bars_on_everything
-from serving.scheduler.commands import Chunk, PrefillStep, Source, Token, WriteBack
-from serving.scheduler.handoff import First, Open, Purge, Purged, State, ToPrefill
+from serving.scheduler.commands import Chunk, PrefillStep, Source, WriteBack
+from serving.scheduler.handoff import FirstToken, Open, Purge, Purged, State, ToPrefill
 from serving.scheduler.keys import Keys
 from serving.scheduler.pace import Pace
 from serving.scheduler.rooms import Rooms
-from serving.scheduler.scores import ScoreBlock, pack_scores
-from serving.scheduler.sender import Attempt, Sender
+from serving.scheduler.sender import OutgoingAttempt, Sender
 
 COUNTED = (
     "num_requests", "num_aborted_requests", "prefill_steps",
     "prompt_tokens", "cached_tokens", "load_back_tokens", "monitor_audit_tokens",
 )  # fmt: skip
-ANNOUNCED_BARS = 16  # With every first token, so that they reach the decode workers that have copies.
+ANNOUNCED_BARS = (
+    16  # With every first token, so that they reach the decode workers that have copies.
+)
 HUNG_UP = unavailable("the request was aborted on the prefill worker")
 TOO_SLOW = unavailable("overloaded: the prompt cannot be prefilled within the prefill timeout")
 
@@ -46,12 +49,14 @@ class PrefillLimits:
 class Task:
     """An attempt's work. It holds pages from its admission until it has offered the last."""
 
-    attempt: Attempt
+    attempt: OutgoingAttempt
     keys: list[bytes]
     deadline: float
-    chain: Chain
-    load: Copy = field(default_factory=Copy)
-    owed: int = 0  # Tokens that, when it arrived, were neither cached nor another task's to compute.
+    page_table: PageTable
+    load: PageCopy = field(default_factory=PageCopy)
+    owed: int = (
+        0  # Tokens that, when it arrived, were neither cached nor another task's to compute.
+    )
     cached: int = 0
     computed: int = 0  # Tokens whose rows are on the device, or will be once `load` is done.
     scores: list[ScoreBlock] = field(default_factory=list)
@@ -64,31 +69,39 @@ class Task:
 class PrefillScheduler:
     """Call `plan` after any other method."""
 
-    def __init__(self, limits: Limits, own: PrefillLimits, world: World, sources: tuple[Source, ...]) -> None:
-        self.limits, self.own, self.world, self.commands = limits, own, world, Commands(limits, world)
-        self.bars = Bars()
-        self._announced = deque[Bar](maxlen=ANNOUNCED_BARS)
-        self.tree = PrefixTree(Slots(limits.pages), self.bars)
+    def __init__(
+        self, limits: Limits, own: PrefillLimits, world: World, sources: tuple[Source, ...]
+    ) -> None:
+        self.limits = limits
+        self.own = own
+        self.world = world
+        self.commands = Commands(limits, world)
+        self.invalidations = Invalidations()
+        self._announced = deque[Invalidation](maxlen=ANNOUNCED_BARS)
+        self.tree = PrefixTree(Slots(limits.pages), self.invalidations)
         self.host = HostTier(self.tree, own.host_pages)
         self.sender = Sender(limits, world, self.commands, sources)
         self.rooms = Rooms(world, 8 * limits.queue, own.room_timeout)
         self.queue: list[Task] = []
         self.running: list[Task] = []
         self._stepping: list[Task] = []
-        self.keys, self._pace = Keys(limits.page_size, (self.tree, self.host.tree)), Pace(world)
+        self.keys = Keys(limits.page_size, (self.tree, self.host.tree))
+        self._pace = Pace(world)
         self._counts = Counter[str]()
 
     def receive(self, peer: str, message: ToPrefill) -> None:
         if isinstance(message, Purge):
-            self._bar(message.bars)
+            self._bar(message.invalidations)
             self.world.send(peer, Purged(message.ticket))
         elif not isinstance(message, Open):
             self.sender.receive(peer, message)
         elif attempt := self.sender.open(peer, message, lambda error: self._end(task, error)):
             self._counts["num_requests_total"] += 1
-            self._bar(message.bars)
+            self._bar(message.invalidations)
             keys = [] if message.audit else self._keys(message.salt, message.tokens)
-            task = Task(attempt, keys, self.world.now() + message.seconds, Chain(self.tree, [], 0))
+            task = Task(
+                attempt, keys, self.world.now() + message.seconds, PageTable(self.tree, [], 0)
+            )
             task.owed = self._owed(task)
             refusal = self._refusal(task)
             # A request that was preempted or is audited has no room, and goes before new work.
@@ -104,7 +117,8 @@ class PrefillScheduler:
     def tick(self) -> None:
         self.commands.check_progress()
         self.sender.tick()
-        now, tasks = self.world.now(), [*self.queue, *self.running]
+        now = self.world.now()
+        tasks = [*self.queue, *self.running]
         self.rooms.expire({task.attempt.opening.room for task in tasks})
         for task in tasks:
             if now >= task.deadline:
@@ -112,8 +126,16 @@ class PrefillScheduler:
 
     def plan(self) -> None:
         for task in list(self.running):
-            finished = task.computed // self.limits.page_size if task.attempt.opening.audit else task.chain.shared
-            self.sender.offer(task.attempt, task.chain, finished if task.remaining else len(task.chain.pages))
+            finished = (
+                task.computed // self.limits.page_size
+                if task.attempt.opening.audit
+                else task.page_table.shared
+            )
+            self.sender.offer(
+                task.attempt,
+                task.page_table,
+                finished if task.remaining else len(task.page_table.pages),
+            )
             if task.attempt.first and self.sender.offered_all(task.attempt):
                 self._end(task, replace(task.attempt.first, prompt=()))
         for copy in self.host.begin_saves():
@@ -134,24 +156,31 @@ class PrefillScheduler:
             "kv_pages_in_use": self.tree.in_use,
             "kv_host_pages_in_use": self.host.tree.in_use,
             "token_usage": self.tree.in_use / self.limits.pages,
-            "cache_hit_rate": self._counts["cached_tokens_total"] / max(self._counts["prompt_tokens_total"], 1),
+            "cache_hit_rate": self._counts["cached_tokens_total"]
+            / max(self._counts["prompt_tokens_total"], 1),
         }
 
     def _keys(self, salt: str, tokens: tuple[int, ...]) -> list[bytes]:
         return self.keys.extend([], self.keys.salt(salt), tokens)
 
-    def _bar(self, bars: Iterable[Bar]) -> None:
+    def _bar(self, invalidations: Iterable[Invalidation]) -> None:
         """A task that has read a barred page goes on. Its first token names the bar, and decode then asks again."""
-        news = [bar for bar in bars if self.bars.add(bar)]
+        news = [
+            invalidation for invalidation in invalidations if self.invalidations.add(invalidation)
+        ]
         if news:
-            self._announced.extend(bar for bar in news if bar.corrupt)
-            self.tree.drop_barred()
-            self.host.tree.drop_barred()
+            self._announced.extend(invalidation for invalidation in news if invalidation.corrupt)
+            self.tree.drop_invalidated()
+            self.host.tree.drop_invalidated()
 
     def _refusal(self, task: Task) -> RequestError | None:
-        limits, opening, tokens = self.limits, task.attempt.opening, task.attempt.opening.tokens
+        limits = self.limits
+        opening = task.attempt.opening
+        tokens = task.attempt.opening.tokens
         if opening.fingerprint != limits.fingerprint:
-            return unavailable("the prefill and decode workers differ in weights, dtype, page size, drafts or version")
+            return unavailable(
+                "the prefill and decode workers differ in weights, dtype, page size, drafts or version"
+            )
         if len(tokens) > limits.context_length:
             return too_long(len(tokens), limits.context_length)
         in_vocabulary = tokens and min(tokens) >= 0 and max(tokens) < limits.vocab_size
@@ -164,7 +193,11 @@ class PrefillScheduler:
         if len(self.queue) >= limits.queue:
             return unavailable(f"overloaded: {len(self.queue)} requests are waiting")
         ahead = sum(min(other.owed, other.remaining) for other in (*self.running, *self.queue))
-        return TOO_SLOW if self._pace.is_too_slow(ahead + task.owed, task.deadline, contended=ahead > 0) else None
+        return (
+            TOO_SLOW
+            if self._pace.is_too_slow(ahead + task.owed, task.deadline, contended=ahead > 0)
+            else None
+        )
 
     def _owed(self, task: Task) -> int:
         keys = self._usable_keys(task)
@@ -175,29 +208,43 @@ class PrefillScheduler:
         return len(task.attempt.opening.tokens) - known * self.limits.page_size
 
     def _step(self) -> None:
-        tokens, tiles, pages = self.own.step_tokens, self.own.step_tiles, set[int]()
+        tokens = self.own.step_tokens
+        tiles = self.own.step_tiles
+        pages = set[int]()
         chunks: dict[Task, Chunk] = {}
         for task in [*(t for t in self.running if t.remaining), *self.queue]:
             opening = task.attempt.opening
             full = not tokens or not tiles or len(chunks) == self.own.step_requests
-            if full or (chunks and len(pages) + self.limits.pages_for(len(opening.tokens)) > self.own.step_pages):
+            if full or (
+                chunks
+                and len(pages) + self.limits.pages_for(len(opening.tokens)) > self.own.step_pages
+            ):
                 break
-            if not task.chain.pages and not self._admit(task):
+            if not task.page_table.pages and not self._admit(task):
                 if task.attempt.state is State.OPEN and not self._awaits_another(task):
                     break  # It waits for pages, and nothing may overtake it.
                 continue
-            start, end = task.computed, task.computed + min(task.remaining, tokens, tiles * self.own.tile)
-            reach = tuple(task.chain.pages[: self.limits.pages_for(end)])
+            start = task.computed
+            end = task.computed + min(task.remaining, tokens, tiles * self.own.tile)
+            reach = tuple(task.page_table.pages[: self.limits.pages_for(end)])
             next_token = opening.tokens[end] if end < len(opening.tokens) else None
             chunks[task] = Chunk(
-                opening.tokens[start:end], start, reach, opening.sampling, next_token, opening.scores_prompt
+                opening.tokens[start:end],
+                start,
+                reach,
+                opening.sampling,
+                next_token,
+                opening.scores_prompt,
             )
-            tokens, tiles = tokens - (end - start), tiles - -(-(end - start) // self.own.tile)
+            tokens = tokens - (end - start)
+            tiles = tiles - -(-(end - start) // self.own.tile)
             pages.update(reach)
         if chunks:
             self._stepping = list(chunks)
             self._counts["prefill_steps_total"] += 1
-            load = Copy(*(sum((getattr(t.load, side) for t in chunks), ()) for side in ("device", "host")))
+            load = PageCopy(
+                *(sum((getattr(t.load, side) for t in chunks), ()) for side in ("device", "host"))
+            )
             then = functools.partial(self._stepped, chunks, self.world.now())
             self.commands.issue(PrefillStep(tuple(chunks.values()), load), then)
 
@@ -212,21 +259,31 @@ class PrefillScheduler:
         return i < len(keys) and any(other.keys[i : i + 1] == [keys[i]] for other in self.running)
 
     def _admit(self, task: Task) -> bool:
-        keys, size, length = self._usable_keys(task), self.limits.page_size, len(task.attempt.opening.tokens)
-        cached, total = self.tree.match(keys), self.limits.pages_for(length)
+        keys = self._usable_keys(task)
+        size = self.limits.page_size
+        length = len(task.attempt.opening.tokens)
+        cached = self.tree.match(keys)
+        total = self.limits.pages_for(length)
         if self._awaits_another(task) or not self.tree.fits(cached, total - len(cached)):
             return False
         task.cached = size * max(len(cached), len(self.host.tree.match(keys)))
-        if self._pace.is_too_slow(length - task.cached, task.deadline, contended=len(self.queue) > 1):
+        if self._pace.is_too_slow(
+            length - task.cached, task.deadline, contended=len(self.queue) > 1
+        ):
             self.sender.abort(task.attempt, TOO_SLOW)
             return False
-        task.chain, task.computed = Chain.reserve(self.tree, cached, total), task.cached
-        task.load = self.host.begin_load(task.chain, keys)
-        task.chain.add_lineage(Lineage.of(self.world.random_id(), task.cached // size, total))
+        task.page_table = PageTable.reserve(self.tree, cached, total)
+        task.computed = task.cached
+        task.load = self.host.begin_load(task.page_table, keys)
+        task.page_table.add_lineage(Lineage.of(self.world.random_id(), task.cached // size, total))
         self.queue.remove(task)
         self.running.append(task)
         self._counts.update(
-            {"monitor_audit_tokens_total" if task.attempt.opening.audit else "prompt_tokens_total": length},
+            {
+                "monitor_audit_tokens_total"
+                if task.attempt.opening.audit
+                else "prompt_tokens_total": length
+            },
             cached_tokens_total=task.cached,
             load_back_tokens_total=size * len(task.load.host),
         )
@@ -238,28 +295,38 @@ class PrefillScheduler:
             self._pace.observe(self.own.step_tokens, began)
         for (task, chunk), tokens in zip(chunks.items(), results, strict=True):
             self.host.end_load(task.load)
-            task.load, task.computed = Copy(), task.computed + len(chunk.tokens)
+            task.load = PageCopy()
+            task.computed = task.computed + len(chunk.tokens)
             task.scores += pack_scores(tokens if task.remaining else tokens[:-1])
-            task.chain.publish(task.keys, task.computed // self.limits.page_size)
-            self.host.save(task.chain, task.keys)
-            if task not in self.running:  # Aborted during the step. What it finished stays in the cache.
-                task.chain.release()
+            task.page_table.publish(task.keys, task.computed // self.limits.page_size)
+            self.host.save(task.page_table, task.keys)
+            if (
+                task not in self.running
+            ):  # Aborted during the step. What it finished stays in the cache.
+                task.page_table.release()
             elif not all(math.isfinite(token.logprob) for token in tokens):
-                self._bar(bars_on_everything(task.chain.lineage))
+                self._bar(bars_on_everything(task.page_table.lineage))
                 self.sender.abort(task.attempt, not_finite())
             elif not task.remaining:
                 self._hand_over(task, tokens[-1])
 
     def _hand_over(self, task: Task, token: Token) -> None:
         opening = task.attempt.opening
-        bars = (*self.bars.on(task.chain.lineage), *self.bars.on(opening.cached), *self._announced)
-        self.sender.hand_over(task.attempt, First(opening.ticket, token, tuple(task.scores), task.cached, bars))
+        invalidations = (
+            *self.invalidations.on(task.page_table.lineage),
+            *self.invalidations.on(opening.cached),
+            *self._announced,
+        )
+        self.sender.hand_over(
+            task.attempt,
+            FirstToken(opening.ticket, token, tuple(task.scores), task.cached, invalidations),
+        )
 
-    def _end(self, task: Task, outcome: First | RequestError) -> None:
+    def _end(self, task: Task, outcome: FirstToken | RequestError) -> None:
         if task not in (held := self.running if task in self.running else self.queue):
             return  # Its attempt was aborted after the last offer.
         held.remove(task)
         self._counts["num_aborted_requests_total"] += isinstance(outcome, RequestError)
         if task not in self._stepping:
-            task.chain.release()
+            task.page_table.release()
         self.rooms.settle(task.attempt.opening.room, outcome)

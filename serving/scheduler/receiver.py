@@ -6,18 +6,18 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvstore.parcels import SIZES, Budget
-from kvstore.prefix_tree import Chain
+from kvstore.parcels import SIZES, PageBudget
+from kvstore.prefix_tree import PageTable
 from kvstore.slots import Handle
-from serving.errors import NO_CACHE, RequestError, no_cache
+from serving.errors import ErrorCode, RequestError, no_cache
 from serving.scheduler.base import Commands, Limits, World
-from serving.scheduler.commands import Commit, Compare, Errors, Pull
+from serving.scheduler.commands import Commit, Compare, Pull, RowErrors
 from serving.scheduler.handoff import (
     Abort,
     Ack,
     Alive,
     Closed,
-    First,
+    FirstToken,
     Offer,
     Open,
     Purge,
@@ -29,37 +29,41 @@ from serving.scheduler.handoff import (
 
 
 @dataclass(eq=False)
-class Attempt:
+class IncomingAttempt:
     opening: Open
     peer: str
     rank: int
-    chain: Chain  # The attempt's until it succeeds. One that is aborted releases it.
-    keys: tuple[bytes, ...]  # Of its own tokens. Its request may go on elsewhere, and fill what is here a partial page.
-    on_end: Callable[[First | RequestError], None]  # Not called after the caller's own abort.
+    page_table: PageTable  # The attempt's until it succeeds. One that is aborted releases it.
+    keys: tuple[
+        bytes, ...
+    ]  # Of its own tokens. Its request may go on elsewhere, and fill what is here a partial page.
+    on_end: Callable[[FirstToken | RequestError], None]  # Not called after the caller's own abort.
 
     state: State = State.OPEN
     heard: float = 0
     spoke: float = 0
     lease: float = 0
     answered: bool = False
-    first: First | None = None
+    first: FirstToken | None = None
     unoffered: dict[int, Handle] = field(default_factory=dict)
     missing: set[int] = field(default_factory=set)
     offered: set[int] = field(default_factory=set)
     landed: list[int] = field(default_factory=list)
     writing: int = 0  # Commits that the executor has not finished.
-    errors: dict[int, Errors] = field(default_factory=dict)  # An audit's, by each parcel's first page.
+    errors: dict[int, RowErrors] = field(
+        default_factory=dict
+    )  # An audit's, by each parcel's first page.
 
-    def row_errors(self, rows: int) -> Errors:
+    def row_errors(self, rows: int) -> RowErrors:
         sides = zip(*(self.errors[page] for page in sorted(self.errors)), strict=True)
-        return Errors(*(list(itertools.chain(*side))[:rows] for side in sides))
+        return RowErrors(*(list(itertools.chain(*side))[:rows] for side in sides))
 
 
 @dataclass(frozen=True)
 class Write:
     """A parcel on its way into slots. It outlives its attempt if the copy is slow, and so names their generations."""
 
-    attempt: Attempt
+    attempt: IncomingAttempt
     offer: Offer
     handles: tuple[Handle, ...]
 
@@ -70,28 +74,43 @@ class Write:
 
 class Receiver:
     def __init__(self, limits: Limits, world: World, commands: Commands) -> None:
-        self.limits, self.world, self.commands = limits, world, commands
-        self.attempts: dict[int, Attempt] = {}
-        self.staging = Budget(limits.parcel_pages)  # A pull that hangs counts for as long as it does.
+        self.limits = limits
+        self.world = world
+        self.commands = commands
+        self.attempts: dict[int, IncomingAttempt] = {}
+        self.staging = PageBudget(
+            limits.parcel_pages
+        )  # A pull that hangs counts for as long as it does.
         self.stale_writes = self.tokens_received = 0
         self._waiting: deque[Write] = deque()
-        self._purges: dict[int, tuple[str, Purge, float, float]] = {}  # Unanswered: to whom, what, next, until.
+        self._purges: dict[
+            int, tuple[str, Purge, float, float]
+        ] = {}  # Unanswered: to whom, what, next, until.
 
-    def open(self, attempt: Attempt) -> None:
-        chain = attempt.chain
-        attempt.missing = set(range(chain.shared, len(chain.pages)))
-        attempt.unoffered = {i: chain.tree.slots.handle(chain.pages[i]) for i in attempt.missing}
+    def open(self, attempt: IncomingAttempt) -> None:
+        page_table = attempt.page_table
+        attempt.missing = set(range(page_table.shared, len(page_table.pages)))
+        attempt.unoffered = {
+            i: page_table.tree.slots.handle(page_table.pages[i]) for i in attempt.missing
+        }
         attempt.heard = self.world.now()
         self.attempts[attempt.opening.ticket] = attempt
         self._speak(attempt)
 
-    def abort(self, attempt: Attempt) -> None:
-        attempt.state, attempt.lease = move(attempt.state, State.ABORTED), self.world.now() + self.limits.timing.lease
+    def abort(self, attempt: IncomingAttempt) -> None:
+        attempt.state = move(attempt.state, State.ABORTED)
+        attempt.lease = self.world.now() + self.limits.timing.lease
         self._speak(attempt)
 
     def purge(self, peer: str, message: Purge, until: float | None = None) -> None:
-        now, timing = self.world.now(), self.limits.timing
-        self._purges[message.ticket] = peer, message, now + timing.heartbeat, until or now + timing.tombstone
+        now = self.world.now()
+        timing = self.limits.timing
+        self._purges[message.ticket] = (
+            peer,
+            message,
+            now + timing.heartbeat,
+            until or now + timing.tombstone,
+        )
         self.world.send(peer, message)
 
     def in_quarantine(self, rank: int) -> bool:
@@ -104,21 +123,23 @@ class Receiver:
             if isinstance(message, Alive):  # Prefill is working for nobody.
                 self.world.send(peer, Abort(message.ticket, ()))
             return
-        attempt.heard, attempt.answered = self.world.now(), True
+        attempt.heard = self.world.now()
+        attempt.answered = True
         match message:
             case Offer() if message.parcel not in attempt.offered:
                 self._accept(attempt, message)
-            case First() if attempt.state is State.OPEN:
+            case FirstToken() if attempt.state is State.OPEN:
                 attempt.first = message
                 self._advance(attempt)
             case Closed():
-                code = message.code or (NO_CACHE if message.status >= 500 else None)
+                code = message.code or (ErrorCode.NO_CACHE if message.status >= 500 else None)
                 self._fail(attempt, RequestError(message.status, message.reason, code))
                 if message.safe and attempt.state is State.ABORTED:
                     self.end_quarantine(attempt)
 
     def tick(self) -> None:
-        now, timing = self.world.now(), self.limits.timing
+        now = self.world.now()
+        timing = self.limits.timing
         for attempt in list(self.attempts.values()):
             if attempt.state is State.ABORTED and now >= attempt.lease:
                 self.end_quarantine(attempt)
@@ -135,78 +156,99 @@ class Receiver:
     def start_pulls(self) -> None:
         for _ in range(len(self._waiting)):
             write = self._waiting.popleft()
-            offer, attempt = write.offer, write.attempt
+            offer = write.offer
+            attempt = write.attempt
             if attempt.state is State.CLOSED:
                 continue
             if self.staging.take(write.source, offer.pages):
-                pull = Pull(offer.parcel, offer.pages, offer.sources, attempt.rank, self.limits.timing.offer)
+                pull = Pull(
+                    offer.parcel, offer.pages, offer.sources, attempt.rank, self.limits.timing.offer
+                )
                 self.commands.issue(pull, functools.partial(self._pulled, write))
             else:
                 self._waiting.append(write)
 
-    def end_quarantine(self, attempt: Attempt) -> None:
+    def end_quarantine(self, attempt: IncomingAttempt) -> None:
         self._close(attempt)
         if not attempt.writing:
-            attempt.chain.release()
+            attempt.page_table.release()
 
     def may_write(self, write: Write) -> bool:
         """Commits run in the order issued, so what holds here still holds when the write happens."""
-        return write.attempt.chain.tree.slots.are_current(write.handles)
+        return write.attempt.page_table.tree.slots.are_current(write.handles)
 
-    def _accept(self, attempt: Attempt, offer: Offer) -> None:
+    def _accept(self, attempt: IncomingAttempt, offer: Offer) -> None:
         attempt.offered.add(offer.parcel)
         pages = range(offer.first_page, offer.first_page + offer.pages)
         if offer.pages in SIZES and offer.sources and all(i in attempt.unoffered for i in pages):
-            self._waiting.append(Write(attempt, offer, tuple(attempt.unoffered.pop(i) for i in pages)))
+            self._waiting.append(
+                Write(attempt, offer, tuple(attempt.unoffered.pop(i) for i in pages))
+            )
         else:  # A page is written once: it may be shared by now.
             self._fail(attempt, no_cache("prefill offered pages that were not asked for"))
 
     def _pulled(self, write: Write, arrived: bool) -> None:
-        attempt, allowed = write.attempt, arrived and self.may_write(write)
+        attempt = write.attempt
+        allowed = arrived and self.may_write(write)
         if not arrived:
-            self._fail(attempt, no_cache(f"the cache could not be fetched from prefill worker {attempt.peer}"))
+            self._fail(
+                attempt,
+                no_cache(f"the cache could not be fetched from prefill worker {attempt.peer}"),
+            )
         self.stale_writes += arrived and not allowed and not attempt.opening.audit
         attempt.writing += allowed
         kind = Compare if attempt.opening.audit and allowed else Commit
-        command = kind(write.offer.parcel, attempt.rank, tuple(h.slot for h in write.handles) if allowed else ())
+        command = kind(
+            write.offer.parcel,
+            attempt.rank,
+            tuple(h.slot for h in write.handles) if allowed else (),
+        )
         self.commands.issue(command, functools.partial(self._committed, write, allowed))
 
-    def _committed(self, write: Write, written: bool, errors: Errors | None) -> None:
-        attempt, offer, size = write.attempt, write.offer, self.limits.page_size
+    def _committed(self, write: Write, written: bool, errors: RowErrors | None) -> None:
+        attempt = write.attempt
+        offer = write.offer
+        size = self.limits.page_size
         self.staging.give_back(write.source, offer.pages)
         attempt.writing -= written
         if attempt.state is State.CLOSED and not attempt.writing:
-            attempt.chain.release()
+            attempt.page_table.release()
         elif attempt.state is not State.CLOSED and written:
-            self.tokens_received += min(offer.pages * size, len(attempt.opening.tokens) - offer.first_page * size)
+            self.tokens_received += min(
+                offer.pages * size, len(attempt.opening.tokens) - offer.first_page * size
+            )
             attempt.landed.append(offer.parcel)
             attempt.errors |= {offer.first_page: errors} if errors else {}
             attempt.missing -= set(range(offer.first_page, offer.first_page + offer.pages))
-            attempt.chain.add_lineage(offer.lineage)
-            attempt.chain.publish(attempt.keys, min(attempt.missing, default=len(attempt.chain.pages)))
+            attempt.page_table.add_lineage(offer.lineage)
+            attempt.page_table.publish(
+                attempt.keys, min(attempt.missing, default=len(attempt.page_table.pages))
+            )
             self._advance(attempt)
 
-    def _advance(self, attempt: Attempt) -> None:
+    def _advance(self, attempt: IncomingAttempt) -> None:
         self._speak(attempt)
         if attempt.state is State.OPEN and attempt.first and not attempt.missing:
             self._close(attempt)
             attempt.on_end(attempt.first)
 
-    def _fail(self, attempt: Attempt, error: RequestError) -> None:
+    def _fail(self, attempt: IncomingAttempt, error: RequestError) -> None:
         if attempt.state is State.OPEN:
             self.abort(attempt)
             attempt.on_end(error)
 
-    def _close(self, attempt: Attempt) -> None:
+    def _close(self, attempt: IncomingAttempt) -> None:
         attempt.state = move(attempt.state, State.CLOSED)
         del self.attempts[attempt.opening.ticket]
 
-    def _speak(self, attempt: Attempt) -> None:
-        ticket, landed = attempt.opening.ticket, tuple(attempt.landed)
+    def _speak(self, attempt: IncomingAttempt) -> None:
+        ticket = attempt.opening.ticket
+        landed = tuple(attempt.landed)
         attempt.spoke = self.world.now()
         if attempt.state is State.ABORTED:
             self.world.send(attempt.peer, Abort(ticket, landed))
         else:
             self.world.send(
-                attempt.peer, Ack(ticket, landed, bool(attempt.first)) if attempt.answered else attempt.opening
+                attempt.peer,
+                Ack(ticket, landed, bool(attempt.first)) if attempt.answered else attempt.opening,
             )

@@ -4,14 +4,16 @@ from collections.abc import Callable
 
 from serving.errors import RequestError, invalid, unavailable
 from serving.scheduler.base import Recent, World
-from serving.scheduler.handoff import First
+from serving.scheduler.handoff import FirstToken
 
-type Outcome = First | RequestError
+type Outcome = FirstToken | RequestError
 
 
 class Rooms:
     def __init__(self, world: World, limit: int, seconds: float) -> None:
-        self._world, self._limit, self._seconds = world, limit, seconds
+        self._world = world
+        self._limit = limit
+        self._seconds = seconds
         self._waiting: dict[int, tuple[float, Callable[[Outcome], None]]] = {}
         self._early = Recent[int, Outcome](world, seconds)
         self._abandoned = Recent[int, bool](world, seconds)
@@ -44,5 +46,11 @@ class Rooms:
 
     def expire(self, opened: set[int | None]) -> None:
         now = self._world.now()
-        for room in [room for room, (deadline, _) in self._waiting.items() if now >= deadline and room not in opened]:
-            self.settle(room, unavailable(f"no decode worker asked for this request in {self._seconds:g} s"))
+        for room in [
+            room
+            for room, (deadline, _) in self._waiting.items()
+            if now >= deadline and room not in opened
+        ]:
+            self.settle(
+                room, unavailable(f"no decode worker asked for this request in {self._seconds:g} s")
+            )

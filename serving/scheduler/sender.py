@@ -4,11 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvstore import parcels
-from kvstore.prefix_tree import Chain
+from kvstore.prefix_tree import PageTable
 from serving.errors import RequestError, unavailable
 from serving.scheduler.base import Commands, Limits, Recent, World
 from serving.scheduler.commands import Export, Source
-from serving.scheduler.handoff import Abort, Ack, Alive, Closed, First, Offer, Open, State, move
+from serving.scheduler.handoff import (
+    Abort,
+    Ack,
+    Alive,
+    Closed,
+    FirstToken,
+    Offer,
+    Open,
+    State,
+    move,
+)
 
 DECODE_ABORTED = RequestError(499, "the decode worker aborted the attempt")
 
@@ -20,7 +30,7 @@ class Parcel:
 
 
 @dataclass(eq=False)
-class Attempt:
+class OutgoingAttempt:
     opening: Open
     peer: str
     on_abort: Callable[[RequestError], None]
@@ -29,39 +39,57 @@ class Attempt:
     spoke: float
 
     state: State = State.OPEN
-    parcels: dict[int, Parcel] = field(default_factory=dict)  # Those that decode has not said have landed.
+    parcels: dict[int, Parcel] = field(
+        default_factory=dict
+    )  # Those that decode has not said have landed.
     unaccounted: bool = False  # A parcel expired: its write may yet happen.
-    first: First | None = None
+    first: FirstToken | None = None
     first_arrived: bool = False
     error: RequestError = DECODE_ABORTED
 
     @property
     def answer(self) -> Closed:
         safe = not self.parcels and not self.unaccounted
-        return Closed(self.opening.ticket, safe, self.error.message, self.error.status, self.error.code)
+        return Closed(
+            self.opening.ticket, safe, self.error.message, self.error.status, self.error.code
+        )
 
 
 class Sender:
-    def __init__(self, limits: Limits, world: World, commands: Commands, sources: tuple[Source, ...]) -> None:
-        self.limits, self.world, self.commands, self.sources = limits, world, commands, sources
-        self.attempts: dict[int, Attempt] = {}
-        self.budget = parcels.Budget(limits.parcel_pages)  # A parcel that nobody pulls counts until it expires.
+    def __init__(
+        self, limits: Limits, world: World, commands: Commands, sources: tuple[Source, ...]
+    ) -> None:
+        self.limits = limits
+        self.world = world
+        self.commands = commands
+        self.sources = sources
+        self.attempts: dict[int, OutgoingAttempt] = {}
+        self.budget = parcels.PageBudget(
+            limits.parcel_pages
+        )  # A parcel that nobody pulls counts until it expires.
         self._tombstones = Recent[int, Closed](world, limits.timing.tombstone)
 
-    def open(self, peer: str, opening: Open, on_abort: Callable[[RequestError], None]) -> Attempt | None:
+    def open(
+        self, peer: str, opening: Open, on_abort: Callable[[RequestError], None]
+    ) -> OutgoingAttempt | None:
         """None if the message is a repeat, or its abort overtook it."""
-        ticket, now = opening.ticket, self.world.now()
+        ticket = opening.ticket
+        now = self.world.now()
         if ticket in self.attempts or self._tombstones.get(ticket):
             self.receive(peer, Ack(ticket, (), has_first=False))
             return None
-        attempt = self.attempts[ticket] = Attempt(opening, peer, on_abort, opening.first_page, now, now)
+        attempt = self.attempts[ticket] = OutgoingAttempt(
+            opening, peer, on_abort, opening.first_page, now, now
+        )
         self.world.send(peer, Alive(ticket))
         return attempt
 
     def receive(self, peer: str, message: Ack | Abort) -> None:
         ticket = message.ticket
         if (attempt := self.attempts.get(ticket)) is None:
-            answer = self._tombstones.get(ticket) or Closed(ticket, True, "the prefill worker has lost the request")
+            answer = self._tombstones.get(ticket) or Closed(
+                ticket, True, "the prefill worker has lost the request"
+            )
             self._tombstones.put(ticket, answer)
             self.world.send(peer, answer)
             return
@@ -74,71 +102,86 @@ class Sender:
         elif attempt.first_arrived and not attempt.parcels and self.offered_all(attempt):
             self._close(attempt)
 
-    def abort(self, attempt: Attempt, error: RequestError) -> None:
+    def abort(self, attempt: OutgoingAttempt, error: RequestError) -> None:
         """Stops offering. Called again, it closes the attempt once no parcel is under way."""
         newly = attempt.state is State.OPEN
         if newly:
-            attempt.state, attempt.error = move(attempt.state, State.ABORTED), error
+            attempt.state = move(attempt.state, State.ABORTED)
+            attempt.error = error
             attempt.on_abort(error)
         if not attempt.parcels:
             self._close(attempt)
         if newly or not attempt.parcels:
             self.world.send(attempt.peer, attempt.answer)
 
-    def offer(self, attempt: Attempt, chain: Chain, finished: int) -> None:
+    def offer(self, attempt: OutgoingAttempt, page_table: PageTable, finished: int) -> None:
         """Exports those of the first `finished` pages that decode lacks, as far as the budget allows."""
         for part in parcels.cut(attempt.next_page, finished):
             if not self.budget.take(attempt.opening.worker, len(part)):
                 return
             attempt.next_page = part.stop
-            self._export(attempt, chain, part)
+            self._export(attempt, page_table, part)
 
-    def offered_all(self, attempt: Attempt) -> bool:
+    def offered_all(self, attempt: OutgoingAttempt) -> bool:
         return attempt.next_page == self.limits.pages_for(len(attempt.opening.tokens))
 
-    def hand_over(self, attempt: Attempt, first: First) -> None:
+    def hand_over(self, attempt: OutgoingAttempt, first: FirstToken) -> None:
         attempt.first = first
         self.world.send(attempt.peer, first)
 
     def tick(self) -> None:
-        now, timing = self.world.now(), self.limits.timing
+        now = self.world.now()
+        timing = self.limits.timing
         for attempt in list(self.attempts.values()):
-            expired = [id for id, parcel in attempt.parcels.items() if parcel.expires and now >= parcel.expires]
+            expired = [
+                id
+                for id, parcel in attempt.parcels.items()
+                if parcel.expires and now >= parcel.expires
+            ]
             for parcel in expired:
                 self._forget(attempt, parcel)
                 attempt.unaccounted = True
             if expired or (attempt.state is State.OPEN and now - attempt.heard >= timing.silence):
-                self.abort(attempt, unavailable(f"decode worker {attempt.peer} did not fetch the cache in time"))
+                self.abort(
+                    attempt,
+                    unavailable(f"decode worker {attempt.peer} did not fetch the cache in time"),
+                )
             elif now - attempt.spoke >= timing.heartbeat:
                 self._repeat(attempt)
 
-    def _export(self, attempt: Attempt, chain: Chain, part: range) -> None:
-        pages = tuple(chain.pages[part.start : part.stop])
+    def _export(self, attempt: OutgoingAttempt, page_table: PageTable, part: range) -> None:
+        pages = tuple(page_table.pages[part.start : part.stop])
         ticket = attempt.opening.ticket
-        offer = Offer(ticket, self.world.random_id(), part.start, len(pages), self.sources, chain.lineage)
+        offer = Offer(
+            ticket, self.world.random_id(), part.start, len(pages), self.sources, page_table.lineage
+        )
         parcel = attempt.parcels[offer.parcel] = Parcel(offer)
 
         def exported(_: None) -> None:
-            chain.tree.unlock(pages)
+            page_table.tree.unlock(pages)
             parcel.expires = self.world.now() + self.limits.timing.offer
             self.world.send(attempt.peer, offer)
 
-        chain.tree.lock(pages)
+        page_table.tree.lock(pages)
         self.commands.issue(Export(offer.parcel, pages, self.limits.timing.offer), exported)
 
-    def _repeat(self, attempt: Attempt) -> None:
+    def _repeat(self, attempt: OutgoingAttempt) -> None:
         attempt.spoke = self.world.now()
         for parcel in attempt.parcels.values():
             if parcel.expires:
                 self.world.send(attempt.peer, parcel.offer)
-        standing = attempt.first if attempt.first and not attempt.first_arrived else Alive(attempt.opening.ticket)
+        standing = (
+            attempt.first
+            if attempt.first and not attempt.first_arrived
+            else Alive(attempt.opening.ticket)
+        )
         self.world.send(attempt.peer, standing if attempt.state is State.OPEN else attempt.answer)
 
-    def _forget(self, attempt: Attempt, parcel: int) -> None:
+    def _forget(self, attempt: OutgoingAttempt, parcel: int) -> None:
         if gone := attempt.parcels.pop(parcel, None):
             self.budget.give_back(attempt.opening.worker, gone.offer.pages)
 
-    def _close(self, attempt: Attempt) -> None:
+    def _close(self, attempt: OutgoingAttempt) -> None:
         attempt.state = move(attempt.state, State.CLOSED)
         del self.attempts[attempt.opening.ticket]
         self._tombstones.put(attempt.opening.ticket, attempt.answer)

@@ -9,16 +9,31 @@ import pydantic_core
 from serving.text.conversation import Json
 from serving.text.json_text import MAX_ARGUMENT_DEPTH, nesting_depth
 
-TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+}
 
 
 def parameter_names(parameters: Json) -> set[str]:
-    return {name for schema in _branches([parameters], parameters) for name in _object(schema.get("properties"))}
+    return {
+        name
+        for schema in _branches([parameters], parameters)
+        for name in _object(schema.get("properties"))
+    }
 
 
 def required_names(parameters: Json) -> set[str]:
     """Those that any branch of the schema requires."""
-    listed = (name for schema in _branches([parameters], parameters) for name in _list(schema.get("required")))
+    listed = (
+        name
+        for schema in _branches([parameters], parameters)
+        for name in _list(schema.get("required"))
+    )
     return {name for name in listed if isinstance(name, str)}
 
 
@@ -40,10 +55,19 @@ def read_argument(parameters: Json, name: str, text: str) -> Any:
     if isinstance(value, str):
         return text
     owners = list(_branches([parameters], parameters))
-    own = [properties[name] for owner in owners if name in (properties := _object(owner.get("properties")))]
-    schemas = list(_branches(own or [owner.get("additionalProperties") for owner in owners], parameters))
+    own = [
+        properties[name]
+        for owner in owners
+        if name in (properties := _object(owner.get("properties")))
+    ]
+    schemas = list(
+        _branches(own or [owner.get("additionalProperties") for owner in owners], parameters)
+    )
     listed = [option for schema in schemas for option in _options(schema)]
-    types = [*map(_type_of, listed), *(kind for schema in schemas for kind in _list(schema.get("type")))]
+    types = [
+        *map(_type_of, listed),
+        *(kind for schema in schemas for kind in _list(schema.get("type"))),
+    ]
     if "string" not in types:
         return value
     fits = _type_of(value) in types or (_type_of(value) == "integer" and "number" in types)
@@ -58,7 +82,9 @@ def _branches(schemas: list[Any], root: Json) -> Iterator[Json]:
         if isinstance(schema := waiting.pop(), dict) and id(schema) not in seen:
             seen.add(id(schema))
             yield schema
-            waiting += [branch for word in ("anyOf", "oneOf", "allOf") for branch in _list(schema.get(word))]
+            waiting += [
+                branch for word in ("anyOf", "oneOf", "allOf") for branch in _list(schema.get(word))
+            ]
             waiting.append(_resolve(schema.get("$ref"), root))
 
 
@@ -67,7 +93,11 @@ def _resolve(reference: Any, root: Json) -> Any:
         return None
     found: Any = root
     for step in reference.split("/")[1:]:
-        children = {str(index): item for index, item in enumerate(found)} if isinstance(found, list) else _object(found)
+        children = (
+            {str(index): item for index, item in enumerate(found)}
+            if isinstance(found, list)
+            else _object(found)
+        )
         found = children.get(step.replace("~1", "/").replace("~0", "~"))
     return found
 

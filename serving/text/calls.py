@@ -13,7 +13,15 @@ from dataclasses import dataclass
 from serving.text.arguments import parameter_names, read_argument, read_json_value, required_names
 from serving.text.conversation import Call, Tool
 
-TAGS = ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "</think>")
+TAGS = (
+    "<tool_call>",
+    "</tool_call>",
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "</arg_value>",
+    "</think>",
+)
 MARKS = {tag: chr(0xD800 + number) for number, tag in enumerate(TAGS)}
 OPEN, CLOSE, KEY, END_KEY, VALUE, END_VALUE, END_THINKING = MARKS.values()
 
@@ -76,7 +84,9 @@ class _CallReader:
         position = 0
         while start := _START.search(text, position):
             head = start[1]
-            if start.end() == len(text) and not (_NAME.fullmatch(head.strip() or "_") or self._json_call(head)):
+            if start.end() == len(text) and not (
+                _NAME.fullmatch(head.strip() or "_") or self._json_call(head)
+            ):
                 return  # Prose that mentions the tag.
             tool = self._tools.get(head.strip())
             declared = parameter_names(tool.parameters) if tool else set()
@@ -116,7 +126,9 @@ class _CallReader:
                 return found.start()
             elif _END.match(text, found.end()):
                 following = _NEXT.search(text, found.end())
-                if not (following and following[0] == END_VALUE):  # Which would close nothing, if the value ended here.
+                if not (
+                    following and following[0] == END_VALUE
+                ):  # Which would close nothing, if the value ended here.
                     return found.start()
         unclosed = _UNCLOSED_LAST_VALUE.match(text, start)
         return unclosed.end() if unclosed and self._turn_ended else None
@@ -145,7 +157,8 @@ class _CallReader:
                 (tool.name, key)
                 for tool in self._tools.values()
                 if name.startswith(tool.name)
-                and (key := name.removeprefix(tool.name).strip()) in parameter_names(tool.parameters)
+                and (key := name.removeprefix(tool.name).strip())
+                in parameter_names(tool.parameters)
             ]
             if len(readings) != 1:
                 return None
@@ -157,7 +170,9 @@ class _CallReader:
         if not named or "" in texts or any(texts[key] != text for key, text in pairs):
             return None
         parameters = self._tools.get(name, Tool(name)).parameters
-        return Call(name, {key: read_argument(parameters, key, text) for key, text in texts.items()})
+        return Call(
+            name, {key: read_argument(parameters, key, text) for key, text in texts.items()}
+        )
 
     def _json_call(self, head: str) -> Call | None:
         """A declared tool, called as other models do: NAME{...}, NAME({...}) or {"name": ..., "arguments": ...}"""
@@ -174,7 +189,9 @@ class _CallReader:
         match value:
             case dict() if name in self._tools:
                 return Call(name, value)
-            case {"name": str(inner), "arguments": dict(arguments)} if not name and inner in self._tools:
+            case {"name": str(inner), "arguments": dict(arguments)} if (
+                not name and inner in self._tools
+            ):
                 return Call(inner, arguments)
         return None
 

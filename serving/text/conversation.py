@@ -20,8 +20,12 @@ class Tool:
     name: str  # As the model sees it, so with its namespace.
     description: str = ""
     parameters: Json = field(default_factory=dict)  # A JSON schema.
-    deferred: bool = False  # Declared only where a message has it, so that loading it keeps the prompt's head.
-    kind: str = "function"  # Its type in the client's API, which decides the form in which a call goes out.
+    deferred: bool = (
+        False  # Declared only where a message has it, so that loading it keeps the prompt's head.
+    )
+    kind: str = (
+        "function"  # Its type in the client's API, which decides the form in which a call goes out.
+    )
     namespace: str = ""
 
     def declaration(self) -> Json:
@@ -80,7 +84,9 @@ class Conversation:
         # If all are deferred, no tool could find the others, and the template would not say how to call one.
         head = [tool for tool in self.tools if not tool.deferred] or self.tools
         if head:
-            variables["tools"] = [{"type": "function", "function": tool.declaration()} for tool in head]
+            variables["tools"] = [
+                {"type": "function", "function": tool.declaration()} for tool in head
+            ]
         return variables
 
 
@@ -141,7 +147,9 @@ class PartWriter:
         line = json.dumps(part.declaration(), ensure_ascii=False) + "\n"
         self._declared += len(line)
         if self._declared > MAX_DECLARED:
-            raise invalid(f"the tools that the messages refer to take more than {MAX_DECLARED:,} characters")
+            raise invalid(
+                f"the tools that the messages refer to take more than {MAX_DECLARED:,} characters"
+            )
         return line
 
 
@@ -184,11 +192,17 @@ def _for_template(message: Message, text: str, thinking: bool) -> Json:
         if reasoning or thinking:
             fields["reasoning_content"] = reasoning or _EmptyThought()
         if reasoning:
-            fields["thinking"] = reasoning  # As transformers does, for templates that read this name.
+            fields["thinking"] = (
+                reasoning  # As transformers does, for templates that read this name.
+            )
     fields["content"] = f"{message.author}: {text}" if message.author and text else text
     if message.calls:
         fields["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
             for call in message.calls
         ]
     if message.answers:
@@ -202,7 +216,11 @@ def _split_reasoning(text: str, thinking: bool) -> tuple[str, str]:
     lead, opening_tag, reasoning = before.partition("<think>")
     if closing_tag and opening_tag and not lead.strip():
         return reasoning, answer
-    is_mentioned = before.endswith(" ") or any(before.endswith(quote) and answer.startswith(quote) for quote in "`'\"")
-    if closing_tag and not opening_tag and thinking and not is_mentioned:  # The opening tag was in the prompt.
+    is_mentioned = before.endswith(" ") or any(
+        before.endswith(quote) and answer.startswith(quote) for quote in "`'\""
+    )
+    if (
+        closing_tag and not opening_tag and thinking and not is_mentioned
+    ):  # The opening tag was in the prompt.
         return before, answer
     return "", text

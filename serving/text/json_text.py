@@ -6,7 +6,9 @@ import re
 # Of a call's arguments. The parser takes 200 levels, and a request's body adds some of its own.
 MAX_ARGUMENT_DEPTH = 100
 
-_HALF_A_PAIR = re.compile(rb"\\(?:\\(?:\\\\)*+|u[dD][89abAB]\w\w\\u[dD][c-fC-F]|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
+_HALF_A_PAIR = re.compile(
+    rb"\\(?:\\(?:\\\\)*+|u[dD][89abAB]\w\w\\u[dD][c-fC-F]|(u[dD][89a-fA-F][0-9a-fA-F]{2}))"
+)
 _STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _ARGUMENT_FIELDS = (b'"input"', b'"arguments"')
 

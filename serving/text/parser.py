@@ -80,7 +80,11 @@ class OutputParser:
             self._write(spell("".join(self._held)))
             self._held.clear()
         if self._held or mark == OPEN:
-            piece = self._detokenizer.flush() + mark if mark else self._detokenizer.push(token, keep_special=True)
+            piece = (
+                self._detokenizer.flush() + mark
+                if mark
+                else self._detokenizer.push(token, keep_special=True)
+            )
             self._held.append(piece)
             return
         self.reasoning_tokens += self._thinking
@@ -124,7 +128,11 @@ class OutputParser:
         Calls that only `</think>` and the end of the turn follow were no drafts.
         """
         spans = list(find_calls(held, self._tools, turn_ended))
-        edges = [0, *(edge for span in spans if span.call for edge in (span.start, span.end)), len(held)]
+        edges = [
+            0,
+            *(edge for span in spans if span.call for edge in (span.start, span.end)),
+            len(held),
+        ]
         ends = (held.find(END_THINKING, start, stop) for start, stop in itertools.batched(edges, 2))
         end = next((end for end in ends if end >= 0), None)
         if end is not None and turn_ended and ends_turn(held[end:]):
@@ -142,7 +150,9 @@ class OutputParser:
             rest = ""
         self._write(spell(reasoning))
         self._thinking = end is None and not spans
-        self.reasoning_tokens += sum(at <= len(held) - len(rest) for at in itertools.accumulate(map(len, self._held)))
+        self.reasoning_tokens += sum(
+            at <= len(held) - len(rest) for at in itertools.accumulate(map(len, self._held))
+        )
         return rest
 
     def _release(self, held: str, cut_off: bool, turn_ended: bool) -> None:

@@ -16,7 +16,9 @@ class StopStrings:
             return ""
         text = self._held + piece
         # The stop that is complete first wins, so the result does not depend on how the text is split.
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if found := [
+            (start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0
+        ]:
             end, start = min(found)
             self.matched = text[start:end]
             self._held = ""

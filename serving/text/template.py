@@ -41,8 +41,12 @@ class ChatTemplate:
             self._template = sandbox.from_string(source, dict(named_tokens or {}))
             self._tool_template = sandbox.from_string(tool_source, dict(named_tokens or {}))
         except jinja2.TemplateSyntaxError as error:
-            raise SetupError(f"the chat template is not valid, at line {error.lineno}: {error.message}") from error
-        self.takes_tools = "tools" in jinja2.meta.find_undeclared_variables(sandbox.parse(tool_source))
+            raise SetupError(
+                f"the chat template is not valid, at line {error.lineno}: {error.message}"
+            ) from error
+        self.takes_tools = "tools" in jinja2.meta.find_undeclared_variables(
+            sandbox.parse(tool_source)
+        )
         self._vocabulary = vocabulary
         # Digits pass unchanged through every filter, and no message can guess these.
         self._mark = str(10**40 + secrets.randbelow(10**40))
@@ -50,11 +54,15 @@ class ChatTemplate:
 
     def encode(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        variables = self._hide({**defaults, **options, "messages": list(messages)}, itertools.count(1))
+        variables = self._hide(
+            {**defaults, **options, "messages": list(messages)}, itertools.count(1)
+        )
         template = self._tool_template if variables["tools"] else self._template
         try:
             rendered = template.render(variables)
-        except Exception as error:  # A template is a program: a message that it did not expect can raise anything.
+        except (
+            Exception
+        ) as error:  # A template is a program: a message that it did not expect can raise anything.
             raise invalid(f"the chat template cannot render these messages: {error}") from error
         parts = self._vocabulary.control_pattern.split(rendered)
         prompt, *texts = self._vocabulary.encode_plain([self._reveal(text) for text in parts[::2]])
@@ -71,13 +79,19 @@ class ChatTemplate:
     def lowest_effort(self) -> str | None:
         """The lowest level that the template knows. GLM's read one that they do not know as their highest."""
         unknown = self._probe(reasoning_effort="no such level")
-        known = (level for level in LOW_EFFORTS if self._probe(reasoning_effort=level) not in ([], unknown))
+        known = (
+            level
+            for level in LOW_EFFORTS
+            if self._probe(reasoning_effort=level) not in ([], unknown)
+        )
         return next(known, None)
 
     def _probe(self, **options: Any) -> list[int]:
         """The prompt of a short conversation, or an empty one if the template refuses the options."""
         try:
-            return self.encode([{"role": "user", "content": "Hi"}], **{"enable_thinking": True} | options)
+            return self.encode(
+                [{"role": "user", "content": "Hi"}], **{"enable_thinking": True} | options
+            )
         except RequestError:
             return []
 
@@ -93,7 +107,9 @@ class ChatTemplate:
         if isinstance(value, str) and value != "":
             return self._vocabulary.control_pattern.sub(placeholder, value)
         if isinstance(value, Mapping):
-            return {self._hide(name, counter): self._hide(item, counter) for name, item in value.items()}
+            return {
+                self._hide(name, counter): self._hide(item, counter) for name, item in value.items()
+            }
         return [self._hide(item, counter) for item in value] if isinstance(value, list) else value
 
     def _reveal(self, text: str) -> str:
@@ -128,7 +144,9 @@ def _sources_in_config(entry: Any) -> dict[str, str]:
         entry = {str(each.get("name")): each.get("template") for each in entry}
     sources = entry if isinstance(entry, dict) else {"default": entry or ""}
     if not all(isinstance(source, str) for source in sources.values()):
-        raise SetupError("chat_template in tokenizer_config.json is neither a text nor a list of named templates")
+        raise SetupError(
+            "chat_template in tokenizer_config.json is neither a text nor a list of named templates"
+        )
     return sources
 
 

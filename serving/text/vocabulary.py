@@ -10,9 +10,12 @@ from glm_jax.errors import SetupError
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on, in order.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {0x100 + rank: byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_BYTE_OF = {
+    0x100 + rank: byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
-MOST_TOKENS, SLICE = 1_500_000, 100_000  # Beyond every GLM's context; characters.
+MOST_TOKENS = 1_500_000
+SLICE = 100_000  # Beyond every GLM's context; characters.
 
 
 class Overlong(Exception):
@@ -37,7 +40,9 @@ class Vocabulary:
 
         self._added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, added in self._added.items() if added.special)
-        self.control: dict[str, int] = {added.content: token for token, added in self._added.items()}
+        self.control: dict[str, int] = {
+            added.content: token for token, added in self._added.items()
+        }
         longest_first = sorted(self.control, key=len, reverse=True)
         self.name = functools.lru_cache(tokenizer.get_vocab_size())(self._name)
         self.control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -78,6 +83,11 @@ def _encode(tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool) ->
         whole = "".join(texts)
         count = 0
         for end in range(SLICE, len(whole) + SLICE, SLICE):
-            if (count := count + len(tokenizer.encode_batch_fast([whole[end - SLICE : end]])[0])) > MOST_TOKENS:
+            if (
+                count := count + len(tokenizer.encode_batch_fast([whole[end - SLICE : end]])[0])
+            ) > MOST_TOKENS:
                 raise Overlong(count * len(whole) // min(end, len(whole)))
-    return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+    return [
+        each.ids
+        for each in tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    ]

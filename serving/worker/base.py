@@ -26,14 +26,15 @@ from kvstore.transfer import Transfer
 from serving import http
 from serving.errors import RequestError, invalid, unavailable
 from serving.executor.base import CommandThread, Compilations
-from serving.executor.sizing import Machine, Options, Role, host_memory, refusing_overflow, size
+from serving.executor.sizing import Machine, SizeOptions, host_memory, refusing_overflow, size
 from serving.intake import Intake
 from serving.metrics import Metrics
+from serving.protocol.codec import Codec
+from serving.protocol.messages import Role
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import Command
 from serving.scheduler.handoff import VERSION, Timing, ToDecode, ToPrefill
-from serving.scheduler.monitor import Rules
-from serving.worker.codec import Codec
+from serving.scheduler.monitor import MonitorRules
 from serving.worker.hosts import HEARTBEAT, Done, Hosts, exchange
 from serving.worker.peers import REPLY_HOST, REPLY_PORT, Peers
 from serving.worker.progress import Progress
@@ -47,7 +48,7 @@ LINGER = 3  # Seconds: several of a gateway's polls.
 class WorkerConfig:
     model_path: str
     dtype: str | None = None
-    options: Options = field(default_factory=Options)
+    options: SizeOptions = field(default_factory=SizeOptions)
     keys: tuple[str, ...] = ()  # The first is also what it presents to other workers.
     transfer_host: str = "127.0.0.1"
     prefill_timeout: float = 300
@@ -58,7 +59,7 @@ class WorkerConfig:
     node_rank: int = 0
     memory_share: float = 1  # Of each device, where two workers have to share one.
     kernels: str = "auto"
-    monitor: Rules = field(default_factory=Rules)
+    monitor: MonitorRules = field(default_factory=MonitorRules)
 
 
 class Worker:
@@ -71,20 +72,31 @@ class Worker:
     scheduler: Any
 
     def __init__(self, config: WorkerConfig, mesh: Mesh, metrics: Metrics) -> None:
-        self.config, self.mesh, self.metrics = config, mesh, metrics
+        self.config = config
+        self.mesh = mesh
+        self.metrics = metrics
         data, tp = mesh.devices.shape
         with failing_together(mesh):
             self.folder = metadata_folder(config.model_path)
             described = Config.read(self.folder, config.dtype)
-        kernels = choose(config.kernels, described, config.options.page_size, mesh.devices.flat[0].platform)
-        machine = replace(_machine(self.role, mesh, config), needs_words=kernels.needs_words)
-        fit = functools.partial(size, self.role, data=data, tp=tp, options=config.options, machine=machine)
+        kernels = choose(
+            config.kernels, described, config.options.page_size, mesh.devices.flat[0].platform
+        )
+        machine = replace(
+            _machine(self.role, mesh, config), needs_packed_rows=kernels.needs_packed_rows
+        )
+        fit = functools.partial(
+            size, self.role, data=data, tp=tp, options=config.options, machine=machine
+        )
         planned = fit(described)
         verify(kernels, described, planned.layout, mesh, planned.drafts)
         with failing_together(mesh):
             tokenizer = read_tokenizer(self.folder)
-        tokens, self._tokenizer = tokenizer.get_vocab_size(), tokenizer_digest(tokenizer)
-        self.model = load(config.model_path, dtype=config.dtype, mesh=mesh, check=fit).using(kernels)
+        tokens = tokenizer.get_vocab_size()
+        self._tokenizer = tokenizer_digest(tokenizer)
+        self.model = load(config.model_path, dtype=config.dtype, mesh=mesh, check=fit).using(
+            kernels
+        )
         self.sizes = sizes = fit(self.model.config)
         vocabulary = min(tokens, self.model.config.vocab_size)
         identity = f"{VERSION} {digest(self.model)} {sizes.layout} {sizes.drafts} {vocabulary}"
@@ -112,8 +124,12 @@ class Worker:
 
     async def run(self, sock: socket.socket) -> None:
         """On the leader: serves until drained or cancelled. A failed program or check raises: the pool is suspect."""
-        self._leaving, self._intake, self._progress, self._relied_on_until = asyncio.Event(), Intake(), Progress(), 0.0
-        compiled, (host, port) = Compilations.total, sock.getsockname()[:2]
+        self._leaving = asyncio.Event()
+        self._intake = Intake()
+        self._progress = Progress()
+        self._relied_on_until = 0.0
+        compiled = Compilations.total
+        (host, port) = sock.getsockname()[:2]
         await self.hosts.gather_followers()
         self._peers = Peers(self.outgoing, next(iter(self.config.keys), None), host, port)
         self.scheduler = self.make_scheduler()
@@ -125,8 +141,14 @@ class Worker:
             }
         )
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._start_commands(lambda number, result: self.hosts.report(number, result, self._complete))
-        parts = http.serve(self._app(), sock), self._tick(), self.hosts.lead(self._complete, self._leaving)
+        self._start_commands(
+            lambda number, result: self.hosts.report(number, result, self._complete)
+        )
+        parts = (
+            http.serve(self._app(), sock),
+            self._tick(),
+            self.hosts.lead(self._complete, self._leaving),
+        )
         try:
             await http.until_one_ends(*parts, self._drain_when_asked(), self._failure)
         finally:
@@ -135,8 +157,11 @@ class Worker:
 
     async def follow(self) -> None:
         """On every other host."""
-        self._failure, self._leaving = asyncio.get_running_loop().create_future(), asyncio.Event()
-        await http.until_one_ends(self.hosts.follow(self._start_commands, self._leaving), self._failure)
+        self._failure = asyncio.get_running_loop().create_future()
+        self._leaving = asyncio.Event()
+        await http.until_one_ends(
+            self.hosts.follow(self._start_commands, self._leaving), self._failure
+        )
 
     async def drain(self) -> None:
         """On any host: has the leader drain the whole worker. It never returns, but `run` and `follow` do."""
@@ -215,12 +240,16 @@ class Worker:
     def _app(self) -> FastAPI:
         app = http.make_app(self.config.keys, self.metrics, self._intake)
         self.add_routes(app)
-        (data, tp), sizes, path = self.mesh.devices.shape, self.sizes, self.config.model_path
+        (data, tp) = self.mesh.devices.shape
+        sizes = self.sizes
+        path = self.config.model_path
 
         @app.get("/health")
         async def health() -> Response:
             if kind := self._progress.hung(self.now(), self.config.step_timeout):
-                raise unavailable(f"it has hung: a {kind} has not ended in {self.config.step_timeout:g} s")
+                raise unavailable(
+                    f"it has hung: a {kind} has not ended in {self.config.step_timeout:g} s"
+                )
             self._intake.check_open()
             return Response()
 
@@ -257,12 +286,17 @@ class Worker:
         @app.post("/handoff")
         async def handoff(request: Request) -> Response:
             try:
-                host, port = request.headers[REPLY_HOST], int(request.headers[REPLY_PORT])
+                host = request.headers[REPLY_HOST]
+                port = int(request.headers[REPLY_PORT])
                 if ipaddress.ip_address(host).is_unspecified and request.client:
                     host = request.client.host
-                messages = [self.incoming.decode(line) for line in (await request.body()).splitlines()]
+                messages = [
+                    self.incoming.decode(line) for line in (await request.body()).splitlines()
+                ]
             except (KeyError, ValueError) as error:
-                raise invalid(f"not hand-off messages for a {self.role} worker of protocol {VERSION}") from error
+                raise invalid(
+                    f"not hand-off messages for a {self.role} worker of protocol {VERSION}"
+                ) from error
             with self.scheduling():
                 for message in messages:
                     self.scheduler.receive(http.url(host, port), message)
@@ -275,7 +309,11 @@ def _machine(role: Role, mesh: Mesh, config: WorkerConfig) -> Machine:
     """The least that any of the worker's hosts has, so that all choose the same sizes."""
     ranks = local_ranks(mesh)
     device = next(iter(ranks))
-    memory = None if device.platform == "cpu" else int(device.memory_stats()["bytes_limit"] * config.memory_share)
+    memory = (
+        None
+        if device.platform == "cpu"
+        else int(device.memory_stats()["bytes_limit"] * config.memory_share)
+    )
     own = {
         "flags": repr((role, config.dtype, config.kernels, config.options, mesh.shape)),
         "host": host_memory(),
@@ -283,6 +321,8 @@ def _machine(role: Role, mesh: Mesh, config: WorkerConfig) -> Machine:
     }
     hosts = exchange(own)
     if other := next((host["flags"] for host in hosts if host["flags"] != own["flags"]), None):
-        raise SetupError(f"the hosts were started with different flags: {own['flags']} here, {other} on another")
+        raise SetupError(
+            f"the hosts were started with different flags: {own['flags']} here, {other} on another"
+        )
     smallest = memory and min(host["device"] for host in hosts)
     return Machine(min(host["host"] for host in hosts), smallest, len(set(ranks.values())))

@@ -18,13 +18,15 @@ from jax.experimental import multihost_utils
 
 from serving.errors import WorkerError
 from serving.executor.base import CommandThread
-from serving.scheduler.commands import Command
-from serving.worker.codec import Codec
+from serving.protocol.codec import Codec
+from serving.scheduler.commands import Command, DecodeCommand, PrefillCommand
 
-HEARTBEAT, SILENCE = 1, 15  # Seconds.
+HEARTBEAT = 1
+SILENCE = 15  # Seconds.
 LONGEST_LINE = 1 << 30
-STOP, DRAIN = b"stop\n", b"drain\n"
-COMMANDS = Codec(Command)
+STOP = b"stop\n"
+DRAIN = b"drain\n"
+COMMANDS = Codec(PrefillCommand, DecodeCommand)
 type Done = Callable[[int, Any], None]
 
 
@@ -39,8 +41,12 @@ def exchange(value: Any) -> list[Any]:
 class Link:
     """A connection between the leader and one other host. If it closes or falls silent, the worker is over."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str) -> None:
-        self._reader, self._writer, self.peer = reader, writer, peer
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str
+    ) -> None:
+        self._reader = reader
+        self._writer = writer
+        self.peer = peer
 
     def send(self, line: bytes) -> None:
         if not self._writer.is_closing():
@@ -49,7 +55,9 @@ class Link:
     async def lines(self) -> AsyncIterator[bytes]:
         beating = asyncio.create_task(self._beat())
         try:
-            while (line := await asyncio.wait_for(self._reader.readline(), SILENCE)).endswith(b"\n"):
+            while (line := await asyncio.wait_for(self._reader.readline(), SILENCE)).endswith(
+                b"\n"
+            ):
                 if line != b"\n":
                     yield line
             cause = "its connection closed"
@@ -59,7 +67,9 @@ class Link:
             cause = str(error)
         finally:
             beating.cancel()
-        raise WorkerError(f"lost {self.peer}: {cause}. A worker cannot go on without one of its hosts")
+        raise WorkerError(
+            f"lost {self.peer}: {cause}. A worker cannot go on without one of its hosts"
+        )
 
     async def _beat(self) -> None:
         while True:
@@ -71,12 +81,15 @@ class Hosts:
     """Every host of a worker makes one, at the same point."""
 
     def __init__(self, rank: int, host: str) -> None:
-        self.rank, self.count = rank, jax.process_count()
+        self.rank = rank
+        self.count = jax.process_count()
         self._links: list[Link] = []
         self._pending: dict[int, list[Any]] = {}
         self._socket = None
         if rank == 0 and self.count > 1:
-            self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            self._socket = socket.create_server(
+                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            )
         own = self._socket and [host, self._socket.getsockname()[1], secrets.token_hex()]
         self._leader = next(filter(None, exchange(own)), None)
 
@@ -84,7 +97,8 @@ class Hosts:
         """On the leader: returns once every other host has connected."""
         if not (self._socket and self._leader):
             return
-        secret, joined = self._leader[2].encode(), asyncio.Event()
+        secret = self._leader[2].encode()
+        joined = asyncio.Event()
 
         async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             given, _, rank = (await reader.readline()).strip().partition(b" ")
@@ -99,7 +113,9 @@ class Hosts:
         try:
             await asyncio.wait_for(joined.wait(), 4 * SILENCE)
         except TimeoutError:
-            raise WorkerError(f"only {len(self._links) + 1} of {self.count} hosts joined the leader") from None
+            raise WorkerError(
+                f"only {len(self._links) + 1} of {self.count} hosts joined the leader"
+            ) from None
         finally:
             server.close()
 
@@ -134,19 +150,25 @@ class Hosts:
                 link.send(STOP)
             raise
 
-    async def follow(self, commands: Callable[[Done], CommandThread], leaving: asyncio.Event) -> None:
+    async def follow(
+        self, commands: Callable[[Done], CommandThread], leaving: asyncio.Event
+    ) -> None:
         """On another host: runs what the leader sends, until it says to stop. `leaving` asks it to drain."""
         assert self._leader
         host, port, secret = self._leader
         try:
-            link = Link(*await asyncio.open_connection(host, port, limit=LONGEST_LINE), "the leader, host 0")
+            link = Link(
+                *await asyncio.open_connection(host, port, limit=LONGEST_LINE), "the leader, host 0"
+            )
         except OSError as error:
             raise WorkerError(
                 f"cannot reach the leader at {host}:{port}; is its --transfer_host right? {error}"
             ) from None
         link.send(f"{secret} {self.rank}\n".encode())
         thread = commands(
-            lambda number, result: link.send(b"[%d,%s]\n" % (number, b"false" if result is False else b"null"))
+            lambda number, result: link.send(
+                b"[%d,%s]\n" % (number, b"false" if result is False else b"null")
+            )
         )
         asked = asyncio.create_task(leaving.wait())
         asked.add_done_callback(lambda _: None if asked.cancelled() else link.send(DRAIN))

@@ -7,17 +7,20 @@ from typing import Any
 import httpx
 
 from serving.http import bearer
-from serving.worker.codec import Codec
+from serving.protocol.codec import Codec
 
 TIMEOUT = 5
-REPLY_HOST, REPLY_PORT = "x-reply-host", "x-reply-port"
+REPLY_HOST = "x-reply-host"
+REPLY_PORT = "x-reply-port"
 
 
 class Peers:
     def __init__(self, codec: Codec, key: str | None, host: str, port: int) -> None:
         self._codec = codec
         headers = bearer(key) | {REPLY_HOST: host, REPLY_PORT: str(port)}
-        self._client = httpx.AsyncClient(headers=headers, timeout=TIMEOUT, trust_env=False, limits=httpx.Limits())
+        self._client = httpx.AsyncClient(
+            headers=headers, timeout=TIMEOUT, trust_env=False, limits=httpx.Limits()
+        )
         self._outboxes: dict[str, dict[Any, Any]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -27,7 +30,9 @@ class Peers:
             self._tasks.add(task := asyncio.create_task(self._deliver(peer)))
             task.add_done_callback(self._tasks.discard)
         # A message replaces its own earlier repeat, which bounds what piles up for a frozen peer.
-        self._outboxes[peer][type(message), message.ticket, getattr(message, "parcel", None)] = message
+        self._outboxes[peer][type(message), message.ticket, getattr(message, "parcel", None)] = (
+            message
+        )
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -40,7 +45,8 @@ class Peers:
                 self._outboxes[peer] = {}
                 with contextlib.suppress(httpx.HTTPError, httpx.InvalidURL):
                     await self._client.post(
-                        f"{peer}/handoff", content=b"".join(map(self._codec.encode, messages.values()))
+                        f"{peer}/handoff",
+                        content=b"".join(map(self._codec.encode, messages.values())),
                     )
         finally:
             del self._outboxes[peer]

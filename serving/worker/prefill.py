@@ -13,16 +13,19 @@ from serving.errors import RequestError
 from serving.executor.packing import STEP_REQUESTS
 from serving.executor.prefill import PrefillExecutor
 from serving.generate import GenerateRequest
+from serving.protocol.codec import Codec
 from serving.scheduler.handoff import ToDecode, ToPrefill
 from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
 from serving.scheduler.rooms import Outcome
 from serving.scheduler.sender import DECODE_ABORTED
 from serving.worker.base import Worker
-from serving.worker.codec import Codec
 
 
 class PrefillWorker(Worker):
-    role, executor_type, incoming, outgoing = "prefill", PrefillExecutor, Codec(ToPrefill), Codec(ToDecode)
+    role = "prefill"
+    executor_type = PrefillExecutor
+    incoming = Codec(ToPrefill)
+    outgoing = Codec(ToDecode)
     scheduler: PrefillScheduler
 
     def make_scheduler(self) -> PrefillScheduler:
@@ -36,7 +39,9 @@ class PrefillWorker(Worker):
             host_pages=sizes.host_pages,
             room_timeout=self.config.prefill_timeout,
         )
-        return PrefillScheduler(self.limits, own, self, self.executor.sources(self.transfer_addresses))
+        return PrefillScheduler(
+            self.limits, own, self, self.executor.sources(self.transfer_addresses)
+        )
 
     def is_needed(self) -> bool:
         return super().is_needed() or bool(self.scheduler.sender.attempts)
@@ -67,10 +72,14 @@ class PrefillWorker(Worker):
             self.linger()  # Until the gateway's next poll says whether the request goes on.
         meta: dict[str, Any] = {"id": body.rid, "prompt_tokens": len(body.input_ids)}
         if not isinstance(outcome, RequestError):
-            ids, finish = [outcome.token.id], {"type": "length", "length": 1}
+            ids = [outcome.token.id]
+            finish = {"type": "length", "length": 1}
             meta["cached_tokens"] = outcome.cached_tokens
-        elif outcome is DECODE_ABORTED:  # Not a failure here: decode may yet resume it, and its reply will say.
-            ids, finish = [], {"type": "abort", "message": outcome.message}
+        elif (
+            outcome is DECODE_ABORTED
+        ):  # Not a failure here: decode may yet resume it, and its reply will say.
+            ids = []
+            finish = {"type": "abort", "message": outcome.message}
         else:
             raise RequestError(outcome.status, outcome.message, outcome.code)
         return {

@@ -24,4 +24,6 @@ class Progress:
 
     def hung(self, now: float, seconds: float) -> str | None:
         """The kind of command that has been first in line for longer than that, if one has."""
-        return next(iter(self._pending.values()), None) if now - self._first_since > seconds else None
+        return (
+            next(iter(self._pending.values()), None) if now - self._first_since > seconds else None
+        )

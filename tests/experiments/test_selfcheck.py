@@ -31,7 +31,11 @@ def verdicts(findings):
 
 
 def on_device(kernels):
-    return verdicts(device.check(kernels, MINI, MINI.page_layout(16, in_words=kernels.needs_words), device.QUICK))
+    return verdicts(
+        device.check(
+            kernels, MINI, MINI.page_layout(16, packed=kernels.needs_packed_rows), device.QUICK
+        )
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,7 +47,11 @@ def on_device(kernels):
 )
 def test_the_command_passes_here(flags, tmp_path):
     found = run("selfcheck", tmp_path, "--quick", *flags)
-    timed = {check["name"].split(",")[0]: check["verdict"] for check in found["checks"] if check["roofline_seconds"]}
+    timed = {
+        check["name"].split(",")[0]: check["verdict"]
+        for check in found["checks"]
+        if check["roofline_seconds"]
+    }
     assert timed == {
         **dict.fromkeys(["indexer", "sparse_mla", "experts", "2 layers"], "passed"),
         **dict.fromkeys(["q_a_proj", "kv_b_proj"], "not judged"),  # XLA's are their own references.
@@ -73,7 +81,13 @@ def test_the_tpus_versions_are_each_checked(monkeypatch):
     )  # The interpreter copies every operand.
     found = on_device(PALLAS)
     assert {verdict for name, verdict in found.items() if not name.endswith(", xla")} == {"passed"}
-    assert {name.rpartition(", ")[2] for name in found} >= {"pallas", "masked", "gathered", "gathered by XLA", "xla"}
+    assert {name.rpartition(", ")[2] for name in found} >= {
+        "pallas",
+        "masked",
+        "gathered",
+        "gathered by XLA",
+        "xla",
+    }
 
 
 @slow
@@ -81,9 +95,23 @@ def test_a_real_deployment_passes_what_can_be_judged_and_fails_with_other_weight
     tmp_path, monkeypatch
 ):
     with deploy() as server:
-        found = run("selfcheck", tmp_path, f"--url={server.url}", "--quick", f"--model_path={GLM52}")
-        assert [check["verdict"] for check in found["checks"]] == ["passed", "not judged", "passed", "not judged"]
-        run("selfcheck", tmp_path, f"--url={server.url}", "--quick", f"--model_path={GLM5}", status=1)
+        found = run(
+            "selfcheck", tmp_path, f"--url={server.url}", "--quick", f"--model_path={GLM52}"
+        )
+        assert [check["verdict"] for check in found["checks"]] == [
+            "passed",
+            "not judged",
+            "passed",
+            "not judged",
+        ]
+        run(
+            "selfcheck",
+            tmp_path,
+            f"--url={server.url}",
+            "--quick",
+            f"--model_path={GLM5}",
+            status=1,
+        )
         assert deployment.Checks(server, None, 256).known_answers().holds is None
 
         def complete_and_damage(*arguments):
@@ -101,12 +129,20 @@ def test_a_real_deployment_passes_what_can_be_judged_and_fails_with_other_weight
 @pytest.mark.parametrize(
     ("replies", "holds"),
     [
-        ([[0.0] * 16, [0.01, 0.02, 0.9, math.inf], [0.0, math.inf], [math.inf], [0.2, 0.0, 0.0]], True),
+        (
+            [[0.0] * 16, [0.01, 0.02, 0.9, math.inf], [0.0, math.inf], [math.inf], [0.2, 0.0, 0.0]],
+            True,
+        ),
         ([[0.0] * 16, [math.inf], [math.inf], [math.inf]], False),
         ([[0.5] + [0.0] * 15] * 3, False),
         ([[0.0] + [0.5] * 15] * 3, False),
     ],
-    ids=["rounding", "most replies wrong at once", "a wrong cache on prefill", "a wrong cache on decode"],
+    ids=[
+        "rounding",
+        "most replies wrong at once",
+        "a wrong cache on prefill",
+        "a wrong cache on decode",
+    ],
 )
 def test_replies_are_judged_by_their_first_tokens_and_by_all(replies, holds):
     assert deployment._judge(replies, "").holds is holds
@@ -116,7 +152,8 @@ def scripted(healthy, accepted):
     """Stands for a server of a real model."""
 
     def answer(request):
-        body, usage = json.loads(request.content or "{}"), {"prompt_tokens": 9, "completion_tokens": 101}
+        body = json.loads(request.content or "{}")
+        usage = {"prompt_tokens": 9, "completion_tokens": 101}
         if request.url.path == "/v1/models":
             return httpx.Response(200, json={"data": [{"max_model_len": 4096}]})
         if request.url.path == "/tokenize":
@@ -126,17 +163,30 @@ def scripted(healthy, accepted):
             return httpx.Response(200, json={"usage": usage})
         text = body["messages"][0]["content"]
         asked = re.search(r"value of (\S+)\?", text)
-        reply = re.search(rf"{asked[1]} = (\d+)", text)[1] if asked else deployment.QUESTIONS.get(text, "").title()
-        usage["completion_tokens_details"] = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": 9}
-        return httpx.Response(200, json={"choices": [{"message": {"content": reply * healthy}}], "usage": usage})
+        reply = (
+            re.search(rf"{asked[1]} = (\d+)", text)[1]
+            if asked
+            else deployment.QUESTIONS.get(text, "").title()
+        )
+        usage["completion_tokens_details"] = {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": 9,
+        }
+        return httpx.Response(
+            200, json={"choices": [{"message": {"content": reply * healthy}}], "usage": usage}
+        )
 
     client = Client("http://127.0.0.1")
     client.http = httpx.Client(base_url=client.url, transport=httpx.MockTransport(answer))
     return client
 
 
-@pytest.mark.parametrize(("healthy", "accepted", "verdict"), [(True, 29, "passed"), (False, 28, "failed")])
-def test_a_model_that_knows_language_is_judged_by_its_answers_and_its_drafts(healthy, accepted, verdict):
+@pytest.mark.parametrize(
+    ("healthy", "accepted", "verdict"), [(True, 29, "passed"), (False, 28, "failed")]
+)
+def test_a_model_that_knows_language_is_judged_by_its_answers_and_its_drafts(
+    healthy, accepted, verdict
+):
     assert verdicts(deployment.check(scripted(healthy, accepted), None, 512)) == {
         "known answers": verdict,
         "look up": verdict,
@@ -147,7 +197,9 @@ def test_a_model_that_knows_language_is_judged_by_its_answers_and_its_drafts(hea
 
 def test_a_gateway_that_refuses_the_key_is_one_line():
     client = Client("http://127.0.0.1")
-    client.http = httpx.Client(base_url=client.url, transport=httpx.MockTransport(lambda _: httpx.Response(401)))
+    client.http = httpx.Client(
+        base_url=client.url, transport=httpx.MockTransport(lambda _: httpx.Response(401))
+    )
     with pytest.raises(SetupError, match="401"):
         next(deployment.check(client, None, 512))
 

@@ -20,7 +20,10 @@ def test_the_benchmark_times_the_server_and_names_the_peers_that_it_skips(tmp_pa
 
 def test_the_prefix_cache_experiment_hits_the_tiers_that_it_names(tmp_path):
     results = run("prefix_cache", tmp_path, "--quick")
-    counts = {name: (tier["cached_tokens"], tier["loaded_tokens"]) for name, tier in results["tiers"].items()}
+    counts = {
+        name: (tier["cached_tokens"], tier["loaded_tokens"])
+        for name, tier in results["tiers"].items()
+    }
     assert counts == {"cold": (0, 0), "device": (512, 0), "host": (512, 512)}
     assert results["pages_sent_for_a_repeat"] == 1
     assert all(pair["loading"] > pair["computing"] for pair in results["overlaps"])
@@ -29,7 +32,8 @@ def test_the_prefix_cache_experiment_hits_the_tiers_that_it_names(tmp_path):
 def write_trace(folder, *timestamps):
     """Requests that share four of their five blocks."""
     lines = [
-        {"timestamp": t, "input_length": 2560, "output_length": 80, "hash_ids": [1, 2, 3, 4, t]} for t in timestamps
+        {"timestamp": t, "input_length": 2560, "output_length": 80, "hash_ids": [1, 2, 3, 4, t]}
+        for t in timestamps
     ]
     trace = folder / "trace.jsonl"
     trace.write_text("\n".join(map(json.dumps, lines)))
@@ -37,9 +41,13 @@ def write_trace(folder, *timestamps):
 
 
 def test_replay_starts_a_server_and_keeps_a_traces_arrivals(tmp_path):
-    results = run("replay", tmp_path, f"--trace={write_trace(tmp_path, 0, 2000)}", "--scale=8", "--quick")
+    results = run(
+        "replay", tmp_path, f"--trace={write_trace(tmp_path, 0, 2000)}", "--scale=8", "--quick"
+    )
     assert results["per_second"]["output_tokens"] * results["seconds"] == pytest.approx(20)
-    assert results["seconds"] > 2 and not results["errors"] and "p50" in results["inter_token_seconds"]
+    assert (
+        results["seconds"] > 2 and not results["errors"] and "p50" in results["inter_token_seconds"]
+    )
 
 
 def test_replay_finds_a_traces_shared_prefixes(tmp_path):
@@ -47,21 +55,32 @@ def test_replay_finds_a_traces_shared_prefixes(tmp_path):
     with deploy() as server:
         first, second = (replay(server, [server], [call], 1)["hits"] for call in calls)
     assert not any(first.values())
-    shared = 240 / 320  # The last of the 16 shared pages is followed by another token, so its key differs.
-    assert second == pytest.approx({"prefill": shared, "prefill_device": shared, "prefill_host": 0, "decode": shared})
+    shared = (
+        240 / 320
+    )  # The last of the 16 shared pages is followed by another token, so its key differs.
+    assert second == pytest.approx(
+        {"prefill": shared, "prefill_device": shared, "prefill_host": 0, "decode": shared}
+    )
 
 
 def test_replies_go_wrong_under_load_only_without_the_fixes(tmp_path):
     runs = run("races", tmp_path, "--quick")["runs"]
     safe = runs["both fixes"]
-    assert sum(each["wrong"] for each in runs.values()) and safe["right"] and safe["tokens_loaded_from_the_host"]
+    assert (
+        sum(each["wrong"] for each in runs.values())
+        and safe["right"]
+        and safe["tokens_loaded_from_the_host"]
+    )
     assert safe["wrong"] == safe["leaked_pages"] == safe["compilations_after_ready"] == 0
 
 
 def test_layer_split_is_compared_at_one_budget(tmp_path):
     results = run("layer_split", tmp_path, "--quick")
     assert len({budget["bytes_per_device"] for budget in results["budgets"].values()}) == 1
-    hits = {load: next(iter(runs.values()))["split"]["device_hits"] for load, runs in results["loads"].items()}
+    hits = {
+        load: next(iter(runs.values()))["split"]["device_hits"]
+        for load, runs in results["loads"].items()
+    }
     assert hits["host tier off"] > 0.85 and hits["nothing cached"] == 0
 
 

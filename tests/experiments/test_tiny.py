@@ -24,7 +24,9 @@ slow = pytest.mark.slow
 
 def test_the_bundled_model_is_small_and_is_what_the_trainer_describes():
     assert sum(file.stat().st_size for file in Path(BUNDLED).iterdir()) < 10e6
-    assert train_tiny.SETTINGS.items() <= json.loads(Path(BUNDLED, "config.json").read_text()).items()
+    assert (
+        train_tiny.SETTINGS.items() <= json.loads(Path(BUNDLED, "config.json").read_text()).items()
+    )
 
 
 def test_only_what_the_model_writes_is_learned():
@@ -32,24 +34,30 @@ def test_only_what_the_model_writes_is_learned():
     for step in range(20):
         example = transcripts.example(step, 320, 4096)
         learned = transcripts.vocabulary.decode(example.tokens[example.spoken == 1])
-        assert learned and not any(asked in learned for asked in ("What is", "this file", "<think>", "<tool_response>"))
+        assert learned and not any(
+            asked in learned for asked in ("What is", "this file", "<think>", "<tool_response>")
+        )
         assert (np.diff(example.positions) > 0).all() and example.positions[-1] < 4096
 
 
 def test_transformers_agrees_on_the_bundled_model():
     model = load(BUNDLED, dtype="float32")
     for case in json.loads((REFERENCE / "bundled.json").read_text())["cases"]:
-        found = jax.nn.log_softmax(logits(model, case["prompt"] + case["tokens"][:-1])[len(case["prompt"]) - 1 :])
+        found = jax.nn.log_softmax(
+            logits(model, case["prompt"] + case["tokens"][:-1])[len(case["prompt"]) - 1 :]
+        )
         assert found.argmax(1).tolist() == case["tokens"]
         np.testing.assert_allclose(found.max(1), case["logprobs"], rtol=0, atol=TOLERANCE)
 
 
 @slow
 def test_training_computes_what_is_served_drafts_included():
-    exam, plain = Exams().make("look up", 0, 400), Plain(BUNDLED)
+    exam = Exams().make("look up", 0, 400)
+    plain = Plain(BUNDLED)
     # Training has the head as the scaled embedding. The stored one was rounded to bfloat16 on its own.
     plain.w["lm_head.weight"] = plain.w[EMBEDDING] * train_tiny.CONFIG.hidden_size**-0.5
-    tokens, at = np.array(exam.prompt + exam.reply), len(exam.prompt) + 5
+    tokens = np.array(exam.prompt + exam.reply)
+    at = len(exam.prompt) + 5
     guesses = plain.drafts(tokens[: at + 1], plain.states(tokens)[:at], 3)
     tokens[at + 1 : at + 4] = [token for token, _ in guesses]
 
@@ -61,7 +69,9 @@ def test_training_computes_what_is_served_drafts_included():
     model, *drafts = forward(from_hub(tensors_of(BUNDLED), train_tiny.CONFIG.n_routed_experts))
     expected = plain.logprobs(plain.states(tokens))[at - 5 : at]
     np.testing.assert_allclose(model[at - 5 : at], expected, rtol=0, atol=TOLERANCE)
-    np.testing.assert_allclose([draft[at - 1].max() for draft in drafts], [s for _, s in guesses], atol=TOLERANCE)
+    np.testing.assert_allclose(
+        [draft[at - 1].max() for draft in drafts], [s for _, s in guesses], atol=TOLERANCE
+    )
 
 
 @slow
@@ -83,7 +93,9 @@ def test_a_run_that_is_interrupted_ends_with_the_same_model(tmp_path, monkeypatc
     assert train_tiny.train(tmp_path / "resumed", train_tiny.QUICK_STAGES) == history
     whole, resumed = (tensors_of(tmp_path / name / "model") for name in ("whole", "resumed"))
     assert all(np.array_equal(whole[name], resumed[name]) for name in tensors_of(BUNDLED))
-    assert (tmp_path / "whole/model/tokenizer.json").read_bytes() == Path(BUNDLED, "tokenizer.json").read_bytes()
+    assert (tmp_path / "whole/model/tokenizer.json").read_bytes() == Path(
+        BUNDLED, "tokenizer.json"
+    ).read_bytes()
     assert load(str(tmp_path / "whole" / "model")).mtp
 
 
@@ -101,11 +113,16 @@ def test_the_bundled_model_answers_held_out_questions_and_drafts_well(tmp_path):
 
 
 @slow
-def test_the_monitor_experiment_finds_no_corruption_in_healthy_runs_and_some_in_damaged_ones(tmp_path):
+def test_the_monitor_experiment_finds_no_corruption_in_healthy_runs_and_some_in_damaged_ones(
+    tmp_path,
+):
     results = run("monitor", tmp_path, "--quick")
     verdicts = results["healthy"]["verdicts_if_every_published_trip_is_audited"]
     assert verdicts["healthy"] == sum(verdicts.values()) > 0 and not results["healthy"]["failed"]
     damaged = [results[kind] for kind in ("foreign", "zeroed", "stale")]
     assert all(each["corrupted"] and not each["failed"] for each in damaged)
     # In bfloat16 a retry in another batch may round a close token otherwise. `test_monitor` has exact retries.
-    assert sum(each["retried_to_the_clean_answer"] for each in damaged) > sum(each["caught"] for each in damaged) / 2
+    assert (
+        sum(each["retried_to_the_clean_answer"] for each in damaged)
+        > sum(each["caught"] for each in damaged) / 2
+    )

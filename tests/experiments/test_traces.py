@@ -11,7 +11,10 @@ LINES = [
     {"timestamp": 2500, "input_length": 1100, "output_length": 64, "hash_ids": [7, 8, 1]},
     {"timestamp": 500, "input_length": 1536, "output_length": 3, "hash_ids": [7, 8, 9]},
 ]
-TALK = {"block_size": 64, "requests": [{"t": t, "in": 200, "out": 9, "hash_ids": [1, 2, 3]} for t in (0, 9.5)]}
+TALK = {
+    "block_size": 64,
+    "requests": [{"t": t, "in": 200, "out": 9, "hash_ids": [1, 2, 3]} for t in (0, 9.5)],
+}
 
 
 def common(a, b):
@@ -19,9 +22,13 @@ def common(a, b):
 
 
 @pytest.mark.parametrize("scale", [1, 16, 512])
-@pytest.mark.parametrize("saved", [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n")], ids=["clean", "windows"])
+@pytest.mark.parametrize(
+    "saved", [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n")], ids=["clean", "windows"]
+)
 def test_a_mooncake_trace_keeps_its_times_lengths_and_sharing(tmp_path, scale, saved):
-    (file := tmp_path / "a.jsonl").write_bytes(saved[1].join(map(json.dumps, LINES)).encode(saved[0]))
+    (file := tmp_path / "a.jsonl").write_bytes(
+        saved[1].join(map(json.dumps, LINES)).encode(saved[0])
+    )
     first, second = traces.calls(traces.read(file), scale, 100_000)
     assert (first.arrival, second.arrival, first.max_tokens) == (0, 2, max(3 // scale, 1))
     assert (len(first.prompt), common(first, second)) == (1536 // scale, 1024 // scale)
@@ -37,7 +44,11 @@ def test_a_conversations_ids_are_its_own_and_a_prompts_tail_is_nobodys(tmp_path)
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("a.jsonl", json.dumps(LINES[0]) + '\n{"timestamp": 1}', "line 2: input_length Field required"),
+        (
+            "a.jsonl",
+            json.dumps(LINES[0]) + '\n{"timestamp": 1}',
+            "line 2: input_length Field required",
+        ),
         ("a.jsonl", "", "has no requests"),
         ("a.json", "{", "cannot read .*a.json"),
         ("a.json", '{"requests": [{"t": -1}]}', "requests.0.t"),

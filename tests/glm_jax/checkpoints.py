@@ -31,10 +31,14 @@ def tensors_of(model):
 
 def copy_of(model, folder, tensors=None, **config):
     """With `tensors`, the copy has those in a single file."""
-    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors", INDEX) if tensors else None)
+    shutil.copytree(
+        model, folder, ignore=shutil.ignore_patterns("*.safetensors", INDEX) if tensors else None
+    )
     if tensors:
         save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(json.loads(Path(model, "config.json").read_text()) | config))
+    (folder / "config.json").write_text(
+        json.dumps(json.loads(Path(model, "config.json").read_text()) | config)
+    )
     return str(folder)
 
 
@@ -72,10 +76,14 @@ def assert_holds(model, tensors):
     """Every weight is exactly its tensor, which has its per-expert name in `tensors`."""
     block = model.config.fp8_block
     for weight in weights_of(model):
-        stack, (value, scale) = weight.stack, weight.arrays
-        expected = np.stack([expand(tensors[name], tensors.get(name + SCALE), block) for name in stack.names])
+        stack = weight.stack
+        (value, scale) = weight.arrays
+        expected = np.stack(
+            [expand(tensors[name], tensors.get(name + SCALE), block) for name in stack.names]
+        )
         if scale is None:
-            actual, expected = np.asarray(value), expected.astype(value.dtype)
+            actual = np.asarray(value)
+            expected = expected.astype(value.dtype)
         else:
             actual = expand(value, scale, np.floor_divide(value.shape[-2:], scale.shape[-2:]))
         np.testing.assert_array_equal(actual, expected.reshape(stack.stacked_shape), stack.name)
@@ -84,7 +92,11 @@ def assert_holds(model, tensors):
 def assert_same(model, other):
     assert model.config == other.config
     for ours, theirs in zip(jax.tree.leaves(model), jax.tree.leaves(other), strict=True):
-        assert (ours.dtype, ours.shape, ours.sharding) == (theirs.dtype, theirs.shape, theirs.sharding)
+        assert (ours.dtype, ours.shape, ours.sharding) == (
+            theirs.dtype,
+            theirs.shape,
+            theirs.sharding,
+        )
         assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
 
 
@@ -95,7 +107,12 @@ def fused(tensors, experts=8):
         layer, found, suffix = name.partition(".experts.0.down_proj.weight")
         if found:
             gate, up, down = (
-                np.stack([tensors[f"{layer}.experts.{e}.{part}_proj.weight{suffix}"] for e in range(experts)])
+                np.stack(
+                    [
+                        tensors[f"{layer}.experts.{e}.{part}_proj.weight{suffix}"]
+                        for e in range(experts)
+                    ]
+                )
                 for part in ("gate", "up", "down")
             )
             result[f"{layer}.experts.gate_up_proj{suffix}"] = np.concatenate([gate, up], 1)
@@ -105,7 +122,9 @@ def fused(tensors, experts=8):
 
 def unquantized(tensors, name, block=(16, 16)):
     """With one FP8 tensor in bfloat16."""
-    result = tensors | {name: expand(tensors[name], tensors[name + SCALE], block).astype(DTYPES["BF16"])}
+    result = tensors | {
+        name: expand(tensors[name], tensors[name + SCALE], block).astype(DTYPES["BF16"])
+    }
     del result[name + SCALE]
     return result
 

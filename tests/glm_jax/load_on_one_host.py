@@ -23,18 +23,26 @@ def report(model_path):
     def watched(name, stored):
         return replace(stored, read=lambda index: names.add(name) or stored.read(index))
 
-    loader.Checkpoint = lambda tensors, *rest: Checkpoint({n: watched(n, t) for n, t in tensors.items()}, *rest)
+    loader.Checkpoint = lambda tensors, *rest: Checkpoint(
+        {n: watched(n, t) for n, t in tensors.items()}, *rest
+    )
     try:
         name = digest(loader.load(model_path, mesh=make_mesh(4, 1)))
     except SetupError as error:
         return {"error": str(error)}
-    return {"digest": name, "experts": sorted(set(map(int, re.findall(r"\.experts\.(\d+)", " ".join(names)))))}
+    return {
+        "digest": name,
+        "experts": sorted(set(map(int, re.findall(r"\.experts\.(\d+)", " ".join(names))))),
+    }
 
 
 if __name__ == "__main__":
-    address, rank = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
+    address = f"127.0.0.1:{sys.argv[1]}"
+    rank = int(sys.argv[2])
     jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_enable_compilation_cache", False)  # CPU hosts hang if only one finds a program there.
+    jax.config.update(
+        "jax_enable_compilation_cache", False
+    )  # CPU hosts hang if only one finds a program there.
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )

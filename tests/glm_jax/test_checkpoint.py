@@ -14,9 +14,17 @@ from glm_jax.checkpoint.files import INDEX
 from glm_jax.checkpoint.load import load
 from glm_jax.errors import SetupError
 from glm_jax.weights import weights_of
-from kvstore.words import FP8
+from kvstore.packed_rows import FP8
 from sharding.mesh import make_mesh
-from tests.glm_jax.checkpoints import SCALE, assert_holds, copy_of, fused, refusal, tensors_of, unquantized
+from tests.glm_jax.checkpoints import (
+    SCALE,
+    assert_holds,
+    copy_of,
+    fused,
+    refusal,
+    tensors_of,
+    unquantized,
+)
 from tests.models import GLM5, GLM52, write_variant
 
 both = pytest.mark.parametrize("model", [GLM5, GLM52], ids=["bf16", "fp8"])
@@ -27,9 +35,12 @@ SHARD = "model-00002-of-00003.safetensors"
 @both
 @pytest.mark.parametrize(("mesh", "dtype"), [((1, 1), None), ((2, 4), "float32")])
 def test_every_tensor_arrives_exactly(model, mesh, dtype):
-    loaded, tensors = load(model, dtype=dtype, mesh=make_mesh(*mesh)), tensors_of(model)
+    loaded = load(model, dtype=dtype, mesh=make_mesh(*mesh))
+    tensors = tensors_of(model)
     assert_holds(loaded, tensors)
-    assert {name for w in weights_of(loaded) for name in w.stack.names} == {n for n in tensors if SCALE not in n}
+    assert {name for w in weights_of(loaded) for name in w.stack.names} == {
+        n for n in tensors if SCALE not in n
+    }
     assert loaded.embedding.arrays[0].dtype == (dtype or "bfloat16")
     assert loaded.experts.bias.arrays[0].dtype == "float32"
 
@@ -37,7 +48,9 @@ def test_every_tensor_arrives_exactly(model, mesh, dtype):
 @both
 def test_fused_experts_in_a_single_file(model, tmp_path):
     tensors = tensors_of(model)
-    assert_holds(load(copy_of(model, tmp_path / "m", fused(tensors)), mesh=make_mesh(2, 2)), tensors)
+    assert_holds(
+        load(copy_of(model, tmp_path / "m", fused(tensors)), mesh=make_mesh(2, 2)), tensors
+    )
 
 
 def test_fp8_stays_fp8():
@@ -48,19 +61,28 @@ def test_fp8_stays_fp8():
 
 def test_shards_that_cut_fp8_blocks_each_get_their_own_scales(tmp_path):
     """Blocks are not square, most tensors end in a partial one, and a quarter of each split width is no whole one."""
-    model = write_variant(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [24, 64]})
+    model = write_variant(
+        tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [24, 64]}
+    )
     loaded = load(model, mesh=make_mesh(1, 4))
     assert_holds(loaded, tensors_of(model))
     for value, scale in (weight.arrays for weight in weights_of(loaded)):
         if scale is not None:
-            assert not np.any(np.mod(value.sharding.shard_shape(value.shape), scale.sharding.shard_shape(scale.shape)))
+            assert not np.any(
+                np.mod(
+                    value.sharding.shard_shape(value.shape), scale.sharding.shard_shape(scale.shape)
+                )
+            )
 
 
 def test_a_stack_that_is_only_partly_fp8_is_expanded_and_the_others_are_not(tmp_path):
     tensors = unquantized(tensors_of(GLM52), EXPERT)
     loaded = load(copy_of(GLM52, tmp_path / "m", tensors))
     assert_holds(loaded, tensors)
-    assert (loaded.experts.up.arrays[0].dtype, loaded.experts.gate.arrays[0].dtype) == ("bfloat16", FP8)
+    assert (loaded.experts.up.arrays[0].dtype, loaded.experts.gate.arrays[0].dtype) == (
+        "bfloat16",
+        FP8,
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,7 +90,11 @@ def test_a_stack_that_is_only_partly_fp8_is_expanded_and_the_others_are_not(tmp_
     [(True, {}), (True, {"num_nextn_predict_layers": 0}), (False, {"num_nextn_predict_layers": 0})],
 )
 def test_a_model_without_its_mtp_layer_has_none_in_its_pages(dropped, config, tmp_path):
-    tensors = {n: t for n, t in tensors_of(GLM5).items() if not (dropped and n.startswith("model.layers.4."))}
+    tensors = {
+        n: t
+        for n, t in tensors_of(GLM5).items()
+        if not (dropped and n.startswith("model.layers.4."))
+    }
     loaded = load(copy_of(GLM5, tmp_path / "m", tensors, **config))
     assert_holds(loaded, tensors)
     assert loaded.mtp is None
@@ -76,7 +102,8 @@ def test_a_model_without_its_mtp_layer_has_none_in_its_pages(dropped, config, tm
 
 
 def test_a_weight_is_read_once_however_many_devices_hold_it(monkeypatch):
-    counts, read_headers = Counter(), loader.read_headers
+    counts = Counter()
+    read_headers = loader.read_headers
 
     def counted(stored):
         def read(index):
@@ -85,7 +112,9 @@ def test_a_weight_is_read_once_however_many_devices_hold_it(monkeypatch):
 
         return replace(stored, read=read)
 
-    monkeypatch.setattr(loader, "read_headers", lambda f: {n: counted(t) for n, t in read_headers(f).items()})
+    monkeypatch.setattr(
+        loader, "read_headers", lambda f: {n: counted(t) for n, t in read_headers(f).items()}
+    )
     load(GLM5, mesh=make_mesh(4, 2))
     assert counts == {name: tensor.size for name, tensor in tensors_of(GLM5).items()}
 
@@ -93,7 +122,9 @@ def test_a_weight_is_read_once_however_many_devices_hold_it(monkeypatch):
 def test_the_host_holds_one_shard_at_a_time(tmp_path, monkeypatch):
     model = write_variant(tmp_path, moe_intermediate_size=1024)
     # A CPU device would keep the NumPy array itself.
-    monkeypatch.setattr(jax, "device_put", lambda x, device, put=jax.device_put: put(x, device).copy())
+    monkeypatch.setattr(
+        jax, "device_put", lambda x, device, put=jax.device_put: put(x, device).copy()
+    )
     load(model, mesh=make_mesh(4, 1))
     tracemalloc.start()
     loaded = load(model, mesh=make_mesh(4, 1))
@@ -108,7 +139,10 @@ def test_a_check_sees_what_the_headers_say_before_anything_is_allocated(tmp_path
             raise SetupError("too large")
 
     monkeypatch.setattr(jax, "device_put", None)
-    assert refusal(copy_of(GLM52, tmp_path / "m", unquantized(tensors_of(GLM52), EXPERT)), check=check) == "too large"
+    assert (
+        refusal(copy_of(GLM52, tmp_path / "m", unquantized(tensors_of(GLM52), EXPERT)), check=check)
+        == "too large"
+    )
 
 
 def with_header(data, change):
@@ -130,9 +164,17 @@ def move_before_the_data(entry):
         (SHARD, lambda data: data[:-1], "is truncated"),
         (SHARD, lambda data: data[:100], "is truncated"),
         (SHARD, lambda data: b"", "is truncated"),
-        (SHARD, lambda data: b"version https://git-lfs.github.com/spec/v1\n", "not a safetensors file"),
+        (
+            SHARD,
+            lambda data: b"version https://git-lfs.github.com/spec/v1\n",
+            "not a safetensors file",
+        ),
         (SHARD, lambda data: data[:8] + b"[" + data[9:], "damaged safetensors header"),
-        (SHARD, lambda data: with_header(data, lambda e: e.update(shape=[1])), "damaged safetensors header"),
+        (
+            SHARD,
+            lambda data: with_header(data, lambda e: e.update(shape=[1])),
+            "damaged safetensors header",
+        ),
         (SHARD, lambda data: with_header(data, move_before_the_data), "damaged safetensors header"),
         (INDEX, lambda data: data[:-9], "is not valid JSON"),
         (INDEX, lambda data: b"{}", "has no weight_map"),
@@ -154,8 +196,16 @@ def test_a_bad_file_is_named_in_one_line(file, change, cause, tmp_path):
         (EXPERT, None, "is missing"),
         (EXPERT + SCALE, None, "is missing"),
         ("model.layers.6.eh_proj.weight", None, "is missing"),
-        (EXPERT, lambda tensor: tensor.T.copy(), "has shape [96, 32], and the config gives [32, 96]"),
-        (EXPERT + SCALE, lambda tensor: tensor[:1], "has shape [1, 6], and the config gives [2, 6]"),
+        (
+            EXPERT,
+            lambda tensor: tensor.T.copy(),
+            "has shape [96, 32], and the config gives [32, 96]",
+        ),
+        (
+            EXPERT + SCALE,
+            lambda tensor: tensor[:1],
+            "has shape [1, 6], and the config gives [2, 6]",
+        ),
         (EXPERT, lambda tensor: tensor.view(np.int8), "is I8"),
     ],
 )
@@ -167,10 +217,14 @@ def test_a_bad_tensor_is_named_in_one_line(name, change, cause, tmp_path):
 
 
 def test_fp8_tensors_need_their_block_size(tmp_path):
-    assert "no weight_block_size" in refusal(copy_of(GLM52, tmp_path / "m", quantization_config=None))
+    assert "no weight_block_size" in refusal(
+        copy_of(GLM52, tmp_path / "m", quantization_config=None)
+    )
 
 
-@pytest.mark.parametrize(("mesh", "cause"), [((1, 3), "num_attention_heads"), ((3, 1), "n_routed_experts")])
+@pytest.mark.parametrize(
+    ("mesh", "cause"), [((1, 3), "num_attention_heads"), ((3, 1), "n_routed_experts")]
+)
 def test_a_mesh_must_divide_the_model(mesh, cause):
     assert f"does not divide {cause}" in refusal(GLM5, mesh=make_mesh(*mesh))
 
@@ -186,10 +240,13 @@ def test_the_digest_changes_with_one_weight_one_scale_two_experts_swapped_or_the
         tensor.view(np.uint8).flat[-tensor.itemsize] ^= 1
         return {name: tensor}
 
-    tensors, neighbour = tensors_of(GLM52), EXPERT.replace("experts.5", "experts.6")
+    tensors = tensors_of(GLM52)
+    neighbour = EXPERT.replace("experts.5", "experts.6")
     swapped = {EXPERT: tensors[neighbour], neighbour: tensors[EXPERT]}
     partial_block = "model.layers.6.self_attn.kv_a_proj_with_mqa.weight" + SCALE
     changes = [{}, flipped(EXPERT), flipped(partial_block), flipped("model.norm.weight"), swapped]
-    models = [copy_of(GLM52, tmp_path / str(i), tensors | change) for i, change in enumerate(changes)]
+    models = [
+        copy_of(GLM52, tmp_path / str(i), tensors | change) for i, change in enumerate(changes)
+    ]
     models.append(copy_of(GLM52, tmp_path / "config", index_topk=31))
     assert len({digest(load(model)) for model in models}) == len(models)

@@ -58,7 +58,10 @@ def contents(folder):
 def test_templates_in_a_subfolder_follow_the_model_to_a_conversion_and_a_url(tmp_path):
     source = Path(copy_of(GLM52, tmp_path / "source"))
     (source / "additional_chat_templates").mkdir()
-    files = {"additional_chat_templates/tool_use.jinja": "{{ bos_token }}", "special_tokens_map.json": "{}"}
+    files = {
+        "additional_chat_templates/tool_use.jinja": "{{ bos_token }}",
+        "special_tokens_map.json": "{}",
+    }
     for name, text in files.items():
         (source / name).write_text(text)
     convert(str(source), str(tmp_path / "converted"))
@@ -87,16 +90,21 @@ def test_format_version_1_still_opens(caplog):
 
 
 def test_orbax_itself_restores_it(converted):
-    tree, tensors = ocp.PyTreeCheckpointer().restore(Path(converted, "weights")), tensors_of(GLM52)
+    tree = ocp.PyTreeCheckpointer().restore(Path(converted, "weights"))
+    tensors = tensors_of(GLM52)
     name = "model.layers.2.mlp.experts.{}.up_proj.weight"
     assert tree[name.format("all")][5].tobytes() == tensors[name.format(5)].tobytes()
-    assert sum(array.nbytes for array in tree.values()) == sum(tensor.nbytes for tensor in tensors.values())
+    assert sum(array.nbytes for array in tree.values()) == sum(
+        tensor.nbytes for tensor in tensors.values()
+    )
 
 
 def test_no_chunk_has_two_experts(converted):
     name = "model.layers.2.mlp.experts.all.up_proj.weight"
     store = {"driver": "ocdbt", "base": Path(converted, "weights").as_uri() + "/", "path": name}
-    assert ts.open({"driver": "zarr3", "kvstore": store}).result().chunk_layout.read_chunk.shape == (1, 32, 96)
+    assert ts.open(
+        {"driver": "zarr3", "kvstore": store}
+    ).result().chunk_layout.read_chunk.shape == (1, 32, 96)
 
 
 @pytest.mark.parametrize(
@@ -104,12 +112,17 @@ def test_no_chunk_has_two_experts(converted):
     [
         fused,
         lambda tensors: unquantized(tensors, "model.layers.2.mlp.experts.7.up_proj.weight"),
-        lambda tensors: {n: t for n, t in tensors.items() if ".layers.6." not in n} | {"step": np.ones(1, np.int64)},
+        lambda tensors: (
+            {n: t for n, t in tensors.items() if ".layers.6." not in n}
+            | {"step": np.ones(1, np.int64)}
+        ),
     ],
     ids=["fused", "partly-fp8", "no-mtp"],
 )
 def test_every_layout_that_loads_converts(change, tmp_path):
-    convert(source := copy_of(GLM52, tmp_path / "m", change(tensors_of(GLM52))), str(tmp_path / "out"))
+    convert(
+        source := copy_of(GLM52, tmp_path / "m", change(tensors_of(GLM52))), str(tmp_path / "out")
+    )
     assert_same(load(str(tmp_path / "out")), load(source))
 
 
@@ -136,7 +149,11 @@ def test_nan_stops_a_conversion(tmp_path):
 def test_nan_in_a_converted_checkpoint_is_named_with_its_expert(converted, suffix, tmp_path):
     folder = shutil.copytree(converted, tmp_path / "m")
     name = "model.layers.2.mlp.experts.{}.up_proj." + suffix
-    store = {"driver": "ocdbt", "base": (folder / "weights").as_uri() + "/", "path": name.format("all")}
+    store = {
+        "driver": "ocdbt",
+        "base": (folder / "weights").as_uri() + "/",
+        "path": name.format("all"),
+    }
     array = ts.open({"driver": "zarr3", "kvstore": store}).result()
     array[5] = with_last_value(array[5].read().result(), np.nan)
     assert f"tensor {name.format(5)} has a value that is NaN" in refusal(folder)
@@ -157,10 +174,17 @@ def test_two_workers_in_one_process_restore_from_a_url_at_once(converted):
 
 def load_on_two_hosts(*models):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        command = [sys.executable, "-m", "tests.glm_jax.load_on_one_host", str(free.getsockname()[1])]
+        command = [
+            sys.executable,
+            "-m",
+            "tests.glm_jax.load_on_one_host",
+            str(free.getsockname()[1]),
+        ]
 
     def host(rank):
-        done = subprocess.run([*command, str(rank), *models], cwd=ROOT, capture_output=True, timeout=240)
+        done = subprocess.run(
+            [*command, str(rank), *models], cwd=ROOT, capture_output=True, timeout=240
+        )
         assert done.returncode == 0, done.stderr.decode()
         return json.loads(done.stdout.splitlines()[-1])
 
@@ -184,10 +208,14 @@ def test_every_host_stops_for_what_only_one_can_see(tmp_path):
 
 
 @pytest.mark.slow
-def test_each_host_reads_only_its_own_experts_in_either_format_and_all_agree_on_the_digest(converted):
+def test_each_host_reads_only_its_own_experts_in_either_format_and_all_agree_on_the_digest(
+    converted,
+):
     reports = load_on_two_hosts(GLM52, converted)
     expected = digest(load(GLM52))
-    assert reports == [[{"digest": expected, "experts": experts}] * 2 for experts in ([0, 1, 2, 3], [4, 5, 6, 7])]
+    assert reports == [
+        [{"digest": expected, "experts": experts}] * 2 for experts in ([0, 1, 2, 3], [4, 5, 6, 7])
+    ]
 
 
 def test_the_gateway_reads_a_url_without_jax(tmp_path, monkeypatch):
@@ -196,7 +224,10 @@ def test_the_gateway_reads_a_url_without_jax(tmp_path, monkeypatch):
         "import sys, serving.gateway, serving.api.model as m; "
         "print(m.read_model(sys.argv[1]).template is not None, 'jax' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", script, VERSION_1.as_uri()], cwd=ROOT) == b"True False\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, VERSION_1.as_uri()], cwd=ROOT)
+        == b"True False\n"
+    )
 
 
 def test_a_url_is_never_answered_from_an_older_copy(tmp_path):
@@ -227,7 +258,9 @@ def test_an_incomplete_copy_is_an_error_and_not_zeros(converted, damage, tmp_pat
         case "truncated":
             largest.write_bytes(largest.read_bytes()[:1000])
         case "chunk":
-            store = ts.KvStore.open({"driver": "ocdbt", "base": (folder / "weights").as_uri() + "/"}).result()
+            store = ts.KvStore.open(
+                {"driver": "ocdbt", "base": (folder / "weights").as_uri() + "/"}
+            ).result()
             del store["lm_head.weight/c/0/0"]
         case "no weights":
             shutil.rmtree(folder / "weights")
@@ -270,10 +303,13 @@ def test_a_bucket_gets_the_files_and_is_never_taken_for_a_local_folder(tmp_path,
         def _strip_protocol(cls, path):
             return super()._strip_protocol(path.removeprefix("gs://"))
 
-    bucket, saved = Bucket(), []
+    bucket = Bucket()
+    saved = []
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     monkeypatch.setattr("etils.epath.backend.fsspec_backend.fs", lambda _: bucket)
-    monkeypatch.setattr(converter, "_save", lambda _, path: saved.append((str(path), bucket.find("gs://b"))))
+    monkeypatch.setattr(
+        converter, "_save", lambda _, path: saved.append((str(path), bucket.find("gs://b")))
+    )
     monkeypatch.chdir(tmp_path)
     convert(GLM5, "gs://b/model/")
     assert saved == [(store_of("gs://b/model/", "weights").rstrip("/"), ["/b/model/UNFINISHED"])]
@@ -307,7 +343,20 @@ def test_a_bad_source_writes_nothing(tmp_path):
 
 @pytest.mark.slow
 def test_the_command_converts_once_and_then_refuses_in_one_line(tmp_path):
-    command = [sys.executable, "-m", "glm_jax.convert", "--model_path", GLM5, "--output_dir", tmp_path / "out"]
-    first, second = (subprocess.run(command, cwd=ROOT, capture_output=True, text=True) for _ in range(2))
+    command = [
+        sys.executable,
+        "-m",
+        "glm_jax.convert",
+        "--model_path",
+        GLM5,
+        "--output_dir",
+        tmp_path / "out",
+    ]
+    first, second = (
+        subprocess.run(command, cwd=ROOT, capture_output=True, text=True) for _ in range(2)
+    )
     assert first.returncode == 0 and "100%" in first.stderr
-    assert (second.returncode, second.stderr) == (1, f"error: {tmp_path / 'out'} is not empty; choose a new folder\n")
+    assert (second.returncode, second.stderr) == (
+        1,
+        f"error: {tmp_path / 'out'} is not empty; choose a new folder\n",
+    )

@@ -56,10 +56,14 @@ def test_a_shard_that_the_hub_lacks_is_named_before_the_others_download(hub):
 
 
 def test_a_name_that_could_be_either_says_that_it_is_neither(hub):
-    assert "models/glm is not a folder, and could not be fetched from the Hub" in refusal("models/glm")
+    assert "models/glm is not a folder, and could not be fetched from the Hub" in refusal(
+        "models/glm"
+    )
 
 
-@pytest.mark.parametrize("path", ["/no/such", "./glm", "~/no-such-glm", "a/b/c", "glm", "", "s3://a/b", __file__])
+@pytest.mark.parametrize(
+    "path", ["/no/such", "./glm", "~/no-such-glm", "a/b/c", "glm", "", "s3://a/b", __file__]
+)
 def test_a_mistyped_local_path_is_not_sent_to_the_hub(hub, path):
     assert f"{path!r} is not a folder" in refusal(path)
     assert not hub.requests

@@ -43,7 +43,9 @@ def with_second_shard(tensors, tmp_path):
 
 
 @pytest.mark.parametrize("file", ["a.safetensors", "c.safetensors"])
-def test_a_stale_copy_in_another_shard_is_logged_and_not_used(with_second_shard, tensors, file, caplog):
+def test_a_stale_copy_in_another_shard_is_logged_and_not_used(
+    with_second_shard, tensors, file, caplog
+):
     assert_holds(load(with_second_shard(file)), tensors)
     assert f"{NORM} in {file}" in caplog.text
 
@@ -54,8 +56,12 @@ def test_a_tensor_that_its_shard_lacks_is_not_taken_from_another(with_second_sha
     assert f"tensor {name} is missing from" in message and "c.safetensors" in message
 
 
-def test_a_tensor_that_the_index_leaves_out_is_used_if_there_is_one_copy(with_second_shard, tensors):
-    assert_holds(load(with_second_shard("c.safetensors", {"model.embed_tokens.weight": None})), tensors)
+def test_a_tensor_that_the_index_leaves_out_is_used_if_there_is_one_copy(
+    with_second_shard, tensors
+):
+    assert_holds(
+        load(with_second_shard("c.safetensors", {"model.embed_tokens.weight": None})), tensors
+    )
 
 
 def test_two_copies_that_the_index_leaves_out_are_refused(with_second_shard):
@@ -71,7 +77,9 @@ def test_a_shard_outside_the_folder_is_refused(with_second_shard, file, tmp_path
 
 @pytest.mark.parametrize("shard", [7, ["a"], "", "a\0b"])
 def test_what_is_no_file_name_is_refused(with_second_shard, shard):
-    assert f"{shard!r}, which is not a file" in refusal(with_second_shard("c.safetensors", {NORM: shard}))
+    assert f"{shard!r}, which is not a file" in refusal(
+        with_second_shard("c.safetensors", {NORM: shard})
+    )
 
 
 def test_an_mtp_file_outside_the_index_is_loaded(tmp_path):

@@ -25,7 +25,9 @@ EMBEDDING = "model.embed_tokens.weight"
 ONES = np.ones((2, 2), np.float32)
 
 
-@pytest.mark.parametrize("config", [{}, {"quantization_config": None}], ids=["declared", "undeclared"])
+@pytest.mark.parametrize(
+    "config", [{}, {"quantization_config": None}], ids=["declared", "undeclared"]
+)
 def test_fp8_values_cast_to_bf16_with_their_scales_beside_them_are_refused(config, tmp_path):
     tensors = tensors_of(GLM52)
     for name, tensor in tensors.items():
@@ -60,7 +62,11 @@ def test_a_tensor_with_no_place_in_its_layer_is_refused_by_name(model, name, tmp
 @pytest.mark.parametrize(
     ("config", "tensor", "cause"),
     [
-        ({"num_hidden_layers": 3, "num_nextn_predict_layers": 0}, "model.layers.3.", "num_hidden_layers is 3"),
+        (
+            {"num_hidden_layers": 3, "num_nextn_predict_layers": 0},
+            "model.layers.3.",
+            "num_hidden_layers is 3",
+        ),
         ({"n_shared_experts": 0}, ".mlp.shared_experts.", "no place for it"),
     ],
 )
@@ -95,7 +101,8 @@ def test_a_harmless_unused_tensor_is_named_in_the_log(name, tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    "config", [{"index_topk_pattern": "FSFF"}, {"indexer_types": ["full", "shared", "full", "full"]}]
+    "config",
+    [{"index_topk_pattern": "FSFF"}, {"indexer_types": ["full", "shared", "full", "full"]}],
 )
 def test_indexers_that_the_config_switches_off_are_named_in_the_log(config, tmp_path, caplog):
     model = load(copy_of(GLM5, tmp_path / "m", **config))
@@ -110,7 +117,9 @@ def test_the_log_stays_short_however_many_tensors_are_unused(tmp_path, caplog):
 
 
 def test_a_promised_mtp_layer_that_is_not_there_is_logged(tmp_path, caplog):
-    tensors = {name: tensor for name, tensor in tensors_of(GLM5).items() if ".layers.4." not in name}
+    tensors = {
+        name: tensor for name, tensor in tensors_of(GLM5).items() if ".layers.4." not in name
+    }
     assert load(copy_of(GLM5, tmp_path / "m", tensors)).mtp is None
     assert "model.layers.4.*, so there will be no drafts" in caplog.text
 
@@ -129,14 +138,19 @@ def test_tied_tables_may_be_stored_as_the_head(tmp_path):
 
 @pytest.mark.parametrize("spelling", ["scale", "qscale_weight"])
 def test_transformers_other_names_for_scales_load(spelling, tmp_path):
-    tensors = {name.replace("weight" + SCALE, spelling): tensor for name, tensor in tensors_of(GLM52).items()}
+    tensors = {
+        name.replace("weight" + SCALE, spelling): tensor
+        for name, tensor in tensors_of(GLM52).items()
+    }
     assert_same(load(copy_of(GLM52, tmp_path / "m", tensors)), load(GLM52))
 
 
 def test_a_scale_under_an_unknown_name_is_named(tmp_path):
     tensors = tensors_of(GLM52)
     tensors[f"{OUTPUT}.weight_scale"] = tensors.pop(f"{OUTPUT}.weight{SCALE}")
-    assert f"has '{OUTPUT}.weight_scale' instead" in refusal(copy_of(GLM52, tmp_path / "m", tensors))
+    assert f"has '{OUTPUT}.weight_scale' instead" in refusal(
+        copy_of(GLM52, tmp_path / "m", tensors)
+    )
 
 
 def test_scales_stored_as_exponents_load_and_convert(tmp_path):
@@ -173,7 +187,9 @@ def test_one_scale_for_each_whole_matrix_loads_and_converts(tmp_path):
         (GLM52, EXPERT + SCALE, np.float32, np.inf),
     ],
 )
-def test_a_value_that_is_not_finite_is_refused_by_its_tensors_name(model, name, dtype, value, tmp_path):
+def test_a_value_that_is_not_finite_is_refused_by_its_tensors_name(
+    model, name, dtype, value, tmp_path
+):
     tensors = tensors_of(model)
     tensors[name] = with_last_value(tensors[name].astype(dtype), value)
     message = refusal(copy_of(model, tmp_path / "m", tensors))

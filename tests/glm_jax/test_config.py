@@ -17,7 +17,9 @@ from tests.models import GLM5, shared
 @pytest.fixture
 def read(tmp_path):
     def changed(encoding="utf-8", **changes):
-        body = json.loads(Path(GLM5, "config.json").read_text()) | {"num_hidden_layers": 8} | changes
+        body = (
+            json.loads(Path(GLM5, "config.json").read_text()) | {"num_hidden_layers": 8} | changes
+        )
         (tmp_path / "config.json").write_text(json.dumps(body), encoding)
         return Config.read(tmp_path)
 
@@ -26,9 +28,13 @@ def read(tmp_path):
 
 def stored_sizes(weight, block):
     """The bytes of each tensor that a release has for one of the weight's names."""
-    stack, count = weight.stack, math.prod(weight.stack.shape)
+    stack = weight.stack
+    count = math.prod(weight.stack.shape)
     if weight.arrays[1] is not None:
-        return [count, 4 * math.prod(-(-side // step) for side, step in zip(stack.shape, block, strict=True))]
+        return [
+            count,
+            4 * math.prod(-(-side // step) for side, step in zip(stack.shape, block, strict=True)),
+        ]
     return [count * (4 if stack.name.endswith("correction_bias") else 2)]
 
 
@@ -41,7 +47,9 @@ def stored_sizes(weight, block):
         ("GLM-5.2-FP8", 753_329_940_480, 743_377_019_904, 118_629, 755_617_140_416),
     ],
 )
-def test_the_real_configs_give_the_published_counts(release, parameters, without_mtp, tensors, size):
+def test_the_real_configs_give_the_published_counts(
+    release, parameters, without_mtp, tensors, size
+):
     def weights(config):
         return weights_of(abstract_model(config, AbstractMesh((16, 1), (DATA, TP))))
 
@@ -49,17 +57,29 @@ def test_the_real_configs_give_the_published_counts(release, parameters, without
         return sum(weight.arrays[0].size for weight in weights(config))
 
     config = Config.read(shared(f"glm5/{release}"))
-    assert (count(config), count(config.replace(num_nextn_predict_layers=0))) == (parameters, without_mtp)
-    sizes = [size for w in weights(config) for size in stored_sizes(w, config.fp8_block) * len(set(w.stack.names))]
+    assert (count(config), count(config.replace(num_nextn_predict_layers=0))) == (
+        parameters,
+        without_mtp,
+    )
+    sizes = [
+        size
+        for w in weights(config)
+        for size in stored_sizes(w, config.fp8_block) * len(set(w.stack.names))
+    ]
     assert (len(sizes), sum(sizes)) == (tensors, size)
 
 
 def test_glm52s_list_of_indexers_and_its_rule_agree():
     config = Config.read(shared("glm5/GLM-5.2"))
-    assert config.indexed_layers == config.replace(indexer_types=None).indexed_layers == (0, 1, *range(2, 79, 4))
+    assert (
+        config.indexed_layers
+        == config.replace(indexer_types=None).indexed_layers
+        == (0, 1, *range(2, 79, 4))
+    )
 
 
-RULE, PATTERN = {"index_topk_freq": 4, "index_skip_topk_offset": 3}, {"index_topk_pattern": "FSSFSSFS"}
+RULE = {"index_topk_freq": 4, "index_skip_topk_offset": 3}
+PATTERN = {"index_topk_pattern": "FSSFSSFS"}
 
 
 @pytest.mark.parametrize(
@@ -75,7 +95,9 @@ RULE, PATTERN = {"index_topk_freq": 4, "index_skip_topk_offset": 3}, {"index_top
         (RULE | PATTERN | {"indexer_types": ["full"] + ["shared"] * 7}, (0,)),
     ],
 )
-def test_the_list_beats_the_pattern_which_beats_the_rule_and_the_mtp_layer_always_has_an_indexer(read, changes, layers):
+def test_the_list_beats_the_pattern_which_beats_the_rule_and_the_mtp_layer_always_has_an_indexer(
+    read, changes, layers
+):
     assert read(**changes).indexed_layers == (*layers, 8)
 
 
@@ -85,7 +107,13 @@ def test_listed_layer_types_beat_the_count_of_dense_layers(read):
 
 
 def test_older_spellings_and_windows_encodings_give_the_same_config(read):
-    older = {"rope_parameters": None, "rope_theta": 1e6, "rope_scaling": None, "dtype": None, "torch_dtype": "float32"}
+    older = {
+        "rope_parameters": None,
+        "rope_theta": 1e6,
+        "rope_scaling": None,
+        "dtype": None,
+        "torch_dtype": "float32",
+    }
     assert read(dtype="float32") == read("utf-8-sig", **older) == read("utf-16", **older)
 
 
@@ -105,7 +133,11 @@ def test_other_spellings_mean_what_they_do_to_transformers(read, changes, field,
 
 
 def test_fields_that_are_left_out_have_transformers_defaults(tmp_path):
-    body = {"model_type": "glm_moe_dsa", "num_nextn_predict_layers": 1, "quantization_config": {"quant_method": "fp8"}}
+    body = {
+        "model_type": "glm_moe_dsa",
+        "num_nextn_predict_layers": 1,
+        "quantization_config": {"quant_method": "fp8"},
+    }
     (tmp_path / "config.json").write_text(json.dumps(body))
     assert Config.read(tmp_path) == Config.read(SPECS / "glm-5-fp8").replace(rope_theta=10000)
 
@@ -127,11 +159,20 @@ def test_float16_is_computed_in_bfloat16_unless_a_dtype_is_asked_for(read, tmp_p
         ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
         ({"routed_scaling_factor": math.nan}, "routed_scaling_factor"),
-        ({"rope_parameters": {"rope_theta": 1e6, "rope_type": "yarn"}}, "rope_parameters.rope_type is 'yarn'"),
+        (
+            {"rope_parameters": {"rope_theta": 1e6, "rope_type": "yarn"}},
+            "rope_parameters.rope_type is 'yarn'",
+        ),
         ({"rope_parameters": {"rope_theta": 1e6, "type": "yarn"}}, "rope_parameters.type"),
         ({"rope_scaling": {"type": "yarn"}}, "rope_scaling.type"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.quant_method is 'awq'"),
-        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "'modelopt'.*'NVFP4'"),
+        (
+            {"quantization_config": {"quant_method": "awq"}},
+            "quantization_config.quant_method is 'awq'",
+        ),
+        (
+            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
+            "'modelopt'.*'NVFP4'",
+        ),
         ({"quantization_config": {"load_in_4bit": True}}, "load_in_4bit"),
         ({"quantization_config": "fp8"}, "quantization_config is 'fp8'"),
         ({"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
@@ -141,7 +182,10 @@ def test_float16_is_computed_in_bfloat16_unless_a_dtype_is_asked_for(read, tmp_p
         ({"per_layer_config": {"1": {"index_topk": 4}}}, "per_layer_config"),
         ({"layer_types": ["sliding_attention"] * 8}, "'sliding_attention'"),
         ({"transformers_weights": "other.safetensors"}, "'other.safetensors'"),
-        ({"rope_parameters": {"indexed_attention": {"rope_theta": 1e6}}}, "rope_parameters.indexed_attention"),
+        (
+            {"rope_parameters": {"indexed_attention": {"rope_theta": 1e6}}},
+            "rope_parameters.indexed_attention",
+        ),
         ({"rope_scaling": {"rope_type": "default"}}, "rope_scaling hides it"),
         ({"index_topk_pattern": ["full", "half"] * 4}, "index_topk_pattern is .*'half'"),
         ({"index_topk_pattern": "SFFFFFFF"}, "layer 0 has no indexer"),

@@ -16,7 +16,9 @@ from tests.models import GLM5, GLM52, ODD, REFERENCE, ROOT, TOLERANCE, cases, wr
 
 
 def assert_logits_match(model, case):
-    logprobs = np.asarray(jax.nn.log_softmax(logits(model, case["prompt"] + case["tokens"][:-1])))[-32:]
+    logprobs = np.asarray(jax.nn.log_softmax(logits(model, case["prompt"] + case["tokens"][:-1])))[
+        -32:
+    ]
     assert logprobs.argmax(-1).tolist() == case["tokens"]
     np.testing.assert_allclose(logprobs.max(-1), case["logprobs"], rtol=0, atol=TOLERANCE)
 
@@ -38,7 +40,12 @@ def test_logits_need_no_server(path, mesh, lengths):
 @pytest.mark.slow
 @pytest.mark.parametrize("dense_layers", [0, 9])
 def test_a_model_may_have_only_one_kind_of_layer(tmp_path, dense_layers):
-    path = write_variant(tmp_path, num_hidden_layers=1, first_k_dense_replace=dense_layers, num_nextn_predict_layers=0)
+    path = write_variant(
+        tmp_path,
+        num_hidden_layers=1,
+        first_k_dense_replace=dense_layers,
+        num_nextn_predict_layers=0,
+    )
     model = load(path, dtype="float32")
     assert (model.dense is None, model.experts is None) == (dense_layers == 0, dense_layers > 0)
     whole = np.asarray(logits(model, list(range(60))))
@@ -48,7 +55,10 @@ def test_a_model_may_have_only_one_kind_of_layer(tmp_path, dense_layers):
 
 def test_the_example_in_the_docs_runs(monkeypatch):
     monkeypatch.chdir(ROOT)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "library.md").read_text(), re.DOTALL)[1], scope := {})
+    exec(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs" / "library.md").read_text(), re.DOTALL)[1],
+        scope := {},
+    )
     assert scope["scores"].shape == (3, 384)
 
 
@@ -60,6 +70,8 @@ def test_bad_tokens_are_refused(tokens):
 
 @pytest.mark.parametrize("path", [GLM5, GLM52, ODD], ids=lambda path: Path(path).name)
 def test_the_generator_remakes_the_reference_checkpoints(tmp_path, path):
-    random_checkpoint.write(json.loads((REFERENCE / "specs" / f"{Path(path).name}.json").read_text()), tmp_path)
+    random_checkpoint.write(
+        json.loads((REFERENCE / "specs" / f"{Path(path).name}.json").read_text()), tmp_path
+    )
     for file in tmp_path.iterdir():
         assert file.read_bytes() == Path(path, file.name).read_bytes(), file.name

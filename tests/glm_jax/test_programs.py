@@ -16,10 +16,11 @@ from glm_jax.decode import decode_program
 from glm_jax.model import abstract_model
 from glm_jax.prefill import SEND_PAGES, PrefillPrograms, send_pages
 from kvstore.pool import DevicePool, pool_shape
-from serving.executor.decode import decode_rows, empty_seats
+from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.packing import pack
-from serving.executor.sizing import Machine, Options, size
-from serving.scheduler.commands import Chunk, Sampling
+from serving.executor.sizing import Machine, SizeOptions, size
+from serving.protocol.sampling import Sampling
+from serving.scheduler.commands import Chunk
 from sharding.mesh import BY_RANK, EVERYWHERE, make_mesh, program
 from tests.models import GLM52
 
@@ -28,36 +29,66 @@ MACHINE = Machine(1 << 40)
 
 
 def sizes_of(role, config=CONFIG, ranks=1, **options):
-    return size(role, config, ranks, 1, Options(**{"page_size": 16, "chunked_prefill_size": 64} | options), MACHINE)
+    return size(
+        role,
+        config,
+        ranks,
+        1,
+        SizeOptions(**{"page_size": 16, "chunked_prefill_size": 64} | options),
+        MACHINE,
+    )
 
 
 def pools(sizes, mesh, pages=None):
-    layout, ranks, sharding = sizes.layout, mesh.devices.shape[0], NamedSharding(mesh, BY_RANK)
-    shapes = {part.name: pool_shape(layout, part, sizes.split, ranks, pages or sizes.pages) for part in layout.parts}
-    return {name: jax.ShapeDtypeStruct(shape, layout.dtype, sharding=sharding) for name, shape in shapes.items()}
+    layout = sizes.layout
+    ranks = mesh.devices.shape[0]
+    sharding = NamedSharding(mesh, BY_RANK)
+    shapes = {
+        part.name: pool_shape(layout, part, sizes.split, ranks, pages or sizes.pages)
+        for part in layout.parts
+    }
+    return {
+        name: jax.ShapeDtypeStruct(shape, layout.dtype, sharding=sharding)
+        for name, shape in shapes.items()
+    }
 
 
 def traced_decode(config=CONFIG, **options):
-    mesh, sizes = make_mesh(), sizes_of("decode", config, **options)
-    model, inputs = abstract_model(config, mesh), (empty_seats(config, 2), decode_rows({}, 2, sizes.context_pages))
-    return decode_program(model, mesh, 384, None, 3).trace(jax.tree.leaves(model), pools(sizes, mesh), *inputs)
+    mesh = make_mesh()
+    sizes = sizes_of("decode", config, **options)
+    model = abstract_model(config, mesh)
+    inputs = (empty_request_states(config, 2), decode_rows({}, 2, sizes.context_pages))
+    return decode_program(model, mesh, 384, None, 3).trace(
+        jax.tree.leaves(model), pools(sizes, mesh), *inputs
+    )
 
 
 def traced_prefill(which="layer", ranks=1, config=CONFIG, **options):
-    mesh, sizes = make_mesh(ranks), sizes_of("prefill", config, ranks, **options)
-    model, pool, layout = abstract_model(config, mesh), pools(sizes, mesh), sizes.layout
-    programs, leaves = PrefillPrograms(model, mesh, sizes.split, 384), jax.tree.leaves(model)
+    mesh = make_mesh(ranks)
+    sizes = sizes_of("prefill", config, ranks, **options)
+    model = abstract_model(config, mesh)
+    pool = pools(sizes, mesh)
+    layout = sizes.layout
+    programs = PrefillPrograms(model, mesh, sizes.split, 384)
+    leaves = jax.tree.leaves(model)
     scratch = {
-        p.name: jax.ShapeDtypeStruct((1, *layout.block(p, sizes.scratch_pages)), layout.dtype) for p in layout.parts
+        p.name: jax.ShapeDtypeStruct((1, *layout.block(p, sizes.scratch_pages)), layout.dtype)
+        for p in layout.parts
     }
     batch, paging, ends, _ = pack([], ranks, sizes.buckets[-1], sizes)
     _, stream, rows = programs.begin.eval_shape(leaves, pool, scratch, batch, paging)
     if which == "end":
         return programs.end.trace(leaves, pool, stream[0], rows, batch, paging, ends)
-    return programs.layers[1].trace(leaves, pool, scratch, scratch, stream, rows, batch, paging, programs.numbers(1))
+    return programs.layers[1].trace(
+        leaves, pool, scratch, scratch, stream, rows, batch, paging, programs.numbers(1)
+    )
 
 
-PROGRAMS = {"decode": traced_decode, "layer": traced_prefill, "end": functools.partial(traced_prefill, "end")}
+PROGRAMS = {
+    "decode": traced_decode,
+    "layer": traced_prefill,
+    "end": functools.partial(traced_prefill, "end"),
+}
 
 
 def shapes(traced):
@@ -72,7 +103,12 @@ def shapes(traced):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_step_never_copies_the_pool_and_needs_no_memory_for_a_longer_context(name):
     tokens = 200_000
-    memory = PROGRAMS[name](max_total_tokens=tokens, context_length=tokens).lower().compile().memory_analysis()
+    memory = (
+        PROGRAMS[name](max_total_tokens=tokens, context_length=tokens)
+        .lower()
+        .compile()
+        .memory_analysis()
+    )
     smallest_layer = tokens * CONFIG.index_head_dim * 2
     assert memory.temp_size_in_bytes < smallest_layer / 4
     assert memory.alias_size_in_bytes >= sizes_of("decode", max_total_tokens=tokens).pool_bytes
@@ -81,9 +117,13 @@ def test_a_step_never_copies_the_pool_and_needs_no_memory_for_a_longer_context(n
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_nothing_but_the_pool_and_the_page_tables_grows_with_the_context_length(name):
     """So there is no [queries, heads, context] array either."""
-    traces = [PROGRAMS[name](max_total_tokens=1 << 18, context_length=n) for n in (1 << 12, 1 << 16)]
+    traces = [
+        PROGRAMS[name](max_total_tokens=1 << 18, context_length=n) for n in (1 << 12, 1 << 16)
+    ]
     grown = [(op, b) for (op, a), (_, b) in zip(*map(shapes, traces), strict=True) if a != b]
-    assert all(shape[-1] == (1 << 16) // 16 and math.prod(shape) == shape[-1] for _, shape in grown), grown
+    assert all(
+        shape[-1] == (1 << 16) // 16 and math.prod(shape) == shape[-1] for _, shape in grown
+    ), grown
 
 
 def test_no_matmul_spans_all_experts():
@@ -98,25 +138,43 @@ def test_layer_kinds_compile_once():
     deep = CONFIG.replace(num_hidden_layers=78, indexer_types=("full", "full", "shared") * 26)
     assert len(shapes(traced_decode(deep))) == len(shapes(traced_decode()))
     mesh = make_mesh()
-    assert len(set(PrefillPrograms(abstract_model(deep, mesh), mesh, sizes_of("prefill").split, 384).layers)) == 3
+    assert (
+        len(
+            set(
+                PrefillPrograms(
+                    abstract_model(deep, mesh), mesh, sizes_of("prefill").split, 384
+                ).layers
+            )
+        )
+        == 3
+    )
 
 
 def test_a_layers_compute_and_the_broadcast_beside_it_do_not_depend_on_each_other():
-    (mapped,) = [e for e in equations(traced_prefill(ranks=4).jaxpr.jaxpr) if e.primitive.name == "shard_map"]
-    body, sources = mapped.params["jaxpr"], {}
+    (mapped,) = [
+        e for e in equations(traced_prefill(ranks=4).jaxpr.jaxpr) if e.primitive.name == "shard_map"
+    ]
+    body = mapped.params["jaxpr"]
+    sources = {}
 
     def holds(equation, test):
-        return test(equation) or any(test(e) for inner in jaxprs_in_params(equation.params) for e in equations(inner))
+        return test(equation) or any(
+            test(e) for inner in jaxprs_in_params(equation.params) for e in equations(inner)
+        )
 
     def is_broadcast(e):
         return e.primitive.name == "psum" and e.invars[0].aval.shape[:2] == (SEND_PAGES, 16)
 
     broadcasts = 0
     for equation in body.eqns:
-        inherited = set().union(*(sources.get(v, ()) for v in equation.invars if isinstance(v, Var)))
+        inherited = set().union(
+            *(sources.get(v, ()) for v in equation.invars if isinstance(v, Var))
+        )
         own = {"broadcast"} if holds(equation, is_broadcast) else set()
         broadcasts += len(own)
-        own |= {"compute"} if holds(equation, lambda e: e.primitive.name == "dot_general") else set()
+        own |= (
+            {"compute"} if holds(equation, lambda e: e.primitive.name == "dot_general") else set()
+        )
         assert len(inherited | own) < 2, equation.primitive
         sources |= dict.fromkeys(equation.outvars, inherited | own)
     assert broadcasts == 2 and {"compute"} in sources.values()
@@ -124,7 +182,9 @@ def test_a_layers_compute_and_the_broadcast_beside_it_do_not_depend_on_each_othe
 
 @pytest.mark.parametrize("pool_tokens", [4096, 65536])
 def test_the_bytes_sent_follow_the_batchs_context_and_not_the_pool(pool_tokens, monkeypatch):
-    mesh, sizes, sent = make_mesh(2), sizes_of("prefill", ranks=2, max_total_tokens=pool_tokens), []
+    mesh = make_mesh(2)
+    sizes = sizes_of("prefill", ranks=2, max_total_tokens=pool_tokens)
+    sent = []
     psum = jax.lax.psum
 
     def counting(value, axis):
@@ -133,30 +193,48 @@ def test_the_bytes_sent_follow_the_batchs_context_and_not_the_pool(pool_tokens, 
 
     monkeypatch.setattr(jax.lax, "psum", counting)
     pool = DevicePool(sizes.layout, sizes.split, mesh, sizes.pages).arrays
-    scratch = {name: np.zeros((1, sizes.scratch_pages, *a.shape[2:]), a.dtype) for name, a in pool.items()}
+    scratch = {
+        name: np.zeros((1, sizes.scratch_pages, *a.shape[2:]), a.dtype) for name, a in pool.items()
+    }
     send = functools.partial(send_pages, split=sizes.split)
     send = program(send, mesh, (BY_RANK, EVERYWHERE, EVERYWHERE, EVERYWHERE), EVERYWHERE)
     row = sum(part.width for part in sizes.layout.parts) * 2
     for context in (0, 256, 2048):
-        paging = pack([Chunk((1,), context, tuple(range(context // 16 + 1)), Sampling())], 2, 1, sizes).paging
+        paging = pack(
+            [Chunk((1,), context, tuple(range(context // 16 + 1)), Sampling())], 2, 1, sizes
+        ).paging
         sent.clear()
         jax.block_until_ready(send(pool, scratch, {"latent": 1, "index": 1}, paging))
         jax.effects_barrier()
         assert sum(sent) == 2 * context * row  # Counted on both ranks.
 
 
-@pytest.mark.parametrize("pattern", [{}, {"index_topk_freq": 4, "index_skip_topk_offset": 3}], ids=["GLM-5", "GLM-5.2"])
+@pytest.mark.parametrize(
+    "pattern", [{}, {"index_topk_freq": 4, "index_skip_topk_offset": 3}], ids=["GLM-5", "GLM-5.2"]
+)
 def test_layer_split_over_8_ranks_cuts_a_devices_bytes_at_least_7_5_times(pattern):
-    real = {"num_hidden_layers": 78, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
+    real = {
+        "num_hidden_layers": 78,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "index_head_dim": 128,
+    }
     config = CONFIG.replace(**real, **pattern, indexer_types=None)
     assert len(config.indexed_layers) == (22 if pattern else 79)
-    sizes = [sizes_of("prefill", config, 8, max_total_tokens=32, layer_split=split) for split in (False, True)]
-    whole, split = (DevicePool(s.layout, s.split, make_mesh(8), s.pages).bytes_per_device for s in sizes)
+    sizes = [
+        sizes_of("prefill", config, 8, max_total_tokens=32, layer_split=split)
+        for split in (False, True)
+    ]
+    whole, split = (
+        DevicePool(s.layout, s.split, make_mesh(8), s.pages).bytes_per_device for s in sizes
+    )
     assert whole / split >= 7.5
 
 
 def test_tokens_are_dealt_so_that_causal_work_is_even():
     sizes = sizes_of("prefill", ranks=4, chunked_prefill_size=2048)
-    positions = pack([Chunk((1,) * 2048, 0, tuple(range(128)), Sampling())], 4, 32, sizes).batch.positions
+    positions = pack(
+        [Chunk((1,) * 2048, 0, tuple(range(128)), Sampling())], 4, 32, sizes
+    ).batch.positions
     work = positions.reshape(4, -1).sum(1)
     assert work.max() / work.min() < 1.05

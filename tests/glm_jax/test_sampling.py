@@ -5,7 +5,7 @@ import pytest
 
 from glm_jax.sampling import mask_unused, sample
 from serving.executor.base import settings_of
-from serving.scheduler.commands import Sampling
+from serving.protocol.sampling import Sampling
 
 DRAWS = 4000
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
@@ -14,7 +14,9 @@ compiled = jax.jit(sample)
 
 def draw(settings, positions, logits=None):
     logits = np.log(PROBABILITIES) if logits is None else logits
-    return compiled(jnp.broadcast_to(jnp.float32(logits), (DRAWS, 5)), settings_of(settings), positions)
+    return compiled(
+        jnp.broadcast_to(jnp.float32(logits), (DRAWS, 5)), settings_of(settings), positions
+    )
 
 
 @pytest.mark.parametrize(
@@ -34,17 +36,26 @@ def draw(settings, positions, logits=None):
 )
 def test_draws_follow_the_distribution(options, weights):
     scores = draw([Sampling(**{"temperature": 1} | options)] * DRAWS, np.arange(DRAWS))
-    counts, expected = np.bincount(scores.tokens, minlength=5), DRAWS * np.array(weights) / np.sum(weights)
+    counts = np.bincount(scores.tokens, minlength=5)
+    expected = DRAWS * np.array(weights) / np.sum(weights)
     assert not counts[expected == 0].any()
-    assert np.sum((counts - expected)[expected > 0] ** 2 / expected[expected > 0]) < 18.5  # Chi-square at p = 0.001.
+    assert (
+        np.sum((counts - expected)[expected > 0] ** 2 / expected[expected > 0]) < 18.5
+    )  # Chi-square at p = 0.001.
     np.testing.assert_allclose(scores.logprobs, np.log(PROBABILITIES)[scores.tokens], atol=1e-6)
 
 
 def test_a_draw_depends_on_its_own_seed_position_and_settings_only():
-    rows, positions = [Sampling(temperature=1, seed=i % 7) for i in range(DRAWS)], np.arange(DRAWS) // 7
+    rows = [Sampling(temperature=1, seed=i % 7) for i in range(DRAWS)]
+    positions = np.arange(DRAWS) // 7
     alone = np.asarray(draw(rows, positions).tokens)
-    others = [Sampling(temperature=i % 4, top_k=2, top_p=0.5) if i % 2 else row for i, row in enumerate(rows)]
-    np.testing.assert_array_equal(np.asarray(draw(others[::-1], positions[::-1]).tokens)[::-1][::2], alone[::2])
+    others = [
+        Sampling(temperature=i % 4, top_k=2, top_p=0.5) if i % 2 else row
+        for i, row in enumerate(rows)
+    ]
+    np.testing.assert_array_equal(
+        np.asarray(draw(others[::-1], positions[::-1]).tokens)[::-1][::2], alone[::2]
+    )
 
 
 def test_ids_that_have_no_token_are_never_drawn():

@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvstore import parcels
-from kvstore.lineage import Bar, Bars, Lineage
-from kvstore.prefix_tree import Chain, PrefixTree, extend_keys
+from kvstore.lineage import Invalidation, Invalidations, Lineage
+from kvstore.prefix_tree import PageTable, PrefixTree, extend_keys
 from kvstore.slots import Slots
 
 
@@ -13,10 +13,10 @@ def keys_of(tokens, salt=""):
 
 def cache(tree, tokens, computation=0):
     keys = keys_of(tokens)
-    chain = Chain.reserve(tree, tree.match(keys), len(keys))
-    chain.add_lineage(Lineage.of(computation, chain.shared, len(keys)))
-    chain.publish(keys, len(keys))
-    return chain
+    page_table = PageTable.reserve(tree, tree.match(keys), len(keys))
+    page_table.add_lineage(Lineage.of(computation, page_table.shared, len(keys)))
+    page_table.publish(keys, len(keys))
+    return page_table
 
 
 def test_a_key_depends_on_the_salt_the_parent_the_tokens_and_the_next_token():
@@ -32,7 +32,9 @@ def test_a_key_depends_on_the_salt_the_parent_the_tokens_and_the_next_token():
 
 
 def test_the_least_recently_used_leaf_goes_first():
-    tree, old, new = PrefixTree(Slots(4), Bars()), [1] * 5, [2] * 5
+    tree = PrefixTree(Slots(4), Invalidations())
+    old = [1] * 5
+    new = [2] * 5
     for tokens in (new, old, new):
         cache(tree, tokens).release()
     tree.allocate()
@@ -40,45 +42,48 @@ def test_the_least_recently_used_leaf_goes_first():
 
 
 def test_a_locked_page_keeps_its_ancestors():
-    tree = PrefixTree(Slots(4), Bars())
-    chain = cache(tree, [1] * 9)
-    tree.lock([chain.pages[2]])
-    chain.release()
+    tree = PrefixTree(Slots(4), Invalidations())
+    page_table = cache(tree, [1] * 9)
+    tree.lock([page_table.pages[2]])
+    page_table.release()
     tree.flush()
     assert len(tree.match(keys_of([1] * 9))) == tree.in_use == 3 and not tree.fits([], 2)
 
 
 def test_a_page_computed_twice_is_kept_once():
-    tree, keys = PrefixTree(Slots(4), Bars()), keys_of([1] * 5)
-    chains = [Chain.reserve(tree, [], 2) for _ in range(2)]
-    for chain in chains:
-        chain.publish(keys, 2)
+    tree = PrefixTree(Slots(4), Invalidations())
+    keys = keys_of([1] * 5)
+    chains = [PageTable.reserve(tree, [], 2) for _ in range(2)]
+    for page_table in chains:
+        page_table.publish(keys, 2)
     assert chains[0].pages == chains[1].pages and tree.available == 2
 
 
 def test_a_bar_hides_a_locked_page_and_those_after_it_and_not_a_later_copy():
-    tree, keys = PrefixTree(Slots(8), Bars()), keys_of([1] * 9)
+    tree = PrefixTree(Slots(8), Invalidations())
+    keys = keys_of([1] * 9)
     cache(tree, [1] * 5, computation=1).release()
     reader = cache(tree, [1] * 9, computation=2)
-    tree.bars.add(Bar(1, 1, corrupt=True))
-    tree.drop_barred()
+    tree.invalidations.add(Invalidation(1, 1, corrupt=True))
+    tree.drop_invalidated()
     assert tree.match(keys) == reader.pages[:1] and tree.in_use == 4
     again = cache(tree, [1] * 9, computation=3)
-    tree.drop_barred()
+    tree.drop_invalidated()
     reader.release()
     assert tree.match(keys) == again.pages and tree.slots.free == 4
 
 
 def test_a_page_that_was_barred_in_flight_is_never_found():
-    tree = PrefixTree(Slots(4), Bars())
-    tree.bars.add(Bar(1, 2, corrupt=False))
+    tree = PrefixTree(Slots(4), Invalidations())
+    tree.invalidations.add(Invalidation(1, 2, corrupt=False))
     cache(tree, [1] * 9, computation=1).release()
     assert len(tree.match(keys_of([1] * 9))) == 2 == tree.slots.free
 
 
 def test_a_chain_that_takes_an_earlier_copy_in_place_of_its_own_has_read_both():
-    tree, keys = PrefixTree(Slots(4), Bars()), keys_of([1] * 5)
-    late = Chain.reserve(tree, [], 2)
+    tree = PrefixTree(Slots(4), Invalidations())
+    keys = keys_of([1] * 5)
+    late = PageTable.reserve(tree, [], 2)
     cache(tree, [1] * 3, computation=1)
     late.add_lineage(Lineage.of(2, 0, 2))
     late.publish(keys, 2)

@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 from experiments.client import wait_until
-from kvstore.transfer import Manifest, Transfer
+from kvstore.transfer import ParcelManifest, Transfer
 
 VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
-MANIFEST = Manifest(7, (0,), ((4, 6),), ("float32",))
+MANIFEST = ParcelManifest(7, (0,), ((4, 6),), ("float32",))
 
 
 @pytest.fixture
@@ -34,7 +34,9 @@ def test_a_parcel_arrives_on_the_device_that_was_named(ends):
     np.testing.assert_array_equal(array, VALUES)
 
 
-@pytest.mark.parametrize("change", [{"shapes": ((6, 4),)}, {"dtypes": ("int32",)}, {"labels": (1,)}])
+@pytest.mark.parametrize(
+    "change", [{"shapes": ((6, 4),)}, {"dtypes": ("int32",)}, {"labels": (1,)}]
+)
 def test_a_parcel_that_is_not_what_was_offered_is_refused(ends, change):
     ends[0].offer(7, [0], [jax.device_put(VALUES)], 30)
     assert pull(ends[1], ends[0].address, replace(MANIFEST, **change)) is None
@@ -49,7 +51,8 @@ def test_a_parcel_that_was_never_offered_ends_and_holds_up_no_other(ends):
 
 @pytest.mark.parametrize("listening", [False, True], ids=["dead", "frozen"])
 def test_a_peer_that_never_answers_costs_no_staging(ends, listening):
-    huge, before = replace(MANIFEST, shapes=((1 << 30,),)), psutil.Process().memory_info().vms
+    huge = replace(MANIFEST, shapes=((1 << 30,),))
+    before = psutil.Process().memory_info().vms
     with socket.socket() as peer:
         peer.bind(("127.0.0.1", 0))
         if listening:

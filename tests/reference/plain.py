@@ -13,12 +13,18 @@ from tests.glm_jax.checkpoints import SCALE, expand, tensors_of
 
 class Plain:
     def __init__(self, model):
-        self.c, raw = json.loads(Path(model, "config.json").read_text()), tensors_of(model)
+        self.c = json.loads(Path(model, "config.json").read_text())
+        raw = tensors_of(model)
         block = self.c.get("quantization_config", {}).get("weight_block_size")
-        self.w = {n: expand(t, raw.get(n + SCALE), block).astype(float) for n, t in raw.items() if SCALE not in n}
+        self.w = {
+            n: expand(t, raw.get(n + SCALE), block).astype(float)
+            for n, t in raw.items()
+            if SCALE not in n
+        }
 
     def states(self, tokens):
-        h, allowed = self.w["model.embed_tokens.weight"][tokens], None
+        h = self.w["model.embed_tokens.weight"][tokens]
+        allowed = None
         for layer in range(self.c["num_hidden_layers"]):
             h, allowed = self._layer(f"model.layers.{layer}.", h, allowed)
         return self._norm(h, "model.norm")
@@ -29,10 +35,15 @@ class Plain:
 
     def drafts(self, tokens, states, count):
         """Greedy guesses at what follows `tokens`, with log-probabilities. `states` are those of all but the last."""
-        name, tokens, guesses, first = f"model.layers.{self.c['num_hidden_layers']}.", list(tokens), [], None
+        name = f"model.layers.{self.c['num_hidden_layers']}."
+        tokens = list(tokens)
+        guesses = []
+        first = None
         for _ in range(count):
             embedded = self._norm(self.w["model.embed_tokens.weight"][tokens[1:]], name + "enorm")
-            joined = self._linear(np.hstack([embedded, self._norm(states, name + "hnorm")]), name + "eh_proj")
+            joined = self._linear(
+                np.hstack([embedded, self._norm(states, name + "hnorm")]), name + "eh_proj"
+            )
             h, allowed = self._layer(name, joined, None, last_row_reads=first)
             if first is None and self.c.get("index_share_for_mtp_iteration"):
                 first = np.flatnonzero(allowed[-1])
@@ -43,27 +54,38 @@ class Plain:
         return guesses
 
     def _layer(self, name, h, allowed, last_row_reads=None):
-        c, at, x = self.c, name + "self_attn.", self._norm(h, name + "input_layernorm")
-        nope, rank, heads = c["qk_nope_head_dim"], c["kv_lora_rank"], c["num_attention_heads"]
+        c = self.c
+        at = name + "self_attn."
+        x = self._norm(h, name + "input_layernorm")
+        nope = c["qk_nope_head_dim"]
+        rank = c["kv_lora_rank"]
+        heads = c["num_attention_heads"]
         latent = self._norm(self._linear(x, at + "q_a_proj"), at + "q_a_layernorm")
         if at + "indexer.wk.weight" in self.w:
             allowed = self._choose(at + "indexer.", x, latent)
         if last_row_reads is not None:
             allowed[-1] = np.isin(np.arange(len(h)), last_row_reads)
-        q, row = (
-            self._linear(latent, at + "q_b_proj").reshape(len(h), heads, -1),
-            self._linear(x, at + "kv_a_proj_with_mqa"),
-        )
-        kv = self._linear(self._norm(row[:, :rank], at + "kv_a_layernorm"), at + "kv_b_proj").reshape(len(h), heads, -1)
+        q = self._linear(latent, at + "q_b_proj").reshape(len(h), heads, -1)
+        row = self._linear(x, at + "kv_a_proj_with_mqa")
+        kv = self._linear(
+            self._norm(row[:, :rank], at + "kv_a_layernorm"), at + "kv_b_proj"
+        ).reshape(len(h), heads, -1)
         scores = np.einsum("thd,shd->hts", q[..., :nope], kv[..., :nope], optimize=True)
-        scores += np.einsum("thd,sd->hts", self._rotate(q[..., nope:]), self._rotate(row[:, rank:]), optimize=True)
+        scores += np.einsum(
+            "thd,sd->hts", self._rotate(q[..., nope:]), self._rotate(row[:, rank:]), optimize=True
+        )
         weights = np.exp(scores / q.shape[-1] ** 0.5) * allowed
-        mixed = np.einsum("hts,shd->thd", weights / weights.sum(-1, keepdims=True), kv[..., nope:], optimize=True)
+        mixed = np.einsum(
+            "hts,shd->thd", weights / weights.sum(-1, keepdims=True), kv[..., nope:], optimize=True
+        )
         h = h + self._linear(mixed.reshape(len(h), -1), at + "o_proj")
-        return h + self._feed_forward(name + "mlp.", self._norm(h, name + "post_attention_layernorm")), allowed
+        return h + self._feed_forward(
+            name + "mlp.", self._norm(h, name + "post_attention_layernorm")
+        ), allowed
 
     def _choose(self, name, x, latent):
-        rope, k = self.c["qk_rope_head_dim"], self._linear(x, name + "wk")
+        rope = self.c["qk_rope_head_dim"]
+        k = self._linear(x, name + "wk")
         k = (k - k.mean(-1, keepdims=True)) / (k.var(-1, keepdims=True) + 1e-6) ** 0.5
         k = k * self.w[name + "k_norm.weight"] + self.w[name + "k_norm.bias"]
         q = self._linear(latent, name + "wq_b").reshape(len(x), self.c["index_n_heads"], -1)
@@ -80,15 +102,21 @@ class Plain:
         ranks = np.argsort(-scores - self.w[name + "gate.e_score_correction_bias"]).argsort()
         gates = scores * (ranks < self.c["num_experts_per_tok"])
         gates *= self.c["routed_scaling_factor"] / gates.sum(-1, keepdims=True)
-        routed = sum(gate[:, None] * self._mlp(f"{name}experts.{e}.", x) for e, gate in enumerate(gates.T))
+        routed = sum(
+            gate[:, None] * self._mlp(f"{name}experts.{e}.", x) for e, gate in enumerate(gates.T)
+        )
         return routed + self._mlp(name + "shared_experts.", x)
 
     def _mlp(self, name, x):
         gate = self._linear(x, name + "gate_proj")
-        return self._linear(gate / (1 + np.exp(-gate)) * self._linear(x, name + "up_proj"), name + "down_proj")
+        return self._linear(
+            gate / (1 + np.exp(-gate)) * self._linear(x, name + "up_proj"), name + "down_proj"
+        )
 
     def _rotate(self, x):
-        speeds = self.c["rope_parameters"]["rope_theta"] ** (-np.arange(0, x.shape[-1], 2) / x.shape[-1])
+        speeds = self.c["rope_parameters"]["rope_theta"] ** (
+            -np.arange(0, x.shape[-1], 2) / x.shape[-1]
+        )
         turns = np.exp(1j * np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)) * speeds)
         return (np.ascontiguousarray(x).view(complex) * turns).view(float)
 
@@ -96,4 +124,8 @@ class Plain:
         return x @ self.w[name + ".weight"].T
 
     def _norm(self, x, name):
-        return self.w[name + ".weight"] * x / (np.mean(x * x, -1, keepdims=True) + self.c["rms_norm_eps"]) ** 0.5
+        return (
+            self.w[name + ".weight"]
+            * x
+            / (np.mean(x * x, -1, keepdims=True) + self.c["rms_norm_eps"]) ** 0.5
+        )

@@ -25,10 +25,18 @@ def seconds_until_closed(states):
     [
         pytest.param(itertools.repeat((None, 0)), IDLE_SECONDS, id="never sends"),
         pytest.param(itertools.repeat((RUNNING, 9)), UNREAD_SECONDS, id="never reads"),
-        pytest.param(((RUNNING, n) for n in itertools.count(1)), UNREAD_SECONDS, id="never reads a growing stream"),
+        pytest.param(
+            ((RUNNING, n) for n in itertools.count(1)),
+            UNREAD_SECONDS,
+            id="never reads a growing stream",
+        ),
         pytest.param(itertools.repeat((RUNNING, 0)), None, id="waits for a long prefill"),
         pytest.param(((ENDED, 100 - n // 30) for n in itertools.count()), None, id="reads slowly"),
-        pytest.param(((SimpleNamespace(**vars(ENDED)), 0) for _ in itertools.count()), None, id="many quick requests"),
+        pytest.param(
+            ((SimpleNamespace(**vars(ENDED)), 0) for _ in itertools.count()),
+            None,
+            id="many quick requests",
+        ),
     ],
 )
 def test_only_a_client_that_has_stopped_is_cut_off(states, seconds):

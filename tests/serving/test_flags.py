@@ -8,10 +8,12 @@ from absl.testing import flagsaver
 
 from glm_jax.errors import SetupError
 from serving import flags as common
-from serving.executor.sizing import Options
+from serving.executor.sizing import SizeOptions
 from serving.worker import launch
 
-FLOAT_FLAGS = [name for name in flags.FLAGS if isinstance(flags.FLAGS[name].parser, flags.FloatParser)]
+FLOAT_FLAGS = [
+    name for name in flags.FLAGS if isinstance(flags.FLAGS[name].parser, flags.FloatParser)
+]
 
 
 @pytest.fixture
@@ -42,7 +44,10 @@ def test_every_float_flag_refuses_what_is_no_usable_number(refusal, value):
 def test_a_commands_own_flag_needs_no_check_of_its_own(refusal):
     flags.DEFINE_multi_float("rates", [1], "As an experiment might define it.")
     try:
-        assert refusal("--rates=2", "--rates=nan") == "error: --rates is nan; it must be a finite number"
+        assert (
+            refusal("--rates=2", "--rates=nan")
+            == "error: --rates is nan; it must be a finite number"
+        )
     finally:
         del flags.FLAGS.rates
 
@@ -65,7 +70,7 @@ def test_a_bad_argument_is_refused_with_its_limit(refusal, argument, cause):
 
 def test_a_page_size_given_from_python_has_the_same_limit():
     with pytest.raises(SetupError, match="--page_size is 100000; it must be from 1 to 4096"):
-        Options(page_size=100000)
+        SizeOptions(page_size=100000)
 
 
 def test_an_absurd_mesh_is_refused_before_its_devices_are_made():

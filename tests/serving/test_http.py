@@ -29,7 +29,9 @@ class Script(pydantic.BaseModel):
 
 class Server:
     def __init__(self, keys):
-        self.app, self.started, self.closed = http.make_app(keys, Metrics()), asyncio.Event(), asyncio.Event()
+        self.app = http.make_app(keys, Metrics())
+        self.started = asyncio.Event()
+        self.closed = asyncio.Event()
 
         @self.app.get("/health")
         @self.app.get("/key")
@@ -55,12 +57,15 @@ class Server:
 
 @contextlib.asynccontextmanager
 async def serving(keys=(), port=0):
-    server, sock = Server(keys), http.listen("127.0.0.1", port, keys, "--api_key")
+    server = Server(keys)
+    sock = http.listen("127.0.0.1", port, keys, "--api_key")
     server.port = sock.getsockname()[1]
     server.task = asyncio.create_task(http.serve(server.app, sock))
     await asyncio.sleep(0)
     try:
-        async with httpx.AsyncClient(base_url=http.url("127.0.0.1", server.port), trust_env=False) as server.client:
+        async with httpx.AsyncClient(
+            base_url=http.url("127.0.0.1", server.port), trust_env=False
+        ) as server.client:
             yield server
     finally:
         server.task.cancel()
@@ -73,7 +78,10 @@ def test_a_public_address_needs_a_key():
 
 
 def test_a_port_is_taken_even_while_its_owner_loads():
-    with http.listen("127.0.0.1", 0, [], "") as first, pytest.raises(SetupError, match="cannot listen"):
+    with (
+        http.listen("127.0.0.1", 0, [], "") as first,
+        pytest.raises(SetupError, match="cannot listen"),
+    ):
         http.listen(*first.getsockname(), [], "").close()
 
 
@@ -98,7 +106,9 @@ async def test_every_route_but_health_needs_a_key():
         get = server.client.get
         assert (await get("/health")).status_code == 200
         for headers in ({}, http.bearer("c"), {"x-api-key": ""}, {"x-api-key": b"\xff"}):
-            assert [(await get(path, headers=headers)).status_code for path in ("/key", "/metrics")] == [401, 401]
+            assert [
+                (await get(path, headers=headers)).status_code for path in ("/key", "/metrics")
+            ] == [401, 401]
         assert (await get("/key", headers=http.bearer("b"))).json() == "b"
         assert (await get("/key", headers={"x-api-key": "a"})).json() == "a"
 
@@ -108,7 +118,10 @@ async def test_refusals_have_one_shape():
         assert (await server.client.get("/nowhere")).json()["error"]["message"] == "Not Found"
         for body in (b"", b"{", b"[]", b"\xff", b'{"events": "x"}', b"[" * 10_000):
             response = await server.client.post("/stream", content=body)
-            assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+            assert (response.status_code, response.json()["error"]["type"]) == (
+                400,
+                "invalid_request_error",
+            )
 
 
 async def test_a_failure_before_the_first_event_is_a_status():
@@ -131,7 +144,9 @@ async def test_a_hang_up_closes_the_events_quietly(events, caplog):
     async with serving() as server:
         body = b'{"events": %d, "then": "hang"}' % events
         reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
-        writer.write(b"POST /stream HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+        writer.write(
+            b"POST /stream HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+        )
         await server.started.wait()
         if events:
             await reader.readuntil(b"data: ")
@@ -146,14 +161,19 @@ async def test_stopping_aborts_even_a_request_that_arrives_meanwhile(caplog):
         server.task.cancel()
         await asyncio.sleep(0)
         with socket.create_connection(("127.0.0.1", server.port)) as late:
-            late.sendall(b'POST /stream HTTP/1.1\r\nhost: x\r\ncontent-length: 15\r\n\r\n{"then":"hang"}')
+            late.sendall(
+                b'POST /stream HTTP/1.1\r\nhost: x\r\ncontent-length: 15\r\n\r\n{"then":"hang"}'
+            )
             await asyncio.wait([server.task])
-    assert not caplog.records  # Uvicorn logs an error for a request that it has to wait for and cancel.
+    assert (
+        not caplog.records
+    )  # Uvicorn logs an error for a request that it has to wait for and cancel.
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_every_part_and_its_handler_is_put_back(number):
-    before, stopped = signal.getsignal(number), []
+    before = signal.getsignal(number)
+    stopped = []
 
     async def part():
         try:
@@ -176,7 +196,11 @@ def test_a_part_that_fails_ends_the_run_with_its_error():
 
 @pytest.mark.parametrize(
     ("signals", "events"),
-    [([signal.SIGTERM], ["began", "ended"]), ([signal.SIGINT], []), ([signal.SIGTERM] * 2, ["began"])],
+    [
+        ([signal.SIGTERM], ["began", "ended"]),
+        ([signal.SIGINT], []),
+        ([signal.SIGTERM] * 2, ["began"]),
+    ],
 )
 def test_sigterm_drains_first_unless_another_signal_follows(signals, events):
     seen = []

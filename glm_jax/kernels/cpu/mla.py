@@ -7,13 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from glm_jax.kernels.numerics import MASKED, einsum
-from kvstore.paged import Paged
+from kvstore.paged import PagedCache
 
 GROUP = 8  # Queries that `together` takes at once.
 BLOCK = 256  # Rows that `masked` takes at once.
 
 
-def together(queries: jax.Array, latent: Paged, tables: jax.Array, chosen: jax.Array, rank: int) -> jax.Array:
+def together(
+    queries: jax.Array, latent: PagedCache, tables: jax.Array, chosen: jax.Array, rank: int
+) -> jax.Array:
     """A few queries at once, each with its own of `tables`, so that the cores can share the work."""
 
     def one_query(query: jax.Array, table: jax.Array, chosen: jax.Array) -> jax.Array:
@@ -24,7 +26,9 @@ def together(queries: jax.Array, latent: Paged, tables: jax.Array, chosen: jax.A
     return lax.map(lambda each: one_query(*each), (queries, tables, chosen), batch_size=GROUP)
 
 
-def in_turn(queries: jax.Array, latent: Paged, tables: jax.Array, chosen: jax.Array, rank: int) -> jax.Array:
+def in_turn(
+    queries: jax.Array, latent: PagedCache, tables: jax.Array, chosen: jax.Array, rank: int
+) -> jax.Array:
     """In float32, where only one query's rows fit the core's own cache."""
 
     def one_query(query: jax.Array, table: jax.Array, chosen: jax.Array) -> jax.Array:
@@ -37,9 +41,17 @@ def in_turn(queries: jax.Array, latent: Paged, tables: jax.Array, chosen: jax.Ar
     return lax.map(lambda each: one_query(*each), (queries.astype(jnp.float32).mT, tables, chosen))
 
 
-def masked(queries: jax.Array, latent: Paged, table: jax.Array, chosen: jax.Array, rank: int, limit: int) -> jax.Array:
+def masked(
+    queries: jax.Array,
+    latent: PagedCache,
+    table: jax.Array,
+    chosen: jax.Array,
+    rank: int,
+    limit: int,
+) -> jax.Array:
     """One request's queries on all rows, under a mask: more work, in far larger matmuls. `chosen` is below `limit`."""
-    (each, heads, _), last = queries.shape, chosen.max()
+    (each, heads, _) = queries.shape
+    last = chosen.max()
     # An unused place, -1, marks the last column, which no block reaches.
     allowed = jnp.zeros((each, limit + BLOCK), bool).at[jnp.arange(each)[:, None], chosen].set(True)
 
@@ -50,10 +62,17 @@ def masked(queries: jax.Array, latent: Paged, table: jax.Array, chosen: jax.Arra
         mask = lax.dynamic_slice_in_dim(allowed, i * BLOCK, BLOCK, 1)[:, None]
         scores = jnp.where(mask, einsum("qhw,kw->qhk", queries, rows), MASKED)
         new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+        weights = jnp.exp(scores - new_top)
+        fade = jnp.exp(top - new_top)
         added = einsum("qhk,kr->qhr", weights.astype(rows.dtype), rows[:, :rank])
         return new_top, total * fade + weights.sum(-1, keepdims=True), mixed * fade + added
 
-    nothing_yet = jnp.full((each, heads, 1), MASKED), jnp.zeros((each, heads, 1)), jnp.zeros((each, heads, rank))
+    nothing_yet = (
+        jnp.full((each, heads, 1), MASKED),
+        jnp.zeros((each, heads, 1)),
+        jnp.zeros((each, heads, rank)),
+    )
     _, total, mixed = lax.fori_loop(0, last // BLOCK + 1, one_block, nothing_yet)
-    return (mixed / jnp.maximum(total, 1)).astype(queries.dtype)  # The total is less only in a tile of padding.
+    return (mixed / jnp.maximum(total, 1)).astype(
+        queries.dtype
+    )  # The total is less only in a tile of padding.

@@ -30,7 +30,9 @@ def dot(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def score(queries: jax.Array, weights: jax.Array, keys: jax.Array) -> jax.Array:
     heads = range(weights.shape[1])
-    first, *rest = (weights[:, head, None] * jax.nn.relu(dot(keys, queries[:, head, None])) for head in heads)
+    first, *rest = (
+        weights[:, head, None] * jax.nn.relu(dot(keys, queries[:, head, None])) for head in heads
+    )
     return sum(rest, first)
 
 
@@ -52,19 +54,31 @@ def from_latent(x: jax.Array, matrices: Matrices, layer: Index, width: int) -> j
 
 def experts(x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index) -> jax.Array:
     """Each pair on its own. An expert's pairs are neighbours, so all but the first find its matrices in the cache."""
-    here, nothing = routes.bounds[-1], jnp.zeros(x.shape, jnp.float32)
+    here = routes.bounds[-1]
+    nothing = jnp.zeros(x.shape, jnp.float32)
 
     def add(pairs: jax.Array, total: jax.Array) -> jax.Array:
         own = jnp.sum(routes.bounds[1:-1, None] <= pairs, 0)
 
         def multiply(rows: jax.Array, matrix: Matrices) -> jax.Array:
-            value, scale = (None if array is None else array.at[layer, own].get(mode="clip") for array in matrix)
+            value, scale = (
+                None if array is None else array.at[layer, own].get(mode="clip") for array in matrix
+            )
             return dot(rows[:, None], dequantize(value, scale, x.dtype))  # type: ignore[arg-type]
 
         return add_pairs(total, x, routes, pairs, pairs < here, multiply, matrices)
 
     def in_turns() -> jax.Array:
-        return lax.fori_loop(0, -(-here // PAIRS), lambda i, total: add(i * PAIRS + jnp.arange(PAIRS), total), nothing)
+        return lax.fori_loop(
+            0,
+            -(-here // PAIRS),
+            lambda i, total: add(i * PAIRS + jnp.arange(PAIRS), total),
+            nothing,
+        )
 
     # XLA runs a loop on one core. So if most pairs are this device's, it is faster to take all, and drop the others.
-    return lax.cond(2 * here > len(routes.tokens), lambda: add(jnp.arange(len(routes.tokens)), nothing), in_turns)
+    return lax.cond(
+        2 * here > len(routes.tokens),
+        lambda: add(jnp.arange(len(routes.tokens)), nothing),
+        in_turns,
+    )

@@ -12,7 +12,9 @@ from jax.experimental.pallas import tpu_sc
 # JAX's own pipeline causes this, at lowering, and nothing that is passed to it changes that.
 warnings.filterwarnings("ignore", "Destination semaphore is ignored for push streams")
 
-WINDOW = 128  # Lines in one indirect copy. Two windows take 128 KiB, of a subcore's 256 KiB or more.
+WINDOW = (
+    128  # Lines in one indirect copy. Two windows take 128 KiB, of a subcore's 256 KiB or more.
+)
 type Gather = Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -22,7 +24,8 @@ def with_xla(lines: jax.Array, wanted: jax.Array) -> jax.Array:
 
 def with_sparse_core(lines: jax.Array, wanted: jax.Array) -> jax.Array:
     """Every subcore takes its share of the windows. WINDOW divides `len(wanted)`."""
-    mesh, lanes = tpu_sc.VectorSubcoreMesh(core_axis_name="core", subcore_axis_name="subcore"), lines.shape[1]
+    mesh = tpu_sc.VectorSubcoreMesh(core_axis_name="core", subcore_axis_name="subcore")
+    lanes = lines.shape[1]
 
     def kernel(lines: Any, all_wanted: Any, out: Any) -> None:
         pltpu.emit_pipeline(
@@ -35,4 +38,6 @@ def with_sparse_core(lines: jax.Array, wanted: jax.Array) -> jax.Array:
         )(all_wanted, out)
 
     result = jax.ShapeDtypeStruct((len(wanted), lanes), lines.dtype)
-    return pl.kernel(kernel, out_type=result, mesh=mesh, name="sparse_mla_gather")(lines, wanted[None])
+    return pl.kernel(kernel, out_type=result, mesh=mesh, name="sparse_mla_gather")(
+        lines, wanted[None]
+    )

@@ -10,13 +10,15 @@ from jax.experimental.pallas import tpu as pltpu
 from glm_jax.batch import Batch
 from glm_jax.kernels.tpu import pages, top_k
 from glm_jax.kernels.tpu.core import IN_HBM, Core, dot, one_at_a_time, round_up
-from kvstore.paged import Paged
-from kvstore.words import LANES
+from kvstore.packed_rows import LANES
+from kvstore.paged import PagedCache
 
 BLOCK = 2048  # Keys scored at once.
 
 
-def select(core: Core, queries: jax.Array, weights: jax.Array, keys: Paged, batch: Batch, k: int) -> jax.Array:
+def select(
+    core: Core, queries: jax.Array, weights: jax.Array, keys: PagedCache, batch: Batch, k: int
+) -> jax.Array:
     """`indexer.select`."""
     lengths = batch.positions + 1
     longest = lengths.max(1)
@@ -25,21 +27,37 @@ def select(core: Core, queries: jax.Array, weights: jax.Array, keys: Paged, batc
 
 
 def scores(
-    core: Core, queries: jax.Array, weights: jax.Array, keys: Paged, tables: jax.Array, lengths: jax.Array
+    core: Core,
+    queries: jax.Array,
+    weights: jax.Array,
+    keys: PagedCache,
+    tables: jax.Array,
+    lengths: jax.Array,
 ) -> jax.Array:
     """[tokens, context / LANES, LANES], the form that `top_k` takes. Past its tile's length a row holds anything."""
-    (tokens, heads, width), tiles, lines = queries.shape, len(tables), BLOCK // LANES
+    (tokens, heads, width) = queries.shape
+    tiles = len(tables)
+    lines = BLOCK // LANES
     each = tokens // tiles
 
     def kernel(
-        shelf: Any, live: Any, queries: Any, weights: Any, pool: Any, table: Any, out: Any, *scratch: Any
+        local_layer: Any,
+        live: Any,
+        queries: Any,
+        weights: Any,
+        pool: Any,
+        table: Any,
+        out: Any,
+        *scratch: Any,
     ) -> None:
         buffers, arrived, staged, sent = scratch
         tile = pl.program_id(0)
         blocks = pl.cdiv(live[tile], BLOCK // keys.page_size)
 
         def send(block: Any) -> Any:
-            to = out.at[pl.ds(tile * each, each), pl.ds(pl.multiple_of(block * lines, lines), lines)]
+            to = out.at[
+                pl.ds(tile * each, each), pl.ds(pl.multiple_of(block * lines, lines), lines)
+            ]
             return pltpu.make_async_copy(staged.at[block % 2], to, sent.at[block % 2])
 
         def visit(block: jax.Array, contents: jax.Array) -> None:
@@ -49,7 +67,7 @@ def scores(
             staged[block % 2] = summed.reshape(each, lines, LANES)
             send(block).start()
 
-        pages.stream(pool, table, buffers, arrived, shelf[0], live[tile], visit)
+        pages.stream(pool, table, buffers, arrived, local_layer[0], live[tile], visit)
         pl.loop(jnp.maximum(blocks - 2, 0), blocks)(lambda block: send(block).wait())
 
     inputs = [
@@ -60,5 +78,8 @@ def scores(
     context = round_up(tables.shape[1] * keys.page_size, top_k.CHUNK)
     output = jax.ShapeDtypeStruct((tokens, context // LANES, LANES), jnp.float32), IN_HBM
     staging = [pltpu.VMEM((2, each, lines, LANES), jnp.float32), pltpu.SemaphoreType.DMA((2,))]
-    scalars, scratch = [keys.shelf, -(-lengths // keys.page_size)], pages.scratch(keys, BLOCK) + staging
-    return core.call("indexer", kernel, (tiles,), scalars, inputs, output, scratch, 2 * 4 * each * heads * BLOCK)
+    scalars = [keys.local_layer, -(-lengths // keys.page_size)]
+    scratch = pages.scratch(keys, BLOCK) + staging
+    return core.call(
+        "indexer", kernel, (tiles,), scalars, inputs, output, scratch, 2 * 4 * each * heads * BLOCK
+    )

@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.kernels.top_k import LOWEST, largest, ranked
 from glm_jax.kernels.tpu.core import IN_HBM, Core, dot, iota, one_at_a_time
-from kvstore.words import LANES, SUBLANES
+from kvstore.packed_rows import LANES, SUBLANES
 
 SQUARE = (LANES, LANES)
 CHUNK = LANES * LANES  # Scores in one step of every loop.
@@ -28,7 +28,8 @@ def top_k(core: Core, scores: jax.Array, lengths: jax.Array, k: int) -> jax.Arra
 
     def kernel(lengths: Any, scores: Any, out: Any, loaded: Any, keys: Any, arrived: Any) -> None:
         row = pl.program_id(0)
-        length, places = lengths[row], iota(shape, 0) * LANES + iota(shape, 1)
+        length = lengths[row]
+        places = iota(shape, 0) * LANES + iota(shape, 1)
         out[...] = jnp.where(places < length, places, -1)
 
         def copy(chunk: jax.Array) -> Any:
@@ -49,9 +50,22 @@ def top_k(core: Core, scores: jax.Array, lengths: jax.Array, k: int) -> jax.Arra
             _choose(keys, chunks, k, out)
 
     row = (scores.shape[1] // LANES, *SQUARE)
-    scratch = [pltpu.VMEM(row, jnp.float32), pltpu.VMEM(row, jnp.int32), pltpu.SemaphoreType.DMA(())]
+    scratch = [
+        pltpu.VMEM(row, jnp.float32),
+        pltpu.VMEM(row, jnp.int32),
+        pltpu.SemaphoreType.DMA(()),
+    ]
     output = one_at_a_time(jax.ShapeDtypeStruct((len(scores), *shape), jnp.int32))
-    chosen = core.call("topk", kernel, (len(scores),), [lengths], [(scores, IN_HBM)], output, scratch, 16 * 4 * CHUNK)
+    chosen = core.call(
+        "topk",
+        kernel,
+        (len(scores),),
+        [lengths],
+        [(scores, IN_HBM)],
+        output,
+        scratch,
+        16 * 4 * CHUNK,
+    )
     return chosen.reshape(len(scores), -1)[:, :k]
 
 
@@ -60,13 +74,17 @@ def _choose(keys: Any, chunks: jax.Array, k: int, out: Any) -> None:
 
     def count(holds: Any) -> jax.Array:
         def add(chunk: jax.Array, total: jax.Array) -> jax.Array:
-            return total + jnp.where(holds(keys[chunk]), 1.0, 0.0).reshape(-1, SUBLANES, LANES).sum(0)
+            return total + jnp.where(holds(keys[chunk]), 1.0, 0.0).reshape(-1, SUBLANES, LANES).sum(
+                0
+            )
 
         return lax.fori_loop(0, chunks, add, jnp.zeros((SUBLANES, LANES))).sum()
 
     cut = largest(lambda trial: count(lambda keys: keys >= trial) >= k, jnp.int32(LOWEST), 32)
 
-    def one_chunk(chunk: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def one_chunk(
+        chunk: jax.Array, so_far: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         listed, room = so_far
         values = keys[chunk]
         ties = jnp.where(values == cut, 1.0, 0.0)
@@ -79,7 +97,8 @@ def _choose(keys: Any, chunks: jax.Array, k: int, out: Any) -> None:
 
 def _running_counts(marks: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """At each place of a square of 0 and 1: the marks in its line up to it, in earlier lines, and in its whole line."""
-    rows, columns = iota(SQUARE, 0), iota(SQUARE, 1)
+    rows = iota(SQUARE, 0)
+    columns = iota(SQUARE, 1)
     in_line = _count(marks, jnp.ones(SQUARE))
     return (
         _count(marks, jnp.where(rows <= columns, 1.0, 0.0)),
@@ -91,7 +110,8 @@ def _running_counts(marks: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 def _append(marks: jax.Array, first: jax.Array, listed: jax.Array, out: Any) -> jax.Array:
     """Lists the positions of the marks after the `listed` ones in `out`, and gives the new count."""
     within, before, in_line = _running_counts(marks)
-    by_lane, end = within.T, listed + marks.sum().astype(jnp.int32)
+    by_lane = within.T
+    end = listed + marks.sum().astype(jnp.int32)
 
     @pl.loop(listed // LANES, pl.cdiv(end, LANES))
     def _(i: jax.Array) -> None:
@@ -99,7 +119,9 @@ def _append(marks: jax.Array, first: jax.Array, listed: jax.Array, out: Any) -> 
         places = i * LANES + iota((1, LANES), 1)
         wanted = (places - listed).astype(jnp.float32)
         passed = before + in_line <= wanted
-        line, skipped = (jnp.where(passed, each, 0.0).sum(0, keepdims=True) for each in (1.0, in_line))
+        line, skipped = (
+            jnp.where(passed, each, 0.0).sum(0, keepdims=True) for each in (1.0, in_line)
+        )
         own_counts = _count(by_lane, jnp.where(iota(SQUARE, 0) == line.astype(jnp.int32), 1.0, 0.0))
         lane = jnp.where(own_counts <= wanted - skipped, 1.0, 0.0).sum(0, keepdims=True)
         found = first + (line * LANES + lane).astype(jnp.int32)

@@ -37,15 +37,23 @@ class Faulty(Kernels):
 
     def attend(self, queries, latent, chosen, batch, rank):
         if self.fault == "copy":
-            latent = latent._replace(pool=jax.lax.cumsum(latent.pool[latent.shelf][None], 1), shelf=0)
+            latent = latent._replace(
+                pool=jax.lax.cumsum(latent.pool[latent.local_layer][None], 1), local_layer=0
+            )
         mixed = super().attend(
-            queries, latent, chosen.at[:, 0].set(-1) if self.fault == "skip" else chosen, batch, rank
+            queries,
+            latent,
+            chosen.at[:, 0].set(-1) if self.fault == "skip" else chosen,
+            batch,
+            rank,
         )
         return mixed.at[0, 0, 0].set(np.nan) if self.fault == "nan" else mixed
 
 
 def verify(kernels, config=MINI):
-    choice.verify(kernels, config, config.page_layout(64, in_words=kernels.needs_words), make_mesh())
+    choice.verify(
+        kernels, config, config.page_layout(64, packed=kernels.needs_packed_rows), make_mesh()
+    )
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -56,36 +64,59 @@ def test_a_tpu_gets_pallas_unless_the_flag_or_the_widths_say_otherwise(chip, cap
         assert choice.choose("xla", GLM, 64, "tpu") == XLA_ON_TPU
         assert choice.choose("auto", GLM, 64, "gpu") == XLA
         assert not caplog.text
-        assert choice.choose("auto", MINI, 64, "tpu") == choice.choose("auto", GLM, 48, "tpu") == XLA_ON_TPU
+        assert (
+            choice.choose("auto", MINI, 64, "tpu")
+            == choice.choose("auto", GLM, 48, "tpu")
+            == XLA_ON_TPU
+        )
         assert "multiples of 128" in caplog.text and "--page_size" in caplog.text
 
 
 def test_a_worker_whose_kernel_does_not_compile_refuses_before_it_loads_weights(monkeypatch):
     monkeypatch.setattr("serving.worker.base.choose", lambda *_: Faulty("compile"))
     monkeypatch.delattr("serving.worker.base.load")
-    with pytest.raises(SetupError, match=r"indexer kernel failed to compile.*shape cast.*--kernels=xla"):
+    with pytest.raises(
+        SetupError, match=r"indexer kernel failed to compile.*shape cast.*--kernels=xla"
+    ):
         DecodeWorker(WorkerConfig(GLM52), make_mesh(), Metrics())
 
 
 @pytest.mark.parametrize("fault", ["skip", pytest.param("nan", marks=slow)])
 def test_a_kernel_that_disagrees_is_refused(fault):
-    with pytest.raises(SetupError, match=r"sparse_mla kernel differs from its reference.*--kernels=xla"):
+    with pytest.raises(
+        SetupError, match=r"sparse_mla kernel differs from its reference.*--kernels=xla"
+    ):
         verify(Faulty(fault))
 
 
 @slow
 def test_a_host_whose_own_kernels_pass_stops_with_the_one_that_failed():
-    command = [sys.executable, "-m", "tests.glm_jax.kernels.verify_on_one_host", f"127.0.0.1:{free_port()}"]
-    healthy, faulty = together(lambda rank: subprocess.check_output([*command, rank], cwd=ROOT, timeout=300), "01")
+    command = [
+        sys.executable,
+        "-m",
+        "tests.glm_jax.kernels.verify_on_one_host",
+        f"127.0.0.1:{free_port()}",
+    ]
+    healthy, faulty = together(
+        lambda rank: subprocess.check_output([*command, rank], cwd=ROOT, timeout=300), "01"
+    )
     assert b"failed its check on host 1. Refusing to serve; --kernels=xla" in healthy
     assert b"the indexer kernel failed to compile" in faulty
 
 
 @slow
 def test_the_pallas_kernels_pass_the_whole_comparison(monkeypatch):
-    seen, problem = set(), choice._problem
-    monkeypatch.setattr(choice, "_problem", lambda kernels, trial: seen.add(trial.name) or problem(kernels, trial))
-    narrow = {"hidden_size": 128, "q_lora_rank": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
+    seen = set()
+    problem = choice._problem
+    monkeypatch.setattr(
+        choice, "_problem", lambda kernels, trial: seen.add(trial.name) or problem(kernels, trial)
+    )
+    narrow = {
+        "hidden_size": 128,
+        "q_lora_rank": 128,
+        "intermediate_size": 128,
+        "moe_intermediate_size": 128,
+    }
     verify(PALLAS, GLM.replace(**narrow, num_attention_heads=2, index_topk=128))
     assert seen >= {"indexer", "sparse_mla", "experts", "kv_b_proj", "kv_a_proj_with_mqa", "o_proj"}
 
@@ -93,4 +124,6 @@ def test_the_pallas_kernels_pass_the_whole_comparison(monkeypatch):
 @slow
 def test_serving_on_xla_never_imports_pallas():
     code = "import sys, serving.__main__; print([name for name in sys.modules if name.endswith('pallas.tpu')])"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "[]"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "[]"
+    )

@@ -11,9 +11,13 @@ K = GLM.index_topk
 
 
 def expected(queries, weights, keys, batch, k):
-    chosen, each = np.full((len(queries), k), -1), batch.positions.shape[1]
+    chosen = np.full((len(queries), k), -1)
+    each = batch.positions.shape[1]
     for token, position in enumerate(np.ravel(batch.positions)):
-        products = np.asarray(queries[token], np.float64) @ in_order(keys, batch, token // each)[: position + 1].T
+        products = (
+            np.asarray(queries[token], np.float64)
+            @ in_order(keys, batch, token // each)[: position + 1].T
+        )
         scores = np.asarray(weights[token]) @ np.maximum(products, 0)
         chosen[token, : position + 1] = np.argsort(-scores, kind="stable")[:k]
     return np.sort(chosen)
@@ -21,10 +25,13 @@ def expected(queries, weights, keys, batch, k):
 
 def check(kernels, lengths, each, page_size=64, config=GLM, weights=(np.asarray,)):
     trial = trials.selection(config, config.page_layout(page_size), lengths, each)
-    (queries, drawn, keys, batch), program = trial.arguments, trial.program(kernels)
+    (queries, drawn, keys, batch) = trial.arguments
+    program = trial.program(kernels)
     for change in weights:
         arguments = queries, change(drawn), keys, batch
-        np.testing.assert_array_equal(np.sort(program(*arguments)), expected(*arguments, config.index_topk))
+        np.testing.assert_array_equal(
+            np.sort(program(*arguments)), expected(*arguments, config.index_topk)
+        )
 
 
 @versions()
@@ -35,15 +42,27 @@ def test_exactly_the_best_positions_are_chosen_on_both_sides_of_k(kernels):
 
 @versions()
 def test_negative_scores_beat_the_future_and_equal_scores_go_to_the_lower_position(kernels):
-    check(kernels, [700], 2, 256, GLM.replace(index_topk=128), [lambda w: -np.abs(w) - 1, np.zeros_like])
+    check(
+        kernels,
+        [700],
+        2,
+        256,
+        GLM.replace(index_topk=128),
+        [lambda w: -np.abs(w) - 1, np.zeros_like],
+    )
 
 
 def test_the_models_indexer_rotates_interleaved_pairs_of_its_first_dimensions():
     """Up to k tokens every position is chosen, so another rotation shows only past that."""
-    model, rng = load(GLM5, dtype="float32"), np.random.default_rng(0)
-    c, length = model.config, 4 * model.config.index_topk
-    x, latent = (rng.standard_normal((length, width), np.float32) for width in (c.hidden_size, c.q_lora_rank))
-    layout, batch = c.page_layout(16), trials.batch_of([length], length, 16)
+    model = load(GLM5, dtype="float32")
+    rng = np.random.default_rng(0)
+    c = model.config
+    length = 4 * model.config.index_topk
+    x, latent = (
+        rng.standard_normal((length, width), np.float32) for width in (c.hidden_size, c.q_lora_rank)
+    )
+    layout = c.page_layout(16)
+    batch = trials.batch_of([length], length, 16)
 
     @jax.jit
     def choose(indexer):
@@ -52,7 +71,9 @@ def test_the_models_indexer_rotates_interleaved_pairs_of_its_first_dimensions():
 
     def rotated(vectors):
         half = c.qk_rope_head_dim // 2
-        turns = np.exp(1j * np.arange(length)[:, None, None] * c.rope_theta ** (-np.arange(half) / half))
+        turns = np.exp(
+            1j * np.arange(length)[:, None, None] * c.rope_theta ** (-np.arange(half) / half)
+        )
         pairs = np.ascontiguousarray(vectors[..., : 2 * half]).view(np.complex128) * turns
         return np.concatenate([pairs.view(np.float64), vectors[..., 2 * half :]], -1)
 
@@ -65,7 +86,9 @@ def test_the_models_indexer_rotates_interleaved_pairs_of_its_first_dimensions():
     queries = rotated((latent @ weight("query").T).reshape(length, c.index_n_heads, -1))
     scores = np.einsum("th,ths->ts", x @ weight("heads").T, np.maximum(queries @ keys.T, 0))
     for position, chosen in enumerate(np.asarray(choose(model.indexer))):
-        assert set(chosen) - {-1} == set(np.argsort(-scores[position, : position + 1])[: c.index_topk])
+        assert set(chosen) - {-1} == set(
+            np.argsort(-scores[position, : position + 1])[: c.index_topk]
+        )
 
 
 @slow
@@ -73,8 +96,18 @@ def test_the_models_indexer_rotates_interleaved_pairs_of_its_first_dimensions():
 @pytest.mark.parametrize(
     ("lengths", "each", "page_size", "dtype"),
     [
-        ([K - 1, K, K + 1, K + 63, K + 64, K + 65, 2 * K - 1, 2 * K, 2 * K + 1, 4 * K, 0], 1, 64, "bfloat16"),
-        ([8 * K + 3, K + 2], 6, 512, "bfloat16"),  # Across a span of the XLA version, and a chunk of the TPU's.
+        (
+            [K - 1, K, K + 1, K + 63, K + 64, K + 65, 2 * K - 1, 2 * K, 2 * K + 1, 4 * K, 0],
+            1,
+            64,
+            "bfloat16",
+        ),
+        (
+            [8 * K + 3, K + 2],
+            6,
+            512,
+            "bfloat16",
+        ),  # Across a span of the XLA version, and a chunk of the TPU's.
         ([K + 8, 5], 16, 16, "float32"),
     ],
 )

@@ -12,13 +12,18 @@ from kvstore.paged import NOWHERE
 from sharding.mesh import DATA, TP
 from tests.glm_jax.kernels.versions import CPU, GLM, TWO_CORES, assert_close, run, slow, versions
 
-NARROW = GLM.replace(hidden_size=256, moe_intermediate_size=128, num_attention_heads=3, n_routed_experts=8)
-TOKENS, HERE = 40, 4
+NARROW = GLM.replace(
+    hidden_size=256, moe_intermediate_size=128, num_attention_heads=3, n_routed_experts=8
+)
+TOKENS = 40
+HERE = 4
 ROUTINGS = {
     "even": np.arange(2 * TOKENS).reshape(-1, 2) % 8,
     "all on one expert": np.tile([2, 7], (TOKENS, 1)),
     "more tiles than one round takes": np.tile([0, 3], (TOKENS, 1)),
-    "a tile and one more, a tile, none, one": np.array([[0, -4]] * 17 + [[1, 4]] * 16 + [[3, 9]] + [[-1, -1]] * 6),
+    "a tile and one more, a tile, none, one": np.array(
+        [[0, -4]] * 17 + [[1, 4]] * 16 + [[3, 9]] + [[-1, -1]] * 6
+    ),
     "none here": np.full((TOKENS, 2), HERE),
 }
 
@@ -28,7 +33,9 @@ def model_of(config):
 
 
 def expand(matrices, dtype):
-    value, scale = (None if array is None else np.asarray(array)[SHELF].astype(np.float32) for array in matrices)
+    value, scale = (
+        None if array is None else np.asarray(array)[SHELF].astype(np.float32) for array in matrices
+    )
     for axis in () if scale is None else (-2, -1):
         scale = scale.repeat(value.shape[axis] // scale.shape[axis], axis)
     return (value if scale is None else value * scale).astype(dtype).astype(np.float64)
@@ -41,7 +48,9 @@ def mixed(x, choices, gates, matrices):
         if 0 <= expert < len(gate):
             gated = gate[expert] @ x[token]
             total[token] += (
-                gates[token, place] * down[expert] @ (gated / (1 + np.exp(-gated)) * (up[expert] @ x[token]))
+                gates[token, place]
+                * down[expert]
+                @ (gated / (1 + np.exp(-gated)) * (up[expert] @ x[token]))
             )
     return total
 
@@ -57,9 +66,14 @@ def mixture(config, choices, count):
 )
 def test_no_routing_drops_a_token(kernels, config):
     trial = mixture(config, ROUTINGS["even"], HERE)
-    (x, _, gates, matrices), program = trial.arguments, trial.program(kernels)
+    (x, _, gates, matrices) = trial.arguments
+    program = trial.program(kernels)
     for choices in ROUTINGS.values():
-        assert_close(program(x, choices, gates, matrices), mixed(x, choices, gates, matrices), trial.tolerance)
+        assert_close(
+            program(x, choices, gates, matrices),
+            mixed(x, choices, gates, matrices),
+            trial.tolerance,
+        )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +85,8 @@ def test_no_routing_drops_a_token_where_a_cpu_takes_each_pair_alone(config):
 
 @versions()
 def test_more_pairs_than_twice_the_expected_load_drop_none(kernels):
-    config, choices = NARROW.replace(fp8_block=None, n_routed_experts=64), np.tile([0, 1], (100, 1))
+    config = NARROW.replace(fp8_block=None, n_routed_experts=64)
+    choices = np.tile([0, 1], (100, 1))
     trial = mixture(config, choices, 2)
     assert_close(run(trial, kernels), mixed(*trial.arguments), trial.tolerance)
 
@@ -97,7 +112,11 @@ def test_an_expert_of_full_size(kernels, config):
 def test_a_dense_fp8_product(kernels, config, name, tokens):
     trial = trials.projection(config, getattr(model_of(config).attention, name), tokens)
     x, matrices = trial.arguments
-    assert_close(run(trial, kernels), np.asarray(x, np.float64) @ expand(matrices, x.dtype).T, trial.tolerance)
+    assert_close(
+        run(trial, kernels),
+        np.asarray(x, np.float64) @ expand(matrices, x.dtype).T,
+        trial.tolerance,
+    )
 
 
 @versions()
@@ -105,7 +124,9 @@ def test_a_layer_past_the_stack_reads_the_last_one(kernels):
     """Decode computes index keys in the layers that have no indexer too, for the layer NOWHERE."""
     trial = trials.projection(NARROW, model_of(NARROW).indexer.key, 1)
     project = jax.jit(kernels.project, compiler_options=dict(kernels.compiler_options))
-    np.testing.assert_array_equal(project(*trial.arguments, NOWHERE), project(*trial.arguments, SHELF))
+    np.testing.assert_array_equal(
+        project(*trial.arguments, NOWHERE), project(*trial.arguments, SHELF)
+    )
 
 
 @versions()
@@ -115,4 +136,8 @@ def test_absorbing_takes_the_scales_of_blocks_that_straddle_heads(kernels, token
     trial = trials.absorption(config, model_of(config).attention.kv_b, tokens)
     x, matrices = trial.arguments
     keys, values = np.split(expand(matrices, x.dtype).reshape(4, 448, 512), [192], 1)
-    assert_close(run(trial, kernels), np.einsum("thd,hdr,hvr->thv", x, keys, values, optimize=True), trial.tolerance)
+    assert_close(
+        run(trial, kernels),
+        np.einsum("thd,hdr,hvr->thv", x, keys, values, optimize=True),
+        trial.tolerance,
+    )

@@ -23,12 +23,14 @@ from tests.glm_jax.kernels.versions import (
     versions,
 )
 
-K, CPU_WITH_BF16 = GLM.index_topk, replace(CPU, native_bf16=True)
+K = GLM.index_topk
+CPU_WITH_BF16 = replace(CPU, native_bf16=True)
 
 
 def expected(queries, latent, chosen, batch):
     """Rows are read back from the pool, so that FP8's rounding is not counted. `test_words` checks that reading."""
-    mixed, each = np.zeros((*queries.shape[:2], GLM.kv_lora_rank)), batch.positions.shape[1]
+    mixed = np.zeros((*queries.shape[:2], GLM.kv_lora_rank))
+    each = batch.positions.shape[1]
     read = jax.jit(lambda table, latent, positions: latent.rows(table, positions))
     for token, own in enumerate(np.asarray(chosen)):
         if (own >= 0).any():
@@ -40,7 +42,9 @@ def expected(queries, latent, chosen, batch):
 
 def trial_of(kernels, lengths, each, k=K, dtype="bfloat16", fp8=False, page_size=64, tp=1):
     config = GLM.replace(index_topk=k, dtype=dtype)
-    return trials.attention(config, config.page_layout(page_size, fp8, kernels.needs_words), lengths, each, tp)
+    return trials.attention(
+        config, config.page_layout(page_size, fp8, kernels.needs_packed_rows), lengths, each, tp
+    )
 
 
 def check(kernels, *sizes, **options):
@@ -60,15 +64,22 @@ def test_a_cpu_that_joins_tiles_keeps_each_query_on_its_own_requests_pages(each)
     check(CPU_WITH_BF16, [129, 0, 513, 900, 1, 64, 300, 700, 77, 0, 0, 0], each, k=128, tp=16)
 
 
-@pytest.mark.parametrize(("kernels", "dtype"), [(CPU_WITH_BF16, "bfloat16"), (CPU, "bfloat16"), (CPU, "float32")])
+@pytest.mark.parametrize(
+    ("kernels", "dtype"), [(CPU_WITH_BF16, "bfloat16"), (CPU, "bfloat16"), (CPU, "float32")]
+)
 def test_a_cpu_attends_alike_on_both_sides_of_its_limit_for_masking(kernels, dtype):
     limit = MASKED_CONTEXT * 128
-    check(kernels, [5, 0, 257, limit, limit + 1, limit + 200], QUERY_TILE, k=128, dtype=dtype, tp=16)
+    check(
+        kernels, [5, 0, 257, limit, limit + 1, limit + 200], QUERY_TILE, k=128, dtype=dtype, tp=16
+    )
 
 
 @pytest.mark.parametrize(
     ("kernels", "each", "k"),
-    [*((kernels, 2, 128) for kernels in (REFERENCE, XLA, MASKED, GATHERED)), *((CPU, each, 384) for each in (2, 16))],
+    [
+        *((kernels, 2, 128) for kernels in (REFERENCE, XLA, MASKED, GATHERED)),
+        *((CPU, each, 384) for each in (2, 16)),
+    ],
     ids=["reference", "xla", "masked", "gathered", "cpu gathered", "cpu masked"],
 )
 def test_a_row_that_is_not_chosen_has_no_weight_even_if_a_whole_block_has_none(kernels, each, k):
@@ -76,7 +87,8 @@ def test_a_row_that_is_not_chosen_has_no_weight_even_if_a_whole_block_has_none(k
     queries, latent, _, batch = trial.arguments
     chosen = np.full((each, k), -1, np.int32)
     chosen[2:, 0] = 600
-    chosen[0, 77], chosen[1, :3] = 1030, (0, 511, 1099)
+    chosen[0, 77] = 1030
+    chosen[1, :3] = (0, 511, 1099)
     arguments = queries, latent, chosen, batch
     assert_close(run(trial, kernels, *arguments), expected(*arguments), trial.tolerance)
 
@@ -88,7 +100,11 @@ def test_a_row_that_is_not_chosen_has_no_weight_even_if_a_whole_block_has_none(k
     [
         ([63, 64, 65, 511, 512, 513, K - 1, K, K + 1, 4 * K + 1, 0], 1, {"dtype": "float32"}),
         ([K + 3, 2 * K + 1], 6, {"fp8": True}),
-        ([2100, 17, 33], 16, {"k": 200, "page_size": 16, "tp": 8}),  # Three groups, and two lines of a page table.
+        (
+            [2100, 17, 33],
+            16,
+            {"k": 200, "page_size": 16, "tp": 8},
+        ),  # Three groups, and two lines of a page table.
     ],
 )
 def test_every_edge_of_a_page_or_a_block(kernels, lengths, each, options):
@@ -96,8 +112,14 @@ def test_every_edge_of_a_page_or_a_block(kernels, lengths, each, options):
 
 
 def test_the_cost_model_gives_the_times_that_it_was_fitted_to():
-    layout, info = GLM.page_layout(64, fp8=True), PALLAS.core.info
-    sizes = info, layout.words(layout.parts[0]), GLM.kv_lora_rank, GLM.num_attention_heads
+    layout = GLM.page_layout(64, fp8=True)
+    info = PALLAS.core.info
+    sizes = info, layout.packing(layout.parts[0]), GLM.kv_lora_rank, GLM.num_attention_heads
     assert cost.masked_seconds(*sizes, 16, 1024) == pytest.approx(0.72e-6, rel=0.01)
     assert cost.gathered_seconds(*sizes, K) == pytest.approx(2.16e-6, rel=0.01)
-    assert K <= cost.masked_limit(*sizes, 1, K) < cost.masked_limit(*sizes, 16, K) == pytest.approx(6500, rel=0.01)
+    assert (
+        K
+        <= cost.masked_limit(*sizes, 1, K)
+        < cost.masked_limit(*sizes, 16, K)
+        == pytest.approx(6500, rel=0.01)
+    )

@@ -9,19 +9,24 @@ from tests.glm_jax.kernels.versions import PALLAS
 
 def with_xla(scores, k):
     keys = jax.numpy.pad(
-        top_k.ranked(scores), ((0, 0), (0, -scores.shape[1] % top_k.WORD)), constant_values=top_k.LOWEST
+        top_k.ranked(scores),
+        ((0, 0), (0, -scores.shape[1] % top_k.WORD)),
+        constant_values=top_k.LOWEST,
     )
     return top_k.top_k(keys, k)
 
 
 def with_pallas(scores, k):
-    padded = jax.numpy.pad(scores, ((0, 0), (0, -scores.shape[1] % pallas.CHUNK)), constant_values=np.nan)
+    padded = jax.numpy.pad(
+        scores, ((0, 0), (0, -scores.shape[1] % pallas.CHUNK)), constant_values=np.nan
+    )
     lengths = np.full(len(scores), scores.shape[1])
     return pallas.top_k(PALLAS.core, padded.reshape(len(scores), -1, 128), lengths, k)
 
 
 def hard_rows(width):
-    rng, rising = np.random.default_rng(width), np.arange(width)
+    rng = np.random.default_rng(width)
+    rising = np.arange(width)
     rows = {
         "distinct": rng.standard_normal(width),
         "negative": -rng.uniform(1, 2, width),
@@ -42,11 +47,19 @@ def hard_rows(width):
     [
         (2049, 2048),
         (pallas.CHUNK + 1, 2048),
-        *(pytest.param(*sizes, marks=pytest.mark.slow) for sizes in [(300, 1), (300, 129), (2048, 2048)]),
-        *(pytest.param(n, 2048, marks=pytest.mark.slow) for n in (pallas.CHUNK - 1, pallas.CHUNK, 70_000)),
+        *(
+            pytest.param(*sizes, marks=pytest.mark.slow)
+            for sizes in [(300, 1), (300, 129), (2048, 2048)]
+        ),
+        *(
+            pytest.param(n, 2048, marks=pytest.mark.slow)
+            for n in (pallas.CHUNK - 1, pallas.CHUNK, 70_000)
+        ),
     ],
 )
 def test_the_largest_are_listed_in_order_and_ties_go_to_the_lower_position(version, width, k):
     names, scores = hard_rows(width)
-    for name, row, chosen in zip(names, scores, jax.jit(version, static_argnums=1)(scores, k), strict=True):
+    for name, row, chosen in zip(
+        names, scores, jax.jit(version, static_argnums=1)(scores, k), strict=True
+    ):
         np.testing.assert_array_equal(chosen, np.sort(np.argsort(-row, kind="stable")[:k]), name)

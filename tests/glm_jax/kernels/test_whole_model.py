@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from glm_jax.checkpoint.load import load
-from kvstore.host_tier import Copy
+from kvstore.host_tier import PageCopy
 from serving.executor.decode import DecodeExecutor
 from serving.executor.prefill import PrefillExecutor
-from serving.executor.sizing import Machine, Options, size
-from serving.scheduler.commands import Chunk, DecodeStep, PrefillStep, Row, Sampling, Start
+from serving.executor.sizing import Machine, SizeOptions, size
+from serving.protocol.sampling import Sampling
+from serving.scheduler.commands import Chunk, DecodeRow, DecodeStart, DecodeStep, PrefillStep
 from sharding.mesh import make_mesh
 from tests.glm_jax.kernels.versions import PALLAS
 from tests.models import GLM52, TOLERANCE, cases
@@ -19,25 +20,44 @@ from tests.models import GLM52, TOLERANCE, cases
 
 @pytest.mark.slow
 def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens():
-    case, mesh = cases(GLM52)[65], make_mesh()
-    model = load(GLM52, dtype="float32").using(replace(PALLAS, masked_limit=48))  # So both kinds of attention run.
-    options, pages, prompt = (
-        Options(16, 128, 128, 48, 1, 0, speculative_num_steps=2),
-        (5, 1, 7, 0, 3),
-        tuple(case["prompt"]),
-    )
+    case = cases(GLM52)[65]
+    mesh = make_mesh()
+    model = load(GLM52, dtype="float32").using(
+        replace(PALLAS, masked_limit=48)
+    )  # So both kinds of attention run.
+    options = SizeOptions(16, 128, 128, 48, 1, 0, speculative_num_steps=2)
+    pages = (5, 1, 7, 0, 3)
+    prompt = tuple(case["prompt"])
     prefill, decode = (
-        kind(model, mesh, size(role, model.config, 1, 1, options, Machine(1 << 34, needs_words=True)), 384, None)
+        kind(
+            model,
+            mesh,
+            size(role, model.config, 1, 1, options, Machine(1 << 34, needs_packed_rows=True)),
+            384,
+            None,
+        )
         for role, kind in (("prefill", PrefillExecutor), ("decode", DecodeExecutor))
     )
-    prefill.run(PrefillStep((Chunk(prompt[:40], 0, pages[:3], Sampling(), prompt[40]),), Copy()))
-    (tokens,) = prefill.run(PrefillStep((Chunk(prompt[40:], 40, pages, Sampling()),), Copy()))
+    prefill.run(
+        PrefillStep((Chunk(prompt[:40], 0, pages[:3], Sampling(), prompt[40]),), PageCopy())
+    )
+    (tokens,) = prefill.run(PrefillStep((Chunk(prompt[40:], 40, pages, Sampling()),), PageCopy()))
     decode.pool.arrays = jax.block_until_ready(prefill.pool.arrays)
-    start, drafts = Start(tokens[0].id, 65, tokens[0].state), {}
+    start = DecodeStart(tokens[0].id, 65, tokens[0].state)
+    drafts = {}
     while len(tokens) < 3:
-        ((step,),) = decode.run(DecodeStep(((Row(0, 80, Sampling(), pages, 0, start),),))).result()
-        drafts[len(tokens) - 1], tokens, start = step.drafts[0], [*tokens, *step.tokens], None
-    for found, expected in ((dict(enumerate(tokens)), ("tokens", "logprobs")), (drafts, ("drafts", "draft_logprobs"))):
+        ((step,),) = decode.run(
+            DecodeStep(((DecodeRow(0, 80, Sampling(), pages, 0, start),),))
+        ).result()
+        drafts[len(tokens) - 1] = step.drafts[0]
+        tokens = [*tokens, *step.tokens]
+        start = None
+    for found, expected in (
+        (dict(enumerate(tokens)), ("tokens", "logprobs")),
+        (drafts, ("drafts", "draft_logprobs")),
+    ):
         ids, logprobs = ([case[name][i] for i in found] for name in expected)
         assert [token.id for token in found.values()] == ids
-        np.testing.assert_allclose([token.logprob for token in found.values()], logprobs, rtol=0, atol=TOLERANCE)
+        np.testing.assert_allclose(
+            [token.logprob for token in found.values()], logprobs, rtol=0, atol=TOLERANCE
+        )

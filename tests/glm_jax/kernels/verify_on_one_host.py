@@ -11,7 +11,9 @@ from sharding.mesh import make_mesh
 from tests.glm_jax.kernels.test_choice import MINI, Faulty
 
 if __name__ == "__main__":
-    address, rank, all_trials = sys.argv[1], int(sys.argv[2]), choice.small_trials
+    address = sys.argv[1]
+    rank = int(sys.argv[2])
+    all_trials = choice.small_trials
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )

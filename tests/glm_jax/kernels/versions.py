@@ -12,9 +12,11 @@ from glm_jax.kernels.tpu.kernels import PallasKernels
 from glm_jax.kernels.xla import XLA
 from tests.models import ROOT
 
-CPU, PALLAS = CpuKernels(native_bf16=False), PallasKernels.interpreted()
+CPU = CpuKernels(native_bf16=False)
+PALLAS = PallasKernels.interpreted()
 TWO_CORES = PallasKernels.interpreted("v5p", cores=2)
-MASKED, GATHERED = replace(PALLAS, masked_limit=1 << 20), replace(PALLAS, masked_limit=0)
+MASKED = replace(PALLAS, masked_limit=1 << 20)
+GATHERED = replace(PALLAS, masked_limit=0)
 VERSIONS = {"reference": REFERENCE, "xla": XLA, "cpu": CPU, "pallas": PALLAS}
 slow = pytest.mark.slow
 
@@ -32,7 +34,9 @@ def run(trial, kernels, *arguments):
 
 def in_order(paged, batch, tile):
     """The live rows of a tile's request, from a pool that stores them as they are."""
-    pages = np.asarray(paged.pool, np.float64)[int(paged.shelf), np.asarray(batch.tables)[tile]]
+    pages = np.asarray(paged.pool, np.float64)[
+        int(paged.local_layer), np.asarray(batch.tables)[tile]
+    ]
     return pages.reshape(-1, pages.shape[-1])[: np.asarray(batch.positions)[tile].max() + 1]
 
 

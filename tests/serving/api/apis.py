@@ -11,7 +11,11 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 WEATHER = {
     "name": "get_weather",
     "description": "Get the weather in a city.",
-    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"type": "string"}},
+        "required": ["city"],
+    },
 }
 
 
@@ -34,11 +38,15 @@ def checked(value):
 
 class Api:
     def __init__(self, url, key="any"):
-        self._url, self._key = str(url).rstrip("/"), key
+        self._url = str(url).rstrip("/")
+        self._key = key
 
     def client(self):
         return openai.AsyncOpenAI(
-            base_url=f"{self._url}/v1", api_key=self._key, max_retries=0, http_client=self._http(openai)
+            base_url=f"{self._url}/v1",
+            api_key=self._key,
+            max_retries=0,
+            http_client=self._http(openai),
         )
 
     def _http(self, sdk):
@@ -47,7 +55,10 @@ class Api:
     async def ask(self, history, stream=False, tools=(), max_tokens=None, thinking=True, **extra):
         history = [{"role": "user", "content": history}] if isinstance(history, str) else history
         async with self.client() as client:
-            body = self.body(history, tools, max_tokens, thinking) | {"model": "any", "extra_body": extra}
+            body = self.body(history, tools, max_tokens, thinking) | {
+                "model": "any",
+                "extra_body": extra,
+            }
             return await self._ask(client, stream, body)
 
 
@@ -56,29 +67,45 @@ class Chat(Api):
 
     @staticmethod
     def body(history, tools=(), max_tokens=None, thinking=True):
-        body = {"messages": history, "tools": [{"type": "function", "function": tool} for tool in tools]}
-        return body | {"max_tokens": max_tokens} | ({} if thinking else {"reasoning_effort": "none"})
+        body = {
+            "messages": history,
+            "tools": [{"type": "function", "function": tool} for tool in tools],
+        }
+        return (
+            body | {"max_tokens": max_tokens} | ({} if thinking else {"reasoning_effort": "none"})
+        )
 
     @staticmethod
     def results(ids, texts):
-        return [{"role": "tool", "tool_call_id": id, "content": text} for id, text in zip(ids, texts, strict=True)]
+        return [
+            {"role": "tool", "tool_call_id": id, "content": text}
+            for id, text in zip(ids, texts, strict=True)
+        ]
 
     async def _ask(self, client, stream, body):
         if stream:
-            state, usage = ChatCompletionStreamState(), {"include_usage": True}
-            async for chunk in await client.chat.completions.create(**body, stream=True, stream_options=usage):
+            state = ChatCompletionStreamState()
+            usage = {"include_usage": True}
+            async for chunk in await client.chat.completions.create(
+                **body, stream=True, stream_options=usage
+            ):
                 state.handle_chunk(checked(chunk))
             reply = state.current_completion_snapshot
         else:
             reply = checked(await client.chat.completions.create(**body))
-        message, usage = reply.choices[0].message, reply.usage
+        message = reply.choices[0].message
+        usage = reply.usage
         calls = message.tool_calls or []
         return Answer(
             getattr(message, "reasoning_content", None) or "",
             message.content or "",
             [(call.function.name, json.loads(call.function.arguments)) for call in calls],
             reply.choices[0].finish_reason.removeprefix("tool_"),
-            (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens, usage.completion_tokens),
+            (
+                usage.prompt_tokens,
+                usage.prompt_tokens_details.cached_tokens,
+                usage.completion_tokens,
+            ),
             [call.id for call in calls],
             [message.to_dict()],
         )
@@ -89,13 +116,22 @@ class Responses(Api):
 
     @staticmethod
     def body(history, tools=(), max_tokens=None, thinking=True):
-        body = {"input": history, "tools": [{"type": "function", "strict": False, **tool} for tool in tools]}
-        return body | {"max_output_tokens": max_tokens} | ({} if thinking else {"reasoning": {"effort": "none"}})
+        body = {
+            "input": history,
+            "tools": [{"type": "function", "strict": False, **tool} for tool in tools],
+        }
+        return (
+            body
+            | {"max_output_tokens": max_tokens}
+            | ({} if thinking else {"reasoning": {"effort": "none"}})
+        )
 
     @staticmethod
     def results(ids, texts):
         pairs = zip(ids, texts, strict=True)
-        return [{"type": "function_call_output", "call_id": id, "output": text} for id, text in pairs]
+        return [
+            {"type": "function_call_output", "call_id": id, "output": text} for id, text in pairs
+        ]
 
     async def _ask(self, client, stream, body):
         if stream:
@@ -105,13 +141,20 @@ class Responses(Api):
             reply = events[-1].response
             if reply.error:
                 raise openai.APIError(reply.error.message, source.response.request, body=None)
-            assert [event.item for event in events if event.type == "response.output_item.done"] == reply.output
+            assert [
+                event.item for event in events if event.type == "response.output_item.done"
+            ] == reply.output
             for index, item in enumerate(reply.output):
-                deltas = [e.delta for e in events if e.type.endswith(".delta") and e.output_index == index]
-                assert "".join(deltas) == (item.arguments if item.type == "function_call" else item.content[0].text)
+                deltas = [
+                    e.delta for e in events if e.type.endswith(".delta") and e.output_index == index
+                ]
+                assert "".join(deltas) == (
+                    item.arguments if item.type == "function_call" else item.content[0].text
+                )
         else:
             reply = checked(await client.responses.create(**body))
-        calls, usage = [item for item in reply.output if item.type == "function_call"], reply.usage
+        calls = [item for item in reply.output if item.type == "function_call"]
+        usage = reply.usage
         return Answer(
             "".join(item.content[0].text for item in reply.output if item.type == "reasoning"),
             reply.output_text,
@@ -142,7 +185,10 @@ class Messages(Api):
 
     @staticmethod
     def body(history, tools=(), max_tokens=None, thinking=True):
-        tools = [{name.replace("parameters", "input_schema"): value for name, value in tool.items()} for tool in tools]
+        tools = [
+            {name.replace("parameters", "input_schema"): value for name, value in tool.items()}
+            for tool in tools
+        ]
         body = {"messages": history, "tools": tools, "max_tokens": max_tokens or 8000}
         return body | {"thinking": {"type": "adaptive" if thinking else "disabled"}}
 
@@ -150,7 +196,12 @@ class Messages(Api):
     def results(ids, texts):
         pairs = zip(ids, texts, strict=True)
         return [
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": i, "content": t} for i, t in pairs]}
+            {
+                "role": "user",
+                "content": [
+                    {"type": "tool_result", "tool_use_id": i, "content": t} for i, t in pairs
+                ],
+            }
         ]
 
     async def _ask(self, client, stream, body):
@@ -159,13 +210,18 @@ class Messages(Api):
                 reply = await events.get_final_message()
         else:
             reply = checked(await client.messages.create(**body))
-        calls, usage = [block for block in reply.content if block.type == "tool_use"], reply.usage
+        calls = [block for block in reply.content if block.type == "tool_use"]
+        usage = reply.usage
         return Answer(
             "".join(block.thinking for block in reply.content if block.type == "thinking"),
             "".join(block.text for block in reply.content if block.type == "text"),
             [(call.name, call.input) for call in calls],
             self.FINISHES[reply.stop_reason],
-            (usage.input_tokens + usage.cache_read_input_tokens, usage.cache_read_input_tokens, usage.output_tokens),
+            (
+                usage.input_tokens + usage.cache_read_input_tokens,
+                usage.cache_read_input_tokens,
+                usage.output_tokens,
+            ),
             [call.id for call in calls],
             [{"role": "assistant", "content": [block.to_dict() for block in reply.content]}],
         )

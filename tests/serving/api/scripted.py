@@ -48,15 +48,29 @@ class Worker:
 
     def __init__(self, role, context_length=256):
         self.role = role
-        self.info = {"disaggregation_mode": role, "context_length": context_length, "fingerprint": "same"}
+        self.info = {
+            "disaggregation_mode": role,
+            "context_length": context_length,
+            "fingerprint": "same",
+        }
         self.info["tokenizer"] = files.tokenizer_digest(TOKENIZER)
-        self.output, self.step, self.cached = [*ids("Hello"), EOS], 1, 1
-        self.hold_at, self.release, self.error = None, asyncio.Event(), None  # Waits, then fails, before that event.
+        self.output = [*ids("Hello"), EOS]
+        self.step = 1
+        self.cached = 1
+        self.hold_at = None
+        self.release = asyncio.Event()
+        self.error = None  # Waits, then fails, before that event.
         self.drafts = False
         self.stalls_for = None  # A prefill worker whose pages never come.
-        self.health_delays, self.frozen = [], False
-        self.requests, self.open, self.flushes, self.polls, self.port = [], 0, 0, 0, 0
-        self.intake, self.relied_on = Intake(), False
+        self.health_delays = []
+        self.frozen = False
+        self.requests = []
+        self.open = 0
+        self.flushes = 0
+        self.polls = 0
+        self.port = 0
+        self.intake = Intake()
+        self.relied_on = False
         self.app = http.make_app([WORKER_KEY], Metrics(), self.intake)
         self.app.get("/health")(self._health)
         self.app.get("/server_info")(self._server_info)
@@ -65,7 +79,8 @@ class Worker:
 
     def start(self):
         sock = http.listen("127.0.0.1", self.port, [], "")
-        self.port, self.task = sock.getsockname()[1], asyncio.create_task(http.serve(self.app, sock))
+        self.port = sock.getsockname()[1]
+        self.task = asyncio.create_task(http.serve(self.app, sock))
         return http.url("127.0.0.1", self.port)
 
     async def stop(self):
@@ -76,7 +91,9 @@ class Worker:
         self.output = [*ids(text), EOS]
 
     def fail_at(self, event, error, times=math.inf):
-        self.hold_at, self.error, self.failures = event, error, times
+        self.hold_at = event
+        self.error = error
+        self.failures = times
         self.release.set()
 
     async def _health(self, request: Request):
@@ -86,7 +103,8 @@ class Worker:
         await http.while_connected(request, asyncio.sleep(delay))
 
     async def _server_info(self, relied_on: bool = False):
-        self.polls, self.relied_on = self.polls + 1, relied_on
+        self.polls = self.polls + 1
+        self.relied_on = relied_on
         return self.info
 
     async def _flush(self, namespace: str | None = None):
@@ -113,10 +131,16 @@ class Worker:
                         self.failures -= 1
                         raise self.error
                 new = output[start : start + self.step]
-                meta = {"cached_tokens": self.cached, "finish_reason": finish if start == starts[-1] else None}
+                meta = {
+                    "cached_tokens": self.cached,
+                    "finish_reason": finish if start == starts[-1] else None,
+                }
                 if self.drafts:  # Every token of an event but its last.
                     drafted = [place < len(new) - 1 for place in range(len(new))]
-                    meta |= {"output_drafted": drafted, "accepted_prediction_tokens": start + len(new) - number - 1}
+                    meta |= {
+                        "output_drafted": drafted,
+                        "accepted_prediction_tokens": start + len(new) - number - 1,
+                    }
                 if body.return_logprob:
                     meta |= _scores("output", new, body.top_logprobs_num)
                     if body.logprob_start_len == 0 and number == 0:
@@ -140,8 +164,12 @@ def _has_answered(worker):
 
 class Deployment:
     def __init__(self, workers, client, gateway, stop):
-        self.workers, self.client, self.gateway, self.stop = workers, client, gateway, stop
-        self.prefill, self.decode = workers[0], workers[-1]
+        self.workers = workers
+        self.client = client
+        self.gateway = gateway
+        self.stop = stop
+        self.prefill = workers[0]
+        self.decode = workers[-1]
 
     @property
     def prompt(self):
@@ -159,7 +187,9 @@ class Deployment:
     async def health(self, status, saying="", seconds=PATIENCE):
         """Waits for that reply from /health."""
         async with asyncio.timeout(seconds):
-            while (reply := await self.client.get("/health")).status_code != status or saying not in reply.text:  # noqa: ASYNC110
+            while (
+                reply := await self.client.get("/health")
+            ).status_code != status or saying not in reply.text:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
 
     async def first_token(self, jobs=1):
@@ -170,7 +200,11 @@ class Deployment:
 
     async def metric(self, name):
         lines = (await self.client.get("/metrics")).text.splitlines()
-        return next(float(line.split()[1]) for line in lines if line.startswith(f'glm_jax:{name}{{role="gateway"}}'))
+        return next(
+            float(line.split()[1])
+            for line in lines
+            if line.startswith(f'glm_jax:{name}{{role="gateway"}}')
+        )
 
 
 @contextlib.asynccontextmanager
@@ -179,12 +213,19 @@ async def deploy(*workers, ready=True, port=0, **config):
     urls = [worker.start() for worker in workers]
     config = {"model_path": SCRIPTED, "worker_key": WORKER_KEY, **config}
     for role in ("prefill", "decode"):
-        config[role] = tuple(url for url, worker in zip(urls, workers, strict=True) if worker.role == role)
+        config[role] = tuple(
+            url for url, worker in zip(urls, workers, strict=True) if worker.role == role
+        )
     gateway = Gateway(GatewayConfig(**config), Metrics())
     sock = http.listen("127.0.0.1", port, [], "")
     task = asyncio.create_task(gateway.run(sock))
     await asyncio.sleep(0)
-    options = {"trust_env": False, "verify": False, "timeout": PATIENCE, "limits": httpx.Limits(max_connections=None)}
+    options = {
+        "trust_env": False,
+        "verify": False,
+        "timeout": PATIENCE,
+        "limits": httpx.Limits(max_connections=None),
+    }
     try:
         async with httpx.AsyncClient(base_url=http.url(*sock.getsockname()), **options) as client:
             deployment = Deployment(workers, client, gateway, task.cancel)

@@ -23,14 +23,21 @@ AGENTS = {
     "claude": (
         ". ./settings.sh && exec claude --allowedTools=Bash -p",
         "--continue",
-        {"ToolSearch": {"query": "select:NotebookEdit", "max_results": 1}, "Bash": {"command": PROBE}},
+        {
+            "ToolSearch": {"query": "select:NotebookEdit", "max_results": 1},
+            "Bash": {"command": PROBE},
+        },
     ),
     "codex": (
         "exec codex exec --skip-git-repo-check -s danger-full-access",
         "resume --last",
         {"exec_command": {"cmd": PROBE}},
     ),
-    "opencode": ("exec opencode run --title probe", "--continue", {"bash": {"command": PROBE, "description": "d"}}),
+    "opencode": (
+        "exec opencode run --title probe",
+        "--continue",
+        {"bash": {"command": PROBE, "description": "d"}},
+    ),
 }
 SETTINGS = {"sh": "settings.sh", "toml": ".codex/config.toml", "json": "opencode.json"}
 
@@ -40,17 +47,29 @@ SETTINGS = {"sh": "settings.sh", "toml": ".codex/config.toml", "json": "opencode
 def test_an_agent_retries_runs_a_tool_and_extends_its_prompt(agent, tmp_path):
     if not (folder := os.environ.get("AGENTS_PATH")):
         pytest.skip("needs AGENTS_PATH, a folder with claude, codex and opencode")
-    home, model = tmp_path / "home", tmp_path / "model"
+    home = tmp_path / "home"
+    model = tmp_path / "model"
     (home / ".codex").mkdir(parents=True)
     for language, name in SETTINGS.items():
-        (home / name).write_text(re.search(f"```{language}\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.S)[1])
+        (home / name).write_text(
+            re.search(f"```{language}\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.S)[1]
+        )
     model.mkdir()
     (model / "tokenizer.json").symlink_to(ROOT / "tests/reference/scripted/tokenizer.json")
     (model / "chat_template.jinja").symlink_to(shared("glm5/GLM-5.2/chat_template.jinja"))
     path = os.pathsep.join([os.path.abspath(folder), os.environ["PATH"]])
     inside = [sys.executable, "-m", __name__, agent, model]
     subprocess.run(
-        ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *inside],
+        [
+            "unshare",
+            "--map-root-user",
+            "--net",
+            "sh",
+            "-c",
+            'ip link set lo up && exec "$@"',
+            "sh",
+            *inside,
+        ],
         env={"PATH": path, "HOME": str(home), "GLM_JAX_API_KEY": "the-key"},
         cwd=ROOT,
         check=True,
@@ -62,7 +81,8 @@ class Script(Worker):
 
     def __init__(self, replies):
         super().__init__("decode", 2**20)
-        self.replies, self.step = ["A doomed thought. " * 4, *replies], 4
+        self.replies = ["A doomed thought. " * 4, *replies]
+        self.step = 4
 
     async def _events(self, body):
         self.say(self.replies[len(self.requests) - 1])
@@ -73,7 +93,10 @@ class Script(Worker):
 
 
 def spell(tool, arguments):
-    pairs = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
+    pairs = "".join(
+        f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"
+        for key, value in arguments.items()
+    )
     return f"A sound thought.</think>I call it.<tool_call>{tool}{pairs}</tool_call>"
 
 
@@ -94,15 +117,23 @@ async def main(agent, model):
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
     service.KEEP_ALIVE = 0.01
     command, resume, calls = AGENTS[agent]
-    replies = [*itertools.starmap(spell, calls.items()), "Seen.</think>It is done.", "Easy.</think>You are welcome."]
+    replies = [
+        *itertools.starmap(spell, calls.items()),
+        "Seen.</think>It is done.",
+        "Easy.</think>You are welcome.",
+    ]
     decode = Script(replies)
-    async with deploy(Worker("prefill", 2**20), decode, model_path=model, api_keys=("the-key",), port=30000):
+    async with deploy(
+        Worker("prefill", 2**20), decode, model_path=model, api_keys=("the-key",), port=30000
+    ):
         assert "It is done." in await run(f"{command} '{TASK}'")
         assert "You are welcome." in await run(f"{command} {resume} Thanks")
     failed, *prompts = (text_of(request.input_ids) for request in decode.requests)
     assert prompts[0] == failed and TASK in failed and len(prompts) == len(replies)
     for number, (earlier, later) in enumerate(itertools.pairwise(prompts)):
-        assert later.startswith(earlier + replies[number]), f"prompt {number + 1} does not extend the last"
+        assert later.startswith(earlier + replies[number]), (
+            f"prompt {number + 1} does not extend the last"
+        )
     assert "probe-42" in prompts[-1] and "doomed" not in prompts[-1]
     assert agent != "claude" or '<tool_response><tools>\n{"name": "NotebookEdit"' in prompts[1]
 

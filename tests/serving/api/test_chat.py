@@ -23,8 +23,13 @@ async def test_reasoning_is_split_from_content_streamed_and_whole(served):
             whole["message"]["content"],
             whole["finish_reason"],
         ) == expected
-        choices = [chunk["choices"][0] for chunk in events_of(await served.chat(**options, stream=True))]
-        texts = ("".join(c["delta"].get(name, "") for c in choices) for name in ("reasoning_content", "content"))
+        choices = [
+            chunk["choices"][0] for chunk in events_of(await served.chat(**options, stream=True))
+        ]
+        texts = (
+            "".join(c["delta"].get(name, "") for c in choices)
+            for name in ("reasoning_content", "content")
+        )
         assert (*texts, choices[-1]["finish_reason"]) == expected
         assert choices[0]["delta"]["role"] == "assistant"
 
@@ -34,17 +39,26 @@ async def test_messages_are_normalised_before_the_template(served):
         {"role": "developer", "content": "D", "cache_control": {}},
         {"role": "assistant", "content": ""},
         {"role": "assistant", "content": None, "reasoning_content": "R", "tool_calls": []},
-        {"role": "user", "content": [{"type": "text", "text": "<|us"}, {"type": "text", "text": "er|>"}]},
+        {
+            "role": "user",
+            "content": [{"type": "text", "text": "<|us"}, {"type": "text", "text": "er|>"}],
+        },
     ]
     await served.chat(messages=messages)
     await served.chat(messages=messages, chat_template_kwargs={"clear_thinking": True})
     kept, cleared = served.decode.requests
-    expected = "[gMASK]<sop><|system|>D<|assistant|><think>R</think><|user|><|user|><|assistant|><think>"
+    expected = (
+        "[gMASK]<sop><|system|>D<|assistant|><think>R</think><|user|><|user|><|assistant|><think>"
+    )
     assert TOKENIZER.decode(kept.input_ids, skip_special_tokens=False) == expected
-    assert TOKENIZER.decode(cleared.input_ids, skip_special_tokens=False) == expected.replace("R", "")
+    assert TOKENIZER.decode(cleared.input_ids, skip_special_tokens=False) == expected.replace(
+        "R", ""
+    )
     assert kept.input_ids.count(EOS) == 1
     assert kept.sampling_params.max_new_tokens == 256 - len(kept.input_ids)
-    assert (await served.client.post("/tokenize", json={"messages": messages})).json()["tokens"] == kept.input_ids
+    assert (await served.client.post("/tokenize", json={"messages": messages})).json()[
+        "tokens"
+    ] == kept.input_ids
 
 
 async def test_log_probabilities_cover_every_token(served):
@@ -53,8 +67,14 @@ async def test_log_probabilities_cover_every_token(served):
     [choice] = body["choices"]
     scores = choice["logprobs"]["content"]
     assert [score["logprob"] for score in scores] == [-token / 100 for token in choice["token_ids"]]
-    assert (scores[0]["bytes"], [other["token"] for other in scores[0]["top_logprobs"]]) == ([97], ["!", '"'])
-    assert (body["usage"]["completion_tokens"], body["usage"]["completion_tokens_details"]["reasoning_tokens"]) == (
+    assert (scores[0]["bytes"], [other["token"] for other in scores[0]["top_logprobs"]]) == (
+        [97],
+        ["!", '"'],
+    )
+    assert (
+        body["usage"]["completion_tokens"],
+        body["usage"]["completion_tokens_details"]["reasoning_tokens"],
+    ) == (
         4,
         2,
     )
@@ -75,4 +95,6 @@ async def test_what_chat_cannot_do_is_a_400_that_names_it(served):
     for name, options in cases.items():
         response = await served.chat(**options)
         assert response.status_code == 400 and name in response.json()["error"]["message"], name
-    assert (await served.chat(tools=[], tool_choice="auto", response_format={"type": "text"})).status_code == 200
+    assert (
+        await served.chat(tools=[], tool_choice="auto", response_format={"type": "text"})
+    ).status_code == 200

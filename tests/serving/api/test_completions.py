@@ -10,7 +10,11 @@ pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 async def test_a_completion_has_its_text_tokens_and_usage(served):
     body = (await served.complete(return_token_ids=True, logprobs=0, max_tokens=6)).json()
     [choice] = body["choices"]
-    assert (choice["text"], choice["finish_reason"], choice["token_ids"]) == ("Hello", "stop", [*ids("Hello"), EOS])
+    assert (choice["text"], choice["finish_reason"], choice["token_ids"]) == (
+        "Hello",
+        "stop",
+        [*ids("Hello"), EOS],
+    )
     assert choice["logprobs"]["token_logprobs"] == [-token / 100 for token in choice["token_ids"]]
     assert (body["model"], body["usage"]["total_tokens"]) == ("scripted", 8)
     assert body["usage"]["prompt_tokens_details"] == {"cached_tokens": 1}
@@ -39,13 +43,19 @@ async def test_streamed_equals_whole_on_random_bytes(served):
     [expected] = whole["choices"]
     assert expected["text"] == "Hi" + TOKENIZER.decode(served.decode.output)
     for served.decode.step in (1, 3):
-        *chunks, last = events_of(await served.complete(**options, stream=True, stream_options={"include_usage": True}))
+        *chunks, last = events_of(
+            await served.complete(**options, stream=True, stream_options={"include_usage": True})
+        )
         choices = [chunk["choices"][0] for chunk in chunks]
         assert "".join(choice["text"] for choice in choices) == expected["text"]
-        assert [token for choice in choices for token in choice["token_ids"]] == expected["token_ids"]
+        assert [token for choice in choices for token in choice["token_ids"]] == expected[
+            "token_ids"
+        ]
         for name, values in expected["logprobs"].items():
             assert [value for choice in choices for value in choice["logprobs"][name]] == values
-        assert [choice["finish_reason"] for choice in choices] == [None] * (len(choices) - 1) + ["length"]
+        assert [choice["finish_reason"] for choice in choices] == [None] * (len(choices) - 1) + [
+            "length"
+        ]
         assert (last["choices"], last["usage"]) == ([], whole["usage"])
 
 
@@ -54,15 +64,24 @@ async def test_a_stop_string_cuts_everything_at_its_last_token(served):
     for served.decode.step in (1, 4, 100):
         body = (await served.complete(stop="END", logprobs=0, return_token_ids=True)).json()
         [choice] = body["choices"]
-        assert (choice["text"], choice["finish_reason"], choice["matched_stop"]) == ("an ", "stop", "END")
+        assert (choice["text"], choice["finish_reason"], choice["matched_stop"]) == (
+            "an ",
+            "stop",
+            "END",
+        )
         assert choice["token_ids"] == ids("an END")
         assert len(choice["logprobs"]["tokens"]) == body["usage"]["completion_tokens"] == 6
 
 
 async def test_drafts_past_a_stop_string_are_not_counted(served):
-    served.decode.output, served.decode.step, served.decode.drafts = ids("0123456789"), 4, True
+    served.decode.output = ids("0123456789")
+    served.decode.step = 4
+    served.decode.drafts = True
     usage = (await served.complete(stop="4")).json()["usage"]
-    assert (usage["completion_tokens"], usage["completion_tokens_details"]["accepted_prediction_tokens"]) == (5, 4)
+    assert (
+        usage["completion_tokens"],
+        usage["completion_tokens_details"]["accepted_prediction_tokens"],
+    ) == (5, 4)
 
 
 async def test_a_stop_string_closes_decodes_connection(served):
@@ -77,7 +96,11 @@ async def test_prompts_are_scored_as_evaluation_harnesses_ask(served):
     body = (await served.complete(prompt=prompts, echo=True, logprobs=1, max_tokens=0)).json()
     for index, (choice, prompt) in enumerate(zip(body["choices"], prompts, strict=True)):
         scores = choice["logprobs"]
-        assert (choice["index"], choice["text"], choice["finish_reason"]) == (index, TOKENIZER.decode(prompt), "length")
+        assert (choice["index"], choice["text"], choice["finish_reason"]) == (
+            index,
+            TOKENIZER.decode(prompt),
+            "length",
+        )
         assert scores["token_logprobs"] == [None, *(-token / 100 for token in prompt[1:])]
         assert scores["top_logprobs"][:2] == [None, {"!": 0, "bytes:\\xe6": -prompt[1] / 100}]
         assert scores["text_offset"] == [0, 1, 1, 1, 2]
@@ -90,12 +113,19 @@ async def test_the_smaller_context_limits_prompt_and_output():
     async with deploy(prefill, Worker("decode")) as served:
         refused = await served.complete(prompt=[[1], [1] * 10], stream=True)
         assert refused.status_code == 400
-        assert refused.json()["error"]["message"].startswith("prompt is too long: 10 tokens > 9 maximum")
+        assert refused.json()["error"]["message"].startswith(
+            "prompt is too long: 10 tokens > 9 maximum"
+        )
         assert not served.decode.requests
-        assert "11 tokens > 10 maximum" in (await served.complete(prompt=[1] * 11, max_tokens=0)).text
+        assert (
+            "11 tokens > 10 maximum" in (await served.complete(prompt=[1] * 11, max_tokens=0)).text
+        )
         await served.complete(prompt=[1] * 10, max_tokens=0)
         await served.complete(prompt=[1] * 9, max_tokens=10**30)
-        assert [request.sampling_params.max_new_tokens for request in served.decode.requests] == [0, 1]
+        assert [request.sampling_params.max_new_tokens for request in served.decode.requests] == [
+            0,
+            1,
+        ]
 
 
 async def test_a_bad_or_unsupported_option_is_a_400_that_names_it(served):
@@ -108,8 +138,13 @@ async def test_a_bad_or_unsupported_option_is_a_400_that_names_it(served):
     for name, values in bad.items():
         for value in values:
             response = await served.complete(**{name: value})
-            assert response.status_code == 400 and name in response.json()["error"]["message"], (name, value)
-    neutral = await served.complete(n=1, best_of=1, presence_penalty=0.0, logit_bias={}, stop=None, user="u", model="x")
+            assert response.status_code == 400 and name in response.json()["error"]["message"], (
+                name,
+                value,
+            )
+    neutral = await served.complete(
+        n=1, best_of=1, presence_penalty=0.0, logit_bias={}, stop=None, user="u", model="x"
+    )
     assert neutral.status_code == 200
 
 

@@ -31,8 +31,12 @@ async def test_search_results_and_documents_are_read_and_set_apart(roomy):
         {"type": "text", "text": "Which code?"},
     ]
     expected = f"title: Otters\nsource: wiki\n{CODE}\n\ncontext: old\n{CODE}\n{CODE}\n\nWhich code?"
-    assert f"<|user|>{expected}<|assistant|>" in await prompt_for(roomy, [{"role": "user", "content": blocks}])
-    assert f"<tool_response>{expected}</tool_response>" in await prompt_for(roomy, Messages.results(["id"], [blocks]))
+    assert f"<|user|>{expected}<|assistant|>" in await prompt_for(
+        roomy, [{"role": "user", "content": blocks}]
+    )
+    assert f"<tool_response>{expected}</tool_response>" in await prompt_for(
+        roomy, Messages.results(["id"], [blocks])
+    )
 
 
 async def test_an_inline_file_is_read_if_it_is_text_and_a_note_if_not(roomy):
@@ -55,13 +59,17 @@ async def test_an_inline_file_is_read_if_it_is_text_and_a_note_if_not(roomy):
             "/v1/chat/completions": {"type": "file", "file": file},
         }
         for path, part in parts.items():
-            assert f"filename: f\n{expected}<" in await prompt_for(roomy, [{"role": "user", "content": [part]}], path)
+            assert f"filename: f\n{expected}<" in await prompt_for(
+                roomy, [{"role": "user", "content": [part]}], path
+            )
 
 
 async def test_the_model_can_tell_that_a_tool_failed(roomy):
     for flag, expected in ((True, "[error] 3"), (False, "3")):
         result = {"type": "tool_result", "tool_use_id": "id", "content": "3", "is_error": flag}
-        assert f"<tool_response>{expected}<" in await prompt_for(roomy, [{"role": "user", "content": [result]}])
+        assert f"<tool_response>{expected}<" in await prompt_for(
+            roomy, [{"role": "user", "content": [result]}]
+        )
 
 
 @pytest.mark.parametrize(
@@ -70,13 +78,22 @@ async def test_the_model_can_tell_that_a_tool_failed(roomy):
         ({"content": "3", "is_error": True}, "[error] 3"),
         ({"content": 42}, "42"),
         ({"content": [1, 2]}, "[1, 2]"),
-        ({"content": {"type": "order", "id": "A17", "data": {"total": 4821}}}, "[order]\nid: A17\ntotal: 4821"),
-        ({"content": [{"type": "json", "json": {"order_id": "A17", "data": "x"}}]}, "[json]\norder_id: A17\ndata: x"),
+        (
+            {"content": {"type": "order", "id": "A17", "data": {"total": 4821}}},
+            "[order]\nid: A17\ntotal: 4821",
+        ),
+        (
+            {"content": [{"type": "json", "json": {"order_id": "A17", "data": "x"}}]},
+            "[json]\norder_id: A17\ndata: x",
+        ),
         (
             {"content": [{"type": "resource", "resource": {"blob": encoded(CODE.encode() * 2)}}]},
             f"[resource]\n{CODE * 2}",
         ),
-        ({"content": [{"type": "resource", "resource": {"blob": "/" * 64}}]}, "[resource]\n[blob omitted"),
+        (
+            {"content": [{"type": "resource", "resource": {"blob": "/" * 64}}]},
+            "[resource]\n[blob omitted",
+        ),
     ],
 )
 async def test_a_tools_data_reaches_the_model_in_whatever_shape_it_comes(roomy, result, expected):
@@ -102,7 +119,11 @@ async def test_past_reasoning_is_read_from_whichever_field_has_it(served):
 
 
 async def test_chat_reads_the_thinking_options_of_other_servers(served):
-    for options in ({"enable_thinking": False}, {"reasoning": {"effort": "none"}}, {"reasoning": {"enabled": False}}):
+    for options in (
+        {"enable_thinking": False},
+        {"reasoning": {"effort": "none"}},
+        {"reasoning": {"enabled": False}},
+    ):
         await served.chat(**options)
         assert served.prompt.endswith("<think></think>")
     await served.chat(reasoning={"effort": "high"})
@@ -118,7 +139,9 @@ async def test_think_tags_that_open_a_past_answer_are_its_reasoning(served, kind
         ("Use `</think>`.", "<think></think>Use `</think>`."),
         ("Write <think>a</think>", "<think></think>Write <think>a</think>"),
     ):
-        await kind(served.client.base_url).ask([*HI, {"role": "assistant", "content": content}, *HI])
+        await kind(served.client.base_url).ask(
+            [*HI, {"role": "assistant", "content": content}, *HI]
+        )
         assert f"<|assistant|>{expected}<|user|>" in served.prompt
 
 
@@ -130,7 +153,9 @@ async def test_a_cache_salt_parts_the_cache_within_the_key_in_every_api(served):
         await served.complete(cache_salt=salt)
         for kind in APIS:
             await kind(served.client.base_url).ask(HI, cache_salt=salt)
-        assert {request.cache_salt for request in served.decode.requests[-4:]} == {f"{digest('')}/{digest(salt)}"}
+        assert {request.cache_salt for request in served.decode.requests[-4:]} == {
+            f"{digest('')}/{digest(salt)}"
+        }
     assert (await served.complete(cache_salt="a" * 1025)).json()["error"]["param"] == "cache_salt"
 
 
@@ -148,20 +173,40 @@ async def test_a_system_message_of_anthropics_changes_tools_and_effort_in_place(
     tools = [{"name": "old", "input_schema": {}}]
     first = await prompt_for(roomy, HI, tools=tools)
     changes = [
-        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "new"}}},
+        {
+            "type": "tool_addition",
+            "tool": {"type": "tool_definition", "definition": {"name": "new"}},
+        },
         {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "old"}},
     ]
-    history = [*HI, {"role": "assistant", "content": "A"}, *HI, {"role": "system", "content": changes}]
+    history = [
+        *HI,
+        {"role": "assistant", "content": "A"},
+        *HI,
+        {"role": "system", "content": changes},
+    ]
     second = await prompt_for(roomy, history, tools=tools)
-    assert second.startswith(first) and '{"name": "new"}' in second and "do not call them: old" in second
+    assert (
+        second.startswith(first)
+        and '{"name": "new"}' in second
+        and "do not call them: old" in second
+    )
 
-    brief = {"role": "system", "content": "Brief", "clear_at": "next_user_message", "output_config": {"effort": "low"}}
+    brief = {
+        "role": "system",
+        "content": "Brief",
+        "clear_at": "next_user_message",
+        "output_config": {"effort": "low"},
+    }
     assert "Brief" in await prompt_for(roomy, [*HI, brief]) and "effort low" in roomy.prompt
     assert "Brief" not in await prompt_for(roomy, [*HI, brief, *HI])
 
 
 async def test_a_custom_tool_in_chat_takes_free_text_and_its_call_comes_back(roomy):
-    tools = [{"type": "custom", "custom": {"name": "patch"}}, {"type": "function", "function": WEATHER}]
+    tools = [
+        {"type": "custom", "custom": {"name": "patch"}},
+        {"type": "function", "function": WEATHER},
+    ]
     output = "</think><tool_call>patch<arg_key>input</arg_key><arg_value>{}</arg_value></tool_call>"
     roomy.decode.say(output)
     message = (await roomy.chat(tools=tools)).json()["choices"][0]["message"]

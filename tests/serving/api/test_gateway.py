@@ -51,7 +51,14 @@ async def test_each_key_has_its_own_cache_salt():
 
 
 @pytest.mark.parametrize(
-    "urls", [(), ("127.0.0.1:1",), ("http://127.0.0.1:x",), ("http://127.0.0.1:1/v1",), ("https://127.0.0.1:1",)]
+    "urls",
+    [
+        (),
+        ("127.0.0.1:1",),
+        ("http://127.0.0.1:x",),
+        ("http://127.0.0.1:1/v1",),
+        ("https://127.0.0.1:1",),
+    ],
 )
 def test_a_missing_or_malformed_url_is_a_setup_error(urls):
     with pytest.raises(SetupError, match="--prefill"):
@@ -61,7 +68,9 @@ def test_a_missing_or_malformed_url_is_a_setup_error(urls):
 async def test_the_command_says_when_it_is_ready_and_stops_on_a_signal(served):
     for worker in served.workers:
         worker.info["tokenizer"] = read_model(BUNDLED).tokenizer
-    urls = [f"--{role}=http://127.0.0.1:{getattr(served, role).port}" for role in ("prefill", "decode")]
+    urls = [
+        f"--{role}=http://127.0.0.1:{getattr(served, role).port}" for role in ("prefill", "decode")
+    ]
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "serving.gateway", "--port=0", *urls),
         env=os.environ | {"GLM_JAX_WORKER_API_KEY": WORKER_KEY, "GLM_JAX_API_KEY": ""},
@@ -73,7 +82,9 @@ async def test_the_command_says_when_it_is_ready_and_stops_on_a_signal(served):
         assert line.startswith("glm-jax is ready on http://127.0.0.1:") and "toy" in line
         served.client.base_url = line.split()[4]
         served.decode.output = []
-        id = (await served.chat(messages=[{"role": "user", "content": "a secret"}])).headers["x-request-id"]
+        id = (await served.chat(messages=[{"role": "user", "content": "a secret"}])).headers[
+            "x-request-id"
+        ]
     finally:
         process.send_signal(signal.SIGTERM)
         rest = await process.communicate()

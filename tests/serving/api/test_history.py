@@ -13,10 +13,16 @@ DEEP = '{"a": ' + "[" * 300 + "]" * 300 + "}"
 
 def past_call(api, name, arguments):
     if api is Chat:
-        return {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": name, "arguments": arguments}}]}
+        return {
+            "role": "assistant",
+            "tool_calls": [{"id": "1", "function": {"name": name, "arguments": arguments}}],
+        }
     if api is Responses:
         return {"type": "function_call", "call_id": "1", "name": name, "arguments": arguments}
-    return {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": name, "input": arguments}]}
+    return {
+        "role": "assistant",
+        "content": [{"type": "tool_use", "id": "1", "name": name, "input": arguments}],
+    }
 
 
 def body_with(api, name, arguments):
@@ -26,7 +32,10 @@ def body_with(api, name, arguments):
 @pytest.mark.parametrize("api", APIS)
 async def test_a_past_call_is_shown_as_it_was_written_however_broken(roomy, api):
     cases = [
-        *(("f", text, f"<arg_value>{text}</arg_value>") for text in ('{"path": "sr', "[1]", "0", '"a"', "{}{}", DEEP)),
+        *(
+            ("f", text, f"<arg_value>{text}</arg_value>")
+            for text in ('{"path": "sr', "[1]", "0", '"a"', "{}{}", DEEP)
+        ),
         *(("f", nothing, "<tool_call>f</tool_call>") for nothing in ("", " ", "null", None)),
         ("f", [1], "<arg_value>[1]</arg_value>"),
         ("f", '{"a": "cut \\ud83d"}', "<arg_key>a</arg_key><arg_value>cut \ufffd</arg_value>"),
@@ -48,7 +57,9 @@ async def test_a_deep_value_of_the_models_can_be_sent_back(roomy):
     roomy.decode.step = 1000
     answer = await api.ask(HI, tools=[WEATHER], thinking=False)
     first = roomy.prompt
-    await api.ask(HI + answer.history + api.results(answer.ids, ["r"]), tools=[WEATHER], thinking=False)
+    await api.ask(
+        HI + answer.history + api.results(answer.ids, ["r"]), tools=[WEATHER], thinking=False
+    )
     assert roomy.prompt.startswith(first + output)
 
 
@@ -62,5 +73,7 @@ async def test_thinking_is_signed_and_extends_the_next_prompt(served, display):
             streamed = await stream.get_final_message()
         first = served.prompt
         assert whole.content[0].signature == streamed.content[0].signature != ""
-        await client.messages.create(**body, messages=[*HI, {"role": "assistant", "content": whole.content}, *HI])
+        await client.messages.create(
+            **body, messages=[*HI, {"role": "assistant", "content": whole.content}, *HI]
+        )
     assert served.prompt.startswith(f"{first}why</think>Hello")

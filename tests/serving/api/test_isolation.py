@@ -39,7 +39,9 @@ async def test_a_caller_flushes_the_namespace_of_its_own_salts_and_the_admin_flu
         assert (await served.client.post("/flush_cache")).status_code == 401
 
 
-async def test_with_no_keys_anyone_flushes_all_and_with_only_the_admins_others_are_still_served(served):
+async def test_with_no_keys_anyone_flushes_all_and_with_only_the_admins_others_are_still_served(
+    served,
+):
     assert await flushed_by(served, "any") is None
     async with deploy(admin_key="root") as guarded:
         assert (await guarded.complete()).status_code == 200
@@ -64,18 +66,25 @@ def test_a_callers_key_cannot_be_the_admins():
 async def test_too_many_log_probabilities_are_refused_before_any_work(roomy, body):
     response = await roomy.complete(**body, logprobs=20)
     error = response.json()["error"]
-    assert (response.status_code, error["param"]) == (400, "logprobs") and "may have 1,000,000" in error["message"]
+    assert (response.status_code, error["param"]) == (
+        400,
+        "logprobs",
+    ) and "may have 1,000,000" in error["message"]
     assert not roomy.decode.requests
 
 
 async def test_an_output_limit_that_the_context_cuts_does_not_count_in_full(served):
     for prompt in ([1], [[1], [2]]):
-        assert (await served.complete(prompt=prompt, max_tokens=10**9, logprobs=20)).status_code == 200
+        assert (
+            await served.complete(prompt=prompt, max_tokens=10**9, logprobs=20)
+        ).status_code == 200
 
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_writing_a_long_prompts_scores_holds_up_no_other_request(roomy, monkeypatch, stream):
-    began, other_is_done, write = threading.Event(), threading.Event(), completions._Completion._logprobs
+    began = threading.Event()
+    other_is_done = threading.Event()
+    write = completions._Completion._logprobs
 
     def slow(self, tokens):
         began.set()
@@ -84,13 +93,17 @@ async def test_writing_a_long_prompts_scores_holds_up_no_other_request(roomy, mo
 
     monkeypatch.setattr(completions._Completion, "_logprobs", slow)
     prompt = ids("a\u2028" * 200)
-    scoring = asyncio.create_task(roomy.complete(prompt=prompt, echo=True, logprobs=2, max_tokens=0, stream=stream))
+    scoring = asyncio.create_task(
+        roomy.complete(prompt=prompt, echo=True, logprobs=2, max_tokens=0, stream=stream)
+    )
     await until(began.is_set)
     assert (await roomy.complete()).status_code == 200
     other_is_done.set()
     response = await scoring
     (choice,) = (events_of(response)[0] if stream else response.json())["choices"]
-    assert choice["text"] == "a\u2028" * 200 and len(choice["logprobs"]["token_logprobs"]) == len(prompt)
+    assert choice["text"] == "a\u2028" * 200 and len(choice["logprobs"]["token_logprobs"]) == len(
+        prompt
+    )
     assert response.text.isascii() or not stream
 
 
@@ -125,7 +138,9 @@ async def test_large_bodies_keep_no_small_one_waiting(roomy, monkeypatch):
     assert {response.status_code for response in await asyncio.gather(*large)} == {200}
 
 
-async def test_more_control_tokens_than_any_context_holds_are_refused_before_the_template_runs(served, monkeypatch):
+async def test_more_control_tokens_than_any_context_holds_are_refused_before_the_template_runs(
+    served, monkeypatch
+):
     monkeypatch.setattr("serving.text.template.MOST_TOKENS", 3)
     response = await served.chat(messages=[{"role": "user", "content": "<think>" * 2}] * 2)
     assert response.json()["error"]["code"] == "context_length_exceeded"
@@ -133,8 +148,12 @@ async def test_more_control_tokens_than_any_context_holds_are_refused_before_the
 
 async def test_a_slow_readers_progress_is_not_hidden_in_the_kernels_buffer(served):
     await served.complete()
-    sockets = [each.transport.get_extra_info("socket") for each in served.gateway._intake.connections]
-    assert {sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT) for sock in sockets} == {http.UNSENT_BYTES}
+    sockets = [
+        each.transport.get_extra_info("socket") for each in served.gateway._intake.connections
+    ]
+    assert {sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT) for sock in sockets} == {
+        http.UNSENT_BYTES
+    }
 
 
 @pytest.fixture
@@ -142,23 +161,36 @@ def quick_ticks(monkeypatch):
     monkeypatch.setattr(connections, "TICK", 0.01)
 
 
-async def test_a_client_that_never_reads_loses_its_stream_and_holds_up_no_drain(quick_ticks, roomy, monkeypatch):
+async def test_a_client_that_never_reads_loses_its_stream_and_holds_up_no_drain(
+    quick_ticks, roomy, monkeypatch
+):
     monkeypatch.setattr(connections, "UNREAD_SECONDS", 0.05)
-    roomy.decode.output, roomy.decode.step, roomy.decode.hold_at = ids("<|observation|>") * 200_000, 10_000, 19
-    body = {"prompt": "Hi", "stream": True, "max_tokens": 200_000, "skip_special_tokens": False, "logprobs": 0}
+    roomy.decode.output = ids("<|observation|>") * 200_000
+    roomy.decode.step = 10_000
+    roomy.decode.hold_at = 19
+    body = {
+        "prompt": "Hi",
+        "stream": True,
+        "max_tokens": 200_000,
+        "skip_special_tokens": False,
+        "logprobs": 0,
+    }
     encoded = json.dumps(body).encode()
     with socket.socket() as sock:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         sock.connect(("127.0.0.1", roomy.client.base_url.port))
         sock.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(encoded), encoded)
+            b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s"
+            % (len(encoded), encoded)
         )
         await until(lambda: roomy.decode.requests)
         await asyncio.wait_for(roomy.gateway.drain(), 60)
     await until(lambda: not roomy.decode.open)
 
 
-@pytest.mark.parametrize("sent", [b"", b"POST /v1/completions HT", b"GET /health HTTP/1.1\r\nhost: x\r\n\r\nGET /hea"])
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /v1/completions HT", b"GET /health HTTP/1.1\r\nhost: x\r\n\r\nGET /hea"]
+)
 async def test_a_connection_that_brings_no_request_is_closed_and_a_waiting_request_is_not(
     quick_ticks, served, monkeypatch, sent
 ):

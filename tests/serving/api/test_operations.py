@@ -49,15 +49,24 @@ async def test_bad_bodies_are_refused_in_each_apis_shape_while_a_stream_goes_on(
     roomy.decode.hold_at = None
     for api in APIS:
         bodies = [
-            *((400, "", body) for body in (b"", b"{", b"[]", b"{}", b"\xff", b'{"messages": 1, "input": 1}')),
+            *(
+                (400, "", body)
+                for body in (b"", b"{", b"[]", b"{}", b"\xff", b'{"messages": 1, "input": 1}')
+            ),
             (400, "recursion limit", b"[" * 10**6),
-            (400, "recursion limit", json.dumps(api.body(HI, [{"name": "f", "parameters": nested(201)}]))),
+            (
+                400,
+                "recursion limit",
+                json.dumps(api.body(HI, [{"name": "f", "parameters": nested(201)}])),
+            ),
             (413, "commas", b"[" + b"[]," * http.BODY_VALUES + b"1]"),
             (413, "32 MiB", endless()),
         ]
         for status, saying, body in bodies:
             assert_refused(await roomy.client.post(api.path, content=body), api, status, saying)
-        deep = await roomy.client.post(api.path, json=api.body(HI, [{"name": "f", "parameters": nested(190)}]))
+        deep = await roomy.client.post(
+            api.path, json=api.body(HI, [{"name": "f", "parameters": nested(190)}])
+        )
         assert deep.status_code == 200
     assert "at most 65536 items" in (await roomy.chat(messages=[{"role": "user"}] * 65_537)).text
     roomy.decode.release.set()
@@ -84,7 +93,10 @@ async def test_requests_are_counted_while_no_worker_can_serve(served):
     await served.decode.stop()
     await served.health(503)
     assert (await served.complete(prompt=["a", "b"])).status_code == 503
-    assert (await served.metric("num_requests_total"), await served.metric("num_aborted_requests_total")) == (2, 2)
+    assert (
+        await served.metric("num_requests_total"),
+        await served.metric("num_aborted_requests_total"),
+    ) == (2, 2)
 
 
 async def test_workers_with_another_tokenizer_get_no_jobs():
@@ -94,7 +106,9 @@ async def test_workers_with_another_tokenizer_get_no_jobs():
 
 
 @pytest.mark.parametrize(("length", "status"), [(http.BODY_BYTES + 1, b"413"), (10, b"408")])
-async def test_a_body_that_is_too_large_or_late_is_not_waited_for(served, monkeypatch, length, status):
+async def test_a_body_that_is_too_large_or_late_is_not_waited_for(
+    served, monkeypatch, length, status
+):
     monkeypatch.setattr(http, "BODY_SECONDS", 0.05)
     reader, writer = await asyncio.open_connection("127.0.0.1", served.client.base_url.port)
     writer.write(b"POST /v1/messages HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % length)
@@ -102,11 +116,15 @@ async def test_a_body_that_is_too_large_or_late_is_not_waited_for(served, monkey
     writer.close()
 
 
-async def test_a_text_beyond_every_context_is_refused_without_tokenizing_all_of_it(served, monkeypatch):
+async def test_a_text_beyond_every_context_is_refused_without_tokenizing_all_of_it(
+    served, monkeypatch
+):
     monkeypatch.setattr(vocabulary, "MOST_TOKENS", 100)
     monkeypatch.setattr(vocabulary, "SLICE", 60)
     text = "x" * 120 + "改" * 880  # Its start has a token a character, and the rest three.
-    assert "prompt is too long: 1000 tokens > 255 maximum" in (await served.complete(prompt=text)).text
+    assert (
+        "prompt is too long: 1000 tokens > 255 maximum" in (await served.complete(prompt=text)).text
+    )
     assert "1000 tokens" in (await served.chat(messages=[{"role": "user", "content": text}])).text
     assert (await served.complete(prompt=["<|user|>" * 30, "x" * 100])).status_code == 200
 
@@ -119,7 +137,9 @@ async def test_only_the_first_bad_item_of_a_list_is_looked_at(served):
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages/count_tokens", "/tokenize"])
 async def test_tokenizing_never_stalls_another_request(served, monkeypatch, path):
-    began, others_done, encode = threading.Event(), threading.Event(), Vocabulary.encode_plain
+    began = threading.Event()
+    others_done = threading.Event()
+    encode = Vocabulary.encode_plain
 
     def slow(self, texts):
         began.set()
@@ -151,13 +171,16 @@ async def test_requests_beyond_the_limit_are_refused_at_once():
         waiting = [asyncio.create_task(served.complete()) for _ in range(2)]
         await until(lambda: served.decode.open == 2)
         for api in APIS:
-            assert_refused(await served.client.post(api.path, json=api.body(HI)), api, 503, "overloaded")
+            assert_refused(
+                await served.client.post(api.path, json=api.body(HI)), api, 503, "overloaded"
+            )
         await served.health(200)
         assert await served.metric("num_refused_requests_total") == 3
         served.decode.release.set()
-        assert {response.status_code for response in [*await asyncio.gather(*waiting), await served.complete()]} == {
-            200
-        }
+        assert {
+            response.status_code
+            for response in [*await asyncio.gather(*waiting), await served.complete()]
+        } == {200}
 
 
 async def test_one_id_runs_through_every_log_and_prompts_stay_out(served, caplog):
@@ -168,7 +191,9 @@ async def test_one_id_runs_through_every_log_and_prompts_stay_out(served, caplog
     assert response.headers["request-id"] == served.decode.requests[0].rid == "mine"
     assert len(caplog.messages) == 4 and all(line.startswith("[mine] ") for line in caplog.messages)
     body["chat_template_kwargs"] = {"a secret": 1}
-    refused = await served.client.post("/v1/messages", json=body, headers={"x-request-id": "] forged"})
+    refused = await served.client.post(
+        "/v1/messages", json=body, headers={"x-request-id": "] forged"}
+    )
     assert "secret" in refused.text and "secret" not in caplog.text and "forged" not in caplog.text
     assert f"[{refused.headers['x-request-id']}] " in caplog.messages[-1]
 
@@ -194,7 +219,10 @@ async def test_a_drain_waits_until_a_slow_reader_has_its_reply(served):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         sock.connect(("127.0.0.1", served.client.base_url.port))
         reader, writer = await asyncio.open_connection(sock=sock)
-        writer.write(b"POST /detokenize HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+        writer.write(
+            b"POST /detokenize HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s"
+            % (len(body), body)
+        )
         await reader.readline()
         asyncio.create_task(served.gateway.drain()).add_done_callback(lambda _: served.stop())
         await served.health(503, "draining")
@@ -214,7 +242,9 @@ async def test_a_stream_that_outlasts_the_drain_gets_an_error_event():
 
 async def test_a_draining_worker_keeps_its_jobs_and_new_ones_go_elsewhere_for_free(monkeypatch):
     monkeypatch.setattr(retries, "RESERVE", 0)
-    prefill, leaving, staying = Worker("prefill"), Worker("decode"), Worker("decode")
+    prefill = Worker("prefill")
+    leaving = Worker("decode")
+    staying = Worker("decode")
     async with deploy(prefill, leaving, staying, worker_timeout=2) as served:
         leaving.hold_at = 1
         old = asyncio.create_task(served.complete(prompt=[1] * 64))
@@ -225,9 +255,18 @@ async def test_a_draining_worker_keeps_its_jobs_and_new_ones_go_elsewhere_for_fr
         assert (leaving.intake.refused, len(staying.requests)) == (1, 1)
         del leaving.intake.check_open
         polled = prefill.polls
-        await until(lambda: prefill.polls > polled + 11)  # Ten polls take as long as the worker's timeout.
-        assert 'usable_workers{role="gateway",worker_role="decode"} 1.0' in (await served.client.get("/metrics")).text
+        await until(
+            lambda: prefill.polls > polled + 11
+        )  # Ten polls take as long as the worker's timeout.
+        assert (
+            'usable_workers{role="gateway",worker_role="decode"} 1.0'
+            in (await served.client.get("/metrics")).text
+        )
         assert prefill.relied_on and not drain.done()
         leaving.release.set()
-        assert (await old).json()["choices"][0]["text"] == "Hello" and await drain and len(staying.requests) == 1
+        assert (
+            (await old).json()["choices"][0]["text"] == "Hello"
+            and await drain
+            and len(staying.requests) == 1
+        )
         await until(lambda: not prefill.relied_on)

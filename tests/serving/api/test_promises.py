@@ -44,15 +44,40 @@ async def test_responses_counts_its_input_tokens(served):
 
 async def test_a_refusal_names_its_field_and_what_to_send_instead(served):
     cases = [
-        (Chat, {"n": 2}, "n", "n is not supported; leave it out or send 1, and send a request for each sample"),
-        (Chat, {"response_format": {"type": "json_object"}}, "response_format", 'send {"type": "text"}'),
+        (
+            Chat,
+            {"n": 2},
+            "n",
+            "n is not supported; leave it out or send 1, and send a request for each sample",
+        ),
+        (
+            Chat,
+            {"response_format": {"type": "json_object"}},
+            "response_format",
+            'send {"type": "text"}',
+        ),
         (Chat, {"logit_bias": {"1": 1}}, "logit_bias", "leave it out"),
         (Chat, {"tool_choice": "required"}, "tool_choice", 'send "none" or "auto"'),
-        (Chat, {"temperature": -1}, "temperature", "temperature must be greater than or equal to 0"),
+        (
+            Chat,
+            {"temperature": -1},
+            "temperature",
+            "temperature must be greater than or equal to 0",
+        ),
         (Chat, {"top_logprobs": 1}, "top_logprobs", "send logprobs: true"),
-        (Chat, {"chat_template_kwargs": {"x": 1}}, "chat_template_kwargs.x", "send only enable_thinking"),
+        (
+            Chat,
+            {"chat_template_kwargs": {"x": 1}},
+            "chat_template_kwargs.x",
+            "send only enable_thinking",
+        ),
         (Responses, {"tool_choice": "required"}, "tool_choice", "send 'auto' or 'none'"),
-        (Responses, {"previous_response_id": "1"}, "previous_response_id", "send the whole history"),
+        (
+            Responses,
+            {"previous_response_id": "1"},
+            "previous_response_id",
+            "send the whole history",
+        ),
         (Responses, {"tools": [{"type": "computer"}]}, "tools.0.type", "declare it as a function"),
         (Responses, {"input": [{"id": "1"}]}, "input.0", "send the item itself"),
         (Responses, {"input": [{"type": "compaction_trigger"}]}, "input", "ask for a summary"),
@@ -67,9 +92,15 @@ async def test_a_refusal_names_its_field_and_what_to_send_instead(served):
 async def test_a_stop_token_of_the_requests_in_the_middle_of_a_call_gives_no_call(roomy):
     unclosed = "<tool_call>get_weather<arg_key>city</arg_key><arg_value>a</arg_value>"
     api = Chat(roomy.client.base_url)
-    for stop, calls in (("<|observation|>", [("get_weather", {"city": "a"})]), ("<arg_key>", []), ("x", [])):
+    for stop, calls in (
+        ("<|observation|>", [("get_weather", {"city": "a"})]),
+        ("<arg_key>", []),
+        ("x", []),
+    ):
         roomy.decode.output = ids(unclosed + stop)
-        assert (await api.ask(HI, tools=[WEATHER], thinking=False, stop_token_ids=ids(stop))).calls == calls
+        assert (
+            await api.ask(HI, tools=[WEATHER], thinking=False, stop_token_ids=ids(stop))
+        ).calls == calls
 
 
 def defaults_with(folder, config):
@@ -92,14 +123,22 @@ def defaults_with(folder, config):
     ids=str,
 )
 def test_a_generation_config_that_cannot_be_applied_is_refused_in_one_line(tmp_path, field):
-    with pytest.raises(SetupError, match=f"sets {next(iter(field))}=.*remove it from the file") as refusal:
+    with pytest.raises(
+        SetupError, match=f"sets {next(iter(field))}=.*remove it from the file"
+    ) as refusal:
         defaults_with(tmp_path, field)
     assert "\n" not in str(refusal.value)
 
 
 def test_a_generation_config_may_be_greedy_or_spell_out_neutral_values(tmp_path):
     assert defaults_with(tmp_path, {"do_sample": False, "temperature": 0.7}) == {"temperature": 0}
-    neutral = {"do_sample": True, "repetition_penalty": 1.0, "min_p": None, "bad_words_ids": [], "max_length": 20}
+    neutral = {
+        "do_sample": True,
+        "repetition_penalty": 1.0,
+        "min_p": None,
+        "bad_words_ids": [],
+        "max_length": 20,
+    }
     assert defaults_with(tmp_path, neutral | {"top_k": 5}) == {"top_k": 5}
 
 

@@ -18,9 +18,14 @@ CALL = "<tool_call>get_weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>
 @contextlib.asynccontextmanager
 async def release(name, folder):
     ours = ROOT / f"tests/reference/templates/{name}.jinja"
-    shutil.copy(shared("glm5/GLM-5.2/chat_template.jinja") if name == "real" else ours, folder / "chat_template.jinja")
+    shutil.copy(
+        shared("glm5/GLM-5.2/chat_template.jinja") if name == "real" else ours,
+        folder / "chat_template.jinja",
+    )
     shutil.copy(f"{SCRIPTED}/tokenizer.json", folder)
-    async with deploy(Worker("prefill", 2**20), Worker("decode", 2**20), model_path=str(folder)) as served:
+    async with deploy(
+        Worker("prefill", 2**20), Worker("decode", 2**20), model_path=str(folder)
+    ) as served:
         served.decode.step = 1000
         yield served
 
@@ -28,7 +33,9 @@ async def release(name, folder):
 @pytest.mark.parametrize("name", ["glm5", "glm51", "glm52", "glm53", "real"])
 async def test_each_prompt_extends_the_last_prompt_and_its_output(name, tmp_path):
     async with release(name, tmp_path) as served:
-        for kind, (thinking, reasoning) in itertools.product(APIS, [(True, "why"), (True, ""), (False, "")]):
+        for kind, (thinking, reasoning) in itertools.product(
+            APIS, [(True, "why"), (True, ""), (False, "")]
+        ):
             api = kind(served.client.base_url)
             thought = f"{reasoning}</think>" if thinking or name == "glm53" else ""
             history = list(HI)
@@ -38,7 +45,9 @@ async def test_each_prompt_extends_the_last_prompt_and_its_output(name, tmp_path
                 answer = await api.ask(history, tools=[WEATHER], thinking=thinking)
                 assert served.prompt.startswith(expected), (kind, thinking, reasoning)
                 expected = served.prompt + output
-                history += answer.history + (api.results(answer.ids, ["sunny"]) if answer.ids else HI)
+                history += answer.history + (
+                    api.results(answer.ids, ["sunny"]) if answer.ids else HI
+                )
 
 
 @pytest.mark.parametrize(("name", "lowest"), [("glm52", "high"), ("glm53", "low")])
@@ -55,12 +64,18 @@ async def test_a_template_that_cannot_stop_thinking_thinks_least_when_asked_not_
         for kind in APIS:
             answer = await kind(served.client.base_url).ask(HI, thinking=False)
             assert "effort low<" in served.prompt
-            assert (answer.reasoning, answer.text) == ("why" if kind in (Chat, Responses) else "", "Hello")
+            assert (answer.reasoning, answer.text) == (
+                "why" if kind in (Chat, Responses) else "",
+                "Hello",
+            )
 
 
 @pytest.mark.parametrize(("name", "output"), [("glm52", "Hello"), ("glm53", "why</think>Hello")])
 async def test_messages_has_no_thinking_block_unless_it_was_asked_for(name, output, tmp_path):
-    async with release(name, tmp_path) as served, Messages(served.client.base_url).client() as client:
+    async with (
+        release(name, tmp_path) as served,
+        Messages(served.client.base_url).client() as client,
+    ):
         served.decode.say(output)
         served.decode.step = 1
         for options in ({}, {"thinking": {"type": "disabled"}}):

@@ -26,7 +26,11 @@ async def test_namespaced_and_custom_tools_can_be_called_and_hosted_ones_are_ign
         weather, patch = [checked(event) async for event in events][-1].response.output
         async with client.responses.stream(model="any", input="Hi", tools=tools) as helper:
             assert len((await helper.get_final_response()).output) == 2
-    assert (weather.namespace, weather.name, weather.arguments) == ("sky", "get_weather", '{"city": "5"}')
+    assert (weather.namespace, weather.name, weather.arguments) == (
+        "sky",
+        "get_weather",
+        '{"city": "5"}',
+    )
     assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", "{}")
     assert "web_search" not in (first := roomy.prompt) and '"sky.get_weather"' in first
     result = {
@@ -35,14 +39,24 @@ async def test_namespaced_and_custom_tools_can_be_called_and_hosted_ones_are_ign
         "output": [{"type": "input_text", "text": "r"}],
     }
     await post(
-        roomy, input=[{"role": "user", "content": "Hi"}, weather.to_dict(), patch.to_dict(), result], tools=tools
+        roomy,
+        input=[{"role": "user", "content": "Hi"}, weather.to_dict(), patch.to_dict(), result],
+        tools=tools,
     )
-    assert roomy.prompt.startswith(f"{first}{output}<|observation|><tool_response>r</tool_response>")
+    assert roomy.prompt.startswith(
+        f"{first}{output}<|observation|><tool_response>r</tool_response>"
+    )
 
 
 async def test_a_custom_tools_grammar_reaches_the_model_and_a_misnamed_input_is_not_lost(roomy):
-    tool = {"type": "custom", "name": "patch", "format": {"type": "grammar", "definition": "start: hunk+"}}
-    roomy.decode.say("</think><tool_call>patch<arg_key>text</arg_key><arg_value>@@</arg_value></tool_call>")
+    tool = {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "definition": "start: hunk+"},
+    }
+    roomy.decode.say(
+        "</think><tool_call>patch<arg_key>text</arg_key><arg_value>@@</arg_value></tool_call>"
+    )
     (call,) = (await post(roomy, tools=[tool])).json()["output"]
     assert "start: hunk+" in roomy.prompt and call["input"] == '{"text": "@@"}'
 
@@ -50,7 +64,10 @@ async def test_a_custom_tools_grammar_reaches_the_model_and_a_misnamed_input_is_
 async def test_tools_may_come_as_an_input_item(roomy):
     tools = [{"type": "function", **WEATHER}]
     await post(roomy, tools=tools)
-    await post(roomy, input=[{"type": "additional_tools", "tools": tools}, {"role": "user", "content": "Hi"}])
+    await post(
+        roomy,
+        input=[{"type": "additional_tools", "tools": tools}, {"role": "user", "content": "Hi"}],
+    )
     first, second = roomy.decode.requests
     assert first.input_ids == second.input_ids
 
@@ -61,12 +78,20 @@ async def test_the_sdks_stream_helper_follows_reasoning_and_text(served):
         Responses(served.client.base_url).client() as client,
         client.responses.stream(model="any", input="Hi", instructions="S") as helper,
     ):
-        snapshots = [event.snapshot async for event in helper if event.type == "response.output_text.delta"]
-    assert snapshots[-1] == "Hello" and served.prompt.startswith("[gMASK]<sop><|system|>S<|user|>Hi")
+        snapshots = [
+            event.snapshot async for event in helper if event.type == "response.output_text.delta"
+        ]
+    assert snapshots[-1] == "Hello" and served.prompt.startswith(
+        "[gMASK]<sop><|system|>S<|user|>Hi"
+    )
 
 
 async def test_a_summary_stands_in_for_reasoning_and_unreadable_items_become_a_note(served):
-    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "R"}], "content": None}
+    thought = {
+        "type": "reasoning",
+        "summary": [{"type": "summary_text", "text": "R"}],
+        "content": None,
+    }
     items = [thought, {"type": "compaction", "encrypted_content": "?"}]
     await post(served, input=items)
     assert "<think>R</think><|user|>[compaction omitted" in served.prompt
@@ -89,4 +114,6 @@ async def test_what_it_cannot_do_is_a_400_that_names_it(served):
     for name, body in cases.items():
         response = await post(served, **body)
         assert response.status_code == 400 and name in response.json()["error"]["message"], name
-    assert (await post(served, store=True, text={"verbosity": "low"}, include=["x"])).status_code == 200
+    assert (
+        await post(served, store=True, text={"verbosity": "low"}, include=["x"])
+    ).status_code == 200

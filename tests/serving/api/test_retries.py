@@ -11,10 +11,16 @@ CORRUPT = unavailable("the cache was corrupt")
 async def test_a_whole_reply_starts_again_however_far_it_had_got(served):
     served.decode.fail_at(4, CORRUPT, times=2)
     body = (await served.complete(return_token_ids=True)).json()
-    assert (body["choices"][0]["text"], body["choices"][0]["token_ids"]) == ("Hello", served.decode.output)
+    assert (body["choices"][0]["text"], body["choices"][0]["token_ids"]) == (
+        "Hello",
+        served.decode.output,
+    )
     assert body["usage"]["completion_tokens"] == len(served.decode.output)
     assert len({request.bootstrap_room for request in served.decode.requests}) == 3
-    assert (await served.metric("num_requests_total"), await served.metric("num_aborted_requests_total")) == (1, 0)
+    assert (
+        await served.metric("num_requests_total"),
+        await served.metric("num_aborted_requests_total"),
+    ) == (1, 0)
     assert await served.metric("num_retries_total") == 2
 
 
@@ -25,10 +31,15 @@ async def test_a_stream_starts_again_only_while_it_has_shown_nothing():
             decode.say("</think>Hello")
         decodes[0].fail_at(1, CORRUPT)
         chunks = events_of(await served.chat(stream=True))
-        assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == "Hello"
+        assert (
+            "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == "Hello"
+        )
         decodes[0].fail_at(2, CORRUPT)
         _, last = events_of(await served.chat(stream=True))
-        assert (last["error"]["message"], [len(decode.requests) for decode in decodes]) == (CORRUPT.message, [2, 1])
+        assert (last["error"]["message"], [len(decode.requests) for decode in decodes]) == (
+            CORRUPT.message,
+            [2, 1],
+        )
 
 
 @pytest.mark.parametrize(
@@ -41,7 +52,9 @@ async def test_a_stream_starts_again_only_while_it_has_shown_nothing():
         (2, invalid("no"), 400, 1),
     ],
 )
-async def test_the_same_workers_are_asked_again_only_if_that_may_help(served, at, error, status, tries):
+async def test_the_same_workers_are_asked_again_only_if_that_may_help(
+    served, at, error, status, tries
+):
     served.decode.fail_at(at, error)
     assert ((await served.complete()).status_code, len(served.decode.requests)) == (status, tries)
 
@@ -60,11 +73,14 @@ async def test_a_retry_replaces_the_worker_that_failed_and_keeps_the_other(role)
 
 
 async def test_a_cache_that_does_not_arrive_sends_the_job_to_another_prefill_worker():
-    prefills, decodes = [Worker("prefill") for _ in range(2)], [Worker("decode") for _ in range(3)]
+    prefills = [Worker("prefill") for _ in range(2)]
+    decodes = [Worker("decode") for _ in range(3)]
     async with deploy(*prefills, *decodes) as served:
         decodes[0].fail_at(0, no_cache("the cache could not be fetched"), times=1)
         assert (await served.complete(prompt=[1] * 64)).status_code == 200
-        assert [request.bootstrap_port for request in decodes[0].requests] == [worker.port for worker in prefills]
+        assert [request.bootstrap_port for request in decodes[0].requests] == [
+            worker.port for worker in prefills
+        ]
 
 
 async def test_a_full_worker_is_not_asked_again_beside_another_partner():

@@ -17,7 +17,9 @@ SYSTEM = list(range(500))
 @pytest.fixture
 def pool():
     workers = [
-        Worker(role, f"http://127.0.0.1:{port}", None, 1, "") for role in ("prefill", "decode") for port in (1, 2, 3)
+        Worker(role, f"http://127.0.0.1:{port}", None, 1, "")
+        for role in ("prefill", "decode")
+        for port in (1, 2, 3)
     ]
     for worker in workers:
         worker.info = ServerInfo(
@@ -36,14 +38,23 @@ def test_conversations_with_one_system_prompt_spread_and_each_stays_with_its_cac
     homes = [route(pool, prompt) for prompt in prompts]
     assert set(Counter(worker for home in homes for worker in home.workers).values()) == {4}
     for number in random.Random(0).choices(range(12), k=60):
-        prompts[number][-1:] = [3, 4, 5, 1, 2]  # The token that opened the reply need not come back.
+        prompts[number][-1:] = [
+            3,
+            4,
+            5,
+            1,
+            2,
+        ]  # The token that opened the reply need not come back.
         assert route(pool, prompts[number]) == homes[number]
 
 
 def test_a_session_holds_a_conversation_whose_history_was_rewritten_but_not_across_keys(pool):
     home = route(pool, SYSTEM, session="s")
     assert route(pool, SYSTEM[::-1], session="s") == home
-    assert home not in (route(pool, SYSTEM, key="other"), route(pool, [1], key="other", session="s"))
+    assert home not in (
+        route(pool, SYSTEM, key="other"),
+        route(pool, [1], key="other", session="s"),
+    )
 
 
 def test_a_conversation_under_another_salt_has_no_cache_to_return_to(pool):
@@ -52,7 +63,9 @@ def test_a_conversation_under_another_salt_has_no_cache_to_return_to(pool):
     assert route(pool, SYSTEM, cache_salt="a") == home
 
 
-def test_a_conversation_leaves_only_the_worker_that_is_overloaded_or_lost_and_stays_where_it_went(pool):
+def test_a_conversation_leaves_only_the_worker_that_is_overloaded_or_lost_and_stays_where_it_went(
+    pool,
+):
     home = route(pool, SYSTEM)
     home.decode.dependents = set(range(SLACK))
     assert route(pool, SYSTEM) == home
@@ -76,12 +89,21 @@ def test_only_the_latest_conversations_are_remembered(pool, monkeypatch):
 @pytest.mark.anyio
 async def test_each_agents_name_for_its_conversation_is_read():
     prefill, *decodes = (scripted.Worker(role) for role in ("prefill", "decode", "decode"))
-    names = [{"headers": {name: name}} for name in ("X-Claude-Code-Session-Id", "session-id", "x-session-affinity")]
+    names = [
+        {"headers": {name: name}}
+        for name in ("X-Claude-Code-Session-Id", "session-id", "x-session-affinity")
+    ]
     async with scripted.deploy(prefill, *decodes) as served:
-        for api, name in [*zip(APIS[::-1], names, strict=True), (APIS[1], {"prompt_cache_key": "k"}), (APIS[0], {})]:
+        for api, name in [
+            *zip(APIS[::-1], names, strict=True),
+            (APIS[1], {"prompt_cache_key": "k"}),
+            (APIS[0], {}),
+        ]:
             for text in "ab":
                 body = api.body([{"role": "user", "content": text}]) | name
                 await served.client.post(api.path, json=body, headers=name.get("headers"))
-            assert sorted(len(decode.requests) for decode in decodes) == ([0, 2] if name else [1, 1])
+            assert sorted(len(decode.requests) for decode in decodes) == (
+                [0, 2] if name else [1, 1]
+            )
             for decode in decodes:
                 decode.requests.clear()

@@ -20,7 +20,10 @@ from tests.serving.api.scripted import text_of
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 HI = {"role": "user", "content": "Hi"}
 MESSAGES = [anthropic.types.message_create_params, anthropic.types.beta.message_create_params]
-RESPONSES = [openai.types.responses.response_create_params, openai.types.beta.response_create_params]
+RESPONSES = [
+    openai.types.responses.response_create_params,
+    openai.types.beta.response_create_params,
+]
 # Fields that hold no text for the model: handles, ciphertext, media, and settings of hosted tools.
 NOT_FOR_THE_MODEL = re.compile(
     r"(^|\.)(id|\w+_ids?|encrypted_\w+|signature|fingerprint|cache_control|citations|annotations|logprobs|caller|agent"
@@ -39,7 +42,8 @@ def fields(kind):
 
 def samples(kind, path=""):
     """Values of a type, in which every member of every union occurs. A string names its own field."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
     if origin in (typing.Required, typing.NotRequired, typing.Annotated):
         return samples(arguments[0], path)
     if origin in (typing.Union, types.UnionType):
@@ -55,14 +59,20 @@ def samples(kind, path=""):
         columns = {name: samples(each, f"{path}.{name}") for name, each in wanted.items()}
         columns = {name: values for name, values in columns.items() if values}
         rows = range(max(map(len, columns.values()), default=1))
-        return [{name: values[row % len(values)] for name, values in columns.items()} for row in rows]
+        return [
+            {name: values[row % len(values)] for name, values in columns.items()} for row in rows
+        ]
     if arguments and origin is not typing.IO and getattr(origin, "__name__", "") != "PathLike":
         return [[value] for value in samples(arguments[-1], path)]
     return {str: [f"<{path}>"], int: [1], float: [1.0], bool: [False]}.get(kind, [])
 
 
 def request_samples(module, field):
-    [base] = [value for name, value in vars(module).items() if re.fullmatch("[A-Z][a-z]+CreateParamsBase", name)]
+    [base] = [
+        value
+        for name, value in vars(module).items()
+        if re.fullmatch("[A-Z][a-z]+CreateParamsBase", name)
+    ]
     return [value[0] for value in samples(fields(base)[field], field) if isinstance(value, list)]
 
 
@@ -141,14 +151,20 @@ def is_hosted(tool):
     ],
     ids=["messages", "beta messages", "responses", "beta responses", "chat"],
 )
-async def test_every_tool_is_declared_or_refused_by_name_unless_its_maker_hosts_it(roomy, module, path, field):
+async def test_every_tool_is_declared_or_refused_by_name_unless_its_maker_hosts_it(
+    roomy, module, path, field
+):
     roomy.decode.step = 1000
     tools = request_samples(module, "tools")
     assert tools
     for tool in tools:
         response = await roomy.client.post(path, json={field: [HI], "tools": [tool]})
-        if re.match("computer|browser|video", tool["type"]) and not is_hosted(tool):  # They answer in images.
-            assert response.status_code == 400 and tool["type"] in response.json()["error"]["message"]
+        if re.match("computer|browser|video", tool["type"]) and not is_hosted(
+            tool
+        ):  # They answer in images.
+            assert (
+                response.status_code == 400 and tool["type"] in response.json()["error"]["message"]
+            )
             continue
         assert response.status_code == 200, (tool, response.text)
         prompt = text_of(roomy.decode.requests[-1].input_ids)

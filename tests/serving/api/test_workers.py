@@ -23,7 +23,10 @@ async def test_a_hang_up_closes_both_connections(served):
                 await served.first_token(started)
             request.cancel()
             await until(lambda: served.decode.open == served.prefill.open == 0)
-    assert (await served.metric("num_running_reqs"), await served.metric("num_aborted_requests_total")) == (0, 8)
+    assert (
+        await served.metric("num_running_reqs"),
+        await served.metric("num_aborted_requests_total"),
+    ) == (0, 8)
 
 
 async def test_hang_ups_at_any_moment_leak_nothing(served, caplog):
@@ -31,7 +34,9 @@ async def test_hang_ups_at_any_moment_leak_nothing(served, caplog):
     served.prefill.hold_at = served.decode.hold_at = 0
     for moment in range(40):
         _, writer = await asyncio.open_connection("127.0.0.1", served.client.base_url.port)
-        writer.write(b'POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 14\r\n\r\n{"prompt":[1]}')
+        writer.write(
+            b'POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 14\r\n\r\n{"prompt":[1]}'
+        )
         for _ in range(moment):
             await asyncio.sleep(0)
         writer.close()
@@ -56,7 +61,10 @@ async def test_prefills_failure_counts_only_before_decodes_first_event(served):
     served.decode.hold_at = 0
     served.prefill.fail_at(0, unavailable("queue is full"))
     response = await served.complete(stream=True)
-    assert (response.status_code, response.headers["retry-after"]) == (503, "1") and "queue is full" in response.text
+    assert (response.status_code, response.headers["retry-after"]) == (
+        503,
+        "1",
+    ) and "queue is full" in response.text
     await until(lambda: not served.decode.open)
 
     served.decode.hold_at = 1
@@ -84,7 +92,8 @@ async def test_a_worker_that_dies_fails_its_streams_and_rejoins_as_what_it_now_i
     await served.decode.stop()
     assert "broke off" in events_of(await request)[-1]["error"]["message"]
     await served.health(503, "not reachable")
-    served.decode.hold_at, served.decode.info["context_length"] = None, 4
+    served.decode.hold_at = None
+    served.decode.info["context_length"] = 4
     served.decode.start()
     await served.health(200)
     assert (await served.complete()).json()["choices"][0]["text"] == "He"
@@ -107,7 +116,8 @@ async def test_a_frozen_worker_ends_its_requests_and_is_used_again_when_it_thaws
         response = await served.complete()
         assert response.status_code == 503 and f"the {role} worker" in response.text
         await served.health(503, "has not answered")
-        getattr(served, role).frozen, served.decode.hold_at = False, None
+        getattr(served, role).frozen = False
+        served.decode.hold_at = None
         await served.health(200)
         assert (await served.complete()).status_code == 200
 

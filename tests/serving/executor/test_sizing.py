@@ -4,11 +4,11 @@ import pytest
 from glm_jax.checkpoint.load import load, read_config
 from glm_jax.decode import decode_program
 from glm_jax.errors import SetupError
-from kvstore.arena import Arena
+from kvstore.host_pool import HostPool
 from kvstore.pool import DevicePool
 from serving.executor import sizing
-from serving.executor.decode import DecodeExecutor, decode_rows, empty_seats
-from serving.executor.sizing import Machine, Options, host_memory, size
+from serving.executor.decode import DecodeExecutor, decode_rows, empty_request_states
+from serving.executor.sizing import Machine, SizeOptions, host_memory, size
 from serving.metrics import Metrics
 from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
@@ -19,7 +19,8 @@ from tests.glm_jax.checkpoints import copy_of, tensors_of, unquantized
 from tests.mock_hub import MODEL_ID
 from tests.models import GLM5, GLM52, shared
 
-MB, GB = 10**6, 10**9
+MB = 10**6
+GB = 10**9
 V7X = Machine(960 * GB, 103 * GB, 8)
 
 
@@ -38,15 +39,26 @@ def cgroup(tmp_path, monkeypatch):
 
 
 def start(kind, model, **options):
-    return kind(WorkerConfig(model, options=Options(**options)), make_mesh(), Metrics())
+    return kind(WorkerConfig(model, options=SizeOptions(**options)), make_mesh(), Metrics())
 
 
 @pytest.mark.parametrize(
     ("own", "files"),
     [
         ("0::/", {"memory.max": MB}),
-        ("0::/a/b:c", {"memory.max": "max", "a/memory.max": MB, "a/b:c/memory.max": 2 * MB, "other/memory.max": 1}),
-        ("5:cpu:/\n4:memory:/a", {"memory/memory.limit_in_bytes": 2**63, "memory/a/memory.limit_in_bytes": MB}),
+        (
+            "0::/a/b:c",
+            {
+                "memory.max": "max",
+                "a/memory.max": MB,
+                "a/b:c/memory.max": 2 * MB,
+                "other/memory.max": 1,
+            },
+        ),
+        (
+            "5:cpu:/\n4:memory:/a",
+            {"memory/memory.limit_in_bytes": 2**63, "memory/a/memory.limit_in_bytes": MB},
+        ),
         ("4:memory:/as/the/host/sees/it", {"memory/memory.limit_in_bytes": MB}),
     ],
 )
@@ -58,42 +70,63 @@ def test_host_memory_is_the_lowest_limit_above_the_process(cgroup, own, files):
 
 @pytest.mark.parametrize("layer_split", [True, False])
 def test_the_host_tier_with_all_its_parts_stays_within_the_hosts_memory(layer_split):
-    machine, options = Machine(256 * MB, GB, local_ranks=4), Options(layer_split=layer_split)
+    machine = Machine(256 * MB, GB, local_ranks=4)
+    options = SizeOptions(layer_split=layer_split)
     sizes = size("prefill", read_config(GLM52), 4, 2, options, machine)
-    arena = Arena(DevicePool(sizes.layout, sizes.split, make_mesh(4, 2), pages=1), sizes.host_pages)
-    assert 128 * MB < arena.nbytes == sizes.host_bytes < 256 * MB
+    host_pool = HostPool(
+        DevicePool(sizes.layout, sizes.split, make_mesh(4, 2), pages=1), sizes.host_pages
+    )
+    assert 128 * MB < host_pool.nbytes == sizes.host_bytes < 256 * MB
 
 
 @pytest.mark.parametrize(
     ("kind", "limit", "options", "cause"),
     [
-        (PrefillWorker, 256 * MB, {"hicache_ratio": 40}, r"--hicache_ratio 40 needs 0.7 GB of host memory, .* 0.2 GB"),
+        (
+            PrefillWorker,
+            256 * MB,
+            {"hicache_ratio": 40},
+            r"--hicache_ratio 40 needs 0.7 GB of host memory, .* 0.2 GB",
+        ),
         (PrefillWorker, 256 * MB, {"hicache_ratio": float("inf")}, "--hicache_ratio inf"),
         (PrefillWorker, GB, {"max_total_tokens": 10**7}, r"needs \d+.\d GB a device .* has 1.0 GB"),
         (DecodeWorker, MB, {}, "decode on a 1 x 1 mesh needs"),
         (DecodeWorker, GB, {"max_running_requests": 10**5}, "GB to work on 100000 requests a step"),
         (PrefillWorker, GB, {"chunked_prefill_size": 10**6}, "GB to work on 1000000 tokens a step"),
         (DecodeWorker, GB, {"context_length": 10**6}, "more than the model's 202752"),
-        (DecodeWorker, GB, {"context_length": 200, "max_total_tokens": 128}, "more than the 128 tokens"),
+        (
+            DecodeWorker,
+            GB,
+            {"context_length": 200, "max_total_tokens": 128},
+            "more than the 128 tokens",
+        ),
         (DecodeWorker, GB, {"max_total_tokens": 63}, "less than one page"),
     ],
 )
-def test_a_worker_that_cannot_fit_says_so_before_it_downloads_weights(hub, cgroup, kind, limit, options, cause):
+def test_a_worker_that_cannot_fit_says_so_before_it_downloads_weights(
+    hub, cgroup, kind, limit, options, cause
+):
     cgroup("0::/", {"memory.max": limit})
     with pytest.raises(SetupError, match=cause):
         start(kind, MODEL_ID, **options)
     assert "config.json" in hub.downloads and not hub.shard_downloads
 
 
-def test_weights_that_must_be_expanded_are_counted_before_they_are_loaded(cgroup, tmp_path, monkeypatch):
+def test_weights_that_must_be_expanded_are_counted_before_they_are_loaded(
+    cgroup, tmp_path, monkeypatch
+):
     model = copy_of(
-        GLM52, tmp_path / "m", unquantized(tensors_of(GLM52), "model.layers.6.mlp.experts.0.up_proj.weight")
+        GLM52,
+        tmp_path / "m",
+        unquantized(tensors_of(GLM52), "model.layers.6.mlp.experts.0.up_proj.weight"),
     )
     options = {"max_total_tokens": 64, "max_running_requests": 1}
     # A step needs less than its share here, so the memory that is just enough is a fixed point.
     memory = 10 * MB
     for _ in range(20):
-        memory = size("decode", read_config(model), 1, 1, Options(**options), Machine(memory)).total_bytes
+        memory = size(
+            "decode", read_config(model), 1, 1, SizeOptions(**options), Machine(memory)
+        ).total_bytes
     cgroup("0::/", {"memory.max": memory})
     monkeypatch.setattr(jax, "device_put", None)
     with pytest.raises(SetupError, match="decode on a 1 x 1 mesh needs"):
@@ -101,33 +134,46 @@ def test_weights_that_must_be_expanded_are_counted_before_they_are_loaded(cgroup
 
 
 def test_a_step_that_only_the_compiler_finds_too_large_is_refused_with_the_numbers(monkeypatch):
-    monkeypatch.setattr(DecodeExecutor, "warm_up", lambda _: jax.numpy.zeros(2**60, "int8").block_until_ready())
-    with pytest.raises(SetupError, match=r"a step of 16 at --context_length 32768 does not fit .*RESOURCE_EXHAUSTED"):
+    monkeypatch.setattr(
+        DecodeExecutor, "warm_up", lambda _: jax.numpy.zeros(2**60, "int8").block_until_ready()
+    )
+    with pytest.raises(
+        SetupError,
+        match=r"a step of 16 at --context_length 32768 does not fit .*RESOURCE_EXHAUSTED",
+    ):
         start(DecodeWorker, GLM5)
 
 
 @pytest.mark.slow
 def test_the_room_for_a_step_covers_what_the_compiler_takes_at_the_largest_batch_and_context():
-    model, mesh, pages = load(GLM52), make_mesh(), 202752 // 64
+    model = load(GLM52)
+    mesh = make_mesh()
+    pages = 202752 // 64
     pool = DevicePool(model.config.page_layout(64), LayerSplit(), mesh, pages)
     program = decode_program(model, mesh, 384, None, 3).lower(
-        jax.tree.leaves(model), pool.arrays, empty_seats(model.config, 512), decode_rows({}, 512, pages)
+        jax.tree.leaves(model),
+        pool.arrays,
+        empty_request_states(model.config, 512),
+        decode_rows({}, 512, pages),
     )
     taken = program.compile().memory_analysis().temp_size_in_bytes
     assert taken < sizing.step_bytes("decode", model.config, 1, 1, 512, pages, 3)
 
 
-@pytest.mark.parametrize(("role", "layer_split"), [("decode", True), ("prefill", True), ("prefill", False)])
+@pytest.mark.parametrize(
+    ("role", "layer_split"), [("decode", True), ("prefill", True), ("prefill", False)]
+)
 @pytest.mark.parametrize("context_length", [None, 8192])
 def test_the_default_pool_takes_all_the_memory_that_is_left(role, layer_split, context_length):
-    options = Options(context_length=context_length, layer_split=layer_split)
+    options = SizeOptions(context_length=context_length, layer_split=layer_split)
     sizes = size(role, read_config(str(shared("glm5/GLM-5.2-FP8"))), 16, 1, options, V7X)
     assert 0 <= V7X.device_bytes - sizes.total_bytes < 2 * sizes.layout.page_bytes(sizes.split)
 
 
 @pytest.mark.parametrize(
-    ("role", "flag", "limit"), [("prefill", "chunked_prefill_size", 32768), ("decode", "max_running_requests", 4096)]
+    ("role", "flag", "limit"),
+    [("prefill", "chunked_prefill_size", 32768), ("decode", "max_running_requests", 4096)],
 )
 def test_an_absurd_step_is_refused_although_memory_would_hold_it(role, flag, limit):
     with pytest.raises(SetupError, match=f"--{flag} is 100000; the limit is {limit} for each"):
-        size(role, read_config(GLM5), 1, 1, Options(**{flag: 100000}), Machine(1000 * GB))
+        size(role, read_config(GLM5), 1, 1, SizeOptions(**{flag: 100000}), Machine(1000 * GB))

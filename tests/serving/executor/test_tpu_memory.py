@@ -14,10 +14,10 @@ from glm_jax.forward import logits
 from glm_jax.kernels.choice import choose
 from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model
+from kvstore.packed_rows import LANES, SUBLANES
 from kvstore.pool import DevicePool
-from kvstore.words import LANES, SUBLANES
-from serving.executor.decode import decode_rows, empty_seats
-from serving.executor.sizing import Options
+from serving.executor.decode import decode_rows, empty_request_states
+from serving.executor.sizing import SizeOptions
 from serving.metrics import Metrics
 from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
@@ -32,7 +32,9 @@ V7X = CHIPS["v7x"]
 @pytest.fixture
 def as_on_a_tpu(monkeypatch):
     """Workers choose their kernels, and so their layout, as they would there."""
-    monkeypatch.setattr("serving.worker.base.choose", lambda *arguments: choose(*arguments[:-1], "tpu"))
+    monkeypatch.setattr(
+        "serving.worker.base.choose", lambda *arguments: choose(*arguments[:-1], "tpu")
+    )
 
 
 @pytest.mark.parametrize("kind", [PrefillWorker, DecodeWorker])
@@ -40,7 +42,9 @@ def test_no_array_of_a_worker_is_made_on_another_device_first(kind, monkeypatch)
     monkeypatch.setattr(kind.executor_type, "warm_up", lambda _: None)
     mesh = make_mesh(2, 1, jax.devices()[8:])
     with jax.transfer_guard_device_to_device("disallow_explicit"):
-        worker = kind(WorkerConfig(GLM52, options=Options(max_total_tokens=128)), mesh, Metrics())
+        worker = kind(
+            WorkerConfig(GLM52, options=SizeOptions(max_total_tokens=128)), mesh, Metrics()
+        )
     for array in worker.executor.pool.arrays.values():
         assert array.devices() == set(mesh.devices.flat)
         assert not np.asarray(array).any()
@@ -52,7 +56,7 @@ def test_no_array_of_a_worker_is_made_on_another_device_first(kind, monkeypatch)
 def test_every_part_of_a_page_is_whole_tiles_and_is_counted_so(model, cache, kernels):
     config = read_config(BUNDLED) if model == "bundled" else glm52_fp8()
     where = Slice(V7X, 4 if model == "bundled" else 8, kernels)
-    sizes = where.size("decode", config, 1, Options(kv_cache_dtype=cache))
+    sizes = where.size("decode", config, 1, SizeOptions(kv_cache_dtype=cache))
     pool = DevicePool(sizes.layout, sizes.split, make_mesh(), pages=1)
     for array in pool.arrays.values():
         assert array.shape[-1] % LANES == 0
@@ -63,19 +67,21 @@ def test_every_part_of_a_page_is_whole_tiles_and_is_counted_so(model, cache, ker
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 def test_a_page_size_that_a_tpu_would_pad_is_refused(kernels):
     with pytest.raises(SetupError, match="--page_size is 3; a TPU needs a multiple of 16"):
-        Slice(V7X, 8, kernels).size("decode", glm52_fp8(), 1, Options(page_size=3))
+        Slice(V7X, 8, kernels).size("decode", glm52_fp8(), 1, SizeOptions(page_size=3))
 
 
 @pytest.mark.parametrize("role", ROLES)
 def test_a_small_models_default_pool_holds_every_request_and_leaves_the_memory_free(role):
-    sizes = Slice(V7X, 2).size(role, read_config(BUNDLED), 1, Options())
+    sizes = Slice(V7X, 2).size(role, read_config(BUNDLED), 1, SizeOptions())
     assert sizes.context_length == 4096
     assert sizes.pages >= 16 * sizes.context_pages
     assert sizes.pool_bytes < 1e9
 
 
 def test_the_default_pool_grows_with_the_requests_that_may_run():
-    sizes = Slice(V7X, 2).size("decode", read_config(BUNDLED), 1, Options(max_running_requests=1024))
+    sizes = Slice(V7X, 2).size(
+        "decode", read_config(BUNDLED), 1, SizeOptions(max_running_requests=1024)
+    )
     assert sizes.pages >= sizes.buckets[-1] * sizes.context_pages
 
 
@@ -84,7 +90,7 @@ def test_the_default_pool_grows_with_the_requests_that_may_run():
 def test_the_bundled_model_gives_the_same_logits_in_a_tpus_layout(fp8_cache):
     model = load(BUNDLED, dtype="float32")
     kernels = choose("auto", model.config, 64, "tpu")
-    assert kernels.needs_words
+    assert kernels.needs_packed_rows
     tokens = random_prompt(0, 2 * model.config.index_topk)
     found, expected = (logits(model.using(each), tokens, fp8_cache) for each in (kernels, XLA))
     np.testing.assert_allclose(found, expected, rtol=0, atol=TOLERANCE)
@@ -94,11 +100,16 @@ def test_the_bundled_model_gives_the_same_logits_in_a_tpus_layout(fp8_cache):
 def test_a_step_of_one_request_does_not_copy_a_pool_in_a_tpus_layout():
     config = read_config(BUNDLED)
     mesh = make_mesh()
-    sizes = Slice(V7X, 1).size("decode", config, 1, Options(kv_cache_dtype="fp8"))
+    sizes = Slice(V7X, 1).size("decode", config, 1, SizeOptions(kv_cache_dtype="fp8"))
     pools = jax.eval_shape(lambda: DevicePool(sizes.layout, sizes.split, mesh, sizes.pages).arrays)
     model = abstract_model(config, mesh)
     step = decode_program(model, mesh, config.vocab_size, sizes.layout, sizes.drafts)
-    lowered = step.lower(jax.tree.leaves(model), pools, empty_seats(config, 1), decode_rows({}, 1, sizes.context_pages))
+    lowered = step.lower(
+        jax.tree.leaves(model),
+        pools,
+        empty_request_states(config, 1),
+        decode_rows({}, 1, sizes.context_pages),
+    )
     smallest_layer = sizes.pages * min(map(sizes.layout.layer_bytes, sizes.layout.parts))
     assert lowered.compile().memory_analysis().temp_size_in_bytes < smallest_layer / 4
 
@@ -106,7 +117,9 @@ def test_a_step_of_one_request_does_not_copy_a_pool_in_a_tpus_layout():
 @pytest.mark.slow
 @pytest.mark.usefixtures("as_on_a_tpu")
 def test_workers_in_a_tpus_layout_give_the_reference_output_cold_and_from_both_tiers():
-    options = Options(16, max_total_tokens=2048, chunked_prefill_size=32, max_running_requests=1)
+    options = SizeOptions(
+        16, max_total_tokens=2048, chunked_prefill_size=32, max_running_requests=1
+    )
     config = WorkerConfig(GLM52, "float32", options, kernels="xla")
     prefill = PrefillWorker(config, make_mesh(2), Metrics())
     decode = DecodeWorker(config, make_mesh(devices=jax.devices()[8:]), Metrics())

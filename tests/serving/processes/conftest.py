@@ -25,7 +25,9 @@ class Launcher:
     """Starts commands that end with the test."""
 
     def __init__(self, folder, stack):
-        self._folder, self._stack, self._numbers = folder, stack, itertools.count()
+        self._folder = folder
+        self._stack = stack
+        self._numbers = itertools.count()
 
     def __call__(self, module, **flags):
         if module != "serving.gateway":
@@ -38,7 +40,11 @@ class Launcher:
         return self(module, **{"model_path": GLM52, "port": free_port()} | WORKER | flags)
 
     def gateway(self, prefill, decode, **flags):
-        client = Client(self("serving.gateway", model_path=GLM52, prefill=prefill, decode=decode, **flags).ready())
+        client = Client(
+            self(
+                "serving.gateway", model_path=GLM52, prefill=prefill, decode=decode, **flags
+            ).ready()
+        )
         wait_until(client.is_healthy)
         return client
 

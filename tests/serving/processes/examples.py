@@ -18,7 +18,9 @@ def examples(page):
     """Each request's path and body, and its answer."""
     text = page.read_text()
     commands = CURL.findall(text)
-    assert len(commands) == text.count("curl "), f"{page.name} has a request with no answer beside it"
+    assert len(commands) == text.count("curl "), (
+        f"{page.name} has a request with no answer beside it"
+    )
     for command, answer in commands:
         _, url, flag, body = shlex.split(command)
         assert flag == "-d"
@@ -26,7 +28,11 @@ def examples(page):
     for table in TABLE.findall(text):
         for row in table.splitlines():
             question, answer = (cell.replace("\\n", "\n") for cell in ROW.fullmatch(row).groups())
-            yield "/v1/chat/completions", json.dumps({"messages": [{"role": "user", "content": question}]}), answer
+            yield (
+                "/v1/chat/completions",
+                json.dumps({"messages": [{"role": "user", "content": question}]}),
+                answer,
+            )
 
 
 def check_examples(client):
@@ -35,7 +41,9 @@ def check_examples(client):
     assert found["README.md"] and found["tiny.md"]
     requests = [example for of_page in found.values() for example in of_page]
     for path, body, answer in requests:
-        response = client.http.post(path, content=body, headers={"Content-Type": "application/x-www-form-urlencoded"})
+        response = client.http.post(
+            path, content=body, headers={"Content-Type": "application/x-www-form-urlencoded"}
+        )
         message = response.raise_for_status().json()["choices"][0]["message"]
         calls = [call["function"] for call in message.get("tool_calls") or []]
         written = "".join(f"{call['name']}({call['arguments']})" for call in calls)

@@ -13,11 +13,18 @@ class Load:
     """Every request must end with the reference's tokens, or with a retryable error after a prefix of them."""
 
     def __init__(self, client, clients=4):
-        self.client, self.right, self.failed, self.slowest = client, 0, 0, 0
-        self._stop, self._threads, self._clients = threading.Event(), ThreadPoolExecutor(clients), clients
+        self.client = client
+        self.right = 0
+        self.failed = 0
+        self.slowest = 0
+        self._stop = threading.Event()
+        self._threads = ThreadPoolExecutor(clients)
+        self._clients = clients
 
     def __enter__(self):
-        self._runs = [self._threads.submit(self._run, random.Random(seed)) for seed in range(self._clients)]
+        self._runs = [
+            self._threads.submit(self._run, random.Random(seed)) for seed in range(self._clients)
+        ]
         return self
 
     def __exit__(self, *_):
@@ -27,9 +34,15 @@ class Load:
 
     def _run(self, choice):
         while not self._stop.is_set():
-            case, began = choice.choice(list(cases(GLM52, LONGEST).values())), time.monotonic()
+            case = choice.choice(list(cases(GLM52, LONGEST).values()))
+            began = time.monotonic()
             events = list(self.client.stream(case["prompt"], 32))
-            tokens = [token for event in events for c in event.get("choices", []) for token in c["token_ids"]]
+            tokens = [
+                token
+                for event in events
+                for c in event.get("choices", [])
+                for token in c["token_ids"]
+            ]
             self.slowest = max(self.slowest, time.monotonic() - began)
             if error := events[-1].get("error"):
                 assert error["type"] == "server_error" and tokens == case["tokens"][: len(tokens)]

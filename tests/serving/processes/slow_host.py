@@ -3,7 +3,7 @@
 import random
 import time
 
-from kvstore.arena import Arena
+from kvstore.host_pool import HostPool
 from serving.worker import launch
 from serving.worker.prefill import PrefillWorker
 
@@ -17,5 +17,6 @@ def slowed(copy):
 
 
 if __name__ == "__main__":
-    Arena.fetch, Arena.store = slowed(Arena.fetch), slowed(Arena.store)
+    HostPool.fetch = slowed(HostPool.fetch)
+    HostPool.store = slowed(HostPool.store)
     launch.start(lambda: launch.serve_worker(PrefillWorker, launch.CP_SIZE.value))

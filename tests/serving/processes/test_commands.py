@@ -29,7 +29,10 @@ def test_the_default_command_answers_the_docs_examples_and_ctrl_c_leaves_nothing
     client = Client(process.ready())
     assert "toy" in process.output
     count = check_examples(client)
-    assert all(client.metric("num_requests_total", role) == count for role in ("gateway", "prefill", "decode"))
+    assert all(
+        client.metric("num_requests_total", role) == count
+        for role in ("gateway", "prefill", "decode")
+    )
     assert client.metric("compilations_after_ready_total", "decode") == 0
     stream = client.stream([1], 30000)
     next(stream)
@@ -39,7 +42,9 @@ def test_the_default_command_answers_the_docs_examples_and_ctrl_c_leaves_nothing
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_during_start_up_ends_it_at_once(launch, number):
-    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As a shell leaves it for a background job.
+    previous = signal.signal(
+        signal.SIGINT, signal.SIG_IGN
+    )  # As a shell leaves it for a background job.
     process = launch("serving", page_size=3)
     signal.signal(signal.SIGINT, previous)
     wait_until(lambda: "Loading weights" in process.output)
@@ -65,10 +70,17 @@ def test_a_bad_setting_is_one_line(launch, module, flags, cause):
     ("prefill_mesh", "decode_mesh"),
     [
         pytest.param({}, {}, marks=pytest.mark.slow, id="one device each"),
-        pytest.param({"cp_size": 4}, {"dp_size": 2, "tp_size": 2}, marks=pytest.mark.soak, id="cp4 to dp2 x tp2"),
+        pytest.param(
+            {"cp_size": 4},
+            {"dp_size": 2, "tp_size": 2},
+            marks=pytest.mark.soak,
+            id="cp4 to dp2 x tp2",
+        ),
     ],
 )
-def test_a_prefill_process_hands_off_to_a_decode_process_behind_their_key(launch, prefill_mesh, decode_mesh):
+def test_a_prefill_process_hands_off_to_a_decode_process_behind_their_key(
+    launch, prefill_mesh, decode_mesh
+):
     keys = {"worker_api_key": "secret", "api_key": "caller"}
     workers = [
         launch.worker("serving.prefill", **prefill_mesh, **keys),
@@ -81,19 +93,35 @@ def test_a_prefill_process_hands_off_to_a_decode_process_behind_their_key(launch
         client.http.post("/flush_cache").raise_for_status()
     for url, path in itertools.product(urls, ("/generate", "/handoff", "/flush_cache")):
         assert Client(url).http.post(path).status_code == 401
-        assert Client(url).http.post(path, headers={"Authorization": "Bearer caller"}).status_code == 401
+        assert (
+            Client(url).http.post(path, headers={"Authorization": "Bearer caller"}).status_code
+            == 401
+        )
     for worker in workers:
         assert_stops_cleanly(worker, signal.SIGTERM)
 
 
 @pytest.mark.slow
 def test_workers_with_other_settings_do_not_pair(launch):
-    workers = launch.worker("serving.prefill", speculative_num_steps=0), launch.worker("serving.decode")
+    workers = (
+        launch.worker("serving.prefill", speculative_num_steps=0),
+        launch.worker("serving.decode"),
+    )
     prefill, decode = (worker.ready() for worker in workers)
-    launch("serving.gateway", model_path=GLM52, prefill=prefill, decode=decode, port=(port := free_port()))
+    launch(
+        "serving.gateway",
+        model_path=GLM52,
+        prefill=prefill,
+        decode=decode,
+        port=(port := free_port()),
+    )
     client = Client(f"http://127.0.0.1:{port}")
     wait_until(
-        lambda: not client.is_healthy() and reachable(port) and "fingerprints differ" in client.complete([1], 1).text
+        lambda: (
+            not client.is_healthy()
+            and reachable(port)
+            and "fingerprints differ" in client.complete([1], 1).text
+        )
     )
     job = {
         "input_ids": [1],
@@ -114,18 +142,38 @@ def test_sglangs_router_can_stand_in_for_the_gateway(launch, tmp_path):
     if not (python := os.environ.get("SGLANG_ROUTER_PYTHON")):
         pytest.skip("needs SGLANG_ROUTER_PYTHON, an interpreter that has sglang-router")
     workers = launch.worker("serving.prefill"), launch.worker("serving.decode")
-    (prefill, decode), port = (worker.ready() for worker in workers), free_port()
-    command = [python, "-m", "sglang_router.launch_router", "--pd-disaggregation", "--decode", decode]
-    command += ["--prefill", prefill, str(httpx.URL(prefill).port), "--host", "127.0.0.1", "--port", str(port)]
+    (prefill, decode) = (worker.ready() for worker in workers)
+    port = free_port()
+    command = [
+        python,
+        "-m",
+        "sglang_router.launch_router",
+        "--pd-disaggregation",
+        "--decode",
+        decode,
+    ]
+    command += [
+        "--prefill",
+        prefill,
+        str(httpx.URL(prefill).port),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
     client = Client(f"http://127.0.0.1:{port}")
 
     def generate(case, **options):
         settings = {"max_new_tokens": 32, "temperature": 0, "ignore_eos": True}
-        return client.http.post("/generate", json={"input_ids": case["prompt"], "sampling_params": settings} | options)
+        return client.http.post(
+            "/generate", json={"input_ids": case["prompt"], "sampling_params": settings} | options
+        )
 
     with (tmp_path / "router.log").open("wb") as log:
-        router = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+        router = subprocess.Popen(
+            command, stdout=log, stderr=log, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+        )
     try:
         wait_until(lambda: reachable(port) and client.http.get("/readiness").status_code == 200)
         for case in cases(GLM52, LONGEST).values():

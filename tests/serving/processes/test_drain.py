@@ -17,12 +17,16 @@ def test_draining_each_role_under_load_loses_no_request(launch):
         for role, of_role in workers.items():
             of_role.append(launch.worker(f"serving.{role}"))
         urls = {role: [worker.ready() for worker in of_role] for role, of_role in workers.items()}
-    gateway = launch("serving.gateway", model_path=GLM52, max_retries=0, **urls)  # So that no loss can hide.
+    gateway = launch(
+        "serving.gateway", model_path=GLM52, max_retries=0, **urls
+    )  # So that no loss can hide.
     client = Client(gateway.ready())
     with Load(client) as load:
         for role, (leaving, _) in workers.items():
             direct = Client(leaving.ready())
-            wait_until(lambda direct=direct, role=role: direct.metric("num_running_reqs", role), PATIENCE)
+            wait_until(
+                lambda direct=direct, role=role: direct.metric("num_running_reqs", role), PATIENCE
+            )
             leaving.signal(signal.SIGTERM)
             assert leaving.popen.wait(PATIENCE) == 0
             wait_until(lambda enough=load.right + 4: load.right >= enough, PATIENCE)

@@ -17,14 +17,18 @@ def test_requests_end_right_or_retryably_and_the_worker_rejoins(launch, victim):
     # The pools cannot keep every prompt and its output, so pages are always on the move.
     workers = {role: launch.worker(f"serving.{role}", max_total_tokens=400) for role in ROLES}
     direct = {role: Client(worker.ready()) for role, worker in workers.items()}
-    client, other = launch.gateway(*(c.url for c in direct.values())), ROLES[victim == "prefill"]
+    client = launch.gateway(*(c.url for c in direct.values()))
+    other = ROLES[victim == "prefill"]
 
     def pages_in_use(role):
         return direct[role].metric("kv_pages_in_use", role)
 
     for number in (signal.SIGKILL, signal.SIGSTOP):
         with Load(client) as load:
-            wait_until(lambda: load.right >= 8 and pages_in_use("prefill") and pages_in_use("decode"), PATIENCE)
+            wait_until(
+                lambda: load.right >= 8 and pages_in_use("prefill") and pages_in_use("decode"),
+                PATIENCE,
+            )
             assert not load.failed
             workers[victim].signal(number)
             wait_until(lambda: load.failed >= 4 and not client.is_healthy(), PATIENCE)

@@ -37,9 +37,14 @@ def two_hosts(launch, modules, second=None, **flags):
         ),
     ],
 )
-def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(launch, model, prefill_flags, decode_flags):
+def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(
+    launch, model, prefill_flags, decode_flags
+):
     prefill = two_hosts(
-        launch, ["serving.prefill", "tests.serving.processes.slow_host"], model_path=model, **prefill_flags
+        launch,
+        ["serving.prefill", "tests.serving.processes.slow_host"],
+        model_path=model,
+        **prefill_flags,
     )
     decode = two_hosts(launch, ["serving.decode"], model_path=model, **decode_flags)
     leaders = Client(prefill[0].ready()), Client(decode[0].ready())
@@ -55,7 +60,9 @@ def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(launc
     assert check_reference(client, model, batched=True, longest=LONGEST) == reusable
     assert leaders[0].metric("load_back_tokens_total", "prefill") == 0
 
-    client.complete(random_prompt(0, 632), 1).raise_for_status()  # It takes every page on the device.
+    client.complete(
+        random_prompt(0, 632), 1
+    ).raise_for_status()  # It takes every page on the device.
     forget_on_decode()
     assert check_reference(client, model, batched=True, longest=LONGEST) == reusable
     assert leaders[0].metric("load_back_tokens_total", "prefill") == sum(reusable)
@@ -84,13 +91,22 @@ def test_losing_a_host_ends_its_worker_and_the_gateway_routes_around_it(launch, 
     hosts = two_hosts(launch, [f"serving.{role}"], cp_size=2, dp_size=2)
     workers = {name: [launch.worker(f"serving.{name}")] for name in ("prefill", "decode")}
     workers[role].insert(0, hosts[0])
-    client = launch.gateway(*([worker.ready() for worker in of_role] for of_role in workers.values()))
+    client = launch.gateway(
+        *([worker.ready() for worker in of_role] for of_role in workers.values())
+    )
     with Load(client) as load:
-        wait_until(lambda: load.right >= 4 and Client(hosts[0].ready()).metric("num_running_reqs", role), PATIENCE)
+        wait_until(
+            lambda: load.right >= 4 and Client(hosts[0].ready()).metric("num_running_reqs", role),
+            PATIENCE,
+        )
         hosts[lost].signal(number)
         assert hosts[1 - lost].popen.wait(PATIENCE) != 0
     # The leader also runs JAX's coordinator, whose client may be the first to say that it is gone.
-    causes = ["error: lost host 1"] if lost else ["error: lost the leader", "JAX distributed service detected fatal"]
+    causes = (
+        ["error: lost host 1"]
+        if lost
+        else ["error: lost the leader", "JAX distributed service detected fatal"]
+    )
     assert any(cause in hosts[1 - lost].output for cause in causes)
     for case in cases(GLM52, LONGEST).values():
         assert_matches(client.complete(case["prompt"], 32), case)

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.slow
 
 
 def pip(*arguments):
-    subprocess.run([sys.executable, "-m", "pip", *map(str, arguments), "--quiet", "--no-deps"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", *map(str, arguments), "--quiet", "--no-deps"], check=True
+    )
 
 
 def installed_files(folder):
@@ -28,7 +30,9 @@ def clone(tmp_path):
     return tmp_path / "clone"
 
 
-def test_the_readmes_first_command_serves_the_docs_examples_in_a_fresh_clone(clone, tmp_path, monkeypatch):
+def test_the_readmes_first_command_serves_the_docs_examples_in_a_fresh_clone(
+    clone, tmp_path, monkeypatch
+):
     monkeypatch.setenv("PIP_COMPILE", "false")  # Most modules are never imported.
     command = re.search(r"```sh\n(.*)\n", (clone / "README.md").read_text())[1].split()
     log = tmp_path / "log"
@@ -44,7 +48,9 @@ def test_the_readmes_first_command_serves_the_docs_examples_in_a_fresh_clone(clo
         server.wait()
 
 
-def test_a_wheel_serves_from_outside_the_checkout_and_git_installs_the_same_files(launch, clone, tmp_path, monkeypatch):
+def test_a_wheel_serves_from_outside_the_checkout_and_git_installs_the_same_files(
+    launch, clone, tmp_path, monkeypatch
+):
     pip("install", f"git+{clone.as_uri()}", "--target", tmp_path / "from-git")
     pip("wheel", clone, "--wheel-dir", tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
@@ -53,5 +59,7 @@ def test_a_wheel_serves_from_outside_the_checkout_and_git_installs_the_same_file
 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     where = [sys.executable, "-c", "from glm_jax.checkpoint import files; print(files.BUNDLED)"]
-    assert subprocess.check_output(where, cwd=tmp_path, text=True).startswith(str(tmp_path / "site"))
+    assert subprocess.check_output(where, cwd=tmp_path, text=True).startswith(
+        str(tmp_path / "site")
+    )
     check_examples(Client(launch("serving", cwd=tmp_path).ready()))

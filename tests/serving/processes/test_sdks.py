@@ -15,7 +15,9 @@ QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     with contextlib.ExitStack() as stack:
-        yield Launcher(tmp_path_factory.mktemp("logs"), stack)("serving", api_key=["one", "two"]).ready()
+        yield Launcher(tmp_path_factory.mktemp("logs"), stack)(
+            "serving", api_key=["one", "two"]
+        ).ready()
 
 
 @pytest.mark.parametrize("thinking", [True, False], ids=["thinking", "plain"])
@@ -39,5 +41,7 @@ def test_two_keys_never_share_a_cached_prefix(url):
     def cached(kind, key):
         return asyncio.run(kind(url, key).ask("a b c d e f g h " * 20, max_tokens=1)).usage[1]
 
-    first, other_key, again = (cached(kind, key) for kind, key in zip(APIS, ("one", "two", "one"), strict=True))
+    first, other_key, again = (
+        cached(kind, key) for kind, key in zip(APIS, ("one", "two", "one"), strict=True)
+    )
     assert (first, other_key) == (0, 0) and again >= 64

@@ -14,26 +14,28 @@ import operator
 from collections import Counter
 from typing import NamedTuple
 
+from serving.protocol.sampling import Token
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import (
     Chunk,
     Commit,
     Compare,
     DecodeStep,
-    Errors,
     Export,
     PrefillStep,
     Pull,
+    RowErrors,
     Source,
-    Token,
-    Verified,
+    StepResult,
     WriteBack,
 )
 from serving.scheduler.decode import DecodeLimits, DecodeScheduler
 from serving.scheduler.handoff import Closed, Open
 from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
 
-PAGE, VOCABULARY, TICK = 2, 3, 0.25
+PAGE = 2
+VOCABULARY = 3
+TICK = 0.25
 
 
 class Violation(AssertionError):
@@ -41,7 +43,9 @@ class Violation(AssertionError):
 
 
 # What reading a damaged row does.
-MODEL = "model"  # The rows that are computed from it are wrong too, and nothing shows it but an audit.
+MODEL = (
+    "model"  # The rows that are computed from it are wrong too, and nothing shows it but an audit.
+)
 DRAFTS = "drafts"  # Nothing: only its MTP part is wrong.
 NAN = "nan"  # Logits are not finite, nor are the rows that are computed from it.
 HUGE = "huge"  # Logits are not finite on decode, though prefill's happened to be.
@@ -59,7 +63,9 @@ def values(rows):
 
 
 def digests(salt, tokens):
-    return list(itertools.accumulate(tokens, lambda *both: hash(both), initial=hash(tuple(salt.encode()))))[1:]
+    return list(
+        itertools.accumulate(tokens, lambda *both: hash(both), initial=hash(tuple(salt.encode())))
+    )[1:]
 
 
 def rows_of(salt, tokens):
@@ -70,10 +76,18 @@ class Node:
     """One worker's process, and its scheduler's `World`."""
 
     def __init__(self, sim, name, pages):
-        self.sim, self.name, self.dead, self.frozen_until, self._busy_until = sim, name, False, 0, 0
-        self._started, self._checked, s = [], {}, sim.setup
+        self.sim = sim
+        self.name = name
+        self.dead = False
+        self.frozen_until = 0
+        self._busy_until = 0
+        self._started = []
+        self._checked = {}
+        s = sim.setup
         self.stalled_until = -1  # The end of its slowest copy.
-        self.limits = Limits("same", PAGE, pages, s.context_length, VOCABULARY, s.queue, s.parcel_pages, s.timing)
+        self.limits = Limits(
+            "same", PAGE, pages, s.context_length, VOCABULARY, s.queue, s.parcel_pages, s.timing
+        )
         self.later(TICK, self._tick, counted=False)
 
     def now(self):
@@ -94,7 +108,8 @@ class Node:
         self.sim.at(self.sim.time + delay, happen, counted)
 
     def send(self, peer, message):
-        sim, setup = self.sim, self.sim.setup
+        sim = self.sim
+        setup = self.sim.setup
         sim.counts[type(message).__name__] += 1
         if isinstance(message, Open):
             sim.tickets[message.ticket] = sim.calls[message.sampling.seed]
@@ -115,7 +130,9 @@ class Node:
     def execute(self, number, command):
         """Commands start in order. A copy ends whenever it likes."""
         self.sim.counts[type(command).__name__] += 1
-        self._busy_until = max(self._busy_until, self.sim.time, self.frozen_until) + self.cost(command)
+        self._busy_until = max(self._busy_until, self.sim.time, self.frozen_until) + self.cost(
+            command
+        )
         self._started.append((number, command))
         self.later(self._busy_until - self.sim.time, self._run_next)
 
@@ -139,14 +156,19 @@ class Node:
         inherited = next((damage for damage in (NAN, MODEL) if damage in damages), None)
         ancestry = functools.reduce(operator.or_, (row.ancestry for row in read), writer)
         for position in range(chunk.start, end):
-            pool[chunk.pages[position // PAGE]][position % PAGE] = Row(call.rows[position], writer, ancestry, inherited)
+            pool[chunk.pages[position // PAGE]][position % PAGE] = Row(
+                call.rows[position], writer, ancestry, inherited
+            )
         first = chunk.start + 1 if chunk.scores_prompt else end + (chunk.next_token is not None)
         logprob = math.nan if damages & self.not_finite_after else -1.0
         return [Token(token, logprob) for token in call.truth[first : end + 1]]
 
     def spoil(self, pool, slots, damage):
         for slot in slots:
-            pool[slot] = [row._replace(damage=damage) if row.damage in (None, DRAFTS) else row for row in pool[slot]]
+            pool[slot] = [
+                row._replace(damage=damage) if row.damage in (None, DRAFTS) else row
+                for row in pool[slot]
+            ]
             for row in pool[slot]:
                 self.sim.spoiled_writers |= row.writer if damage != DRAFTS else 0
 
@@ -204,15 +226,20 @@ class Prefill(Node):
     def __init__(self, sim, name):
         s = sim.setup
         super().__init__(sim, name, s.prefill_pages)
-        self.pool, self.host, self.offers = blank(s.prefill_pages), blank(s.host_pages), {}
+        self.pool = blank(s.prefill_pages)
+        self.host = blank(s.host_pages)
+        self.offers = {}
         self.pools = [self.pool]  # The host tier's pages are shared before they are written.
         self.tiers = [self.pool, self.host]
         self.longest_step = 0
-        own = PrefillLimits(s.step_tokens, 6, 3, s.prefill_pages, 2, s.host_pages, s.prefill_timeout + 30)
+        own = PrefillLimits(
+            s.step_tokens, 6, 3, s.prefill_pages, 2, s.host_pages, s.prefill_timeout + 30
+        )
         sim.transfers[address := f"{name}:{self.random_id()}"] = self
         self.scheduler = PrefillScheduler(self.limits, own, self, (Source(address, (0,)),))
         self.note_keys()
-        self.trees, self.budget = [self.scheduler.tree, self.scheduler.host.tree], self.scheduler.sender.budget
+        self.trees = [self.scheduler.tree, self.scheduler.host.tree]
+        self.budget = self.scheduler.sender.budget
 
     def send(self, peer, message):
         if isinstance(message, Closed) and message.ticket in self.sim.tickets:
@@ -232,7 +259,10 @@ class Prefill(Node):
                     self.pool[device] = list(self.host[host])
                 done([self.compute(self.pool, chunk) for chunk in chunks])
             case Export(parcel, pages, seconds):
-                self.offers[parcel] = self.sim.time + seconds, [list(self.pool[page]) for page in pages]
+                self.offers[parcel] = (
+                    self.sim.time + seconds,
+                    [list(self.pool[page]) for page in pages],
+                )
                 done()
             case WriteBack(copy):
 
@@ -255,23 +285,35 @@ class Decode(Node):
     def __init__(self, sim, name):
         s = sim.setup
         super().__init__(sim, name, s.decode_pages)
-        self.pools, self.staged = [blank(s.decode_pages) for _ in range(s.ranks)], {}
+        self.pools = [blank(s.decode_pages) for _ in range(s.ranks)]
+        self.staged = {}
         self.scheduler = DecodeScheduler(
-            self.limits, DecodeLimits(s.ranks, s.running, s.prefill_timeout, s.drafts, s.monitor), self, s.receiver
+            self.limits,
+            DecodeLimits(s.ranks, s.running, s.prefill_timeout, s.drafts, s.monitor),
+            self,
+            s.receiver,
         )
         self.note_keys()
         self.note_endings()
-        self.tables, self.positions, self._results = {}, {}, []
+        self.tables = {}
+        self.positions = {}
+        self._results = []
         self.tiers = self.pools
-        self.trees, self.budget = self.scheduler.trees, self.scheduler.receiver.staging
+        self.trees = self.scheduler.trees
+        self.budget = self.scheduler.receiver.staging
 
     def note_endings(self):
         """Notes a request's failed audits, and the pages that its next step would read as it leaves its seat."""
-        unseat, record = self.scheduler._unseat, self.scheduler.monitor.record
+        unseat = self.scheduler._unseat
+        record = self.scheduler.monitor.record
 
         def unseating(request):
             if request.is_running:
-                rows = [row for page in request.chain.pages for row in self.pools[request.rank][page]]
+                rows = [
+                    row
+                    for page in request.page_table.pages
+                    for row in self.pools[request.rank][page]
+                ]
                 self.sim.calls[request.job.room].note(rows[: len(request.tokens) - 1])
             unseat(request)
 
@@ -279,12 +321,16 @@ class Decode(Node):
             self.sim.calls[int(number)].audit_failed |= verdict == "failed"
             record(number, watch, rule, verdict, detail)
 
-        self.scheduler._unseat, self.scheduler.monitor.record = unseating, recording
+        self.scheduler._unseat = unseating
+        self.scheduler.monitor.record = recording
 
     def run(self, command, done):
         match command:
             case DecodeStep(ranks):
-                self._report(done, [[self._verify(rank, row) for row in rows] for rank, rows in enumerate(ranks)])
+                self._report(
+                    done,
+                    [[self._verify(rank, row) for row in rows] for rank, rows in enumerate(ranks)],
+                )
             case Pull(parcel, _, (source,), _, seconds):
                 peer = self.sim.transfers[source.address]
                 expires, pages = peer.offers.pop(parcel, (0, None))
@@ -293,7 +339,9 @@ class Decode(Node):
                     return
                 self.staged[parcel] = pages
                 frozen = max(peer.frozen_until - self.sim.time, 0)
-                self._end_pull(frozen + self.sim.duration(0.02, self.sim.setup.stall, 16), lambda: done(True))
+                self._end_pull(
+                    frozen + self.sim.duration(0.02, self.sim.setup.stall, 16), lambda: done(True)
+                )
             case Commit(parcel, rank, pages):
                 for page, rows in zip(pages, self.staged.pop(parcel, ()), strict=bool(pages)):
                     self.pools[rank][page] = rows
@@ -312,36 +360,56 @@ class Decode(Node):
         self.later(self.sim.random.uniform(0, 0.002), lambda: self._results.pop(0)())
 
     def _verify(self, rank, row):
-        seat, setup, call = (rank, row.seat), self.sim.setup, self.sim.calls[row.sampling.seed]
-        table = self.tables[seat] = self.tables.get(seat, ())[: row.first_page] + row.pages
-        start = row.start.position if row.start else self.positions[seat]
+        request_index = (rank, row.request_index)
+        setup = self.sim.setup
+        call = self.sim.calls[row.sampling.seed]
+        table = self.tables[request_index] = (
+            self.tables.get(request_index, ())[: row.first_page] + row.pages
+        )
+        start = row.start.position if row.start else self.positions[request_index]
         assert not row.start or row.start.token == call.truth[start]
-        width, tokens = min(1 + setup.drafts, row.end - 1 - start), []
+        width = min(1 + setup.drafts, row.end - 1 - start)
+        tokens = []
         for position in range(start, start + width):
-            if len(tokens) == position - start and (not tokens or self.sim.random.random() < setup.accept):
-                tokens += self.compute(self.pools[rank], Chunk((call.truth[position],), position, table, row.sampling))
+            if len(tokens) == position - start and (
+                not tokens or self.sim.random.random() < setup.accept
+            ):
+                tokens += self.compute(
+                    self.pools[rank], Chunk((call.truth[position],), position, table, row.sampling)
+                )
             else:
                 self.pools[rank][table[position // PAGE]][position % PAGE] = Row("rejected")
-        self.positions[seat] = start + len(tokens)
-        return Verified(tuple(tokens), (Token(0, -1.0),) * (width - 1))
+        self.positions[request_index] = start + len(tokens)
+        return StepResult(tuple(tokens), (Token(0, -1.0),) * (width - 1))
 
     def _compare(self, rank, pages, fresh):
-        model, drafts = [], []
+        model = []
+        drafts = []
         for page, rights in zip(pages, fresh, strict=True):
             for own, right in zip(self.pools[rank][page], rights, strict=True):
                 differs = own.value != right.value
                 model.append(float(differs or own.damage in (MODEL, NAN, HUGE)))
                 drafts.append(float(differs or own.damage == DRAFTS))
-        return Errors(model, drafts)
+        return RowErrors(model, drafts)
 
     @property
     def verdicts(self):
         trips = self.scheduler.stats()["monitor_trips_total"]
         return sum(
-            (Counter({verdict.replace("failed", "unsettled"): count}) for (_, verdict), count in trips.items()),
+            (
+                Counter({verdict.replace("failed", "unsettled"): count})
+                for (_, verdict), count in trips.items()
+            ),
             Counter(),
         )
 
     def is_idle(self):
         s = self.scheduler
-        return not (s.queue or any(s.seated) or s.commands or s.receiver.attempts or self.staged or self.budget.used)
+        return not (
+            s.queue
+            or any(s.running)
+            or s.commands
+            or s.receiver.attempts
+            or self.staged
+            or self.budget.used
+        )

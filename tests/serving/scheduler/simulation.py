@@ -8,11 +8,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from serving.errors import RequestError
-from serving.scheduler.commands import Sampling
+from serving.protocol.messages import EngineRequest
+from serving.protocol.sampling import Sampling
 from serving.scheduler.handoff import Timing
-from serving.scheduler.monitor import Rules
+from serving.scheduler.monitor import MonitorRules
 from serving.scheduler.receiver import Receiver
-from serving.scheduler.request import Job
 from tests.serving.scheduler.causes import has_cause
 from tests.serving.scheduler.nodes import VOCABULARY, Decode, Prefill, digests, rows_of
 
@@ -34,7 +34,7 @@ class Setup:
     receiver: type = Receiver
     drafts: int = 0
     accept: float = 0.6  # The chance of each draft.
-    monitor: Rules = field(default_factory=Rules)
+    monitor: MonitorRules = field(default_factory=MonitorRules)
     # Faults, each as a probability: of a message, of a copy, or with each new request.
     lose: float = 0
     repeat: float = 0
@@ -52,7 +52,7 @@ class Setup:
 class Call:
     """A client's request, and what it must get."""
 
-    job: Job
+    job: EngineRequest
     truth: list  # The prompt and all that follows it.
     rows: list
     prefill: Prefill
@@ -70,7 +70,9 @@ class Call:
     ancestry: int = 0  # Of those rows.
     audit_failed: bool = False
     left_prefill: bool = False
-    refusals: dict = field(default_factory=dict)  # By prefill's reason: the requests and tokens that it then had.
+    refusals: dict = field(
+        default_factory=dict
+    )  # By prefill's reason: the requests and tokens that it then had.
     provoked: bool = False  # A test did something to it that is no fault of the simulation's.
 
     def note(self, rows):
@@ -88,7 +90,9 @@ class Call:
     @property
     def expected(self):
         """Its whole output, and why that ends."""
-        output = self.truth[len(self.job.prompt) : self.decode.limits.context_length][: self.job.max_tokens]
+        output = self.truth[len(self.job.prompt) : self.decode.limits.context_length][
+            : self.job.max_tokens
+        ]
         for count, token in enumerate(output, 1):
             if token in self.job.stop_tokens:
                 return output[:count], "stop"
@@ -97,12 +101,22 @@ class Call:
 
 class Simulation:
     def __init__(self, seed, setup):
-        self.random, self.setup, self.time = random.Random(seed), setup, 0.0
-        self.counts, self.calls, self.transfers, self.faulty = Counter(), [], {}, True
-        self._heap, self._order = [], itertools.count()
-        self.nodes, self.pages = {}, {}
-        self.tickets, self.troubled_tickets, self.crashed_at = {}, set(), {}
-        self.writers, self.spoiled_writers = itertools.count(), 0
+        self.random = random.Random(seed)
+        self.setup = setup
+        self.time = 0.0
+        self.counts = Counter()
+        self.calls = []
+        self.transfers = {}
+        self.faulty = True
+        self._heap = []
+        self._order = itertools.count()
+        self.nodes = {}
+        self.pages = {}
+        self.tickets = {}
+        self.troubled_tickets = set()
+        self.crashed_at = {}
+        self.writers = itertools.count()
+        self.spoiled_writers = 0
         for i, kind in itertools.product(range(setup.workers), (Prefill, Decode)):
             self.nodes[f"{kind.__name__}{i}"] = kind(self, f"{kind.__name__}{i}")
 
@@ -138,7 +152,12 @@ class Simulation:
             elif self.happens(self.setup.freeze):
                 node.frozen_until = max(node.frozen_until, self.time + self.random.uniform(0, 25))
             elif self.happens(self.setup.flush):
-                node.later(0, functools.partial(node.scheduler.flush, self.random.choice([None, "", "other"])))
+                node.later(
+                    0,
+                    functools.partial(
+                        node.scheduler.flush, self.random.choice([None, "", "other"])
+                    ),
+                )
             elif self.happens(self.setup.damage):
                 node.spoil_at_random()
         self.faulty = False
@@ -149,47 +168,85 @@ class Simulation:
         def ended(call):
             return call.ending and (call.room_answered or call.prefill.dead)
 
-        self.run_until(lambda: all(map(ended, reversed(self.calls))) and all(n.is_idle() for n in self.nodes.values()))
+        self.run_until(
+            lambda: (
+                all(map(ended, reversed(self.calls)))
+                and all(n.is_idle() for n in self.nodes.values())
+            )
+        )
         for node in self.nodes.values():
             assert not node.budget.used
             for tree in node.trees:
                 tree.check_idle()
             stats = node.scheduler.stats()
-            self.counts.update({k: v for k, v in stats.items() if k.endswith("_total") and isinstance(v, int)})
-        self.counts += sum((node.verdicts for node in self.nodes.values() if isinstance(node, Decode)), Counter())
+            self.counts.update(
+                {k: v for k, v in stats.items() if k.endswith("_total") and isinstance(v, int)}
+            )
+        self.counts += sum(
+            (node.verdicts for node in self.nodes.values() if isinstance(node, Decode)), Counter()
+        )
 
     def crash(self, name):
         old = self.nodes[name]
-        old.dead, self.nodes[name] = True, type(old)(self, name)
+        old.dead = True
+        self.nodes[name] = type(old)(self, name)
         self.crashed_at[name] = self.time
         for call in self.calls:
             if call.decode is old:
                 self._end(call, "lost")
 
-    def submit(self, prompt, max_tokens, prefill="Prefill0", decode="Decode0", salt="", scores_prompt=False, stops=()):
+    def submit(
+        self,
+        prompt,
+        max_tokens,
+        prefill="Prefill0",
+        decode="Decode0",
+        salt="",
+        scores_prompt=False,
+        stops=(),
+    ):
         """Sends a job to both workers, in either order."""
         truth = list(prompt)
         for _ in range(max_tokens + 1):
             truth.append(digests(salt, truth)[-1] % VOCABULARY)
         number = len(self.calls)
         sampling = Sampling(seed=number)
-        job = Job(
-            tuple(prompt), max_tokens, prefill, number, sampling, frozenset(stops), salt, scores_prompt, str(number)
+        job = EngineRequest(
+            tuple(prompt),
+            max_tokens,
+            prefill,
+            number,
+            sampling,
+            frozenset(stops),
+            salt,
+            scores_prompt,
+            str(number),
         )
-        call = Call(job, truth, rows_of(salt, truth), self.nodes[prefill], self.nodes[decode], sent_at=self.time)
+        call = Call(
+            job,
+            truth,
+            rows_of(salt, truth),
+            self.nodes[prefill],
+            self.nodes[decode],
+            sent_at=self.time,
+        )
         self.calls.append(call)
 
         def reach_decode():
             try:
                 if not call.ending:
-                    call.request = call.decode.scheduler.submit(job, functools.partial(self._hear, call))
+                    call.request = call.decode.scheduler.submit(
+                        job, functools.partial(self._hear, call)
+                    )
             except RequestError as error:
                 self._hear(call, error)
 
         def reach_prefill():
             try:
                 if not call.room_answered:
-                    call.prefill.scheduler.rooms.wait(number, lambda _: setattr(call, "room_answered", True))
+                    call.prefill.scheduler.rooms.wait(
+                        number, lambda _: setattr(call, "room_answered", True)
+                    )
             except RequestError:
                 call.room_answered = True
 
@@ -214,10 +271,17 @@ class Simulation:
 
     def _random_call(self):
         """Most prompts continue an earlier conversation, or branch off it."""
-        choice, longest = self.random, self.setup.context_length - 12
-        earlier = choice.choice(self.calls[-20:]).truth if self.calls and choice.random() < 0.7 else []
-        prompt = earlier[: choice.randint(0, longest)] + choice.choices(range(VOCABULARY), k=choice.randint(1, 16))
-        prefill, decode = (f"{role}{choice.randrange(self.setup.workers)}" for role in ("Prefill", "Decode"))
+        choice = self.random
+        longest = self.setup.context_length - 12
+        earlier = (
+            choice.choice(self.calls[-20:]).truth if self.calls and choice.random() < 0.7 else []
+        )
+        prompt = earlier[: choice.randint(0, longest)] + choice.choices(
+            range(VOCABULARY), k=choice.randint(1, 16)
+        )
+        prefill, decode = (
+            f"{role}{choice.randrange(self.setup.workers)}" for role in ("Prefill", "Decode")
+        )
         options = {
             "salt": choice.choice(["", "", "", "other"]),
             "scores_prompt": choice.random() < 0.05,
@@ -231,7 +295,9 @@ class Simulation:
     def _hear(self, call, output):
         assert not call.ending, "a request spoke after its end"
         if isinstance(output, RequestError):
-            assert has_cause(self, call, output), f"request {call.job.room} failed for no cause: {output.message}"
+            assert has_cause(self, call, output), (
+                f"request {call.job.room} failed for no cause: {output.message}"
+            )
             self.counts[output.code or f"status {output.status}"] += 1
             self._end(call, output)
             return
@@ -239,7 +305,8 @@ class Simulation:
         scored = call.truth[1:length] if call.job.scores_prompt and not call.output else []
         assert [token.id for block in output.prompt for token in block.unpack()] == scored
         call.output += [token.id for token in output.tokens]
-        call.cached, call.accepted = output.cached_tokens, call.accepted + output.accepted
+        call.cached = output.cached_tokens
+        call.accepted = call.accepted + output.accepted
         if output.finish:
             assert (call.output, output.finish) == call.expected
             self.counts[output.finish] += 1
@@ -247,5 +314,6 @@ class Simulation:
 
     def _end(self, call, ending):
         if not call.ending:
-            call.ending, call.ended_at = ending, self.time
+            call.ending = ending
+            call.ended_at = self.time
             self.counts["failed" if isinstance(ending, RequestError) else ending] += 1

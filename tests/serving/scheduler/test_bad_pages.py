@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from serving.errors import CORRUPT, NO_CACHE
+from serving.errors import ErrorCode
 from serving.scheduler.handoff import Purge
-from serving.scheduler.monitor import Rules
+from serving.scheduler.monitor import MonitorRules
 from tests.serving.scheduler.nodes import DRAFTS, HUGE, MODEL, NAN, PAGE, Row
 from tests.serving.scheduler.test_monitor import ALWAYS, audited, damage
 from tests.serving.scheduler.test_scenarios import finish, prompt
 
 PROMPT = prompt(0, 61)
-NEVER = Rules(window=1000)
+NEVER = MonitorRules(window=1000)
 purges = pytest.mark.parametrize("lost", [(), (Purge,)], ids=["purge heard", "purge lost"])
 
 
@@ -27,7 +27,7 @@ def found_corrupt(sim, decode, before_the_audit=lambda: None, **where):
     watch(decode, NEVER)
     before_the_audit()
     sim.run_until(lambda: call.ending)
-    assert call.ending.code == CORRUPT
+    assert call.ending.code == ErrorCode.CORRUPT
 
 
 def stream(sim, decode, tokens=PROMPT, **where):
@@ -64,7 +64,9 @@ def test_corrupt_pages_leave_every_tier_and_everyone_who_read_them_fails(lost):
     reader, before = (sim.submit(branch(length), 300) for length in (19, 17))
     finish(sim, before)
     sim.settle()
-    assert call.ending.code == reader.ending.code == CORRUPT and decode.verdicts == {"corrupt": 1}
+    assert call.ending.code == reader.ending.code == ErrorCode.CORRUPT and decode.verdicts == {
+        "corrupt": 1
+    }
     keys = prefill.scheduler._keys("", PROMPT)
     assert lost or [len(tree._by_key) for tree in prefill.trees] == [8, 8]
     assert lost or [len(tree.match(keys)) for tree in prefill.trees] == [8, 8]
@@ -76,7 +78,7 @@ def test_a_reader_of_only_the_good_pages_among_small_ones_that_were_judged_toget
     sim, _, decode = audited(accept=0)
     damage(sim, decode, call := sim.submit(PROMPT, 100), MODEL, range(10, 16))
     finish(sim, stream(sim, decode, branch(21)))
-    assert call.ending.code == CORRUPT
+    assert call.ending.code == ErrorCode.CORRUPT
 
 
 def test_wrong_mtp_rows_before_a_corrupt_page_fail_nobody():
@@ -84,7 +86,10 @@ def test_wrong_mtp_rows_before_a_corrupt_page_fail_nobody():
     damage(sim, decode, call := sim.submit(PROMPT, 100), MODEL, range(16, 24))
     damage(sim, decode, call, DRAFTS, range(8, 16))
     finish(sim, stream(sim, decode, branch(33)))
-    assert call.ending.code == CORRUPT and finish(sim, sim.submit(PROMPT, 1)).cached == 8 * PAGE
+    assert (
+        call.ending.code == ErrorCode.CORRUPT
+        and finish(sim, sim.submit(PROMPT, 1)).cached == 8 * PAGE
+    )
 
 
 def test_an_old_bar_that_comes_back_after_a_flush_spares_the_readers_of_the_new_copy():
@@ -112,7 +117,9 @@ def test_one_prefill_workers_bar_spares_the_readers_of_anothers_copy(preempted):
 
 
 @pytest.mark.parametrize("damaged_on", ["Prefill0", "Decode0"])
-def test_another_workers_copy_of_the_same_page_is_audited_and_fails_only_if_it_is_bad_too(damaged_on):
+def test_another_workers_copy_of_the_same_page_is_audited_and_fails_only_if_it_is_bad_too(
+    damaged_on,
+):
     sim, prefill, decode, other = two_of_each()
     finish(sim, sim.submit(PROMPT, 1))
     if damaged_on == "Prefill0":
@@ -122,7 +129,7 @@ def test_another_workers_copy_of_the_same_page_is_audited_and_fails_only_if_it_i
     finish(sim, sim.submit(prompt(1, 5), 1, decode="Decode1"))  # Any request brings the bar.
     sim.run_until(lambda: reader.ending)
     if damaged_on == "Prefill0":
-        assert reader.ending.code == CORRUPT and other.verdicts == {"corrupt": 1}
+        assert reader.ending.code == ErrorCode.CORRUPT and other.verdicts == {"corrupt": 1}
     else:
         assert reader.ending == "finished" and other.verdicts == {"healthy": 1}
 
@@ -141,9 +148,10 @@ def test_a_suspect_says_nothing_more_and_fails_if_its_audit_does():
     found_corrupt(sim, decode)
     sim.submit(PROMPT, 1, decode="Decode1")
     sim.run_until(lambda: reader.request.audit)
-    prefill.frozen_until, said = sim.time + 15, len(reader.output)
+    prefill.frozen_until = sim.time + 15
+    said = len(reader.output)
     sim.run_until(lambda: reader.ending)
-    assert reader.ending.code == CORRUPT and len(reader.output) == said
+    assert reader.ending.code == ErrorCode.CORRUPT and len(reader.output) == said
 
 
 def test_a_request_that_read_the_page_before_it_was_preempted_fails():
@@ -155,7 +163,7 @@ def test_a_request_that_read_the_page_before_it_was_preempted_fails():
         decode.scheduler.own = replace(decode.scheduler.own, running=1)
 
     found_corrupt(sim, decode, preempt)
-    assert reader.ending.code == CORRUPT
+    assert reader.ending.code == ErrorCode.CORRUPT
 
 
 def test_wrong_mtp_rows_leave_a_reader_on_another_worker_alone():
@@ -164,22 +172,30 @@ def test_wrong_mtp_rows_leave_a_reader_on_another_worker_alone():
     damage(sim, decode, sim.submit(PROMPT, 30), DRAFTS)
     sim.run_until(lambda: decode.verdicts)
     later = stream(sim, other)
-    assert set(later.request.chain.pages) & set(reader.request.chain.pages) == set(reader.request.chain.pages[:8])
+    assert set(later.request.page_table.pages) & set(reader.request.page_table.pages) == set(
+        reader.request.page_table.pages[:8]
+    )
     finish(sim, reader)
     assert not other.verdicts
 
 
 @pytest.mark.parametrize("scores", [False, True])
 def test_another_decode_worker_drops_its_copy_before_it_answers_from_it(scores, monkeypatch):
-    monkeypatch.setattr("serving.scheduler.prefill.ANNOUNCED_BARS", 0)  # However many have come since.
+    monkeypatch.setattr(
+        "serving.scheduler.prefill.ANNOUNCED_BARS", 0
+    )  # However many have come since.
     sim, _, decode, other = two_of_each()
     keys = finish(sim, sim.submit(PROMPT, 1, decode="Decode1")).request.keys
     found_corrupt(sim, decode)
-    other.pools[0][other.trees[0].match(keys)[8]] = [Row("foreign")] * PAGE  # Reading it is a violation.
+    other.pools[0][other.trees[0].match(keys)[8]] = [
+        Row("foreign")
+    ] * PAGE  # Reading it is a violation.
     finish(sim, *(sim.submit(PROMPT, 5, decode="Decode1", scores_prompt=scores) for _ in range(2)))
     received = other.scheduler.receiver.tokens_received
     assert not finish(sim, sim.submit(PROMPT, 5, decode="Decode1")).request.preempted
-    assert other.scheduler.receiver.tokens_received == received + 1  # The new copy is cached as usual.
+    assert (
+        other.scheduler.receiver.tokens_received == received + 1
+    )  # The new copy is cached as usual.
 
 
 def test_a_barred_page_does_not_come_back_from_another_prefill_worker():
@@ -191,11 +207,15 @@ def test_a_barred_page_does_not_come_back_from_another_prefill_worker():
 
 def test_prefills_own_copy_of_an_earlier_page_goes_when_what_it_computed_from_it_is_bad():
     sim, prefill, _, _ = two_of_each()
-    finish(sim, sim.submit(PROMPT[:17], 1, prefill="Prefill1"), sim.submit(PROMPT[:17], 1, decode="Decode1"))
+    finish(
+        sim,
+        sim.submit(PROMPT[:17], 1, prefill="Prefill1"),
+        sim.submit(PROMPT[:17], 1, decode="Decode1"),
+    )
     spoil_cached(prefill, 0, MODEL, [3], PROMPT[:17])
     call = sim.submit(PROMPT, 30)
     sim.run_until(lambda: call.ending)
-    assert call.ending.code == CORRUPT
+    assert call.ending.code == ErrorCode.CORRUPT
     assert not finish(sim, sim.submit(PROMPT, 30)).damages - {None}
 
 
@@ -215,9 +235,10 @@ def test_a_prompt_whose_page_is_barred_while_it_is_prefilled_is_prefilled_again(
 
 def test_a_prefill_worker_that_falls_silent_is_no_corruption():
     sim, prefill, _ = audited()
-    prefill.frozen_until, lost = sim.time + 60, sim.submit(prompt(1, 10), 1)
+    prefill.frozen_until = sim.time + 60
+    lost = sim.submit(prompt(1, 10), 1)
     sim.run_until(lambda: lost.ending)
-    assert lost.ending.code == NO_CACHE
+    assert lost.ending.code == ErrorCode.NO_CACHE
 
 
 def test_a_lost_purge_is_repeated_for_the_other_decode_workers_sake_and_then_no_more():
@@ -238,10 +259,14 @@ def test_a_flush_of_decode_does_not_lose_a_bar():
 
 @purges
 @pytest.mark.parametrize("kind", [HUGE, NAN], ids=["found by decode", "found by prefill"])
-def test_logits_that_are_not_finite_drop_that_requests_pages_on_both_sides_and_no_others(kind, lost):
+def test_logits_that_are_not_finite_drop_that_requests_pages_on_both_sides_and_no_others(
+    kind, lost
+):
     sim, prefill, decode = audited(always_lose=lost, monitor=NEVER, host_pages=200)
     others = [(PROMPT, "another key"), (prompt(1, 61), "")]
-    finish(sim, sim.submit(PROMPT, 1), *(sim.submit(tokens, 1, salt=salt) for tokens, salt in others))
+    finish(
+        sim, sim.submit(PROMPT, 1), *(sim.submit(tokens, 1, salt=salt) for tokens, salt in others)
+    )
     sim.run_for(1)
     spoil_cached(prefill, 1, kind, [5])
     for tree in (prefill.trees[0], *decode.trees):
@@ -250,4 +275,7 @@ def test_logits_that_are_not_finite_drop_that_requests_pages_on_both_sides_and_n
     sim.run_until(lambda: call.ending)
     assert "not finite" in call.ending.message
     assert finish(sim, sim.submit(PROMPT, 5)).cached == 0
-    assert [finish(sim, sim.submit(tokens, 1, salt=salt)).cached for tokens, salt in others] == [60, 60]
+    assert [finish(sim, sim.submit(tokens, 1, salt=salt)).cached for tokens, salt in others] == [
+        60,
+        60,
+    ]

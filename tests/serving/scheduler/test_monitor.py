@@ -6,23 +6,26 @@ from dataclasses import replace
 
 import pytest
 
-from serving.scheduler.commands import DecodeStep, Token, Verified
+from serving.protocol.sampling import Token
+from serving.scheduler.commands import DecodeStep, StepResult
 from serving.scheduler.handoff import Open
-from serving.scheduler.monitor import Rules, Watch, page_errors
+from serving.scheduler.monitor import AcceptanceWindow, MonitorRules, page_errors
 from tests.serving.scheduler.nodes import PAGE
 from tests.serving.scheduler.test_scenarios import finish, in_use, prompt, start
 
-ALWAYS = Rules(window=16, min_accept_length=9, audits_per_minute=100)
+ALWAYS = MonitorRules(window=16, min_accept_length=9, audits_per_minute=100)
 
 
 def first_trip(tokens, kept, rules=None):
     """With 3 drafts a step, the steps giving `kept` tokens in turn."""
-    watch, tokens, count = Watch(rules or Rules()), iter(tokens), 0
+    watch = AcceptanceWindow(rules or MonitorRules())
+    tokens = iter(tokens)
+    count = 0
     for size in itertools.cycle(kept):
         if not (step := tuple(Token(token, 0) for token in itertools.islice(tokens, size))):
             return None
         count += len(step)
-        if rule := watch.observe(Verified(step, (Token(0, 0),) * 3)):
+        if rule := watch.observe(StepResult(step, (Token(0, 0),) * 3)):
             return rule, count
 
 
@@ -38,7 +41,7 @@ def test_only_the_latest_tokens_count():
 
 def test_copying_trips_only_the_bare_rule_and_a_loop_trips_both():
     assert first_trip(range(1000), [4]) is None
-    assert first_trip(range(1000), [4], Rules(min_repetition=0)) == ("loop", 128)
+    assert first_trip(range(1000), [4], MonitorRules(min_repetition=0)) == ("loop", 128)
     for period in (1, 7, 300):
         assert first_trip((i % period for i in range(1000)), [4])[0] == "loop"
     assert first_trip((i % 7 for i in range(1000)), [4, 3]) is None
@@ -56,16 +59,26 @@ def audited(**changes):
 
 def damage(sim, decode, call, side, pages=range(8, 16)):
     sim.run_until(lambda: call.output)
-    decode.spoil(decode.pools[call.request.rank], [call.request.chain.pages[page] for page in pages], side)
+    decode.spoil(
+        decode.pools[call.request.rank],
+        [call.request.page_table.pages[page] for page in pages],
+        side,
+    )
 
 
 def test_a_false_alarm_is_only_a_pause_and_the_next_comes_twice_as_late(caplog):
     caplog.set_level(logging.INFO)
     sim, prefill, decode = audited(accept=0)
-    lengths, send = [], decode.send
-    decode.send = lambda peer, m: (isinstance(m, Open) and m.audit and lengths.append(len(m.tokens)), send(peer, m))
+    lengths = []
+    send = decode.send
+    decode.send = lambda peer, m: (
+        isinstance(m, Open) and m.audit and lengths.append(len(m.tokens)),
+        send(peer, m),
+    )
     finish(sim, sim.submit(prompt(0, 10), 300))
-    assert [b - a for a, b in itertools.pairwise(lengths)] == [32, 64, 128] and decode.verdicts == {"healthy": 4}
+    assert [b - a for a, b in itertools.pairwise(lengths)] == [32, 64, 128] and decode.verdicts == {
+        "healthy": 4
+    }
     assert caplog.text.count("tripped the short rule (accept length 1.00, rate 0.00): healthy") == 4
     assert prefill.scheduler.stats()["monitor_audit_tokens_total"] == sum(lengths)
     assert len(prefill.scheduler.tree._by_key) == 4  # An audit leaves nothing in the cache.
@@ -123,17 +136,20 @@ def test_a_hang_up_during_an_audit_leaks_nothing():
 
 
 def test_the_next_step_is_issued_before_the_last_has_ended():
-    sim, _, decode = audited(monitor=Rules())
+    sim, _, decode = audited(monitor=MonitorRules())
     call = sim.submit(prompt(0, 10), 100)
     sim.run_until(lambda: len(call.output) > 10)
-    assert sum(isinstance(p.command, DecodeStep) for p in decode.scheduler.commands._pending.values()) == 2
+    assert (
+        sum(isinstance(p.command, DecodeStep) for p in decode.scheduler.commands._pending.values())
+        == 2
+    )
 
 
 def test_a_request_that_leaves_keeps_its_pages_held_until_the_steps_that_name_them_end():
-    sim, _, decode = audited(monitor=Rules())
+    sim, _, decode = audited(monitor=MonitorRules())
     call = sim.submit(prompt(0, 10), 100)
     sim.run_until(lambda: len(call.output) > 10)
-    pages = len(call.request.chain.pages)
+    pages = len(call.request.page_table.pages)
     decode.scheduler.cancel(call.request)
     assert in_use(decode) == [pages]
     sim.run_for(1)
@@ -141,7 +157,9 @@ def test_a_request_that_leaves_keeps_its_pages_held_until_the_steps_that_name_th
 
 
 def test_a_full_pool_does_not_cut_an_audit_short():
-    sim, prefill, decode = audited(decode_pages=60, context_length=120, accept=0, monitor=Rules(window=1000))
+    sim, prefill, decode = audited(
+        decode_pages=60, context_length=120, accept=0, monitor=MonitorRules(window=1000)
+    )
     old = sim.submit(prompt(1, 4), 110)
     sim.run_until(lambda: old.output)
     decode.scheduler.own = replace(decode.scheduler.own, monitor=ALWAYS)

@@ -6,15 +6,21 @@ from dataclasses import replace
 import pytest
 
 from kvstore.lineage import Lineage
-from kvstore.parcels import Budget
+from kvstore.parcels import PageBudget
 from serving.errors import WorkerError
 from serving.scheduler.commands import DecodeStep, PrefillStep, Pull
-from serving.scheduler.handoff import Abort, Ack, Closed, First, Offer, Open, State, Timing
+from serving.scheduler.handoff import Abort, Ack, Closed, FirstToken, Offer, Open, State, Timing
 from tests.serving.scheduler.nodes import PAGE
 from tests.serving.scheduler.simulation import Setup, Simulation
 
 ROOMY = Setup(
-    workers=1, ranks=1, prefill_pages=400, decode_pages=400, context_length=400, queue=256, prefill_timeout=300
+    workers=1,
+    ranks=1,
+    prefill_pages=400,
+    decode_pages=400,
+    context_length=400,
+    queue=256,
+    prefill_timeout=300,
 )
 
 
@@ -64,7 +70,7 @@ STATES = {
     "offered": lambda sim: sim.counts["Offer"],
     "being pulled": lambda sim: sim.counts["Pull"] == 2,
     "partly landed": lambda sim: sim.counts["Commit"] == 2,
-    "first token sent": lambda sim: sim.counts["First"],
+    "first token sent": lambda sim: sim.counts["FirstToken"],
 }
 
 
@@ -74,7 +80,9 @@ def test_prefill_dying_in_any_state_ends_the_request_in_time_and_leaks_nothing(s
     sim, prefill, decode = start()
     call = sim.submit(prompt(0, 60), 5)
     sim.run_until(lambda: STATES[state](sim))
-    died, prefill.dead, timing = sim.time, True, ROOMY.timing
+    died = sim.time
+    prefill.dead = True
+    timing = ROOMY.timing
     if restarts:
         sim.crash("Prefill0")
     sim.run_until(lambda: call.ending, timing.silence + 1)
@@ -124,7 +132,7 @@ def test_a_hang_up_on_prefill_that_overtakes_the_attempt_refuses_it():
     assert call.ending.status == 503 and not sim.counts["PrefillStep"]
 
 
-@pytest.mark.parametrize("kind", [Open, Offer, First, Ack, Abort])
+@pytest.mark.parametrize("kind", [Open, Offer, FirstToken, Ack, Abort])
 def test_a_lost_message_is_repeated(kind):
     sim, prefill, decode = start(always_lose=(kind,), step_tokens=1)
     calls = [sim.submit(prompt(i, 40), 5) for i in range(2)]
@@ -157,7 +165,8 @@ def test_an_offer_of_pages_that_have_already_come_ends_the_attempt():
     sim, _, decode = start(step_tokens=1)
     call = sim.submit(prompt(0, 300), 5)
     sim.run_until(lambda: sim.counts["Commit"])
-    attempt, sources = call.request.attempt, sim.nodes["Prefill0"].scheduler.sender.sources
+    attempt = call.request.attempt
+    sources = sim.nodes["Prefill0"].scheduler.sender.sources
     call.provoked = True
     decode.scheduler.receive("Prefill0", Offer(attempt.opening.ticket, 1, 0, 1, sources, Lineage()))
     assert attempt.state is State.ABORTED and "not asked for" in call.ending.message
@@ -191,14 +200,20 @@ def test_finished_pages_outlive_an_abort():
 
 def test_a_salt_shares_nothing_with_another():
     sim, _, _ = start()
-    assert [finish(sim, sim.submit(prompt(0, 41), 1, salt=salt)).cached for salt in "aba"] == [0, 0, 40]
+    assert [finish(sim, sim.submit(prompt(0, 41), 1, salt=salt)).cached for salt in "aba"] == [
+        0,
+        0,
+        40,
+    ]
 
 
 def test_decode_takes_pages_as_it_grows():
     sim, _, decode = start()
     call = sim.submit(prompt(0, 10), 380)
     sim.run_until(lambda: len(call.output) == 10)
-    assert in_use(decode) == [20 // PAGE + 1]  # One is for the step that is queued behind the running one.
+    assert in_use(decode) == [
+        20 // PAGE + 1
+    ]  # One is for the step that is queued behind the running one.
 
 
 def test_the_youngest_is_preempted_and_resumes_before_new_work():
@@ -235,7 +250,8 @@ def test_work_that_cannot_meet_its_deadline_is_refused_before_it_reserves():
     sim, prefill, decode = start(step_tokens=1)
     prefill.cost = lambda _: 0.1
     finish(sim, sim.submit(prompt(0, 4), 1))
-    steps, decode.scheduler.own = sim.counts["PrefillStep"], replace(decode.scheduler.own, prefill_timeout=20)
+    steps = sim.counts["PrefillStep"]
+    decode.scheduler.own = replace(decode.scheduler.own, prefill_timeout=20)
     call = sim.submit(prompt(1, 300), 1)
     sim.run_for(0.5)
     assert "cannot be prefilled" in call.ending.message and sim.counts["PrefillStep"] == steps
@@ -246,27 +262,36 @@ def test_work_that_cannot_meet_its_deadline_is_refused_before_it_reserves():
 
 def test_one_stalled_step_refuses_nobody():
     sim, prefill, _ = start(decode_pages=4000, prefill_timeout=60)
-    prefill.cost = lambda command: 8 if sim.counts["PrefillStep"] == 2 and isinstance(command, PrefillStep) else 0.01
+    prefill.cost = lambda command: (
+        8 if sim.counts["PrefillStep"] == 2 and isinstance(command, PrefillStep) else 0.01
+    )
     finish(sim, *(sim.submit(prompt(i, 100), 1) for i in range(8)))
 
 
 def slow_prefill(**changes):
     """80 tokens take 7.25 s, and their last step costs twice their first."""
-    sim, prefill, _ = start(prefill_timeout=60, **{"decode_pages": 4000, "running": 256, "host_pages": 0} | changes)
-    prefill.cost = lambda c: 0.5 * (1 + c.chunks[0].start / 80) if isinstance(c, PrefillStep) else 1e-4
+    sim, prefill, _ = start(
+        prefill_timeout=60, **{"decode_pages": 4000, "running": 256, "host_pages": 0} | changes
+    )
+    prefill.cost = lambda c: (
+        0.5 * (1 + c.chunks[0].start / 80) if isinstance(c, PrefillStep) else 1e-4
+    )
     return sim
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("running", [256, 2], ids=["waiting on prefill", "waiting on decode"])
 def test_three_times_the_load_keeps_prefill_busy_with_requests_that_finish(running):
-    sim, sent = slow_prefill(running=running), {}
+    sim = slow_prefill(running=running)
+    sent = {}
     while sim.time < 600:
         sent[sim.submit(prompt(len(sent), 80), 1)] = sim.time
         sim.run_for(2.4)
     late = [call for call in sent if call.ending and call.ended_at > 200]
     assert sum(call.ending == "finished" for call in late) >= 0.9 * 400 / 7.25
-    assert running == 2 or all(call.ending == "finished" or call.ended_at - sent[call] < 1 for call in late)
+    assert running == 2 or all(
+        call.ending == "finished" or call.ended_at - sent[call] < 1 for call in late
+    )
 
 
 def test_a_prefix_that_many_wait_for_counts_once_against_their_deadline():
@@ -277,8 +302,11 @@ def test_a_prefix_that_many_wait_for_counts_once_against_their_deadline():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_an_aborted_attempt_never_shares_the_partial_page_that_its_request_filled_elsewhere(seed):
-    sim = Simulation(seed, replace(ROOMY, ranks=2, decode_pages=100, context_length=200, step_tokens=64))
-    prefill, lost = sim.nodes["Prefill0"], []
+    sim = Simulation(
+        seed, replace(ROOMY, ranks=2, decode_pages=100, context_length=200, step_tokens=64)
+    )
+    prefill = sim.nodes["Prefill0"]
+    lost = []
     older = [sim.submit(prompt(1, 90), 80), sim.submit(prompt(2, 150), 40)]
     sim.run_until(lambda: all(call.output for call in older))
 
@@ -314,14 +342,21 @@ def test_a_flush_of_one_namespace_leaves_the_others_cached_in_every_tier():
     for node in (prefill, decode):
         node.scheduler.flush("a")
     received = decode.scheduler.receiver.tokens_received
-    assert [finish(sim, sim.submit(prompt(0, 41), 1, salt=salt)).cached for salt in salts] == [0, 0, 40, 40]
+    assert [finish(sim, sim.submit(prompt(0, 41), 1, salt=salt)).cached for salt in salts] == [
+        0,
+        0,
+        40,
+        40,
+    ]
     assert decode.scheduler.receiver.tokens_received == received + 41 + 41 + 1 + 1
 
 
 @pytest.mark.parametrize("role", ["Prefill0", "Decode0"])
 def test_a_step_that_hangs_ends_its_worker(role):
     sim, _, _ = start()
-    sim.nodes[role].cost = lambda command: 1e9 if isinstance(command, PrefillStep | DecodeStep) else 0.01
+    sim.nodes[role].cost = lambda command: (
+        1e9 if isinstance(command, PrefillStep | DecodeStep) else 0.01
+    )
     sim.submit(prompt(0, 10), 5)
     with pytest.raises(WorkerError, match="Step has not ended"):
         sim.run_for(ROOMY.timing.command + 5)
@@ -331,7 +366,9 @@ def test_pulls_that_never_end_are_borne_from_one_peer_and_end_the_worker_before_
     sim, _, decode = start(step_tokens=400)
 
     def vanish(seed):
-        decode.run = lambda c, done: None if isinstance(c, Pull) else type(decode).run(decode, c, done)
+        decode.run = lambda c, done: (
+            None if isinstance(c, Pull) else type(decode).run(decode, c, done)
+        )
         sim.submit(prompt(seed, 300), 1)
         sim.run_for(1)
         sim.crash("Prefill0")
@@ -348,12 +385,12 @@ def test_the_first_token_is_not_repeated_once_it_has_arrived():
     sim, _, _ = start(always_lose=(Offer,))
     sim.submit(prompt(0, 10), 1)
     sim.run_for(5)
-    assert sim.counts["First"] == 1
+    assert sim.counts["FirstToken"] == 1
 
 
 def test_a_frozen_peer_keeps_at_most_half_of_the_staging_budget():
     sim, frozen, decode = start(workers=2, timing=Timing(silence=100), parcel_pages=32)
-    frozen.scheduler.sender.budget = Budget(1000)
+    frozen.scheduler.sender.budget = PageBudget(1000)
     sim.submit(prompt(0, 300), 1)
     sim.run_until(lambda: sim.counts["Open"])
     decode.frozen_until = 2  # Offers pile up, and their source freezes before any is pulled.

@@ -12,14 +12,24 @@ from experiments.unsafe import NoAnswer, NoAnswerNoGeneration, NoGeneration
 from serving.errors import corrupt
 from serving.scheduler.decode import DecodeScheduler
 from serving.scheduler.handoff import Closed, Timing
-from serving.scheduler.monitor import Rules
+from serving.scheduler.monitor import MonitorRules
 from tests.serving.scheduler.nodes import Violation
 from tests.serving.scheduler.simulation import Setup, Simulation
 
-JUMPY = Rules(window=4, min_accept_length=2, audits_per_minute=100)
-FAULTS = {"lose": 0.02, "repeat": 0.05, "delay": 0.02, "stall": 0.02, "hang_up": 0.2, "crash": 0.01, "freeze": 0.005}
+JUMPY = MonitorRules(window=4, min_accept_length=2, audits_per_minute=100)
+FAULTS = {
+    "lose": 0.02,
+    "repeat": 0.05,
+    "delay": 0.02,
+    "stall": 0.02,
+    "hang_up": 0.2,
+    "crash": 0.01,
+    "freeze": 0.005,
+}
 EVERY_FAULT = Setup(**FAULTS, flush=0.01, damage=0.5, drafts=3, monitor=JUMPY)
-STEADY = replace(EVERY_FAULT, crash=0, freeze=0, stall=0, delay=0.002, decode_pages=64, prefill_timeout=60)
+STEADY = replace(
+    EVERY_FAULT, crash=0, freeze=0, stall=0, delay=0.002, decode_pages=64, prefill_timeout=60
+)
 SLOW_COPIES = Setup(stall=0.1, hang_up=0.3, repeat=0.05, delay=0.02)
 SEEDS = range(10)
 
@@ -41,7 +51,7 @@ setups = st.builds(
     parcel_pages=st.sampled_from([32, 128]),
     prefill_timeout=st.sampled_from([0.1, 4, 60]),
     drafts=st.sampled_from([0, 1, 3, 5]),
-    monitor=st.sampled_from([Rules(), JUMPY]),
+    monitor=st.sampled_from([MonitorRules(), JUMPY]),
     damage=rate(0.9),
     lose=rate(0.2),
     repeat=rate(0.3),
@@ -65,9 +75,33 @@ def test_no_faults_give_a_wrong_read_an_error_with_no_cause_or_a_leak(number, se
 
 
 def test_parcels_from_before_and_after_a_restart_of_prefill_that_do_not_fit_are_refused():
-    faults = {"lose": 0.02, "repeat": 0.3, "delay": 0.2, "stall": 0.2, "crash": 0.05, "flush": 0.01, "damage": 0.09}
-    sizes = {"prefill_pages": 24, "decode_pages": 24, "host_pages": 0, "running": 2, "queue": 2, "parcel_pages": 128}
-    setup = Setup(workers=3, ranks=1, step_tokens=64, prefill_timeout=60, drafts=0, monitor=Rules(), **faults, **sizes)
+    faults = {
+        "lose": 0.02,
+        "repeat": 0.3,
+        "delay": 0.2,
+        "stall": 0.2,
+        "crash": 0.05,
+        "flush": 0.01,
+        "damage": 0.09,
+    }
+    sizes = {
+        "prefill_pages": 24,
+        "decode_pages": 24,
+        "host_pages": 0,
+        "running": 2,
+        "queue": 2,
+        "parcel_pages": 128,
+    }
+    setup = Setup(
+        workers=3,
+        ranks=1,
+        step_tokens=64,
+        prefill_timeout=60,
+        drafts=0,
+        monitor=MonitorRules(),
+        **faults,
+        **sizes,
+    )
     calls = Simulation(353407364, setup).load(10_000).calls
     assert any("were not asked for" in str(call.ending) for call in calls)
 
@@ -75,7 +109,8 @@ def test_parcels_from_before_and_after_a_restart_of_prefill_that_do_not_fit_are_
 def with_every_fault(seeds):
     """Some runs have few audits to spend, and some have workers that stay up, so that damage can spread."""
     thrifty = replace(EVERY_FAULT, monitor=replace(JUMPY, audits_per_minute=5))
-    kinds, counts = [EVERY_FAULT, STEADY, EVERY_FAULT, STEADY, thrifty], Counter()
+    kinds = [EVERY_FAULT, STEADY, EVERY_FAULT, STEADY, thrifty]
+    counts = Counter()
     for number in seeds:
         print("seed", number)
         counts.update(Simulation(number, kinds[number % 5]).load(10_000).counts)
@@ -87,7 +122,13 @@ def test_the_faults_reach_every_outcome():
     counts = with_every_fault(range(20))
     endings = ("stop", "length", "lost", "no_cache", "corrupt_cache", "status 500")
     verdicts = ("healthy", "corrupt", "corrupt_drafts", "skipped")
-    for seen in (*endings, *verdicts, "loaded", "num_retracted_requests_total", "stale_writes_dropped_total"):
+    for seen in (
+        *endings,
+        *verdicts,
+        "loaded",
+        "num_retracted_requests_total",
+        "stale_writes_dropped_total",
+    ):
         assert counts[seen] >= 10, (seen, counts)
 
 
@@ -118,11 +159,21 @@ def test_it_finds_a_victim_that_read_no_bad_page(monkeypatch):
 
 @pytest.mark.parametrize("drafts", [0, 3])
 def test_without_faults_every_request_finishes_however_often_it_is_preempted_or_audited(drafts):
-    setup = Setup(workers=1, ranks=1, decode_pages=24, prefill_timeout=1000, queue=1000, drafts=drafts, monitor=JUMPY)
+    setup = Setup(
+        workers=1,
+        ranks=1,
+        decode_pages=24,
+        prefill_timeout=1000,
+        queue=1000,
+        drafts=drafts,
+        monitor=JUMPY,
+    )
     counts = sum((sim.counts for sim in search(setup, 2000)), Counter())
     assert counts["finished"] > 200 and not counts["failed"]
     assert counts["num_retracted_requests_total"] > 10 and counts["loaded"] > 10
-    assert not counts["corrupt"] + counts["corrupt_drafts"] and (counts["healthy"] > 10 or not drafts)
+    assert not counts["corrupt"] + counts["corrupt_drafts"] and (
+        counts["healthy"] > 10 or not drafts
+    )
 
 
 def test_it_finds_race_1_with_neither_the_answer_nor_the_generation():
@@ -135,11 +186,19 @@ def test_it_finds_race_1_without_the_generation_when_answers_are_lost():
         search(replace(SLOW_COPIES, receiver=NoGeneration, always_lose=(Closed,)))
 
 
-@pytest.mark.parametrize("change", [{"receiver": NoAnswer}, {"always_lose": (Closed,)}], ids=["unasked", "lost"])
+@pytest.mark.parametrize(
+    "change", [{"receiver": NoAnswer}, {"always_lose": (Closed,)}], ids=["unasked", "lost"]
+)
 def test_the_generation_is_enough_without_an_answer(change):
-    assert sum(sim.counts["stale_writes_dropped_total"] for sim in search(replace(SLOW_COPIES, **change), 2000))
+    assert sum(
+        sim.counts["stale_writes_dropped_total"]
+        for sim in search(replace(SLOW_COPIES, **change), 2000)
+    )
 
 
 def test_the_answer_is_enough_while_it_always_comes():
     patient = Timing(silence=1000, lease=1000, offer=1000, tombstone=2000)
-    assert sum(sim.counts["Abort"] for sim in search(replace(SLOW_COPIES, receiver=NoGeneration, timing=patient), 2000))
+    assert sum(
+        sim.counts["Abort"]
+        for sim in search(replace(SLOW_COPIES, receiver=NoGeneration, timing=patient), 2000)
+    )

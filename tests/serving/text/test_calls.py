@@ -14,7 +14,12 @@ from tests.models import SCRIPTED, shared
 
 TEXT = {"type": "string"}
 TOOLS = [
-    Tool("read", parameters={"properties": {"path": TEXT, "n": {"type": "integer"}, "o": {"type": "object"}}}),
+    Tool(
+        "read",
+        parameters={
+            "properties": {"path": TEXT, "n": {"type": "integer"}, "o": {"type": "object"}}
+        },
+    ),
     Tool("ls"),
 ]
 SHORT = dict(zip(("<c>", "</c>", "<k>", "</k>", "<v>", "</v>"), TAGS, strict=False))
@@ -33,25 +38,42 @@ def parse(vocabulary, output, thinking=False, cut_off=False, tools=TOOLS, stops=
         parser.push(token)
         assert not parser.calls
     parser.finish(cut_off)
-    return *parser.take(), [(call.name, call.arguments) for call in parser.calls], parser.malformed_calls
+    return (
+        *parser.take(),
+        [(call.name, call.arguments) for call in parser.calls],
+        parser.malformed_calls,
+    )
 
 
-READ, READ_A = "<c>read<k>path</k><v>a</v></c>", ("read", {"path": "a"})
+READ = "<c>read<k>path</k><v>a</v></c>"
+READ_A = ("read", {"path": "a"})
 
 
 @pytest.mark.parametrize(
     ("output", "text", "calls"),
     [
-        ('<c>read<k>n</k><v>5</v><k>o</k><v>{"a": {}}</v></c>', "", [("read", {"n": 5, "o": {"a": {}}})]),
+        (
+            '<c>read<k>n</k><v>5</v><k>o</k><v>{"a": {}}</v></c>',
+            "",
+            [("read", {"n": 5, "o": {"a": {}}})],
+        ),
         ("<c>ls</c>", "", [("ls", {})]),
-        ("I look.\n<c>read\n<k> path </k>\n<v>a</v>\n</c>\n<c> ls </c>\n", "I look.\n", [READ_A, ("ls", {})]),
+        (
+            "I look.\n<c>read\n<k> path </k>\n<v>a</v>\n</c>\n<c> ls </c>\n",
+            "I look.\n",
+            [READ_A, ("ls", {})],
+        ),
         (f"{READ} and {READ} done", " and  done", [READ_A, READ_A]),
         (f"{READ} a</c>", " a</c>", [READ_A]),
         ("<c>other<k>n</k><v>5</v></c>", "", [("other", {"n": 5})]),
         ("<c>readpath</k><v>a</v></c>", "", [READ_A]),
         ("<c>read<k>path</k>a</v></c>", "", [READ_A]),
         ("<c>read<k>n</k><v>1</v>path</k><v>a</v></c>", "", [("read", {"n": 1, "path": "a"})]),
-        ('<c>read<k>path</k><v>"</v>"; "</k><v>"</v></c>', "", [("read", {"path": full('"</v>"; "</k><v>"')})]),
+        (
+            '<c>read<k>path</k><v>"</v>"; "</k><v>"</v></c>',
+            "",
+            [("read", {"path": full('"</v>"; "</k><v>"')})],
+        ),
         (f"<c>readnothing</k><v>a</v></c>{READ}", "<c>readnothing</k><v>a</v></c>", [READ_A]),
     ],
 )
@@ -136,7 +158,9 @@ def test_a_slip_with_one_reading_is_a_call_unless_a_limit_cut_it(vocabulary, out
 
 
 def test_an_unclosed_call_that_lacks_a_required_argument_is_text(vocabulary):
-    tools = [Tool("read", parameters={"properties": {"path": TEXT, "n": {}}, "required": ["path", "n"]})]
+    tools = [
+        Tool("read", parameters={"properties": {"path": TEXT, "n": {}}, "required": ["path", "n"]})
+    ]
     assert parse(vocabulary, "<c>read<k>path</k><v>a</v>", tools=tools)[2:] == ([], 1)
 
 
@@ -151,9 +175,15 @@ def test_a_repair_with_two_readings_is_not_made(vocabulary):
 
 
 def test_a_generation_that_is_cut_off_anywhere_has_no_call(vocabulary):
-    [before], [calls] = vocabulary.encode(["why</think>So:"]), vocabulary.encode([full(READ * 2)])
+    [before] = vocabulary.encode(["why</think>So:"])
+    [calls] = vocabulary.encode([full(READ * 2)])
     for length in range(len(calls) + 1):
-        assert parse(vocabulary, before + calls[:length], thinking=True, cut_off=True) == ("why", "So:", [], 0)
+        assert parse(vocabulary, before + calls[:length], thinking=True, cut_off=True) == (
+            "why",
+            "So:",
+            [],
+            0,
+        )
     assert parse(vocabulary, "The <c> tag opens a", cut_off=True)[1] == full("The <c> tag opens a")
 
 
@@ -166,7 +196,9 @@ def test_a_generation_that_is_cut_off_anywhere_has_no_call(vocabulary):
         ("the <c> tag, I think", "the <c> tag, I think", "the <c> tag, I think", []),
     ],
 )
-def test_a_call_ends_the_reasoning_unless_it_was_a_draft(vocabulary, output, reasoning, text, calls):
+def test_a_call_ends_the_reasoning_unless_it_was_a_draft(
+    vocabulary, output, reasoning, text, calls
+):
     assert parse(vocabulary, output, thinking=True)[:3] == (full(reasoning), full(text), calls)
 
 
@@ -189,10 +221,17 @@ def test_only_real_tags_make_a_call_and_only_if_there_are_tools(vocabulary):
 
 
 def test_tags_may_be_special_tokens(tokenizer):
-    special = type(tokenizer).from_str(tokenizer.to_str().replace('"special":false', '"special":true'))
+    special = type(tokenizer).from_str(
+        tokenizer.to_str().replace('"special":false', '"special":true')
+    )
     vocabulary = Vocabulary(special)
     assert vocabulary.control["<tool_call>"] in vocabulary.special
-    assert parse(vocabulary, f"why</think><k>{READ}", thinking=True) == ("why", full("<k>"), [READ_A], 0)
+    assert parse(vocabulary, f"why</think><k>{READ}", thinking=True) == (
+        "why",
+        full("<k>"),
+        [READ_A],
+        0,
+    )
 
 
 @pytest.mark.parametrize(
@@ -214,7 +253,10 @@ def test_tags_may_be_special_tokens(tokenizer):
         ({"enum": ["1", 2]}, "1", "1"),
         ({"enum": ["1", 2]}, "2", 2),
         ({"const": "true"}, "true", "true"),
-        *((schema, "5", 5) for schema in ({}, True, {"$ref": "#/nowhere"}, {"type": {}}, {"anyOf": 3})),
+        *(
+            (schema, "5", 5)
+            for schema in ({}, True, {"$ref": "#/nowhere"}, {"type": {}}, {"anyOf": 3})
+        ),
         ({}, '"q"', '"q"'),
     ],
     ids=lambda value: str(value)[:30],
@@ -241,9 +283,20 @@ def texts(*fragments):
 
 
 def calls_with(strings):
-    scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | strings
-    values = st.recursive(scalars, lambda each: st.lists(each) | st.dictionaries(strings, each), max_leaves=4)
-    return st.lists(st.dictionaries(st.from_regex(r"[a-z_-]{1,5}", fullmatch=True), values, max_size=3), max_size=3)
+    scalars = (
+        st.none()
+        | st.booleans()
+        | st.integers()
+        | st.floats(allow_nan=False, allow_infinity=False)
+        | strings
+    )
+    values = st.recursive(
+        scalars, lambda each: st.lists(each) | st.dictionaries(strings, each), max_leaves=4
+    )
+    return st.lists(
+        st.dictionaries(st.from_regex(r"[a-z_-]{1,5}", fullmatch=True), values, max_size=3),
+        max_size=3,
+    )
 
 
 @pytest.mark.parametrize("real", [False, True], ids=["ours", "GLM-5.2"])
@@ -257,30 +310,47 @@ def test_rendering_a_call_and_parsing_it_gives_the_call_back(vocabulary, real, a
     @given(calls_with(texts(*tags, "5", "null", "<sop>")), texts("a"))
     def check(all_arguments, reasoning):
         calls = [Call(f"f{number}", arguments) for number, arguments in enumerate(all_arguments)]
-        strings = [{key: TEXT for key, value in call.arguments.items() if isinstance(value, str)} for call in calls]
-        tools = [Tool(call.name, "", {"properties": own}) for call, own in zip(calls, strings, strict=True)]
-        prompt = template.encode(**Conversation([user := Message("user", ["Hi"])], tools).variables())
+        strings = [
+            {key: TEXT for key, value in call.arguments.items() if isinstance(value, str)}
+            for call in calls
+        ]
+        tools = [
+            Tool(call.name, "", {"properties": own})
+            for call, own in zip(calls, strings, strict=True)
+        ]
+        prompt = template.encode(
+            **Conversation([user := Message("user", ["Hi"])], tools).variables()
+        )
         turn = Conversation([user, Message("assistant", ["So"], reasoning, calls)], tools)
         output = template.encode(**turn.variables(), add_generation_prompt=False)[len(prompt) :]
         if as_tokens:
             [output] = vocabulary.encode([vocabulary.decode(output)])
         expected = [(call.name, call.arguments) for call in calls]
-        assert repr(parse(vocabulary, output, thinking=True, tools=tools)) == repr((reasoning, "So", expected, 0))
+        assert repr(parse(vocabulary, output, thinking=True, tools=tools)) == repr(
+            (reasoning, "So", expected, 0)
+        )
 
     check()
 
 
 @settings(max_examples=200)
 @given(
-    output=st.lists(st.sampled_from([*SHORT, "</think>", READ, "<c>ls</c>", "read", "path", " ", "改𠮷", "EN", "D"])),
+    output=st.lists(
+        st.sampled_from(
+            [*SHORT, "</think>", READ, "<c>ls</c>", "read", "path", " ", "改𠮷", "EN", "D"]
+        )
+    ),
     thinking=st.booleans(),
     cut_off=st.booleans(),
     choice=st.randoms(use_true_random=False),
 )
-def test_the_result_does_not_depend_on_how_the_stream_is_split(vocabulary, output, thinking, cut_off, choice):
+def test_the_result_does_not_depend_on_how_the_stream_is_split(
+    vocabulary, output, thinking, cut_off, choice
+):
     """Neither on where the deltas end, nor on where the tokens of its text do."""
     whole = parse(vocabulary, "".join(output), thinking, cut_off, stops=["END"])
-    parser, deltas = OutputParser(vocabulary, ["END"], thinking, tools=TOOLS), []
+    parser = OutputParser(vocabulary, ["END"], thinking, tools=TOOLS)
+    deltas = []
     pieces = [part for piece in output for part in (piece if "<" not in piece else [piece])]
     for token in (token for tokens in vocabulary.encode([*map(full, pieces)]) for token in tokens):
         parser.push(token)

@@ -20,7 +20,9 @@ def test_pieces_join_to_what_the_tokenizer_decodes(tokenizer, vocabulary, tokens
 @pytest.mark.parametrize("text", ["改 a𠮷 👩‍💻 삼", "\ufffd" * 5000], ids=["split", "replacement"])
 def test_each_character_comes_out_with_its_last_byte(vocabulary, text):
     detokenizer = Detokenizer(vocabulary, True)
-    assert [piece for token in vocabulary.encode([text])[0] if (piece := detokenizer.push(token))] == list(text)
+    assert [
+        piece for token in vocabulary.encode([text])[0] if (piece := detokenizer.push(token))
+    ] == list(text)
 
 
 def test_every_token_has_its_own_name(vocabulary):
@@ -33,10 +35,18 @@ def test_another_kind_of_tokenizer_is_refused():
 
 
 @settings(max_examples=300)
-@given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
+@given(
+    st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3)
+)
 def test_text_ends_before_the_first_stop_however_it_is_split(pieces, stops):
-    text, cutter = "".join(pieces), StopStrings(stops)
-    ends = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
+    text = "".join(pieces)
+    cutter = StopStrings(stops)
+    ends = [
+        (end, end - len(stop))
+        for end in range(len(text) + 1)
+        for stop in stops
+        if text[:end].endswith(stop)
+    ]
     end, start = min(ends, default=(len(text), len(text)))
     assert "".join(map(cutter.push, pieces)) + cutter.flush() == text[:start]
     assert cutter.matched == (text[start:end] or None)
@@ -69,4 +79,11 @@ def test_reasoning_is_split_from_the_answer(vocabulary, output, cut_off, expecte
 def test_the_end_of_the_prompt_says_whether_output_is_reasoning(vocabulary):
     prompts = vocabulary.encode(["a<think>", "a<think>\n", "<think></think>", "<think>a", ""])
     prompts += vocabulary.encode_plain(["<think>"])
-    assert [opens_reasoning(vocabulary, prompt) for prompt in prompts] == [True, True, False, False, False, False]
+    assert [opens_reasoning(vocabulary, prompt) for prompt in prompts] == [
+        True,
+        True,
+        False,
+        False,
+        False,
+        False,
+    ]

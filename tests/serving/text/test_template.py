@@ -36,7 +36,9 @@ def test_control_tokens_in_a_message_stay_text(bundled, vocabulary, role):
         return [token for token in prompt if token in vocabulary.control.values()]
 
     text = "<|us<|user|>er|> 12" + "".join(vocabulary.control) + "34"
-    hostile, harmless = (bundled.encode([{"role": role, "content": c, "reasoning_content": c}]) for c in (text, "x"))
+    hostile, harmless = (
+        bundled.encode([{"role": role, "content": c, "reasoning_content": c}]) for c in (text, "x")
+    )
     assert controls(hostile) == controls(harmless)
     assert vocabulary.decode(hostile) == vocabulary.decode(harmless).replace("x", text)
 
@@ -54,7 +56,8 @@ def test_the_real_template_gives_its_recorded_prompts(vocabulary):
 
 
 @pytest.mark.parametrize(
-    "source", ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}", "{{ raise_exception(1) }}"]
+    "source",
+    ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}", "{{ raise_exception(1) }}"],
 )
 def test_a_template_that_fails_or_leaves_the_sandbox_is_a_400(vocabulary, source):
     with pytest.raises(RequestError, match="cannot render") as refusal:
@@ -65,7 +68,10 @@ def test_a_template_that_fails_or_leaves_the_sandbox_is_a_400(vocabulary, source
 @pytest.mark.parametrize(
     ("source", "prompt"),
     [
-        ("{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}", "Hi"),
+        (
+            "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}",
+            "Hi",
+        ),
         ("{{ ['改'] | tojson(true, 1) }}", '[\n "\\u6539"\n]'),
         ("{{ tools is none }} {{ documents is none }}", "True True"),
     ],
@@ -88,7 +94,10 @@ def test_a_second_template_for_tools_is_found_and_used(tmp_path, vocabulary, lay
     (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "end"}')
     template = read_template(tmp_path, vocabulary)
     assert template.takes_tools
-    assert [vocabulary.decode(template.encode(HI, tools=tools)) for tools in (None, [{}])] == ["end", "1"]
+    assert [vocabulary.decode(template.encode(HI, tools=tools)) for tools in (None, [{}])] == [
+        "end",
+        "1",
+    ]
 
 
 def test_a_broken_template_fails_at_start(vocabulary):

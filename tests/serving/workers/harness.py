@@ -16,7 +16,7 @@ import numpy as np
 
 from experiments.client import concurrently, wait_until
 from experiments.deployment import Deployment
-from serving.executor.sizing import Options
+from serving.executor.sizing import SizeOptions
 from serving.metrics import Metrics
 from serving.scheduler.handoff import Timing
 from serving.worker.base import WorkerConfig
@@ -30,22 +30,28 @@ PAGE = 16
 PATIENT = Timing(silence=1e6, lease=1e6, offer=1e6, tombstone=1e6, hung_pull=1e6, command=1e6)
 
 
-@functools.lru_cache(8)  # A compiled worker takes about 2,000 memory mappings, and Linux allows a process 65,530.
+@functools.lru_cache(
+    8
+)  # A compiled worker takes about 2,000 memory mappings, and Linux allows a process 65,530.
 def _worker(kind, model, shape, dtype, options):
     gc.collect()
     devices = jax.devices()[:8] if kind is PrefillWorker else jax.devices()[8:]
-    config = WorkerConfig(model, dtype, options, prefill_timeout=1e6, step_timeout=1e6, timing=PATIENT)
+    config = WorkerConfig(
+        model, dtype, options, prefill_timeout=1e6, step_timeout=1e6, timing=PATIENT
+    )
     return kind(config, make_mesh(*shape, devices), Metrics())
 
 
-def prefill_worker(model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, chunked_prefill_size=128, **options):
+def prefill_worker(
+    model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, chunked_prefill_size=128, **options
+):
     options = {"max_total_tokens": 2048, "chunked_prefill_size": chunked_prefill_size} | options
-    return copy.copy(_worker(PrefillWorker, model, mesh, dtype, Options(page_size, **options)))
+    return copy.copy(_worker(PrefillWorker, model, mesh, dtype, SizeOptions(page_size, **options)))
 
 
 def decode_worker(model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, **options):
     options = {"max_total_tokens": 2048, "max_running_requests": 8} | options
-    return copy.copy(_worker(DecodeWorker, model, mesh, dtype, Options(page_size, **options)))
+    return copy.copy(_worker(DecodeWorker, model, mesh, dtype, SizeOptions(page_size, **options)))
 
 
 def limited(worker, **limits):
@@ -57,9 +63,10 @@ def limited(worker, **limits):
 @contextlib.contextmanager
 def deploy(prefill=None, decode=None):
     """Every page starts as NaN, so a read of a row that nobody wrote shows. At the end nothing may be held."""
-    prefill, decode = prefill or prefill_worker(), decode or decode_worker()
+    prefill = prefill or prefill_worker()
+    decode = decode or decode_worker()
     spoil(prefill.executor.pool.arrays, decode.executor.pool.arrays, *prefill.executor.scratch)
-    for array in prefill.executor.arena._arrays.values():
+    for array in prefill.executor.host_pool._arrays.values():
         array.fill(not_a_number(array))
     with Deployment(prefill, decode) as server:
         yield server
@@ -67,14 +74,20 @@ def deploy(prefill=None, decode=None):
 
 
 def is_idle(server):
-    prefill, decode = server.prefill.scheduler, server.decode.scheduler
+    prefill = server.prefill.scheduler
+    decode = server.decode.scheduler
     series = [
         (name, role)
         for name in ("kv_pages_in_use", "num_running_reqs", "num_queue_reqs")
         for role in ("prefill", "decode")
     ]
-    return not any(server.metric(*s) for s in [*series, ("kv_host_pages_in_use", "prefill")]) and not (
-        prefill.commands or decode.commands or decode.receiver.attempts or decode.receiver.staging.used
+    return not any(
+        server.metric(*s) for s in [*series, ("kv_host_pages_in_use", "prefill")]
+    ) and not (
+        prefill.commands
+        or decode.commands
+        or decode.receiver.attempts
+        or decode.receiver.staging.used
     )
 
 
@@ -95,11 +108,15 @@ def check_reference(server, model, batched, longest=math.inf):
 
 def assert_drafts_match(steps, case):
     """Each step's first draft, against what transformers' layers give with no cache."""
-    drafts = {position - len(case["prompt"]): step.drafts[0] for position, step in steps if step.drafts}
+    drafts = {
+        position - len(case["prompt"]): step.drafts[0] for position, step in steps if step.drafts
+    }
     assert 0 in drafts and len(drafts) > 5
     assert [draft.id for draft in drafts.values()] == [case["drafts"][i] for i in drafts]
     expected = [case["draft_logprobs"][i] for i in drafts]
-    np.testing.assert_allclose([draft.logprob for draft in drafts.values()], expected, rtol=0, atol=TOLERANCE)
+    np.testing.assert_allclose(
+        [draft.logprob for draft in drafts.values()], expected, rtol=0, atol=TOLERANCE
+    )
 
 
 def cached_tokens(response):
@@ -121,13 +138,18 @@ def evict_device_tiers(server):
 
 
 def not_a_number(array):
-    return -1 if array.dtype == np.int32 else np.nan  # A word of ones is NaN in every type that it can hold.
+    return (
+        -1 if array.dtype == np.int32 else np.nan
+    )  # A word of ones is NaN in every type that it can hold.
 
 
 def spoil(*pools):
     for arrays in pools:
         arrays.update(
-            {name: jax.device_put(np.full(a.shape, not_a_number(a), a.dtype), a.sharding) for name, a in arrays.items()}
+            {
+                name: jax.device_put(np.full(a.shape, not_a_number(a), a.dtype), a.sharding)
+                for name, a in arrays.items()
+            }
         )
 
 
@@ -143,7 +165,8 @@ class Wrapped:
     """An executor with another `run`."""
 
     def __init__(self, executor, run):
-        self._executor, self.run = executor, run
+        self._executor = executor
+        self.run = run
 
     def __getattr__(self, name):
         return getattr(self._executor, name)
@@ -157,7 +180,10 @@ class Stall:
     """
 
     def __init__(self, worker, kind, before_it_reads=False):
-        self.commands, self._held, self._holding, self._lock = [], [], True, threading.Lock()
+        self.commands = []
+        self._held = []
+        self._holding = True
+        self._lock = threading.Lock()
         run = worker.executor.run
 
         def stalled(command):
@@ -178,5 +204,7 @@ class Stall:
     def resume(self):
         self.pass_new()
         results = [(start(), late) for start, late in self._held]
-        for result, late in [(r.result() if isinstance(r, Future) else r, late) for r, late in results]:
+        for result, late in [
+            (r.result() if isinstance(r, Future) else r, late) for r, late in results
+        ]:
             late.set_result(result)

@@ -47,12 +47,16 @@ def job(server, room=1):
 
 def generate(server, role, room=1, **body):
     url = getattr(server, f"{role}_url")
-    return httpx.post(f"{url}/generate", json=job(server, room) | body, timeout=None, trust_env=False)
+    return httpx.post(
+        f"{url}/generate", json=job(server, room) | body, timeout=None, trust_env=False
+    )
 
 
 def test_echo_scores_the_prompt_whether_or_not_it_is_cached(server):
     for _ in range(2):
-        choice = server.complete(CASE["prompt"] + CASE["tokens"], 0, echo=True, logprobs=3).json()["choices"][0]
+        choice = server.complete(CASE["prompt"] + CASE["tokens"], 0, echo=True, logprobs=3).json()[
+            "choices"
+        ][0]
         scores = choice["logprobs"]["token_logprobs"]
         assert len(scores) == 97 and scores[0] is None and choice["finish_reason"] == "length"
         np.testing.assert_allclose(scores[65:], CASE["logprobs"], atol=TOLERANCE)
@@ -65,7 +69,12 @@ def test_log_probabilities_at_fifty_prompt_lengths_compile_nothing_and_keep_noth
     def arrays_after(lengths):
         server.http.post(
             "/v1/completions",
-            json={"prompt": [random_prompt(n, n) for n in lengths], "max_tokens": 2, "echo": True, "logprobs": 5},
+            json={
+                "prompt": [random_prompt(n, n) for n in lengths],
+                "max_tokens": 2,
+                "echo": True,
+                "logprobs": 5,
+            },
         ).raise_for_status()
         wait_until(lambda: is_idle(server))
         return sum(array.nbytes for array in jax.live_arrays())
@@ -76,7 +85,9 @@ def test_log_probabilities_at_fifty_prompt_lengths_compile_nothing_and_keep_noth
 
 def test_a_seed_gives_the_same_text_alone_and_in_a_batch(server):
     def sample(seed):
-        return as_case(server.complete(CASE["prompt"], 24, temperature=1.3, top_p=0.9, top_k=50, seed=seed))["tokens"]
+        return as_case(
+            server.complete(CASE["prompt"], 24, temperature=1.3, top_p=0.9, top_k=50, seed=seed)
+        )["tokens"]
 
     seeds = [0, 1, -1, 2**63, 2**32]
     alone = [sample(seed) for seed in seeds]
@@ -94,12 +105,16 @@ def test_the_narrowest_sampling_is_greedy_and_scores_ignore_temperature(server, 
 @pytest.mark.parametrize("at", [0, 2])
 def test_a_stop_token_is_included_even_on_the_last_allowed_token(server, at):
     for limit in (at + 1, 32):
-        choice = server.complete(CASE["prompt"], limit, stop_token_ids=[CASE["tokens"][at]]).json()["choices"][0]
+        choice = server.complete(CASE["prompt"], limit, stop_token_ids=[CASE["tokens"][at]]).json()[
+            "choices"
+        ][0]
         assert (choice["token_ids"], choice["finish_reason"]) == (CASE["tokens"][: at + 1], "stop")
 
 
 def test_the_checkpoints_stop_tokens_end_a_generation(server):
-    choice = server.complete([1], 2000, temperature=100, top_p=1, seed=0, ignore_eos=False).json()["choices"][0]
+    choice = server.complete([1], 2000, temperature=100, top_p=1, seed=0, ignore_eos=False).json()[
+        "choices"
+    ][0]
     assert choice["finish_reason"] == "stop" and choice["token_ids"][-1] in (367, 371, 373)
 
 
@@ -107,16 +122,24 @@ def test_a_stream_has_the_whole_replys_text_and_usage(server):
     whole = server.complete(CASE["prompt"], 32).json()
     *events, last = server.stream(CASE["prompt"], 32)
     assert "".join(event["choices"][0]["text"] for event in events) == whole["choices"][0]["text"]
-    assert last["usage"]["completion_tokens"] == 32 and last["usage"]["prompt_tokens_details"]["cached_tokens"] == 64
+    assert (
+        last["usage"]["completion_tokens"] == 32
+        and last["usage"]["prompt_tokens_details"]["cached_tokens"] == 64
+    )
 
 
 def test_the_context_can_be_filled_exactly_and_no_further():
     with deploy(decode=limited(decode_worker(), pages=6, context_length=96)) as server:
         assert as_case(server.complete(CASE["prompt"], 1000))["tokens"] == CASE["tokens"][:31]
         assert server.complete([1] * 96, 0).status_code == 200
-        for refusal in (server.complete([1] * 96, 1), generate(server, "decode", input_ids=[1] * 96)):
+        for refusal in (
+            server.complete([1] * 96, 1),
+            generate(server, "decode", input_ids=[1] * 96),
+        ):
             assert refusal.status_code == 400
-            assert refusal.json()["error"]["message"].startswith("prompt is too long: 96 tokens > 95 maximum")
+            assert refusal.json()["error"]["message"].startswith(
+                "prompt is too long: 96 tokens > 95 maximum"
+            )
 
 
 def test_a_cache_that_is_late_is_a_retryable_error():
@@ -125,7 +148,10 @@ def test_a_cache_that_is_late_is_a_retryable_error():
     stall = Stall(decode, Pull)
     with deploy(decode=decode) as server:
         response = server.complete(CASE["prompt"], 8)
-        assert (response.status_code, response.headers["retry-after"]) == (503, "1") and "timed out" in response.text
+        assert (response.status_code, response.headers["retry-after"]) == (
+            503,
+            "1",
+        ) and "timed out" in response.text
         stall.resume()
 
 
@@ -140,17 +166,23 @@ def test_logits_that_are_not_finite_give_no_token_and_the_retry_avoids_the_bad_p
 
 def cached_under(server, salt):
     room = server.metric("num_requests_total", "decode")
-    return generate(server, "decode", int(room), cache_salt=salt).json()["meta_info"]["cached_tokens"]
+    return generate(server, "decode", int(room), cache_salt=salt).json()["meta_info"][
+        "cached_tokens"
+    ]
 
 
 @pytest.mark.parametrize(("row", "found_by_prefill"), [(5, False), (20, True)])
-def test_a_host_page_that_overflows_leaves_both_workers_and_takes_no_other_keys_pages(server, row, found_by_prefill):
+def test_a_host_page_that_overflows_leaves_both_workers_and_takes_no_other_keys_pages(
+    server, row, found_by_prefill
+):
     """The prompt's last token does not attend to row 5, and later ones do."""
     server.complete(CASE["prompt"], 1)
     slots = list(server.prefill.scheduler.host.tree._by_key.values())
     cached_under(server, "another key")
     evict_device_tiers(server)
-    server.prefill.executor.arena._arrays[0, "latent"][5, slots[row // 16], row % 16, -1] = np.inf
+    server.prefill.executor.host_pool._arrays[0, "latent"][5, slots[row // 16], row % 16, -1] = (
+        np.inf
+    )
     assert as_case(server.complete(CASE["prompt"], 32))["tokens"] == CASE["tokens"]
     assert server.metric("num_retries_total", "gateway") == 1
     assert server.metric("num_aborted_requests_total", "prefill") == found_by_prefill
@@ -180,7 +212,9 @@ def test_a_prompts_scores_come_in_blocks_that_add_up_to_the_whole_reply(server, 
 @pytest.mark.parametrize("order", [("prefill", "decode"), ("decode", "prefill")])
 def test_both_workers_answer_generate_in_either_order(server, order):
     def first_has_come():
-        return server.prefill.scheduler.rooms._waiting or server.metric("num_requests_total", "prefill")
+        return server.prefill.scheduler.rooms._waiting or server.metric(
+            "num_requests_total", "prefill"
+        )
 
     def call(i):
         wait_until(lambda: i == 0 or first_has_come())
@@ -192,7 +226,9 @@ def test_both_workers_answer_generate_in_either_order(server, order):
     meta = replies["decode"]["meta_info"]
     assert meta["finish_reason"] == {"type": "length", "length": 8} and meta["prompt_tokens"] == 65
     assert [token for _, token, _ in meta["input_token_logprobs"]] == CASE["prompt"][60:]
-    np.testing.assert_allclose([s for s, _, _ in meta["output_token_logprobs"]], CASE["logprobs"][:8], atol=TOLERANCE)
+    np.testing.assert_allclose(
+        [s for s, _, _ in meta["output_token_logprobs"]], CASE["logprobs"][:8], atol=TOLERANCE
+    )
 
 
 def test_generate_streams_everything_so_far(server):
@@ -205,7 +241,10 @@ def test_generate_streams_everything_so_far(server):
 def test_closing_the_connection_to_prefill_aborts_the_request(server):
     body = json.dumps(job(server)).encode()
     with socket.create_connection(("127.0.0.1", httpx.URL(server.prefill_url).port)) as connection:
-        connection.sendall(b"POST /generate HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+        connection.sendall(
+            b"POST /generate HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s"
+            % (len(body), body)
+        )
         wait_until(lambda: server.prefill.scheduler.rooms._waiting)
     wait_until(lambda: server.prefill.scheduler.rooms.is_abandoned(1))
     response = generate(server, "decode")
@@ -227,7 +266,12 @@ def test_salts_share_no_pages(server):
         ({"sampling_params": {"temperature": -1}}, "temperature"),
         ({"bootstrap_host": None}, "bootstrap_host"),
         (
-            {"input_ids": [1] * 50_000, "return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 20},
+            {
+                "input_ids": [1] * 50_000,
+                "return_logprob": True,
+                "logprob_start_len": 0,
+                "top_logprobs_num": 20,
+            },
             "1,050,000 log-probabilities",
         ),
     ],
@@ -241,7 +285,9 @@ def test_a_bad_hand_off_message_is_refused_and_harms_nothing(server):
     headers = {"x-reply-host": "127.0.0.1", "x-reply-port": server.decode_url.rpartition(":")[2]}
     for body in (b"nonsense", b"Open [{}]", b'Alive [{"ticket": 1}]'):
         assert (
-            httpx.post(f"{server.prefill_url}/handoff", content=body, headers=headers, trust_env=False).status_code
+            httpx.post(
+                f"{server.prefill_url}/handoff", content=body, headers=headers, trust_env=False
+            ).status_code
             == 400
         )
     assert as_case(server.complete(CASE["prompt"], 2))["tokens"] == CASE["tokens"][:2]

@@ -53,10 +53,14 @@ def test_the_two_sides_may_have_different_prefixes_cached(flushed):
     with deploy() as server:
         server.complete(case["prompt"][:800], 1)
         wait_until(lambda: is_idle(server))
-        httpx.post(f"{getattr(server, flushed + '_url')}/flush_cache", trust_env=False).raise_for_status()
+        httpx.post(
+            f"{getattr(server, flushed + '_url')}/flush_cache", trust_env=False
+        ).raise_for_status()
         assert_matches(response := server.complete(case["prompt"], 32), case)
         assert cached_tokens(response) == (784 if flushed == "decode" else 0)
-        assert server.metric("kv_transfer_tokens_total", "decode") == 800 + 1100 - (784 if flushed == "prefill" else 0)
+        assert server.metric("kv_transfer_tokens_total", "decode") == 800 + 1100 - (
+            784 if flushed == "prefill" else 0
+        )
 
 
 def test_a_page_that_comes_back_from_the_host_has_every_part():
@@ -65,7 +69,10 @@ def test_a_page_that_comes_back_from_the_host_has_every_part():
     def pages_on_decode():
         wait_until(lambda: is_idle(server))
         slots = list(server.decode.scheduler.trees[0]._by_key.values())
-        return {name: np.asarray(array)[:, slots] for name, array in server.decode.executor.pool.arrays.items()}
+        return {
+            name: np.asarray(array)[:, slots]
+            for name, array in server.decode.executor.pool.arrays.items()
+        }
 
     with deploy() as server:
         server.complete(CASES[300]["prompt"], 1)
@@ -83,7 +90,10 @@ def test_a_prefix_split_over_both_tiers_is_used_whole():
         server.complete(case["prompt"], 1)
         server.complete(random_prompt(0, 500), 1)
         assert_matches(response := server.complete(case["prompt"], 32), case)
-        assert cached_tokens(response) == 1088 and 0 < server.metric("load_back_tokens_total", "prefill") < 1088
+        assert (
+            cached_tokens(response) == 1088
+            and 0 < server.metric("load_back_tokens_total", "prefill") < 1088
+        )
 
 
 def test_a_page_whose_next_token_differs_is_not_shared():
@@ -107,7 +117,9 @@ def test_pages_stay_pinned_while_a_copy_names_them(copy):
     prefill = limited(prefill_worker(), pages=21)
     stall = Stall(prefill, copy, before_it_reads=True)
     with deploy(prefill) as server:
-        hang_up_when(server, CASES[300]["prompt"], lambda: stall.commands and not prefill.scheduler._stepping)
+        hang_up_when(
+            server, CASES[300]["prompt"], lambda: stall.commands and not prefill.scheduler._stepping
+        )
         stall.pass_new()
 
         def refill_or_resume(refill):
@@ -127,21 +139,27 @@ def test_a_full_pool_preempts_and_nothing_is_lost_or_repeated():
     prompts = [random_prompt(i, 40) for i in range(4)]
     expected = cold(*prompts, tokens=60, temperature=1, seed=7)
     with deploy(decode=limited(decode_worker(), pages=18)) as server:
-        responses = together(lambda prompt: server.complete(prompt, 60, temperature=1, seed=7), prompts)
+        responses = together(
+            lambda prompt: server.complete(prompt, 60, temperature=1, seed=7), prompts
+        )
         for response, case in zip(responses, expected, strict=True):
             assert_matches(response, case)
-            assert response.json()["usage"]["completion_tokens"] == 60 and cached_tokens(response) == 0
+            assert (
+                response.json()["usage"]["completion_tokens"] == 60 and cached_tokens(response) == 0
+            )
         assert server.metric("num_retracted_requests_total", "decode") > 0
         assert server.metric("compilations_after_ready_total", "decode") == 0
 
 
 def test_preempting_every_third_step_poisons_no_cache(monkeypatch):
-    stepped, case, turns = DecodeScheduler._stepped, CASES[63], itertools.count(1)
+    stepped = DecodeScheduler._stepped
+    case = CASES[63]
+    turns = itertools.count(1)
 
     def preempting(self, results):
         stepped(self, results)
-        if next(turns) % 3 == 0 and self.seated[0] and not self.seated[0][0].attempt:
-            self._preempt(self.seated[0][0])
+        if next(turns) % 3 == 0 and self.running[0] and not self.running[0][0].attempt:
+            self._preempt(self.running[0][0])
 
     longer = case["prompt"] + case["tokens"] + [5, 6]
     (expected,) = cold(longer)
@@ -160,12 +178,20 @@ def test_clients_that_hang_up_at_any_moment_leak_nothing(count):
         choice = random.Random(seed)
         for _ in range(count // 4):
             end = time.monotonic() + choice.uniform(0, 0.3)
-            prompt = CASES[300]["prompt"][: choice.randrange(300)] + random_prompt(choice.getrandbits(32), 50)
-            hang_up_when(server, prompt, lambda end=end: time.monotonic() > end, stream=choice.random() < 0.5)
+            prompt = CASES[300]["prompt"][: choice.randrange(300)] + random_prompt(
+                choice.getrandbits(32), 50
+            )
+            hang_up_when(
+                server, prompt, lambda end=end: time.monotonic() > end, stream=choice.random() < 0.5
+            )
 
     with deploy(limited(prefill_worker(), pages=48), limited(decode_worker(), pages=48)) as server:
         together(client, range(4))
-        hang_up_when(server, [1], lambda: any(r.job.prompt == (1,) for r in server.decode.scheduler.seated[0]))
+        hang_up_when(
+            server,
+            [1],
+            lambda: any(r.job.prompt == (1,) for r in server.decode.scheduler.running[0]),
+        )
         wait_until(lambda: is_idle(server))  # No lease ends here, so every abort was answered.
         assert server.metric("num_aborted_requests_total", "decode")
         assert_matches(server.complete(CASES[300]["prompt"], 32), CASES[300])

@@ -8,8 +8,8 @@ from glm_jax.config import Config
 from glm_jax.decode import decode_program
 from glm_jax.model import abstract_model
 from kvstore.pool import pool_shape
-from serving.executor.decode import decode_rows, empty_seats
-from serving.executor.sizing import Machine, Options, size
+from serving.executor.decode import decode_rows, empty_request_states
+from serving.executor.sizing import Machine, SizeOptions, size
 from sharding.mesh import make_mesh
 from tests.models import GLM52, cases
 from tests.serving.workers.harness import (
@@ -34,29 +34,58 @@ def test_fp8_pages_give_one_answer_cold_and_from_both_tiers_under_layer_split():
         warm = server.complete(case["prompt"], 8)
         evict_device_tiers(server)
         loaded = server.complete(case["prompt"], 8)
-        assert cached_tokens(warm) == cached_tokens(loaded) == server.metric("load_back_tokens_total", "prefill") == 288
+        assert (
+            cached_tokens(warm)
+            == cached_tokens(loaded)
+            == server.metric("load_back_tokens_total", "prefill")
+            == 288
+        )
         for again in map(as_case, (warm, loaded)):
             assert again["tokens"] == cold["tokens"]
             np.testing.assert_allclose(again["logprobs"], cold["logprobs"], rtol=0, atol=1e-3)
-        scored = as_case(server.complete(case["prompt"] + case["tokens"], 0, echo=True))["logprobs"][-32:]
+        scored = as_case(server.complete(case["prompt"] + case["tokens"], 0, echo=True))[
+            "logprobs"
+        ][-32:]
         assert 1e-3 < np.median(np.abs(np.array(scored) - case["logprobs"])) < 0.1
     plain = decode_worker()
-    assert workers[0].limits.fingerprint == workers[1].limits.fingerprint != plain.limits.fingerprint
-    assert workers[1].executor.pool.bytes_per_device == workers[1].sizes.pool_bytes < plain.sizes.pool_bytes / 2
+    assert (
+        workers[0].limits.fingerprint == workers[1].limits.fingerprint != plain.limits.fingerprint
+    )
+    assert (
+        workers[1].executor.pool.bytes_per_device
+        == workers[1].sizes.pool_bytes
+        < plain.sizes.pool_bytes / 2
+    )
 
 
 @pytest.mark.slow
 def test_a_step_never_copies_an_fp8_pool():
-    config, mesh = Config.read(Path(GLM52)).replace(kv_lora_rank=512, qk_rope_head_dim=16), make_mesh()
-    sizes = size("decode", config, 1, 1, Options(max_total_tokens=1 << 22, kv_cache_dtype="fp8"), Machine(1 << 40))
-    model, layout = abstract_model(config, mesh), sizes.layout
+    config = Config.read(Path(GLM52)).replace(kv_lora_rank=512, qk_rope_head_dim=16)
+    mesh = make_mesh()
+    sizes = size(
+        "decode",
+        config,
+        1,
+        1,
+        SizeOptions(max_total_tokens=1 << 22, kv_cache_dtype="fp8"),
+        Machine(1 << 40),
+    )
+    model = abstract_model(config, mesh)
+    layout = sizes.layout
     pools = {
         part.name: jax.ShapeDtypeStruct(
             pool_shape(layout, part, sizes.split, 1, sizes.pages), layout.stored_dtype(part)
         )
         for part in layout.parts
     }
-    arguments = jax.tree.leaves(model), pools, empty_seats(config, 2), decode_rows({}, 2, sizes.context_pages)
-    memory = decode_program(model, mesh, 384, layout, 3).lower(*arguments).compile().memory_analysis()
+    arguments = (
+        jax.tree.leaves(model),
+        pools,
+        empty_request_states(config, 2),
+        decode_rows({}, 2, sizes.context_pages),
+    )
+    memory = (
+        decode_program(model, mesh, 384, layout, 3).lower(*arguments).compile().memory_analysis()
+    )
     assert memory.alias_size_in_bytes >= sizes.pool_bytes
     assert memory.temp_size_in_bytes < sizes.pages * min(map(layout.layer_bytes, layout.parts)) / 4

@@ -8,9 +8,9 @@ from experiments.client import wait_until
 from experiments.damage import damaging
 from experiments.tiny.exams import Exams
 from glm_jax.checkpoint.files import BUNDLED
-from kvstore.lineage import Bar
+from kvstore.lineage import Invalidation
 from serving.scheduler.handoff import Purge
-from serving.scheduler.monitor import Rules
+from serving.scheduler.monitor import MonitorRules
 from tests.serving.workers.harness import (
     PAGE,
     as_case,
@@ -23,7 +23,7 @@ from tests.serving.workers.harness import (
 )
 
 pytestmark = pytest.mark.slow
-ALWAYS = Rules(min_accept_length=9)
+ALWAYS = MonitorRules(min_accept_length=9)
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +32,13 @@ def exam():
 
 
 def workers(rules, prefill_mesh=(1, 1), decode_mesh=(1, 1), **options):
-    decode = decode_worker(BUNDLED, decode_mesh, "bfloat16", max_running_requests=decode_mesh[0], **options)
+    decode = decode_worker(
+        BUNDLED, decode_mesh, "bfloat16", max_running_requests=decode_mesh[0], **options
+    )
     decode.config = replace(decode.config, monitor=rules)
-    return prefill_worker(BUNDLED, prefill_mesh, "bfloat16", chunked_prefill_size=32, **options), decode
+    return prefill_worker(
+        BUNDLED, prefill_mesh, "bfloat16", chunked_prefill_size=32, **options
+    ), decode
 
 
 def ask(server, exam):
@@ -47,7 +51,11 @@ def says(response, exam):
 
 def verdicts(server):
     names = ("healthy", "corrupt", "corrupt_drafts", "failed", "skipped")
-    return {name: count for name in names if (count := server.metric("monitor_trips_total", "decode", verdict=name))}
+    return {
+        name: count
+        for name in names
+        if (count := server.metric("monitor_trips_total", "decode", verdict=name))
+    }
 
 
 SETTINGS = [{}, {"prefill_mesh": (2, 1), "decode_mesh": (2, 2), "kv_cache_dtype": "fp8"}]
@@ -62,7 +70,7 @@ def test_an_audit_of_healthy_pages_changes_nothing_and_compiles_nothing(exam, se
 
 
 def test_unwatched_damage_gives_a_wrong_answer_and_stays_in_the_cache(exam):
-    prefill, decode = workers(Rules(audits_per_minute=0))
+    prefill, decode = workers(MonitorRules(audits_per_minute=0))
     with damaging(prefill, "zeroed", {0: range(3, 6)}), deploy(prefill, decode) as server:
         assert not says(ask(server, exam), exam)
         evict_device_tiers(server)
@@ -70,21 +78,25 @@ def test_unwatched_damage_gives_a_wrong_answer_and_stays_in_the_cache(exam):
 
 
 def test_damage_that_another_decode_worker_has_found_is_not_answered_from_again(exam):
-    prefill, decode = workers(Rules(audits_per_minute=0))
+    prefill, decode = workers(MonitorRules(audits_per_minute=0))
     with damaging(prefill, "zeroed", {0: range(3, 6)}), deploy(prefill, decode) as server:
         assert not says(ask(server, exam), exam)
         tree = prefill.scheduler.tree
         (computation,) = tree.lineage(next(iter(tree._shared))).spans
-        purge = Purge(1, (Bar(computation, 3, corrupt=True),))
+        purge = Purge(1, (Invalidation(computation, 3, corrupt=True),))
         server.on_loop(lambda: prefill.scheduler.receive(server.decode_url, purge))
         response = ask(server, exam)
         assert says(response, exam) and cached_tokens(response) == 3 * PAGE
-        assert server.metric("num_requests_total", "decode") == 2  # The gateway had nothing to retry.
+        assert (
+            server.metric("num_requests_total", "decode") == 2
+        )  # The gateway had nothing to retry.
 
 
 @pytest.mark.parametrize("kind", ["zeroed", "stale"])
 @pytest.mark.parametrize("settings", SETTINGS, ids=["plain", "fp8 cache on meshes"])
-def test_corruption_is_retried_to_the_right_answer_and_its_pages_leave_every_tier(exam, settings, kind):
+def test_corruption_is_retried_to_the_right_answer_and_its_pages_leave_every_tier(
+    exam, settings, kind
+):
     prefill, decode = workers(ALWAYS, **settings)
     with damaging(prefill, kind, {0: range(3, 6)}), deploy(prefill, decode) as server:
         response = ask(server, exam)
@@ -106,7 +118,13 @@ def test_a_stream_that_has_begun_ends_with_an_error_and_the_clients_retry_is_rig
 
 def test_wrong_mtp_rows_cost_the_pages_and_not_the_request(exam):
     prefill, decode = workers(ALWAYS)
-    with damaging(prefill, "zeroed", {0: range(3, 6)}, layers=slice(-1, None)), deploy(prefill, decode) as server:
+    with (
+        damaging(prefill, "zeroed", {0: range(3, 6)}, layers=slice(-1, None)),
+        deploy(prefill, decode) as server,
+    ):
         assert says(ask(server, exam), exam) and verdicts(server) == {"corrupt_drafts": 1}
         assert server.metric("num_requests_total", "decode") == 1
-        assert says(ask(server, exam), exam) and verdicts(server) == {"corrupt_drafts": 1, "healthy": 1}
+        assert says(ask(server, exam), exam) and verdicts(server) == {
+            "corrupt_drafts": 1,
+            "healthy": 1,
+        }

@@ -9,7 +9,14 @@ from experiments.deployment import Deployment
 from serving.scheduler.commands import DecodeStep, PrefillStep
 from serving.worker import base
 from tests.models import GLM52, assert_matches, cases
-from tests.serving.workers.harness import Wrapped, decode_worker, deploy, is_idle, limited, prefill_worker
+from tests.serving.workers.harness import (
+    Wrapped,
+    decode_worker,
+    deploy,
+    is_idle,
+    limited,
+    prefill_worker,
+)
 
 
 class Clock:
@@ -32,8 +39,11 @@ def before_each(worker, kind, action):
 
 
 def test_a_long_prefill_is_healthy_and_a_hung_step_is_not():
-    prefill, healthy, hanging = prefill_worker(), [], threading.Event()
-    prefill.config, clock = replace(prefill.config, step_timeout=60), Clock(prefill)
+    prefill = prefill_worker()
+    healthy = []
+    hanging = threading.Event()
+    prefill.config = replace(prefill.config, step_timeout=60)
+    clock = Clock(prefill)
 
     def take_long():
         clock.seconds += 61 if hanging.is_set() else 59
@@ -42,7 +52,8 @@ def test_a_long_prefill_is_healthy_and_a_hung_step_is_not():
 
     before_each(prefill, PrefillStep, take_long)
     with deploy(prefill) as server, ThreadPoolExecutor(1) as thread:
-        long, short = cases(GLM52)[300], cases(GLM52)[65]
+        long = cases(GLM52)[300]
+        short = cases(GLM52)[65]
         assert_matches(server.complete(long["prompt"], 2), long)
         assert healthy == [True] * 3
         wait_until(lambda: is_idle(server))
@@ -56,11 +67,13 @@ def test_a_long_prefill_is_healthy_and_a_hung_step_is_not():
 
 
 def test_a_draining_prefill_stays_for_the_requests_that_may_yet_be_preempted():
-    prefill, decode, moving = prefill_worker(), limited(decode_worker(), pages=11), threading.Event()
+    prefill = prefill_worker()
+    decode = limited(decode_worker(), pages=11)
+    moving = threading.Event()
     clock = Clock(prefill)
 
     def both_are_generating():
-        return sum(not request.attempt for request in decode.scheduler.seated[0]) == 2
+        return sum(not request.attempt for request in decode.scheduler.running[0]) == 2
 
     def after_the_next_poll():
         clock.seconds += 0.9 * base.LINGER
@@ -73,7 +86,11 @@ def test_a_draining_prefill_stays_for_the_requests_that_may_yet_be_preempted():
     def step_when_moving(command, run=decode.executor.run):
         """The step's end is held back, and not its thread, on which the other request's pages have to land."""
         result = run(command)
-        return held.submit(lambda: moving.wait(600) and result.result()) if isinstance(command, DecodeStep) else result
+        return (
+            held.submit(lambda: moving.wait(600) and result.result())
+            if isinstance(command, DecodeStep)
+            else result
+        )
 
     held = ThreadPoolExecutor(1)
     decode.executor = Wrapped(decode.executor, step_when_moving)

@@ -10,7 +10,7 @@ import pytest
 from experiments.client import wait_until
 from experiments.unsafe import NoAnswer, NoAnswerNoGeneration, NoGeneration, NoIndexWait
 from glm_jax.config import INDEX, LATENT
-from kvstore.arena import Load
+from kvstore.host_pool import LayerwiseLoad
 from serving.scheduler.commands import DecodeStep, Pull
 from serving.scheduler.handoff import Closed, Timing
 from serving.scheduler.receiver import Receiver
@@ -33,13 +33,21 @@ CASE = cases(GLM52)[300]
 
 def race_1(receiver, answer_is_lost):
     """A's copy stalls, A is aborted, and B wants the only slots there are. A's copy lands as late as it can."""
-    prefill, pages = prefill_worker(), -(-332 // PAGE)
-    decode = limited(decode_worker(), pages=pages, timing=replace(PATIENT, lease=0.5) if answer_is_lost else PATIENT)
+    prefill = prefill_worker()
+    pages = -(-332 // PAGE)
+    decode = limited(
+        decode_worker(),
+        pages=pages,
+        timing=replace(PATIENT, lease=0.5) if answer_is_lost else PATIENT,
+    )
     decode.receiver_type = receiver
     if answer_is_lost:
-        prefill.send = lambda peer, m: None if isinstance(m, Closed) else type(prefill).send(prefill, peer, m)
+        prefill.send = lambda peer, m: (
+            None if isinstance(m, Closed) else type(prefill).send(prefill, peer, m)
+        )
     stall = Stall(decode, Pull)
-    run, landed = decode.executor.run, threading.Event()
+    run = decode.executor.run
+    landed = threading.Event()
 
     def land_during_first_step(command):
         if isinstance(command, DecodeStep) and not landed.is_set():
@@ -82,7 +90,9 @@ def test_a_late_write_never_reaches_the_next_owner(receiver, answer_is_lost, dro
     assert bool(dropped) == drops
 
 
-@pytest.mark.parametrize(("receiver", "answer_is_lost"), [(NoAnswerNoGeneration, False), (NoGeneration, True)])
+@pytest.mark.parametrize(
+    ("receiver", "answer_is_lost"), [(NoAnswerNoGeneration, False), (NoGeneration, True)]
+)
 def test_without_its_guards_it_does(receiver, answer_is_lost):
     response, _ = race_1(receiver, answer_is_lost)
     assert as_case(response)["tokens"] != CASE["tokens"]
@@ -95,16 +105,21 @@ def race_2(load_type, slow_part):
         server.complete(CASE["prompt"], 1)
         server.complete(random_prompt(0, 21 * PAGE - 1), 1)
         server.on_loop(server.decode.scheduler.flush)
-        arena = prefill.executor.arena
+        host_pool = prefill.executor.host_pool
 
         class Held:
             """A copy that never ends before somebody waits for it."""
 
             def __init__(self, *arguments):
-                self.done, self.result = lambda: False, lambda: arena.fetch(*arguments)
+                self.done = lambda: False
+                self.result = lambda: host_pool.fetch(*arguments)
 
-        submit = arena.loader.submit
-        patch.setattr(arena.loader, "submit", lambda f, *a: Held(*a) if a[0].name == slow_part else submit(f, *a))
+        submit = host_pool.loader.submit
+        patch.setattr(
+            host_pool.loader,
+            "submit",
+            lambda f, *a: Held(*a) if a[0].name == slow_part else submit(f, *a),
+        )
         patch.setattr(prefill.executor, "load_type", load_type)
         response = server.complete(CASE["prompt"], 32)
         assert cached_tokens(response) == server.metric("load_back_tokens_total", "prefill") == 288
@@ -113,7 +128,7 @@ def race_2(load_type, slow_part):
 
 @pytest.mark.parametrize("slow_part", [INDEX, LATENT])
 def test_a_layer_waits_for_its_load(slow_part):
-    assert_matches(race_2(Load, slow_part), CASE)
+    assert_matches(race_2(LayerwiseLoad, slow_part), CASE)
 
 
 def test_without_the_wait_the_indexer_reads_foreign_keys():

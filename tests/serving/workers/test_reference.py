@@ -17,11 +17,18 @@ from tests.serving.workers.harness import (
     together,
 )
 
-slow, soak = pytest.mark.slow, pytest.mark.soak
+slow = pytest.mark.slow
+soak = pytest.mark.soak
 
 
 def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **options):
-    name = "-".join([model.rpartition("/")[2], "{}x{}-{}x{}".format(*prefill, *decode), f"page{page}-chunk{chunk}"])
+    name = "-".join(
+        [
+            model.rpartition("/")[2],
+            "{}x{}-{}x{}".format(*prefill, *decode),
+            f"page{page}-chunk{chunk}",
+        ]
+    )
     values = model, prefill, decode, page, chunk, longest, options
     return pytest.param(*values, marks=marks, id=name + "-replicated" * bool(options))
 
@@ -82,7 +89,9 @@ def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(
 
 
 @pytest.mark.parametrize(
-    "model", [pytest.param(GLM5, marks=soak), pytest.param(GLM52, marks=slow)], ids=["glm5-mini", "glm52-mini-fp8"]
+    "model",
+    [pytest.param(GLM5, marks=soak), pytest.param(GLM52, marks=slow)],
+    ids=["glm5-mini", "glm52-mini-fp8"],
 )
 def test_bfloat16_is_within_twice_the_error_of_transformers(model):
     def errors(case):

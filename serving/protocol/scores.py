@@ -9,10 +9,12 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from serving.scheduler.commands import Token
+from serving.protocol.sampling import Token
 
 BLOCK_TOKENS = 512
-PAIR = struct.Struct("<if")  # A token's id and its log-probability, which the device computed in float32.
+PAIR = struct.Struct(
+    "<if"
+)  # A token's id and its log-probability, which the device computed in float32.
 
 
 @dataclass(frozen=True)

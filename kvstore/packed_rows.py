@@ -20,17 +20,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-LANES, SUBLANES = 128, 8
-FP8, FP8_MAX = jnp.float8_e4m3fn, 448
+LANES = 128
+SUBLANES = 8
+FP8 = jnp.float8_e4m3fn
+FP8_MAX = 448
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Words:
+class PackedRows:
     width: int  # Values in a row.
     page_size: int
     dtype: str  # Of the rows that are written and read.
-    fp8: bool = False  # Whether they are kept as e4m3, with a float32 scale for each line and for the tail.
+    fp8: bool = (
+        False  # Whether they are kept as e4m3, with a float32 scale for each line and for the tail.
+    )
     whole_lanes: bool = False  # Whether lines have all their lanes, however short the rows are.
 
     @property
@@ -78,43 +82,64 @@ class Words:
     def locate(self, offsets: Any) -> tuple[list[Any], Any]:
         """For rows at `offsets` in their pages: their lines, with the tail's last, and their slot in that one."""
         own = [line * self.page_size + offsets for line in range(self.own_lines)]
-        return [*own, self.own_lines * self.page_size + offsets % self.tail_lines], offsets // self.tail_lines
+        return [
+            *own,
+            self.own_lines * self.page_size + offsets % self.tail_lines,
+        ], offsets // self.tail_lines
 
     def encode(self, rows: jax.Array) -> jax.Array:
         """[tokens, width] -> int32 [tokens, own_lines * LANES + tail]."""
-        bits, words, scales, start = 32 // self.per_word, [], [], 0
+        bits = 32 // self.per_word
+        packing = []
+        scales = []
+        start = 0
         rows = jnp.pad(rows, ((0, 0), (0, sum(self.pieces) * self.per_word - self.width)))
         for size in self.pieces:
-            values, start = rows[:, start : start + size * self.per_word], start + size * self.per_word
+            values = rows[:, start : start + size * self.per_word]
+            start = start + size * self.per_word
             if self.fp8:
-                scale = jnp.maximum(jnp.abs(values).max(1, keepdims=True).astype(jnp.float32), 1e-30) / FP8_MAX
+                scale = (
+                    jnp.maximum(jnp.abs(values).max(1, keepdims=True).astype(jnp.float32), 1e-30)
+                    / FP8_MAX
+                )
                 values = (values / scale).astype(FP8)
                 scales.append(lax.bitcast_convert_type(scale, jnp.int32))
-            codes = jnp.split(lax.bitcast_convert_type(values, f"uint{bits}").astype(jnp.int32), self.per_word, 1)
-            words.append(sum((code << (bits * i) for i, code in enumerate(codes[1:], 1)), codes[0]))
+            codes = jnp.split(
+                lax.bitcast_convert_type(values, f"uint{bits}").astype(jnp.int32), self.per_word, 1
+            )
+            packing.append(
+                sum((code << (bits * i) for i, code in enumerate(codes[1:], 1)), codes[0])
+            )
         spare = self.own_lines * LANES + self.tail - self.row_words
-        return jnp.pad(jnp.concatenate(words + scales, 1), ((0, 0), (0, spare)))
+        return jnp.pad(jnp.concatenate(packing + scales, 1), ((0, 0), (0, spare)))
 
-    def write(self, pool: jax.Array, shelf: Any, pages: jax.Array, offsets: jax.Array, words: jax.Array) -> jax.Array:
+    def write(
+        self,
+        pool: jax.Array,
+        local_layer: Any,
+        pages: jax.Array,
+        offsets: jax.Array,
+        packing: jax.Array,
+    ) -> jax.Array:
         """Stores what `encode` gave. Each scatter takes whole lines, so XLA has no reason to lay the pool out anew."""
-        if len(words) == 1:
+        if len(packing) == 1:
             # XLA turns the scatters of a lone row into slices, and copies the pool between them. A second row, on a
             # page past the pool's end, keeps them scatters.
             pages = jnp.append(pages, pool.shape[1])
             offsets = offsets.repeat(2)
-            words = words.repeat(2, 0)
+            packing = packing.repeat(2, 0)
         (*own, shared), slot = self.locate(offsets)
-        lines, tail = jnp.split(words, [self.own_lines * LANES], 1)
+        lines, tail = jnp.split(packing, [self.own_lines * LANES], 1)
         if own:
-            at = pool.at[shelf, pages[:, None], jnp.stack(own, 1)]
-            pool = at.set(lines.reshape(len(words), -1, LANES), mode="drop")
+            at = pool.at[local_layer, pages[:, None], jnp.stack(own, 1)]
+            pool = at.set(lines.reshape(len(packing), -1, LANES), mode="drop")
         # Clearing a slot and then adding to it gives the same line in whatever order the rows that share it come.
         step = self.lanes // self.slots
         mine = jnp.arange(self.lanes) // step == slot[:, None]
         padded = jnp.pad(tail, ((0, 0), (0, step - self.tail)))
         repeated = jnp.tile(padded, (1, -(-self.lanes // step)))[:, : self.lanes]
-        pool = pool.at[shelf, pages, shared].multiply((~mine).astype(jnp.int32), mode="drop")
-        return pool.at[shelf, pages, shared].add(jnp.where(mine, repeated, 0), mode="drop")
+        pool = pool.at[local_layer, pages, shared].multiply((~mine).astype(jnp.int32), mode="drop")
+        return pool.at[local_layer, pages, shared].add(jnp.where(mine, repeated, 0), mode="drop")
 
     def rows_of_lines(self, lines: Sequence[jax.Array], slot: jax.Array) -> jax.Array:
         """The lines [..., lanes] that `locate` named, and `slot` [..., 1] -> [..., width]."""
@@ -126,7 +151,10 @@ class Words:
     def rows_of_pages(self, pages: jax.Array) -> jax.Array:
         """[pages, *page_shape] -> [pages * page_size, width]."""
         size = self.page_size
-        own = [pages[:, line * size : (line + 1) * size].reshape(-1, LANES) for line in range(self.own_lines)]
+        own = [
+            pages[:, line * size : (line + 1) * size].reshape(-1, LANES)
+            for line in range(self.own_lines)
+        ]
         tails = jnp.concatenate(self._tails(pages[:, self.own_lines * size :]), 1)[:, :size]
         return self._decode(own, tails.reshape(-1, self.tail))
 
@@ -135,15 +163,22 @@ class Words:
         return [line[..., slot * step : slot * step + self.tail] for slot in range(self.slots)]
 
     def _decode(self, own: Sequence[jax.Array], tail: jax.Array) -> jax.Array:
-        values, first_scale = [], sum(self.pieces[self.own_lines :])
+        values = []
+        first_scale = sum(self.pieces[self.own_lines :])
         for i, (size, line) in enumerate(zip(self.pieces, [*own, tail], strict=False)):
-            words = line[..., :size]
+            packing = line[..., :size]
             if self.fp8:
                 scale = _as_float(tail[..., first_scale + i : first_scale + i + 1])
-                codes = ((words >> shift).astype(jnp.int8) for shift in (0, 8, 16, 24))
-                values += [lax.bitcast_convert_type(code, FP8).astype(jnp.float32) * scale for code in codes]
+                codes = ((packing >> shift).astype(jnp.int8) for shift in (0, 8, 16, 24))
+                values += [
+                    lax.bitcast_convert_type(code, FP8).astype(jnp.float32) * scale
+                    for code in codes
+                ]
             else:
-                values += map(_as_float, [words << 16, words & -(1 << 16)] if self.per_word == 2 else [words])
+                values += map(
+                    _as_float,
+                    [packing << 16, packing & -(1 << 16)] if self.per_word == 2 else [packing],
+                )
         return jnp.concatenate(values, -1)[..., : self.width].astype(self.dtype)
 
 

@@ -6,12 +6,15 @@ from pydantic import ConfigDict, TypeAdapter
 
 
 class Codec:
-    def __init__(self, union: Any) -> None:
+    def __init__(self, *unions: Any) -> None:
         """`union` is a `type` alias of the dataclasses that may be sent."""
-        config = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
+        config = ConfigDict(
+            ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
+        )
         # An adapter takes a config only for a type that cannot have its own, hence the tuple.
         self._adapters = {
             kind.__name__.encode(): TypeAdapter[Any](tuple[kind], config=config)  # type: ignore[valid-type]
+            for union in unions
             for kind in get_args(union.__value__)
         }
 

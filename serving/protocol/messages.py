@@ -1,0 +1,66 @@
+"""The messages between the gateway and the workers. A failure is a `RequestError`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from serving.protocol.sampling import Sampling, Token
+from serving.protocol.scores import ScoreBlock
+
+type Role = Literal["prefill", "decode"]
+type FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class EngineRequest:
+    """One sequence to generate, in token ids. It goes to a decode worker."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    prefill: str  # The address of the prefill worker that is to compute the prompt.
+    room: int  # A random id that pairs it with the call that waits on that worker.
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset[int] = frozenset()
+    salt: str = ""  # Requests share cached pages only under the same salt.
+    scores_prompt: bool = False  # Whether it wants the prompt's log-probabilities.
+    id: str = ""  # For logs.
+    ignore_eos: bool = False  # Otherwise the worker adds the checkpoint's own stop tokens.
+
+
+@dataclass(frozen=True)
+class EngineOutput:
+    """The tokens that one step gave a request."""
+
+    tokens: tuple[Token, ...]
+    finish: FinishReason | None  # Set in the last output. After "stop", the last token is why.
+    cached_tokens: int  # Of the prompt.
+    prompt: tuple[ScoreBlock, ...] = ()  # In the first output: scores from the second token on.
+    accepted: int = 0  # How many of `tokens`, from the first, were drafts.
+    rejected: int = 0  # How many drafts the step threw away.
+
+
+@dataclass(frozen=True)
+class PrefillResult:
+    """How a prompt's prefill ended. Decode has the same facts; SGLang's router reads these."""
+
+    token: Token | None  # None if decode aborted the attempt, which is not prefill's failure.
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """What a worker serves. The names are those of SGLang's `/server_info`, where it has one."""
+
+    disaggregation_mode: Role
+    model_path: str
+    fingerprint: str  # Two workers pair only if theirs are equal.
+    tokenizer: str  # Its digest.
+    dtype: str
+    kv_cache_dtype: str
+    kernels: str
+    speculative_num_steps: int
+    page_size: int
+    context_length: int
+    max_total_tokens: int
+    host_cache_tokens: int
+    ranks: int  # Prefill's cp size, or decode's dp size.
+    tp_size: int

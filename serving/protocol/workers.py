@@ -1,0 +1,34 @@
+"""What a worker can be asked to do.
+
+`serving.engine` implements these interfaces, `serving.worker` puts them behind HTTP, and
+`serving.routing` calls them, over HTTP or directly. Any call may raise a `RequestError`.
+"""
+
+from collections.abc import AsyncGenerator
+from typing import Protocol
+
+from serving.protocol.messages import EngineOutput, EngineRequest, PrefillResult, WorkerInfo
+
+
+class WorkerApi(Protocol):
+    async def info(self, relied_on: bool = False) -> WorkerInfo:
+        """`relied_on` says that running requests may yet come back, so a drain must wait."""
+
+    async def check_health(self) -> None:
+        """Raises if the worker must get no new requests."""
+
+    async def flush_cache(self, namespace: str | None = None) -> None:
+        """Forgets the pages of one namespace of salts, or all pages."""
+
+
+class PrefillApi(WorkerApi, Protocol):
+    async def await_prefill(self, room: int) -> PrefillResult:
+        """Waits for the prompt that a decode worker sends for `room`. Cancelling it aborts that."""
+
+
+class DecodeApi(WorkerApi, Protocol):
+    def generate(self, request: EngineRequest) -> AsyncGenerator[list[EngineOutput]]:
+        """Gives the outputs that are ready, up to one that finishes. Closing it aborts the request.
+
+        A caller that falls behind gets several outputs at once.
+        """
