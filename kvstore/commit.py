@@ -1,0 +1,70 @@
+"""The programs that write a staged parcel into decode's pool, or compare the pool with it."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from kvstore.layout import PageLayout, Part
+from kvstore.paged import NOWHERE
+from kvstore.pool import Arrays, LayerArrays
+from sharding.collectives import broadcast
+from sharding.mesh import BY_RANK, DATA, EVERYWHERE, program
+
+# Runs inside a program: one device's share of a staged part -> [layers, *layout.block].
+type Assemble = Callable[[Part, list[jax.Array]], jax.Array]
+
+
+class CommitPrograms:
+    """Both programs take (the pool's arrays, `target_pages`, a staged parcel).
+
+    `commit` gives the pool's new arrays. `compare` gives, for each part, the relative error of
+    each row of the target pages against the parcel: [layers, rows].
+
+    How a parcel lies on the mesh depends on how it came. `staged_spec` is its partition, and
+    `assemble` brings it together on the devices of the rank that it is for.
+    """
+
+    def __init__(
+        self, layout: PageLayout, mesh: Mesh, staged_spec: PartitionSpec, assemble: Assemble
+    ) -> None:
+        self._layout = layout
+        self._assemble = assemble
+        inputs = (BY_RANK, BY_RANK, staged_spec)
+        self.commit = program(self._commit, mesh, inputs, BY_RANK, donate=[0])
+        self.compare = program(self._compare, mesh, inputs, EVERYWHERE)
+
+    def _commit(self, pool: Arrays, pages: jax.Array, staged: LayerArrays) -> Arrays:
+        written = {}
+        for part in self._layout.parts:
+            contents = self._assemble(part, staged[part.name])
+            written[part.name] = pool[part.name].at[:, pages].set(contents, mode="drop")
+        return written
+
+    def _compare(self, pool: Arrays, pages: jax.Array, staged: LayerArrays) -> Arrays:
+        is_target = pages[0] != NOWHERE
+        errors = {}
+        for part in self._layout.parts:
+            cached = self._rows(part, pool[part.name].at[:, pages].get(mode="clip"))
+            fresh = self._rows(part, self._assemble(part, staged[part.name]))
+            distance = jnp.linalg.norm(cached - fresh, axis=-1)
+            relative = distance / (jnp.linalg.norm(fresh, axis=-1) + 1e-20)
+            relative = jnp.where(jnp.isnan(relative), jnp.inf, relative)
+            errors[part.name] = broadcast(relative, is_target, DATA)
+        return errors
+
+    def _rows(self, part: Part, pages: jax.Array) -> jax.Array:
+        """[layers, *layout.block] -> float32 [layers, rows, width]."""
+        packing = self._layout.packing(part)
+        if packing:
+            pages = packing.rows_of_pages(jax.lax.collapse(pages, 0, 2))
+        return pages.reshape(part.layers, -1, pages.shape[-1]).astype(jnp.float32)
+
+
+def target_pages(ranks: int, rank: int, pages: Sequence[int]) -> np.ndarray:
+    """[ranks * pages], to be split by rank: `pages` for `rank`, and NOWHERE for the others."""
+    targets = np.full((ranks, len(pages)), NOWHERE, np.int32)
+    targets[rank] = pages
+    return targets.ravel()
