@@ -1,7 +1,11 @@
-"""The host tier's bytes, and the copies between them and the device. `host_tier` decides which pages they are."""
+"""The host tier's bytes, and the copies between them and the device.
+
+`host_tier` decides which pages the host holds.
+"""
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,11 +14,17 @@ from jax.sharding import NamedSharding
 from kvstore.host_tier import PageCopy
 from kvstore.layout import Part
 from kvstore.paged import NOWHERE
-from kvstore.pool import DevicePool, shards_by_rank
+from kvstore.pool import DevicePool, LayerArrays
 from sharding.mesh import BY_RANK, local_ranks
 
-LOAD_PAGES = 32  # In each write of a load.
-type Blocks = list[tuple[np.ndarray, jax.Array]]
+LOAD_PAGES = 32  # A load writes this many pages at a time, so that one program serves every load.
+
+
+class FetchedBlock(NamedTuple):
+    """One local layer of some pages. It is on the devices, but not yet in the pool."""
+
+    pages: np.ndarray  # [LOAD_PAGES]: where it goes in the pool, padded with NOWHERE.
+    contents: jax.Array
 
 
 class HostPool:
@@ -22,19 +32,16 @@ class HostPool:
 
     def __init__(self, pool: DevicePool, pages: int) -> None:
         self.pool = pool
-        layout = pool.layout
-        split = pool.split
-        self._shards = {
-            device: rank % split.ways for device, rank in local_ranks(pool.mesh).items()
+        # Without LayerSplit all ranks hold the same bytes, and count as one shard.
+        self._shard_of = {
+            device: rank % pool.split.ways for device, rank in local_ranks(pool.mesh).items()
         }
-        self._arrays = {
-            (shard, part.name): np.empty(
-                (split.local_layers(part.layers), *layout.block(part, pages)),
-                layout.stored_dtype(part),
-            )
-            for shard in set(self._shards.values())
-            for part in layout.parts
-        }
+        self._shards = set(self._shard_of.values())
+        self._arrays: dict[tuple[int, str], np.ndarray] = {}
+        for part in pool.layout.parts:
+            shape = (pool.split.local_layers(part.layers), *pool.layout.block(part, pages))
+            for shard in self._shards:
+                self._arrays[shard, part.name] = np.empty(shape, pool.layout.stored_dtype(part))
         # Two threads, because write-backs are slow and a load must not queue behind one.
         self.loader = ThreadPoolExecutor(1, "load")
         self._writer = ThreadPoolExecutor(1, "write-back")
@@ -44,61 +51,64 @@ class HostPool:
         return sum(array.nbytes for array in self._arrays.values())
 
     def write_back(self, copy: PageCopy) -> Future[None]:
-        """Call it on the pool's thread, which only starts the copy."""
+        """Call it on the device pool's thread. It only starts the copy."""
         return self._writer.submit(self.store, self.pool.read(copy.device), copy.host)
 
-    def store(self, parts: dict[str, list[jax.Array]], host: tuple[int, ...]) -> None:
+    def store(self, parts: LayerArrays, host_pages: tuple[int, ...]) -> None:
         for name, local_layers in parts.items():
             for local_layer, array in enumerate(local_layers):
-                for shard, data in shards_by_rank(array, self._shards).items():
-                    self._arrays[shard, name][local_layer, list(host)] = np.asarray(data)
+                pieces = {self._shard_of[piece.device]: piece for piece in array.addressable_shards}
+                for shard, piece in pieces.items():
+                    layer = self._arrays[shard, name][local_layer]
+                    layer[list(host_pages)] = np.asarray(piece.data)
 
-    def fetch(self, part: Part, local_layer: int, copy: PageCopy) -> Blocks:
-        """One shelf of the pages, put on the devices but not yet in the pool."""
+    def fetch(self, part: Part, local_layer: int, copy: PageCopy) -> list[FetchedBlock]:
+        """Puts one local layer of the pages on the devices, and waits until it is there."""
         blocks = []
-        sharding = NamedSharding(self.pool.mesh, BY_RANK)
-        shape = self.pool.layout.block(part, self.pool.ranks * LOAD_PAGES)
         with jax.profiler.TraceAnnotation("load", part=part.name, local_layer=local_layer):
             for start in range(0, len(copy.host), LOAD_PAGES):
-                host, device = (
-                    np.array(side[start : start + LOAD_PAGES], np.int32)
-                    for side in (copy.host, copy.device)
-                )
-                padding = (0, LOAD_PAGES - len(host))
-                # `take` copies. On a CPU `device_put` does not, and a view would change when its page is reused.
-                taken = {
-                    shard: self._arrays[shard, part.name][local_layer].take(
-                        np.pad(host, padding, "edge"), 0
-                    )
-                    for shard in set(self._shards.values())
-                }
-                shards = [
-                    jax.device_put(taken[shard], device) for device, shard in self._shards.items()
-                ]
-                contents = jax.make_array_from_single_device_arrays(shape, sharding, shards)
-                blocks.append((np.pad(device, padding, constant_values=NOWHERE), contents))
+                span = slice(start, start + LOAD_PAGES)
+                block = PageCopy(copy.device[span], copy.host[span])
+                blocks.append(self._fetch_block(part, local_layer, block))
             return jax.block_until_ready(blocks)
+
+    def _fetch_block(self, part: Part, local_layer: int, block: PageCopy) -> FetchedBlock:
+        padding = (0, LOAD_PAGES - len(block.host))
+        host_pages = np.pad(block.host, padding, "edge")
+        device_pages = np.pad(np.array(block.device, np.int32), padding, constant_values=NOWHERE)
+        # `take` copies. On a CPU `device_put` does not, so a view would change with the host's page.
+        copies = {
+            shard: self._arrays[shard, part.name][local_layer].take(host_pages, 0)
+            for shard in self._shards
+        }
+        pieces = [jax.device_put(copies[shard], device) for device, shard in self._shard_of.items()]
+        shape = self.pool.layout.block(part, self.pool.ranks * LOAD_PAGES)
+        sharding = NamedSharding(self.pool.mesh, BY_RANK)
+        contents = jax.make_array_from_single_device_arrays(shape, sharding, pieces)
+        return FetchedBlock(device_pages, contents)
 
 
 class LayerwiseLoad:
-    """Brings pages back from the host a shelf at a time, while the layers before it are computed."""
+    """Brings pages back from the host a layer at a time, while earlier layers are computed."""
 
-    look_ahead = 4  # Shelves being fetched at once. Each has device memory until it is written.
+    # How many local layers are being fetched at once. Each takes device memory until it is written.
+    look_ahead = 4
 
     def __init__(self, host_pool: HostPool, copy: PageCopy, order: list[tuple[Part, int]]) -> None:
         """`order` has every layer of every part, in the order in which they will be read."""
         self.host_pool = host_pool
         self.copy = copy
+        self.fetching: dict[tuple[Part, int], Future[list[FetchedBlock]]] = {}
         self._order = order
-        local_layers = dict.fromkeys(
-            (part, host_pool.pool.split.local_layer(layer)) for part, layer in order
-        )
-        self._unstarted = deque(local_layers if copy.host else ())
-        self.fetching: dict[tuple[Part, int], Future[Blocks]] = {}
-        self.start_more()
+        self._unstarted: deque[tuple[Part, int]] = deque()
+        if copy.host:
+            split = host_pool.pool.split
+            local_layers = ((part, split.local_layer(layer)) for part, layer in order)
+            self._unstarted.extend(dict.fromkeys(local_layers))
+        self._start_fetches()
 
     def await_layer(self, part: Part, layer: int) -> None:
-        """Returns once the layer's write is dispatched. Any program dispatched after that reads it whole."""
+        """Returns once the layer's write is dispatched. Any later program then reads it whole."""
         self._write(part, layer)
 
     def finish(self) -> None:
@@ -106,7 +116,7 @@ class LayerwiseLoad:
         for part, layer in self._order:
             self._write(part, layer)
 
-    def start_more(self) -> None:
+    def _start_fetches(self) -> None:
         while self._unstarted and len(self.fetching) < self.look_ahead:
             part, local_layer = self._unstarted.popleft()
             self.fetching[part, local_layer] = self.host_pool.loader.submit(
@@ -114,8 +124,11 @@ class LayerwiseLoad:
             )
 
     def _write(self, part: Part, layer: int) -> None:
-        local_layer = self.host_pool.pool.split.local_layer(layer)
-        if fetch := self.fetching.pop((part, local_layer), None):
-            self.start_more()
-            for pages, contents in fetch.result():
-                self.host_pool.pool.load(part, local_layer, pages, contents)
+        pool = self.host_pool.pool
+        local_layer = pool.split.local_layer(layer)
+        fetch = self.fetching.pop((part, local_layer), None)
+        if fetch is None:
+            return  # It is written already, or there is nothing to load.
+        self._start_fetches()
+        for block in fetch.result():
+            pool.load(part, local_layer, block.pages, block.contents)

@@ -1,12 +1,14 @@
-"""Single-device arrays between processes, over `jax.experimental.transfer`, made safe to wait for.
+"""Sends single-device arrays between processes, over `jax.experimental.transfer`.
 
-The library cannot cancel, and a pull from a dead or frozen peer may never become ready. It also gives wrong values
-without an error if the two sides disagree on an array's shape. So nothing here blocks on an array, and each parcel has
-a small seal that is pulled first: it shows that the peer lives and means the same arrays, before memory is set aside.
+That library cannot cancel, and a pull from a dead or frozen peer may never become ready. It also
+gives wrong values, with no error, if the two sides disagree on an array's shape. So nothing here
+blocks on an array, and each parcel has a small *seal*, a hash of its manifest, that is pulled
+first. The seal shows that the peer is alive and means the same arrays, before memory is set aside.
 """
 
 import datetime
 import hashlib
+import math
 import queue
 import secrets
 import threading
@@ -14,7 +16,6 @@ import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -22,15 +23,22 @@ from jax.experimental import transfer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 SEAL = 1 << 63  # Set in the id of a parcel's seal. Parcels' own ids are random, and below it.
+
+# Seconds between two looks at the pulls under way. One that is a second old is probably stuck.
+POLL_WHEN_NEW = 0.001
+POLL_WHEN_OLD = 0.02
+POLL_WHEN_IDLE = 1
+
+# A generator that yields whenever it would have to wait, and returns its result.
 type Polling[T] = Generator[None, None, T]
 
 
 @dataclass(frozen=True)
 class ParcelManifest:
-    """What one process has of a parcel."""
+    """The arrays that one process has of a parcel."""
 
     parcel: int
-    labels: tuple[int, ...]
+    labels: tuple[int, ...]  # Which layer each array is.
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[str, ...]
 
@@ -39,48 +47,63 @@ class ParcelManifest:
         return np.frombuffer(hashlib.sha256(repr(self).encode()).digest(), np.uint32)
 
 
+@dataclass(frozen=True, eq=False)
+class _PendingPull:
+    progress: Polling[list[jax.Array]]
+    result: Future[list[jax.Array] | None]
+
+    def poll(self) -> None:
+        try:
+            next(self.progress)
+        except StopIteration as end:
+            self.result.set_result(end.value)
+        except (OSError, jax.errors.JaxRuntimeError):
+            self.result.set_result(None)
+        except Exception as error:
+            self.result.set_exception(error)
+
+
 class Transfer:
-    def __init__(self, host: str, device: Any) -> None:
+    """One process's transfer server, and the thread that polls its pulls."""
+
+    def __init__(self, host: str, device: jax.Device) -> None:
         address = f"[{host}]:0" if ":" in host else f"{host}:0"
         self._server = transfer.start_transfer_server(device.client, address, [address])
         self._device = device
         self.address: str = self._server.address()
-        self._connections: dict[str, Any] = {}
-        self._new: queue.SimpleQueue[
-            tuple[Polling[list[jax.Array]], Future[list[jax.Array] | None]] | None
-        ]
-        self._new = queue.SimpleQueue()
+        self._connections: dict[str, transfer.TransferConnection] = {}
+        self._new_pulls = queue.SimpleQueue[_PendingPull | None]()
+        self._last_sweep = time.monotonic()
         self._sweep_until = 0.0
         threading.Thread(target=self._poll, name="transfer", daemon=True).start()
 
     def offer(
         self, parcel: int, labels: Sequence[int], arrays: Sequence[jax.Array], seconds: float
     ) -> None:
-        manifest = ParcelManifest(
-            parcel,
-            tuple(labels),
-            tuple(a.shape for a in arrays),
-            tuple(a.dtype.name for a in arrays),
-        )
+        shapes = tuple(array.shape for array in arrays)
+        dtypes = tuple(array.dtype.name for array in arrays)
+        manifest = ParcelManifest(parcel, tuple(labels), shapes, dtypes)
+        seal = jax.device_put(manifest.seal, self._device)
         self._server.await_pull(parcel, list(arrays), timeout=_after(seconds))
-        self._server.await_pull(
-            parcel | SEAL, [jax.device_put(manifest.seal, self._device)], timeout=_after(seconds)
-        )
+        self._server.await_pull(parcel | SEAL, [seal], timeout=_after(seconds))
         self._sweep_until = time.monotonic() + seconds + 5
 
     def pull(
-        self, sources: dict[str, ParcelManifest], device: Any, seconds: float
+        self, sources: dict[str, ParcelManifest], device: jax.Device, seconds: float
     ) -> Future[list[jax.Array] | None]:
-        """Every source's arrays, ready on `device`, or None. It is pending for as long as the pull holds memory."""
-        future = Future[list[jax.Array] | None]()
-        self._new.put((self._pull(sources, device, seconds), future))
-        return future
+        """Every source's arrays, ready on `device`, or None if they could not be fetched.
+
+        The future is pending for as long as the pull holds memory.
+        """
+        result = Future[list[jax.Array] | None]()
+        self._new_pulls.put(_PendingPull(self._pull(sources, device, seconds), result))
+        return result
 
     def close(self) -> None:
-        self._new.put(None)
+        self._new_pulls.put(None)
 
     def _pull(
-        self, sources: dict[str, ParcelManifest], device: Any, seconds: float
+        self, sources: dict[str, ParcelManifest], device: jax.Device, seconds: float
     ) -> Polling[list[jax.Array]]:
         sharding = NamedSharding(Mesh(np.array([device]), "device"), PartitionSpec())
         deadline = time.monotonic() + seconds
@@ -91,69 +114,72 @@ class Transfer:
             if address not in self._connections:
                 self._connections[address] = self._server.connect(address)
             wanted = [
-                jax.ShapeDtypeStruct(*kind, sharding=sharding)
-                for kind in zip(shapes, dtypes, strict=True)
+                jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+                for shape, dtype in zip(shapes, dtypes, strict=True)
             ]
             return self._connections[address].pull(number, wanted, timeout=_after(seconds))
 
         try:
-            seals = [
-                start(address, m.parcel | SEAL, [m.seal.shape], ["uint32"])[0]
-                for address, m in sources.items()
-            ]
+            seals = []
+            for address, manifest in sources.items():
+                seals += start(address, manifest.parcel | SEAL, [manifest.seal.shape], ["uint32"])
             yield from _until_ready(seals, deadline)
-            if not all(
-                np.array_equal(seal, m.seal)
-                for seal, m in zip(seals, sources.values(), strict=True)
-            ):
-                raise ConnectionError("the parcel is not what its offer said")
-            arrays = [
-                array
-                for address, m in sources.items()
-                for array in start(address, m.parcel, m.shapes, m.dtypes)
-            ]
-            yield from _until_ready(arrays, float("inf"))
+            for seal, manifest in zip(seals, sources.values(), strict=True):
+                if not np.array_equal(seal, manifest.seal):
+                    raise ConnectionError("the parcel is not what its offer said")
+
+            arrays = []
+            for address, manifest in sources.items():
+                arrays += start(address, manifest.parcel, manifest.shapes, manifest.dtypes)
+            # Giving up on these would not free them, so they have no deadline.
+            yield from _until_ready(arrays, math.inf)
             return arrays
         except (OSError, jax.errors.JaxRuntimeError):
             for address in sources:
-                self._connections.pop(address, None)  # One that has failed stays failed.
+                self._connections.pop(address, None)  # A connection that has failed stays failed.
             raise
 
     def _poll(self) -> None:
-        pulls: dict[Polling[list[jax.Array]], Future[list[jax.Array] | None]] = {}
-        active = swept = time.monotonic()
+        pulls: list[_PendingPull] = []
+        newest = time.monotonic()
         while True:
-            now = time.monotonic()
-            # The library frees an expired offer only at a later one.
-            if swept + 1 < now < self._sweep_until:
-                self._server.await_pull(secrets.randbits(63), [], timeout=_after(0))
-                swept = now
+            self._free_expired_offers()
+            if not pulls:
+                interval: float = POLL_WHEN_IDLE
+            elif time.monotonic() < newest + 1:
+                interval = POLL_WHEN_NEW
+            else:
+                interval = POLL_WHEN_OLD
             try:
-                if (
-                    new := self._new.get(
-                        timeout=1 if not pulls else 0.001 if now < active + 1 else 0.02
-                    )
-                ) is None:
-                    return
-                pulls[new[0]] = new[1]
-                active = time.monotonic()
+                new_pull = self._new_pulls.get(timeout=interval)
             except queue.Empty:
                 pass
-            for pull in list(pulls):
-                try:
-                    next(pull)
-                except StopIteration as done:
-                    pulls.pop(pull).set_result(done.value)
-                except (OSError, jax.errors.JaxRuntimeError):
-                    pulls.pop(pull).set_result(None)
-                except Exception as error:
-                    pulls.pop(pull).set_exception(error)
-            new = pull = None  # type: ignore[assignment]  # Or the last parcel would stay in memory.
+            else:
+                if new_pull is None:
+                    return
+                pulls.append(new_pull)
+                newest = time.monotonic()
+                del new_pull  # This name would keep the parcel in memory after its pull has ended.
+            pulls = _poll_all(pulls)
+
+    def _free_expired_offers(self) -> None:
+        """The library frees an expired offer only when it is given another, so make empty ones."""
+        now = time.monotonic()
+        if self._last_sweep + 1 < now < self._sweep_until:
+            self._server.await_pull(secrets.randbits(63), [], timeout=_after(0))
+            self._last_sweep = now
 
 
-def _until_ready(arrays: list[Any], deadline: float) -> Polling[None]:
+def _poll_all(pulls: list[_PendingPull]) -> list[_PendingPull]:
+    """Gives those that have not ended."""
+    for pull in pulls:
+        pull.poll()
+    return [pull for pull in pulls if not pull.result.done()]
+
+
+def _until_ready(arrays: list[jax.Array], deadline: float) -> Polling[None]:
     for array in arrays:
-        while not array.is_ready():
+        while not array.is_ready():  # type: ignore[attr-defined]
             if time.monotonic() > deadline:
                 raise TimeoutError
             yield

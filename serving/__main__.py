@@ -1,61 +1,110 @@
-"""The gateway and both workers on this machine, in one process: python -m serving.
+"""The gateway and both roles in one process: python -m serving.
 
-One process, because a TPU belongs to the first process that opens it. The workers still have a mesh each, and talk
-over the same HTTP and the same transfer as they do on separate slices.
+It is one process because a TPU belongs to the first process that opens it. By default each role
+has a mesh of its own, and they talk over the same HTTP and transfer as on separate slices. With
+--colocate they share one mesh, which may span hosts, and the gateway calls the engine directly.
 """
 
 import secrets
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
-from absl.flags import adopt_module_key_flags
+from absl.flags import FLAGS, adopt_module_key_flags
+from jax.sharding import Mesh
 
 from glm_jax.errors import SetupError
-from serving import flags, http
+from serving import flags, http, launch
 from serving.api import launch as gateway_flags
 from serving.api.app import Gateway
+from serving.engine import devices
+from serving.engine.config import EngineConfig
+from serving.engine.engine import Engine
+from serving.engine.runner import BOTH_ROLES, ModelRunner
 from serving.metrics import Metrics
-from serving.worker import launch
-from serving.worker.decode import DecodeWorker
-from serving.worker.prefill import PrefillWorker
+from serving.routing.local import LocalWorkers
+from serving.tasks import until_one_ends
+from serving.worker.server import WorkerServer
 
-LOOPBACK = "127.0.0.1"
 adopt_module_key_flags(gateway_flags)
 
 
 def main() -> None:
-    if (launch.NNODES.value or 1) > 1:
-        raise SetupError(
-            "this command runs on one machine; on several, run serving.prefill and serving.decode"
-        )
-    keys = flags.api_keys()
-    key = secrets.token_urlsafe()
+    if FLAGS.colocate:
+        serve_colocated()
+    else:
+        serve_on_separate_meshes()
+
+
+def serve_colocated() -> None:
+    config, mesh = devices.colocated_setup(flags.MODEL_PATH.value, FLAGS)
+    if config.node_rank != 0:
+        launch.follow(ModelRunner(config, mesh, BOTH_ROLES), "glm-jax")
+        return
+    public = http.listen(flags.HOST.value, flags.PORT.value, flags.api_keys(), "--api_key")
     metrics = Metrics()
-    public = http.listen(flags.HOST.value, flags.PORT.value, keys, "--api_key")
-    sockets = [http.listen(LOOPBACK, 0, [key], "") for _ in range(2)]
+    engine = Engine(ModelRunner(config, mesh, BOTH_ROLES), metrics)
+    assert engine.prefill and engine.decode
+    workers = LocalWorkers(engine.prefill, engine.decode)
+    gateway = Gateway(gateway_flags.gateway_config((), (), None), metrics, workers)
 
-    cp = launch.CP_SIZE.value
-    dp = launch.DP_SIZE.value
-    tp = launch.TP_SIZE.value
-    devices = launch.devices(cp, dp)
-    config = launch.worker_config([key], LOOPBACK)
-    if len(devices) == 1:
-        devices = devices * 2
-        config = replace(config, memory_share=0.5)
-    cut = cp * tp if cp else max(len(devices) - dp * tp, 0) if dp else len(devices) // 2
-    meshes = launch.mesh_on(devices[:cut], cp), launch.mesh_on(devices[cut:], dp)
+    async def drain_when_asked() -> None:
+        await engine.drain_requested.wait()
+        await gateway.drain()
 
+    async def serve() -> None:
+        await until_one_ends(gateway.run(public), drain_when_asked())
+
+    http.run(engine.run(serve), drain=engine.request_drain)
+
+
+def serve_on_separate_meshes() -> None:
+    if (FLAGS.nnodes or 1) > 1:
+        raise SetupError(
+            "on several hosts this command needs --colocate; "
+            "for separate meshes, run serving.prefill and serving.decode"
+        )
+    public = http.listen(flags.HOST.value, flags.PORT.value, flags.api_keys(), "--api_key")
+    config, meshes = _divide_devices(launch.engine_config())
     threads = ThreadPoolExecutor(2)
-    workers = [
-        threads.submit(kind, config, mesh, metrics)
-        for kind, mesh in zip((PrefillWorker, DecodeWorker), meshes, strict=True)
+    runners = [
+        threads.submit(ModelRunner, config, mesh, [role])
+        for role, mesh in zip(BOTH_ROLES, meshes, strict=True)
     ]
-    for worker in as_completed(workers):
-        worker.result()
-    prefill, decode = ((http.url(*sock.getsockname()),) for sock in sockets)
-    gateway = Gateway(gateway_flags.gateway_config(prefill, decode, key), metrics)
-    parts = [worker.result().run(sock) for worker, sock in zip(workers, sockets, strict=True)]
-    http.run(*parts, gateway.run(public), drain=gateway.drain)
+    for runner in as_completed(runners):
+        runner.result()  # The first error ends the command, without waiting for the other role.
+
+    worker_key = secrets.token_urlsafe()
+    metrics = Metrics()
+    servers = []
+    urls = []
+    for runner in runners:
+        sock = http.listen("127.0.0.1", 0, [worker_key], "")
+        urls.append(http.url(*sock.getsockname()))
+        servers.append(
+            WorkerServer(runner.result(), sock, [worker_key], metrics, flags.DRAIN_TIMEOUT.value)
+        )
+    prefill_url, decode_url = urls
+    gateway_config = gateway_flags.gateway_config((prefill_url,), (decode_url,), worker_key)
+    gateway = Gateway(gateway_config, metrics)
+    http.run(*(server.run() for server in servers), gateway.run(public), drain=gateway.drain)
+
+
+def _divide_devices(config: EngineConfig) -> tuple[EngineConfig, tuple[Mesh, Mesh]]:
+    """Prefill's mesh and decode's. A mesh whose size is not given takes what the other leaves."""
+    available = devices.start_devices(FLAGS, FLAGS.cp_size, FLAGS.dp_size)
+    config = replace(config, colocated_devices=len(available))
+    if len(available) == 1:
+        available = available * 2
+        config = replace(config, memory_share=0.5)
+    if FLAGS.cp_size:
+        for_prefill = FLAGS.cp_size * FLAGS.tp_size
+    elif FLAGS.dp_size:
+        for_prefill = max(len(available) - FLAGS.dp_size * FLAGS.tp_size, 0)
+    else:
+        for_prefill = len(available) // 2
+    prefill_mesh = devices.mesh_on(available[:for_prefill], FLAGS.cp_size, FLAGS.tp_size)
+    decode_mesh = devices.mesh_on(available[for_prefill:], FLAGS.dp_size, FLAGS.tp_size)
+    return config, (prefill_mesh, decode_mesh)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import os
 import resource
 import sys
@@ -13,9 +12,7 @@ from absl import app, flags
 from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.errors import SetupError, one_line
 from serving.errors import WorkerError
-
-LARGEST_NUMBER = 2**63  # Of any flag. Sizes and times are computed from them.
-LONGEST_TIMEOUT = 1e9  # Seconds. A deadline must still be a date.
+from serving.flag_limits import LONGEST_TIMEOUT, check_numbers
 
 MODEL_PATH = flags.DEFINE_string(
     "model_path", BUNDLED, "A checkpoint's folder, gs:// URL or Hub id."
@@ -49,18 +46,15 @@ def worker_key() -> str | None:
 
 
 def start(main: Callable[[], None]) -> None:
-    """Parses the flags and runs `main`. An error that a user can act on is one line on stderr, and exit status 1."""
+    """Parses the flags and runs `main`.
 
-    def checked(_: list[str]) -> None:
+    An error that a user can act on is one line on stderr, and exit status 1.
+    """
+
+    def run(arguments: list[str]) -> None:
         logging.getLogger().setLevel(logging.WARNING)  # At INFO, libraries log every HTTP call.
         logging.getLogger("serving").setLevel(LOG_LEVEL.value.upper())
-        with contextlib.suppress(
-            ValueError, OSError
-        ):  # A request takes three sockets, and the usual limit is 1,024.
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE,
-                (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1], most),
-            )
+        _allow_more_open_files()
         try:
             main()
         except (SetupError, WorkerError) as error:
@@ -68,27 +62,23 @@ def start(main: Callable[[], None]) -> None:
         except KeyboardInterrupt:
             sys.exit(130)
 
-    app.run(checked, flags_parser=_parse)
+    app.run(run, flags_parser=_parse)
+
+
+def _allow_more_open_files() -> None:
+    """A request takes three sockets, and the usual limit is 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def _parse(argv: list[str]) -> list[str]:
-    """absl's own parsing, with errors in one line. Its bounds let nan through, since no comparison with it holds."""
+    """absl's own parsing, with errors in one line."""
     try:
         positional = flags.FLAGS(argv)
-    except flags.Error as error:
+        check_numbers(flags.FLAGS)
+    except (flags.Error, SetupError) as error:
         sys.exit(f"error: {one_line(error)}")
     if positional[1:]:
         sys.exit(f"error: unexpected argument {positional[1]}")
-    for name in flags.FLAGS:
-        flag = flags.FLAGS[name]
-        if flag.present:
-            for value in flag.value if isinstance(flag.value, list) else [flag.value]:
-                _check_number(name, value)
     return positional
-
-
-def _check_number(name: str, value: object) -> None:
-    if isinstance(value, float) and not math.isfinite(value):
-        sys.exit(f"error: --{name} is {value}; it must be a finite number")
-    if isinstance(value, int | float) and abs(value) > LARGEST_NUMBER:
-        sys.exit(f"error: --{name} is {value}; no flag takes a number beyond {LARGEST_NUMBER}")

@@ -2,10 +2,10 @@
 
 from absl import flags
 
+from serving import launch
 from serving.flags import PORT
-from serving.worker import launch
-from serving.worker.prefill import PrefillWorker
+from serving.worker.command import serve_worker
 
 if __name__ == "__main__":
     flags.set_default(PORT, 30001)
-    launch.start(lambda: launch.serve_worker(PrefillWorker, launch.CP_SIZE.value))
+    launch.start(lambda: serve_worker("prefill"))

@@ -171,3 +171,4 @@ type PrefillCommand = (
     PrefillStep | BeginPrefill | RunLayers | EndPrefill | WriteBack | Export | Withdraw
 )
 type DecodeCommand = DecodeStep | Pull | Commit | Compare
+type AnyCommand = PrefillCommand | DecodeCommand

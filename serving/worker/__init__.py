@@ -1,1 +1,1 @@
-"""A scheduler and an executor behind HTTP."""
+"""The HTTP shell around an engine that has one role."""

@@ -1,0 +1,197 @@
+"""The engine: joins the schedulers to the model runner, on an event loop.
+
+    caller -> worker -> scheduler -> dispatcher -> executor thread -> model runner -> mesh
+    [ event loop of the leader                 ]   [ every host                          ]
+
+An engine has one role, and a link to the workers of the other. Or it has both, on one mesh.
+"""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+
+from serving.engine.command_thread import CommandThread
+from serving.engine.dispatcher import Dispatcher, succeeded
+from serving.engine.hosts import HEARTBEAT_SECONDS, Followers, Leader
+from serving.engine.local_link import LocalLink
+from serving.engine.runner import BOTH_ROLES, ModelRunner
+from serving.engine.workers import DecodeWorker, EngineParts, PrefillWorker
+from serving.errors import RequestError
+from serving.metrics import Metrics
+from serving.scheduler.handoff import ToDecode, ToPrefill
+from serving.scheduler.interfaces import Clock, Executor, Link
+from serving.scheduler.receiver import Receiver
+from serving.scheduler.timeshare import Timeshare
+from serving.tasks import until_one_ends
+
+TICK_SECONDS = 0.05  # How often the schedulers look at their deadlines.
+
+
+class SystemClock:
+    def now(self) -> float:
+        return time.monotonic()
+
+    def random_id(self) -> int:
+        return secrets.randbits(63)
+
+
+class Failure:
+    """The first error that ends an engine. After one, the pools cannot be trusted."""
+
+    def __init__(self, several_hosts: bool) -> None:
+        self.error: BaseException | None = None
+        self._happened = asyncio.Event()
+        # A program also fails when a host is lost. That host's connection can name the cause, so
+        # it gets a moment to do so first.
+        self._program_delay = HEARTBEAT_SECONDS if several_hosts else 0
+
+    def set(self, error: BaseException) -> None:
+        self.error = self.error or error
+        self._happened.set()
+
+    def program_failed(self, error: BaseException) -> None:
+        asyncio.get_running_loop().call_later(self._program_delay, self.set, error)
+
+    async def wait(self) -> None:
+        """It ends only by raising the error."""
+        await self._happened.wait()
+        assert self.error
+        raise self.error
+
+
+class Engine:
+    """On host 0, which leads. Every other host makes a `FollowerEngine` at the same point."""
+
+    def __init__(
+        self,
+        runner: ModelRunner,
+        metrics: Metrics,
+        link: Link[ToPrefill | ToDecode] | None = None,
+        clock: Clock | None = None,
+        receiver_type: type[Receiver] = Receiver,
+    ) -> None:
+        """`link` reaches the other role. An engine that has both roles needs none."""
+        clock = clock or SystemClock()
+        self.drain_requested = asyncio.Event()
+        self._followers = Followers(runner.config.transfer_host)
+        self.failure = Failure(several_hosts=self._followers.count > 0)
+        self._dispatcher = Dispatcher(
+            runner.run, self._followers, clock, self.scheduling, self.failure.program_failed
+        )
+
+        executor: Executor = self._dispatcher
+        to_prefill: Link[ToPrefill]
+        to_decode: Link[ToDecode]
+        if runner.roles == BOTH_ROLES:
+            executor = Timeshare(executor, clock, runner.model.config.num_hidden_layers)
+            to_prefill = LocalLink(self.deliver_to_prefill)
+            to_decode = LocalLink(self.deliver_to_decode)
+        else:
+            assert link
+            to_prefill = link
+            to_decode = link
+
+        parts = EngineParts(clock, executor, self._dispatcher.progress, self.scheduling)
+        self.prefill: PrefillWorker | None = None
+        self.decode: DecodeWorker | None = None
+        if runner.prefill:
+            self.prefill = PrefillWorker(runner, parts, to_decode)
+        if runner.decode:
+            self.decode = DecodeWorker(runner, parts, to_prefill, receiver_type)
+        self.workers = [worker for worker in (self.decode, self.prefill) if worker]
+        for worker in self.workers:
+            metrics.sources[worker.role] = worker.stats
+
+    async def run(self, serve: Callable[[], Awaitable[None]]) -> None:
+        """Calls `serve` once the workers can be used, and runs until that ends.
+
+        If a program fails, a check fails or a host is lost, it cancels `serve` and raises.
+        """
+        await self._followers.accept()
+        for worker in self.workers:
+            worker.mark_ready()
+        self._dispatcher.thread.start()
+        reports = self._followers.listen(self._dispatcher.host_reported, self.drain_requested.set)
+        try:
+            await until_one_ends(serve(), self._tick(), reports, self.failure.wait())
+        finally:
+            self._dispatcher.thread.close()
+
+    async def request_drain(self) -> None:
+        """Sets `drain_requested`, for `serve` to act on. It never returns, but `run` does."""
+        self.drain_requested.set()
+        await asyncio.Event().wait()
+
+    def join(self) -> None:
+        """After `run`: waits until the last command has been started."""
+        self._dispatcher.thread.join()
+
+    def deliver_to_prefill(self, peer: str, messages: Sequence[ToPrefill]) -> None:
+        assert self.prefill
+        with self.scheduling():
+            for message in messages:
+                self.prefill.scheduler.receive(peer, message)
+
+    def deliver_to_decode(self, peer: str, messages: Sequence[ToDecode]) -> None:
+        assert self.decode
+        with self.scheduling():
+            for message in messages:
+                self.decode.scheduler.receive(peer, message)
+
+    @contextlib.contextmanager
+    def scheduling(self) -> Iterator[None]:
+        """Every use of a scheduler is inside this, and is followed by the next plan."""
+        try:
+            yield
+            for worker in self.workers:
+                worker.scheduler.plan()
+        except RequestError:
+            raise
+        except Exception as error:
+            self.failure.set(error)
+
+    async def _tick(self) -> None:
+        while True:
+            with self.scheduling():
+                for worker in self.workers:
+                    worker.scheduler.tick()
+            await asyncio.sleep(TICK_SECONDS)
+
+
+class FollowerEngine:
+    """On every host but the first. It runs what the leader sends, and has no scheduler."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self._leader = Leader(runner.config.node_rank)
+        self._failure = Failure(several_hosts=True)
+        self._connected = asyncio.Event()
+        self._thread = CommandThread(runner.run, self._report, self._failure.program_failed)
+
+    async def run(self) -> None:
+        """Runs until the leader stops. Raises if a program fails or the leader is lost."""
+        await self._leader.connect()
+        self._connected.set()
+        self._thread.start()
+        try:
+            await until_one_ends(self._follow(), self._failure.wait())
+        finally:
+            self._thread.close()
+
+    async def request_drain(self) -> None:
+        """Has the leader drain the whole engine. It never returns, but `run` does."""
+        await self._connected.wait()
+        self._leader.ask_to_drain()
+        await asyncio.Event().wait()
+
+    def join(self) -> None:
+        """After `run`: waits until the last command has been started."""
+        self._thread.join()
+
+    async def _follow(self) -> None:
+        async for number, command in self._leader.commands():
+            self._thread.submit(number, command)
+
+    def _report(self, number: int, result: object) -> None:
+        self._leader.report(number, succeeded(result))

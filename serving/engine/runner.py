@@ -1,0 +1,168 @@
+"""The part that owns the mesh: one copy of the weights, and each role's pool and programs."""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from jax.sharding import Mesh
+
+from glm_jax.checkpoint.digest import digest
+from glm_jax.checkpoint.files import (
+    metadata_folder,
+    read_stop_tokens,
+    read_tokenizer,
+    tokenizer_digest,
+)
+from glm_jax.checkpoint.load import load
+from glm_jax.config import Config
+from glm_jax.hosts import failing_together
+from glm_jax.kernels.choice import choose, verify
+from kvstore.pool import DevicePool
+from kvstore.transfer import Transfer
+from serving.engine.config import EngineConfig
+from serving.engine.hosts import exchange
+from serving.engine.machine import describe_machine
+from serving.executor.collective_transport import CollectiveTransport
+from serving.executor.decode import DecodeExecutor
+from serving.executor.prefill import PrefillExecutor
+from serving.executor.sizing import Sizes, refusing_overflow, size_roles
+from serving.executor.socket_transport import SocketExporter, SocketImporter
+from serving.executor.transport import Exporter, Importer
+from serving.protocol.messages import Role, WorkerInfo
+from serving.scheduler.base import Limits
+from serving.scheduler.commands import AnyCommand, Commit, Compare, DecodeStep, Pull
+from serving.scheduler.handoff import VERSION
+from sharding.mesh import local_ranks
+
+BOTH_ROLES: tuple[Role, ...] = ("prefill", "decode")
+
+
+class ModelRunner:
+    """Making one loads the weights and compiles every program. All hosts must make it together."""
+
+    def __init__(self, config: EngineConfig, mesh: Mesh, roles: Sequence[Role]) -> None:
+        self.config = config
+        self.mesh = mesh
+        self.roles = tuple(roles)
+        with failing_together(mesh):
+            folder = metadata_folder(config.model_path)
+            model_config = Config.read(folder, config.dtype)
+        platform = mesh.devices.flat[0].platform
+        kernels = choose(config.kernels, model_config, config.options.page_size, platform)
+        machine = describe_machine(config, mesh, roles, kernels)
+
+        def fit(model_config: Config) -> dict[Role, Sizes]:
+            """Raises `SetupError` if the model does not fit."""
+            ranks, tp_size = mesh.devices.shape
+            return size_roles(roles, model_config, ranks, tp_size, config.options, machine)
+
+        # Whatever can refuse to serve does so before any weight is downloaded.
+        planned = fit(model_config)[roles[0]]
+        verify(kernels, model_config, planned.layout, mesh, planned.drafts)
+        with failing_together(mesh):
+            tokenizer = read_tokenizer(folder)
+            self.eos_tokens = read_stop_tokens(folder)
+        self._tokenizer_digest = tokenizer_digest(tokenizer)
+
+        model = load(config.model_path, dtype=config.dtype, mesh=mesh, check=fit)
+        self.model = model.using(kernels)
+        self.sizes = fit(self.model.config)
+        self._vocab_size = min(tokenizer.get_vocab_size(), self.model.config.vocab_size)
+        self._fingerprint = self._compute_fingerprint()
+        self.limits = {role: self._limits(self.sizes[role]) for role in roles}
+
+        self.prefill: PrefillExecutor | None = None
+        self.decode: DecodeExecutor | None = None
+        with refusing_overflow(self.sizes):
+            self._make_executors()
+            self._warm_up()
+
+    def run(self, command: AnyCommand) -> object:
+        """Starts a command, and gives its result or a `Future` of it. Only one thread may call it."""
+        if isinstance(command, DecodeStep | Pull | Commit | Compare):
+            assert self.decode
+            return self.decode.run(command)
+        assert self.prefill
+        return self.prefill.run(command)
+
+    def info(self, role: Role) -> WorkerInfo:
+        sizes = self.sizes[role]
+        page_size = sizes.layout.page_size
+        ranks, tp_size = self.mesh.devices.shape
+        return WorkerInfo(
+            disaggregation_mode=role,
+            model_path=self.config.model_path,
+            fingerprint=self.limits[role].fingerprint,
+            tokenizer=self._tokenizer_digest,
+            dtype=sizes.layout.dtype,
+            kv_cache_dtype=self.config.options.kv_cache_dtype,
+            kernels=self.model.kernels.name,
+            speculative_num_steps=sizes.drafts,
+            page_size=page_size,
+            context_length=sizes.context_length,
+            max_total_tokens=sizes.pages * page_size,
+            host_cache_tokens=sizes.host_pages * page_size,
+            ranks=ranks,
+            tp_size=tp_size,
+        )
+
+    def _compute_fingerprint(self) -> str:
+        """It covers everything that two workers must agree on to exchange pages."""
+        sizes = self.sizes[self.roles[0]]
+        identity = (VERSION, digest(self.model), sizes.layout, sizes.drafts, self._vocab_size)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+    def _limits(self, sizes: Sizes) -> Limits:
+        return Limits(
+            fingerprint=self._fingerprint,
+            page_size=sizes.layout.page_size,
+            pages=sizes.pages,
+            context_length=sizes.context_length,
+            vocab_size=self._vocab_size,
+            queue=self.config.max_queued_requests,
+            parcel_pages=sizes.parcel_pages,
+            timing=self.config.timing,
+        )
+
+    def _make_executors(self) -> None:
+        """The roles differ from one arrangement to the other only in their transport."""
+        pools = {
+            role: DevicePool(sizes.layout, sizes.split, self.mesh, sizes.pages)
+            for role, sizes in self.sizes.items()
+        }
+        exporter: Exporter | None = None
+        importer: Importer | None = None
+        if self.roles == BOTH_ROLES:
+            transport = CollectiveTransport(pools["prefill"])
+            exporter = transport
+            importer = transport
+        else:
+            transfer = Transfer(self.config.transfer_host, next(iter(local_ranks(self.mesh))))
+            if "prefill" in pools:
+                exporter = SocketExporter(pools["prefill"], transfer, exchange(transfer.address))
+            else:
+                importer = SocketImporter(pools["decode"].layout, self.mesh, transfer)
+
+        if exporter is not None:
+            self.prefill = PrefillExecutor(
+                self.model, pools["prefill"], self.sizes["prefill"], self._vocab_size, exporter
+            )
+        if importer is not None:
+            self.decode = DecodeExecutor(
+                self.model, pools["decode"], self.sizes["decode"], self._vocab_size, importer
+            )
+
+    def _warm_up(self) -> None:
+        """Runs every program once, so that none is compiled later.
+
+        Decode's steps are the slowest to compile, so they compile on other threads meanwhile.
+        Programs run on this thread alone, because all hosts must run them in the same order.
+        """
+        with ThreadPoolExecutor() as threads:
+            compiling = self.decode.compile_steps(threads) if self.decode else []
+            if self.prefill:
+                self.prefill.warm_up()
+            for step in compiling:
+                step.result()
+        if self.decode:
+            self.decode.warm_up()

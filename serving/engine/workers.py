@@ -1,0 +1,187 @@
+"""An engine's two roles, as callers see them: the interfaces of `serving.protocol.workers`."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+from glm_jax.batch import QUERY_TILE
+from kvstore.host_tier import HostTier
+from kvstore.lineage import Invalidations
+from kvstore.pool import DevicePool
+from kvstore.prefix_tree import PrefixTree
+from kvstore.slots import Slots
+from serving.engine.compilations import Compilations
+from serving.engine.progress import Progress
+from serving.engine.runner import ModelRunner
+from serving.errors import RequestError, unavailable
+from serving.executor.packing import STEP_REQUESTS
+from serving.protocol.messages import EngineOutput, EngineRequest, PrefillResult, Role, WorkerInfo
+from serving.scheduler.decode import DecodeLimits, DecodeScheduler
+from serving.scheduler.handoff import ToDecode, ToPrefill
+from serving.scheduler.interfaces import Clock, Executor, Link
+from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
+from serving.scheduler.receiver import Receiver
+
+# How long a draining prefill worker stays after it was last relied on: several of a gateway's polls.
+LINGER_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class EngineParts:
+    """What an engine gives its workers."""
+
+    clock: Clock
+    executor: Executor
+    progress: Progress
+    scheduling: Callable[[], AbstractContextManager[None]]  # See `Engine.scheduling`.
+
+
+class Worker[Scheduler: (PrefillScheduler, DecodeScheduler)]:
+    """What the two roles have in common."""
+
+    def __init__(
+        self,
+        role: Role,
+        scheduler: Scheduler,
+        pool: DevicePool,
+        runner: ModelRunner,
+        parts: EngineParts,
+    ) -> None:
+        self.role = role
+        self.scheduler: Scheduler = scheduler
+        self._parts = parts
+        self._info = runner.info(role)
+        self._step_timeout = runner.config.step_timeout
+        self._pool_bytes = pool.bytes_per_device
+        self._compilations_when_ready = Compilations.total
+
+    def mark_ready(self) -> None:
+        self._compilations_when_ready = Compilations.total
+
+    async def info(self, relied_on: bool = False) -> WorkerInfo:
+        return self._info
+
+    async def check_health(self) -> None:
+        command = self._parts.progress.hung(self._parts.clock.now(), self._step_timeout)
+        if command:
+            raise unavailable(f"it has hung: a {command} has not ended in {self._step_timeout:g} s")
+
+    async def flush_cache(self, namespace: str | None = None) -> None:
+        with self._parts.scheduling():
+            self.scheduler.flush(namespace)
+
+    def is_needed(self) -> bool:
+        """Whether a drain must wait for more than the calls that are in progress."""
+        return False
+
+    def stats(self) -> Mapping[str, object]:
+        return {
+            **self.scheduler.stats(),
+            "kv_bytes_per_device": self._pool_bytes,
+            "compilations_after_ready_total": Compilations.total - self._compilations_when_ready,
+        }
+
+
+class PrefillWorker(Worker[PrefillScheduler]):
+    def __init__(self, runner: ModelRunner, parts: EngineParts, link: Link[ToDecode]) -> None:
+        assert runner.prefill
+        pool = runner.prefill.pool
+        sizes = runner.sizes["prefill"]
+        limits = runner.limits["prefill"]
+        prefill_limits = PrefillLimits(
+            step_tokens=sizes.step,
+            step_tiles=sizes.buckets[-1] * pool.ranks,
+            step_requests=STEP_REQUESTS,
+            step_pages=sizes.scratch_pages,
+            tile=QUERY_TILE,
+            room_timeout=runner.config.prefill_timeout,
+        )
+        host_tier = HostTier(PrefixTree(Slots(limits.pages), Invalidations()), sizes.host_pages)
+        sources = runner.prefill.exporter.sources
+        scheduler = PrefillScheduler(
+            limits, prefill_limits, host_tier, parts.clock, parts.executor, link, sources
+        )
+        super().__init__("prefill", scheduler, pool, runner, parts)
+        self._relied_on_until = 0.0
+
+    async def await_prefill(self, room: int) -> PrefillResult:
+        """The work itself comes from decode. This only waits for it, or aborts it."""
+        outcomes = asyncio.Queue[PrefillResult | RequestError]()
+        with self._parts.scheduling():
+            self.scheduler.rooms.wait(room, outcomes.put_nowait)
+        try:
+            outcome = await outcomes.get()
+        except asyncio.CancelledError:
+            with self._parts.scheduling():
+                self.scheduler.hang_up(room)
+            raise
+        finally:
+            self._linger()  # Until the gateway's next poll says whether the request goes on.
+        if isinstance(outcome, RequestError):
+            # Requests share some error objects, and raising one would grow its traceback for ever.
+            raise RequestError(outcome.status, outcome.message, outcome.code)
+        return outcome
+
+    async def info(self, relied_on: bool = False) -> WorkerInfo:
+        if relied_on:
+            self._linger()
+        return await super().info()
+
+    def is_needed(self) -> bool:
+        is_relied_on = self._parts.clock.now() < self._relied_on_until
+        return is_relied_on or bool(self.scheduler.sender.attempts)
+
+    def _linger(self) -> None:
+        """Holds off the end of a drain: decode may bring a request back, to resume or audit it."""
+        self._relied_on_until = self._parts.clock.now() + LINGER_SECONDS
+
+
+class DecodeWorker(Worker[DecodeScheduler]):
+    def __init__(
+        self, runner: ModelRunner, parts: EngineParts, link: Link[ToPrefill], receiver_type: type[Receiver]
+    ) -> None:
+        assert runner.decode
+        pool = runner.decode.pool
+        sizes = runner.sizes["decode"]
+        limits = runner.limits["decode"]
+        decode_limits = DecodeLimits(
+            ranks=pool.ranks,
+            running=sizes.step,
+            prefill_timeout=runner.config.prefill_timeout,
+            drafts=sizes.drafts,
+            monitor=runner.config.monitor,
+        )
+        invalidations = Invalidations()
+        trees = [PrefixTree(Slots(limits.pages), invalidations) for _ in range(pool.ranks)]
+        scheduler = DecodeScheduler(
+            limits, decode_limits, trees, parts.clock, parts.executor, link, receiver_type
+        )
+        super().__init__("decode", scheduler, pool, runner, parts)
+        self._eos_tokens = runner.eos_tokens
+
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[list[EngineOutput]]:
+        if not request.ignore_eos:
+            request = replace(request, stop_tokens=request.stop_tokens | self._eos_tokens)
+        inbox = asyncio.Queue[EngineOutput | RequestError]()
+        submitted = None
+        with self._parts.scheduling():
+            submitted = self.scheduler.submit(request, inbox.put_nowait)
+        if submitted is None:
+            raise unavailable("the engine has failed")
+        try:
+            while True:
+                ready = [await inbox.get()]
+                while not inbox.empty():
+                    ready.append(inbox.get_nowait())
+                outputs = [item for item in ready if isinstance(item, EngineOutput)]
+                if outputs:
+                    yield outputs
+                last = ready[-1]
+                if isinstance(last, RequestError):
+                    raise last
+                if last.finish:
+                    return
+        finally:
+            with self._parts.scheduling():
+                self.scheduler.cancel(submitted)
