@@ -27,7 +27,7 @@ from glm_jax.checkpoint.load import read_config
 from glm_jax.config import Config
 from glm_jax.decode import decode_program
 from glm_jax.kernels.choice import choose
-from glm_jax.model import Glm, abstract_model, describe_layer
+from glm_jax.model import Glm, abstract_model
 from glm_jax.prefill import PrefillPrograms
 from kvstore.pool import pool_shape
 from serving.executor.decode import decode_rows, empty_request_states
@@ -35,7 +35,7 @@ from serving.executor.packing import pack
 from serving.executor.sizing import SizeOptions, Sizes
 from serving.protocol.messages import Role
 from serving.worker import launch
-from sharding.mesh import BY_RANK, DATA, EVERYWHERE
+from sharding.mesh import BY_RANK, DATA, abstract_on
 
 COLLECTIVES = ("psum", "all_gather", "reduce_scatter", "all_to_all", "ppermute")
 
@@ -70,7 +70,7 @@ def lower(
 
 def _decode(model: Glm, mesh: Any, sizes: Sizes) -> dict[str, Any]:
     count = mesh.shape[DATA] * sizes.buckets[-1]
-    inputs = _placed(
+    inputs = abstract_on(
         (empty_request_states(model.config, count), decode_rows({}, count, sizes.context_pages)),
         mesh,
         BY_RANK,
@@ -80,34 +80,9 @@ def _decode(model: Glm, mesh: Any, sizes: Sizes) -> dict[str, Any]:
 
 
 def _prefill(model: Glm, mesh: Any, sizes: Sizes) -> dict[str, Any]:
-    config = model.config
-    layout = sizes.layout
-    leaves = jax.tree.leaves(model)
-    pools = _pools(mesh, sizes)
-    programs = PrefillPrograms(model, mesh, sizes.split, config.vocab_size, layout)
+    programs = PrefillPrograms(model, mesh, sizes.split, model.config.vocab_size, sizes.layout)
     packed = pack([], mesh.shape[DATA], sizes.buckets[-1], sizes)
-    shapes = {
-        p.name: jax.ShapeDtypeStruct(
-            (1, *layout.block(p, sizes.scratch_pages)), layout.stored_dtype(p)
-        )
-        for p in layout.parts
-    }
-    batch = _placed(packed.batch, mesh, BY_RANK)
-    (scratch, paging, ends) = _placed((shapes, *packed[1:3]), mesh)
-    traced = {"prefill_begin": programs.begin.trace(leaves, pools, scratch, batch, paging)}
-    _, stream, rows = traced["prefill_begin"].out_info
-    stream = _placed(stream, mesh, BY_RANK)
-    rows = _placed(rows, mesh)
-    for layer, number in {layer: number for number, layer in enumerate(programs.layers)}.items():
-        at = describe_layer(config, number)
-        numbers = _placed(programs.numbers(number), mesh)
-        name = f"prefill_layer_{'experts' if at.has_experts else 'dense'}{'' if at.has_indexer else '_shared_index'}"
-        traced[name] = layer.trace(
-            leaves, pools, scratch, scratch, stream, rows, batch, paging, numbers
-        )
-    return traced | {
-        "prefill_end": programs.end.trace(leaves, pools, stream[0], rows, batch, paging, ends)
-    }
+    return programs.trace(_pools(mesh, sizes), packed.inputs)
 
 
 def _pools(mesh: Any, sizes: Sizes) -> Any:
@@ -120,12 +95,6 @@ def _pools(mesh: Any, sizes: Sizes) -> Any:
         p.name: jax.ShapeDtypeStruct(shape(p), layout.stored_dtype(p), sharding=sharding)
         for p in layout.parts
     }
-
-
-def _placed(tree: Any, mesh: Any, spec: Any = EVERYWHERE) -> Any:
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)), tree
-    )
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

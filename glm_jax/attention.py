@@ -26,9 +26,9 @@ class RmsNorm(nnx.Module):
         self.weight = make(Stack(f"{name}.weight", layers, (width,), precision="float32"))
 
     def __call__(self, x: jax.Array, index: Index = 0) -> jax.Array:
-        return self.precise(x, index).astype(self.dtype)
+        return self.in_float32(x, index).astype(self.dtype)
 
-    def precise(self, x: jax.Array, index: Index) -> jax.Array:
+    def in_float32(self, x: jax.Array, index: Index) -> jax.Array:
         return rms_norm(x, self.weight.at(index, jnp.dtype("float32")), self.eps)
 
 

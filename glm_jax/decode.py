@@ -6,45 +6,48 @@ With the last token at position p and two drafts:
     MTP layer       token -> d1    d1 -> d2
     model                          token -> s1    d1 -> s2       d2 -> s3
 
-It gives s1, then s2 if d1 = s1, then s3 if d2 = s2 too. So every token is the model's own sample, whatever the drafts.
-The rows of rejected drafts lie past the request's end, where nothing reads them before the next step rewrites them.
+The output is s1, then s2 if d1 = s1, then s3 if d2 = s2 too. So every token is the model's own
+sample, whatever the drafts were. The cache rows of rejected drafts lie past the request's end,
+where nothing reads them before the next step rewrites them.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
+from jax.stages import Wrapped
 
 from glm_jax.batch import Batch
+from glm_jax.cache import DirectCache, Pools
 from glm_jax.config import INDEX
-from glm_jax.forward import DirectCache, Pools, run_layers
-from glm_jax.model import Glm, describe_layer, specs
+from glm_jax.model import Activations, Glm, describe_layer, specs
 from glm_jax.sampling import SamplingArrays, Scores, mask_unused, sample
 from kvstore.layout import PageLayout
-from kvstore.paged import places
+from kvstore.paged import slot_mapping
 from sharding.collectives import all_tokens
 from sharding.mesh import BY_RANK, EVERYWHERE, program
 
 
 class RequestStates(NamedTuple):
-    """Where each running request stands. It stays on the device, so a step never waits for the host."""
+    """Where each running request stands, by request index.
 
-    tokens: jax.Array  # [seats]: the last token, which is not yet in the cache
-    positions: jax.Array  # [seats]: of that token
-    states: jax.Array  # [seats, hidden]: the final state from which it was sampled
+    It stays on the device, so a step never waits for the host to read the step before.
+    """
+
+    tokens: jax.Array  # [requests]: the last token, which is not yet in the cache
+    positions: jax.Array  # [requests]: of that token
+    states: jax.Array  # [requests, hidden]: the final state from which it was sampled
 
 
-class Rows(NamedTuple):
-    """The requests of one step."""
+class DecodeBatch(NamedTuple):
+    """The requests of one step, one in each row."""
 
-    seats: jax.Array  # [rows]: NOWHERE for padding
-    ends: (
-        jax.Array
-    )  # [rows]: the most tokens that each may have, its prompt's included. 0 for padding
+    request_indices: jax.Array  # [rows]: into `RequestStates`; NOWHERE for padding
+    max_lengths: jax.Array  # [rows]: the most tokens allowed, prompt included; 0 for padding
     tables: jax.Array  # [rows, pages]
-    settings: SamplingArrays  # [rows]
+    sampling: SamplingArrays  # [rows]
 
 
 class Drafts(NamedTuple):
@@ -52,63 +55,69 @@ class Drafts(NamedTuple):
     logprobs: jax.Array  # [rows, drafts]
 
 
-class Results(NamedTuple):
-    scores: Scores  # [rows * (1 + drafts)]
-    kept: jax.Array  # [rows]: how many of a row's samples are output
+class DecodeOutputs(NamedTuple):
+    scores: Scores  # [rows * (1 + drafts)]: the model's samples
+    num_new_tokens: jax.Array  # [rows]: how many of a row's samples are output
     drafts: Drafts
-    proposed: (
-        jax.Array
-    )  # [rows]: how many drafts were verified. Near its end a request has room for fewer
+    num_proposed: jax.Array  # [rows]: drafts verified; fewer fit near a request's maximum length
+
+
+class _DraftCarry(NamedTuple):
+    """What one step of drafting passes to the next."""
+
+    pools: Pools
+    drafts: Drafts
+    tokens: jax.Array  # [rows]: the latest token
+    states: jax.Array  # [rows, hidden]: what it was sampled from
+    topk_positions: jax.Array  # [rows, index_topk]
 
 
 def decode_program(
-    model: Glm, mesh: Mesh, vocabulary: int, layout: PageLayout | None, drafts: int
-) -> Any:
-    """(model's leaves, pools, seats, rows) -> (pools, seats, verified). `pools` and `seats` are donated."""
+    model: Glm, mesh: Mesh, vocab_size: int, layout: PageLayout | None, num_drafts: int
+) -> Wrapped:
+    """(model's leaves, pools, request states, batch) -> (pools, request states, outputs).
+
+    The pools and the request states are donated. Only ids below `vocab_size` are sampled.
+    """
     structure = jax.tree.structure(model)
-    width = 1 + drafts
+    width = 1 + num_drafts  # Tokens that the model reads for each request.
 
     def decode(
-        leaves: list[jax.Array], pools: Pools, seats: RequestStates, rows: Rows
-    ) -> tuple[Pools, RequestStates, Results]:
-        model = jax.tree.unflatten(structure, leaves)
-        last = RequestStates(*(array.at[rows.seats].get(mode="clip") for array in seats))
-        pools, guesses = draft(model, pools, last, rows, drafts, vocabulary, layout)
+        weights: list[jax.Array], pools: Pools, running: RequestStates, requests: DecodeBatch
+    ) -> tuple[Pools, RequestStates, DecodeOutputs]:
+        model: Glm = jax.tree.unflatten(structure, weights)
+        last = _read_states(running, requests.request_indices)
+        pools, drafts = draft(model, pools, last, requests, num_drafts, vocab_size, layout)
 
+        # Verify: sample after the last token and after each draft.
         positions = last.positions[:, None] + jnp.arange(width)
-        live = positions + 1 < rows.ends[:, None]
-        tokens = jnp.concatenate([last.tokens[:, None], guesses.tokens], 1)
-        batch = Batch(tokens, jnp.where(live, positions, -1), rows.tables)
-        final, cache = run_layers(model, pools, batch, layout)
-        settings = jax.tree.map(lambda setting: setting.repeat(width, 0), rows.settings)
-        scores = sample(
-            mask_unused(model.logits(final), vocabulary), settings, positions.ravel() + 1
-        )
-        model.store_mtp_rows(final, scores.tokens, batch, cache)
+        fits = positions + 1 < requests.max_lengths[:, None]
+        tokens = jnp.concatenate([last.tokens[:, None], drafts.tokens], 1)
+        batch = Batch(tokens, jnp.where(fits, positions, -1), requests.tables)
+        final_states, cache = model(batch, pools, layout)
+        sampling = jax.tree.map(lambda setting: setting.repeat(width, 0), requests.sampling)
+        logits = mask_unused(model.logits(final_states), vocab_size)
+        scores = sample(logits, sampling, positions.ravel() + 1)
+        model.store_mtp_rows(final_states, scores.tokens, batch, cache)
 
-        agrees = live[:, 1:] & (guesses.tokens == scores.tokens.reshape(-1, width)[:, :-1])
-        accepted = jnp.cumprod(agrees, 1).sum(1)
-        kept = live[:, 0] + accepted
-        newest = jnp.arange(len(tokens)) * width + accepted
-        moved = RequestStates(scores.tokens[newest], last.positions + kept, final[newest])
-        seats = RequestStates(
-            *(
-                array.at[rows.seats].set(new, mode="drop")
-                for array, new in zip(seats, moved, strict=True)
-            )
+        # Accept the drafts up to the first that differs from the model's sample.
+        agrees = fits[:, 1:] & (drafts.tokens == scores.tokens.reshape(-1, width)[:, :-1])
+        num_accepted = jnp.cumprod(agrees, 1).sum(1)
+        num_new_tokens = jnp.where(fits[:, 0], 1 + num_accepted, 0)
+        newest = jnp.arange(len(tokens)) * width + num_accepted
+        advanced = RequestStates(
+            scores.tokens[newest], last.positions + num_new_tokens, final_states[newest]
         )
-        return (
-            cache.pools,
-            seats,
-            jax.tree.map(all_tokens, Results(scores, kept, guesses, live[:, 1:].sum(1))),
-        )
+        running = _write_states(running, requests.request_indices, advanced)
 
-    inputs = (jax.tree.leaves(specs(model)), BY_RANK, BY_RANK, BY_RANK)
+        outputs = DecodeOutputs(scores, num_new_tokens, drafts, num_proposed=fits[:, 1:].sum(1))
+        return cache.pools, running, jax.tree.map(all_tokens, outputs)
+
     return program(
         decode,
         mesh,
-        inputs,
-        (BY_RANK, BY_RANK, EVERYWHERE),
+        inputs=(jax.tree.leaves(specs(model)), BY_RANK, BY_RANK, BY_RANK),
+        outputs=(BY_RANK, BY_RANK, EVERYWHERE),
         donate=[1, 2],
         options=model.kernels.compiler_options,
     )
@@ -118,60 +127,71 @@ def draft(
     model: Glm,
     pools: Pools,
     last: RequestStates,
-    rows: Rows,
-    count: int,
-    vocabulary: int,
+    requests: DecodeBatch,
+    num_drafts: int,
+    vocab_size: int,
     layout: PageLayout | None,
 ) -> tuple[Pools, Drafts]:
-    """Each draft is drawn with the key that the model will use at its position, so the two agree as often as they can.
+    """Runs the MTP layer `num_drafts` times.
 
-    The first step's own row is in the cache already, on a page that may be shared, so it is not written again. With
-    index sharing the later steps read only what the first one chose, and write nothing either.
+    Each draft is drawn with the random key that the model will use at its position, so the two
+    agree as often as they can.
+
+    The first step's row is in the cache already, on a page that may be shared, so it is not
+    written again. With index sharing the later steps read only the positions that the first one
+    chose, so they write nothing either.
     """
     config = model.config
-    shape = (len(last.tokens), count)
-    drafts = Drafts(jnp.zeros(shape, jnp.int32), jnp.zeros(shape))
-    if not count:
-        return pools, drafts
-    shares = config.index_share_for_mtp_iteration
-    at = describe_layer(config, config.num_hidden_layers)
+    num_rows = len(last.tokens)
+    shape = (num_rows, num_drafts)
+    no_drafts = Drafts(jnp.zeros(shape, jnp.int32), jnp.zeros(shape))
+    if not num_drafts:
+        return pools, no_drafts
+    shares_index = config.index_share_for_mtp_iteration
+    mtp_layer = describe_layer(config, config.num_hidden_layers)
+    page_size = pools[INDEX].shape[2]
 
-    def one_step(step: jax.Array, carry: Any) -> Any:
-        pools, drafts, tokens, states, chosen = carry
+    def draft_one(step: jax.Array, carry: _DraftCarry) -> _DraftCarry:
         assert model.mtp is not None
+        # The row at position p drafts the token at p + 2, which is only of use if the model's
+        # sample after it, at p + 3, fits in the request.
         positions = last.positions - 1 + step
-        batch = Batch(
-            tokens[:, None],
-            jnp.where(positions + 3 < rows.ends, positions, -1)[:, None],
-            rows.tables,
-        )
-        written = jnp.where(shares | (step == 0), -1, batch.positions)
-        cache = DirectCache(pools, places(rows.tables, written, pools[INDEX].shape[2]), layout)
-        joined = model.mtp(model.embed(tokens), states)
-        h, chosen = model.layer(
-            joined, chosen, at._replace(has_indexer=step == 0) if shares else at, batch, cache
-        )
-        states = model.mtp.final_norm(h)
-        settings = rows.settings._replace(wants_top=jnp.zeros((), bool))
-        scores = sample(mask_unused(model.logits(states), vocabulary), settings, positions + 2)
+        fits = positions + 3 < requests.max_lengths
+        batch_positions = jnp.where(fits, positions, -1)[:, None]
+        batch = Batch(carry.tokens[:, None], batch_positions, requests.tables)
+        written = jnp.where(shares_index | (step == 0), -1, batch.positions)
+        cache = DirectCache(carry.pools, slot_mapping(requests.tables, written, page_size), layout)
+
+        hidden = model.mtp(model.embed(carry.tokens), carry.states)
+        layer = mtp_layer._replace(has_indexer=step == 0) if shares_index else mtp_layer
+        output = model.decoder_layer(Activations(hidden, carry.topk_positions), layer, batch, cache)
+        states = model.mtp.final_norm(output.hidden)
+
+        sampling = requests.sampling._replace(wants_top=jnp.zeros((), bool))
+        scores = sample(mask_unused(model.logits(states), vocab_size), sampling, positions + 2)
         drafts = Drafts(
-            drafts.tokens.at[:, step].set(scores.tokens),
-            drafts.logprobs.at[:, step].set(scores.logprobs),
+            carry.drafts.tokens.at[:, step].set(scores.tokens),
+            carry.drafts.logprobs.at[:, step].set(scores.logprobs),
         )
-        return cache.pools, drafts, scores.tokens, states, chosen
+        return _DraftCarry(cache.pools, drafts, scores.tokens, states, output.topk_positions)
 
-    chosen = jnp.zeros((len(last.tokens), config.index_topk), jnp.int32)
-    return lax.fori_loop(0, count, one_step, (pools, drafts, last.tokens, last.states, chosen))[:2]
+    no_positions = jnp.zeros((num_rows, config.index_topk), jnp.int32)
+    carry = _DraftCarry(pools, no_drafts, last.tokens, last.states, no_positions)
+    carry = lax.fori_loop(0, num_drafts, draft_one, carry)
+    return carry.pools, carry.drafts
 
 
-def seat_program(mesh: Mesh) -> Any:
-    """(seats, places, newcomers) -> seats. Each rank is given one newcomer, and its seat or NOWHERE."""
+def add_request_program(mesh: Mesh) -> Wrapped:
+    """(request states, request indices, new states) -> request states. The first is donated.
 
-    def request_index(
-        seats: RequestStates, place: jax.Array, newcomer: RequestStates
-    ) -> RequestStates:
-        return jax.tree.map(
-            lambda array, new: array.at[place].set(new, mode="drop"), seats, newcomer
-        )
+    Each rank is given one new state, and the request index for it or NOWHERE.
+    """
+    return program(_write_states, mesh, BY_RANK, BY_RANK, donate=[0])
 
-    return program(request_index, mesh, BY_RANK, BY_RANK, donate=[0])
+
+def _read_states(running: RequestStates, indices: jax.Array) -> RequestStates:
+    return jax.tree.map(lambda array: array.at[indices].get(mode="clip"), running)
+
+
+def _write_states(running: RequestStates, indices: jax.Array, new: RequestStates) -> RequestStates:
+    return jax.tree.map(lambda array, rows: array.at[indices].set(rows, mode="drop"), running, new)

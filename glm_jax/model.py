@@ -1,7 +1,12 @@
-"""GLM-5. Every method runs on one device's shards, inside a program of `sharding.mesh`."""
+"""GLM-5. Every method runs on one device's shards, inside a `sharding.mesh.program`.
+
+Weights are stacked over layers, so there is one `DecoderLayer` module for all of them, and a
+`LayerInfo` says which layer a call means. Its numbers may be traced: one compiled loop body then
+serves every layer.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +16,14 @@ from jax.sharding import AbstractMesh, Mesh
 
 from glm_jax.attention import Attention, Indexer, RmsNorm
 from glm_jax.batch import Batch
+from glm_jax.cache import Cache, DirectCache, Pools
 from glm_jax.config import INDEX, LATENT, Config
 from glm_jax.feed_forward import PREFIX, Experts, Mlp
 from glm_jax.kernels.linear import Index
 from glm_jax.kernels.xla import XLA, Kernels
 from glm_jax.weights import MakeWeight, Stack, Weight, abstract_weight, weights_of
-from kvstore.paged import NOWHERE, PagedCache
+from kvstore.layout import PageLayout
+from kvstore.paged import NOWHERE, PagedCache, slot_mapping
 from sharding.collectives import broadcast, sum_over_tp
 from sharding.mesh import TP
 from sharding.partition import Split
@@ -26,153 +33,230 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 
-class Cache(Protocol):
-    """Prefill and decode keep their pages in different places. This is all that the model sees of either."""
+class LayerInfo(NamedTuple):
+    """A layer's index in each stack of weights, and its kind.
 
-    def write(self, part: str, layer: Index, rows: jax.Array) -> PagedCache:
-        """Stores the batch's new `rows` [tokens, width], and returns that layer with them in it."""
-
-
-class Layer(NamedTuple):
-    """A layer's place in each stack, and its kind. A kind that is a bool is compiled in; an array is a branch."""
+    Where a `has_*` field is a bool, only that case is compiled. Where it is an array, both are.
+    """
 
     number: Index
-    indexer: Index  # NOWHERE if it has none
-    feed_forward: Index  # among the dense layers, or among the expert layers
-    has_indexer: Any
-    has_experts: Any
+    indexer_index: Index  # Among the layers that have an indexer, or NOWHERE.
+    feed_forward_index: Index  # Among the dense layers, or among the expert layers.
+    has_indexer: bool | jax.Array
+    has_experts: bool | jax.Array
 
 
-def describe_layer(config: Config, number: int) -> Layer:
-    indexed = number in config.indexed_layers
-    sparse = number in config.expert_layers
-    indexer = config.indexed_layers.index(number) if indexed else NOWHERE
-    return Layer(
-        number,
-        indexer,
-        (config.expert_layers if sparse else config.dense_layers).index(number),
-        indexed,
-        sparse,
-    )
+class Activations(NamedTuple):
+    """What one decoder layer passes to the next."""
+
+    hidden: jax.Array  # [tokens, hidden]: the residual stream, in float32
+    topk_positions: jax.Array  # [tokens, index_topk]: what the latest indexer chose
+
+
+class DecoderLayer(nnx.Module):
+    """The residual block, with the weights of all layers. The MTP layer's come last."""
+
+    def __init__(self, config: Config, make: MakeWeight, kernels: Kernels) -> None:
+        def norm(name: str) -> RmsNorm:
+            return RmsNorm(config, make, LAYER + name, config.layers, config.hidden_size)
+
+        self.dtype = config.dtype
+        self.attention_norm = norm("input_layernorm")
+        self.attention = Attention(config, make, kernels)
+        self.indexer = Indexer(config, make, kernels)
+        self.feed_forward_norm = norm("post_attention_layernorm")
+        mlp = None
+        if config.dense_layers:
+            width = config.intermediate_size
+            mlp = Mlp(make, PREFIX, config.dense_layers, config.hidden_size, width)
+        self.mlp = nnx.data(mlp)
+        self.experts = nnx.data(Experts(config, make, kernels) if config.expert_layers else None)
+
+    def __call__(
+        self, activations: Activations, layer: LayerInfo, batch: Batch, cache: Cache
+    ) -> Activations:
+        hidden, topk_positions = activations
+
+        x = self.attention_norm(hidden, layer.number)
+        latents, index_keys = self.write_cache(x, layer, batch, cache)
+        query = self.attention.query_latent(x, layer.number)
+        topk_positions = self._select(x, query, index_keys, topk_positions, layer, batch)
+        hidden += self.attention(query, layer.number, latents, topk_positions, batch)
+
+        x = self.feed_forward_norm.in_float32(hidden, layer.number)
+        hidden += self._feed_forward(x, layer, batch)
+
+        return Activations(hidden, topk_positions)
+
+    def write_cache(
+        self, x: jax.Array, layer: LayerInfo, batch: Batch, cache: Cache
+    ) -> tuple[PagedCache, PagedCache | None]:
+        """Caches the normed input `x`, and returns the layer's latent rows and index keys."""
+        latents = cache.write(LATENT, layer.number, self.attention.rows(x, layer.number, batch))
+        if layer.has_indexer is False:
+            return latents, None
+        # A write inside a branch would copy the pool. So a traced layer writes even if it has no
+        # indexer: its index is then NOWHERE, and the write is dropped.
+        keys = self.indexer.rows(x, layer.indexer_index, batch)
+        return latents, cache.write(INDEX, layer.indexer_index, keys)
+
+    def _select(
+        self,
+        x: jax.Array,
+        query: jax.Array,
+        index_keys: PagedCache | None,
+        previous: jax.Array,
+        layer: LayerInfo,
+        batch: Batch,
+    ) -> jax.Array:
+        """The positions to attend to. A layer with no indexer reuses the `previous` choice."""
+        if index_keys is None:
+            return previous
+        return _branch(
+            layer.has_indexer,
+            lambda: self.indexer(x, query, layer.indexer_index, index_keys, batch),
+            lambda: previous,
+        )
+
+    def _feed_forward(self, x: jax.Array, layer: LayerInfo, batch: Batch) -> jax.Array:
+        """The layer's experts or its dense MLP. `x` is float32, which the router needs."""
+        is_token = batch.positions.ravel() >= 0
+
+        def experts() -> jax.Array:
+            assert self.experts is not None
+            return self.experts(x, layer.feed_forward_index, is_token)
+
+        def mlp() -> jax.Array:
+            assert self.mlp is not None
+            return self.mlp(x.astype(self.dtype), layer.feed_forward_index)
+
+        return sum_over_tp(_branch(layer.has_experts, experts, mlp))
 
 
 class Mtp(nnx.Module):
-    """What the MTP layer has beyond a decoder layer, whose weights are the last in the model's stacks."""
+    """What the MTP layer has beyond its decoder layer: an input projection and a final norm."""
 
     def __init__(self, config: Config, make: MakeWeight) -> None:
         layers = config.mtp_layers
-        hidden = config.hidden_size
-        self.token_norm = RmsNorm(config, make, LAYER + "enorm", layers, hidden)
-        self.hidden_norm = RmsNorm(config, make, LAYER + "hnorm", layers, hidden)
-        self.join = make(
-            Stack(LAYER + "eh_proj.weight", layers, (hidden, 2 * hidden), precision="compute")
-        )
-        self.final_norm = RmsNorm(config, make, LAYER + "shared_head.norm", layers, hidden)
+        hidden_size = config.hidden_size
+        self.token_norm = RmsNorm(config, make, LAYER + "enorm", layers, hidden_size)
+        self.hidden_norm = RmsNorm(config, make, LAYER + "hnorm", layers, hidden_size)
+        shape = (hidden_size, 2 * hidden_size)
+        self.projection = make(Stack(LAYER + "eh_proj.weight", layers, shape, precision="compute"))
+        self.final_norm = RmsNorm(config, make, LAYER + "shared_head.norm", layers, hidden_size)
 
-    def __call__(self, next_embedded: jax.Array, final: jax.Array) -> jax.Array:
-        return self.join(
-            jnp.concatenate([self.token_norm(next_embedded), self.hidden_norm(final)], -1)
-        )
+    def __call__(self, next_embeddings: jax.Array, final_states: jax.Array) -> jax.Array:
+        """The input of the MTP layer's decoder layer: [tokens, hidden]."""
+        halves = [self.token_norm(next_embeddings), self.hidden_norm(final_states)]
+        return self.projection(jnp.concatenate(halves, -1))
 
 
 class Glm(nnx.Module):
-    """The residual stream `h` [tokens, hidden] is float32; matmuls and the cache are in `config.dtype`."""
+    """The residual stream is float32. Matmuls and the cache are in `config.dtype`."""
 
     def __init__(self, config: Config, make_weight: MakeWeight, kernels: Kernels = XLA) -> None:
         def make(stack: Stack) -> Weight:
             return Weight(stack, *make_weight(stack).arrays, kernels)
 
-        c = self.config = config
+        def vocabulary_table(name: str) -> Weight:
+            shape = (config.vocab_size, config.hidden_size)
+            return make(Stack(name, (0,), shape, Split.OUT, "compute"))
+
+        self.config = config
         self.kernels = kernels
-        hidden = c.hidden_size
-        table = (c.vocab_size, c.hidden_size)
-        self.embedding = make(Stack(EMBEDDING, (0,), table, Split.OUT, "compute"))
-        self.attention_norm = RmsNorm(c, make, LAYER + "input_layernorm", c.layers, hidden)
-        self.attention = Attention(c, make, kernels)
-        self.indexer = Indexer(c, make, kernels)
-        self.feed_forward_norm = RmsNorm(
-            c, make, LAYER + "post_attention_layernorm", c.layers, hidden
-        )
-        self.dense = nnx.data(
-            Mlp(make, PREFIX, c.dense_layers, hidden, c.intermediate_size)
-            if c.dense_layers
-            else None
-        )
-        self.experts = nnx.data(Experts(c, make, kernels) if c.expert_layers else None)
-        self.final_norm = RmsNorm(c, make, "model.norm", (0,), hidden)
-        head = Stack(HEAD, (0,), table, Split.OUT, "compute")
-        self.head = nnx.data(None if c.tie_word_embeddings else make(head))
-        self.mtp = nnx.data(Mtp(c, make) if c.mtp_layers else None)
+        self.embedding = vocabulary_table(EMBEDDING)
+        self.decoder_layer = DecoderLayer(config, make, kernels)
+        self.final_norm = RmsNorm(config, make, "model.norm", (0,), config.hidden_size)
+        self.head = nnx.data(None if config.tie_word_embeddings else vocabulary_table(HEAD))
+        self.mtp = nnx.data(Mtp(config, make) if config.mtp_layers else None)
+
+    def __call__(
+        self, batch: Batch, pools: Pools, layout: PageLayout | None = None
+    ) -> tuple[jax.Array, DirectCache]:
+        """The final states [tokens, hidden], and the cache with the batch's rows in it.
+
+        `pools` hold every layer of this rank's requests, as on decode. Prefill runs the same
+        steps as separate programs: see `glm_jax.prefill`.
+        """
+        slots = slot_mapping(batch.tables, batch.positions, page_size=pools[INDEX].shape[2])
+
+        def run_layer(
+            number: jax.Array, carry: tuple[Activations, Pools]
+        ) -> tuple[Activations, Pools]:
+            activations, pools = carry
+            layer = _describe_traced_layer(self.config, number)
+            cache = DirectCache(pools, slots, layout)
+            activations = self.decoder_layer(activations, layer, batch, cache)
+            return activations, cache.pools
+
+        activations = self.first_activations(batch.tokens)
+        num_layers = self.config.num_hidden_layers
+        activations, pools = lax.fori_loop(0, num_layers, run_layer, (activations, pools))
+        return self.final_norm(activations.hidden), DirectCache(pools, slots, layout)
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        """[tokens, hidden] in float32. Each tp rank holds a run of the vocabulary."""
+        table, _ = self.embedding.arrays
+        owner, row = jnp.divmod(tokens.ravel(), table.shape[1])
+        embeddings = table[0, row].astype(jnp.float32)
+        is_owner = owner == lax.axis_index(TP)
+        return broadcast(embeddings, is_owner[:, None], TP)
+
+    def first_activations(self, tokens: jax.Array) -> Activations:
+        """The input of layer 0, which always has an indexer and so ignores the positions."""
+        hidden = self.embed(tokens)
+        return Activations(hidden, jnp.zeros((len(hidden), self.config.index_topk), jnp.int32))
+
+    def logits(self, final_states: jax.Array) -> jax.Array:
+        """[tokens, hidden] -> [tokens, vocab_size]."""
+        head = self.head or self.embedding
+        return lax.all_gather(head(final_states), TP, axis=1, tiled=True)
+
+    def store_mtp_rows(
+        self, final_states: jax.Array, next_tokens: jax.Array, batch: Batch, cache: Cache
+    ) -> None:
+        """Completes the batch's pages. MTP row i comes from final state i and token i + 1."""
+        if self.mtp is None:
+            return
+        layer = describe_layer(self.config, self.config.num_hidden_layers)
+        hidden = self.mtp(self.embed(next_tokens), final_states)
+        x = self.decoder_layer.attention_norm(hidden, layer.number)
+        self.decoder_layer.write_cache(x, layer, batch, cache)
 
     def using(self, kernels: Kernels) -> "Glm":
         """The same weights, run by other kernels."""
-        return Glm(
-            self.config, {weight.stack: weight for weight in weights_of(self)}.__getitem__, kernels
-        )
-
-    def embed(self, tokens: jax.Array) -> jax.Array:
-        table, _ = self.embedding.arrays
-        owner, row = jnp.divmod(tokens.ravel(), table.shape[1])
-        return broadcast(
-            table[0, row].astype(jnp.float32), (owner == lax.axis_index(TP))[:, None], TP
-        )
-
-    def layer(
-        self, h: jax.Array, chosen: jax.Array, at: Layer, batch: Batch, cache: Cache
-    ) -> tuple[jax.Array, jax.Array]:
-        """One decoder layer. `chosen` [tokens, index_topk] passes on to the layers that have no indexer."""
-        x = self.attention_norm(h, at.number)
-        latent, keys = self._store(x, at, batch, cache)
-        query = self.attention.query_latent(x, at.number)
-        if keys is not None:
-            chosen = _branch(
-                at.has_indexer,
-                lambda: self.indexer(x, query, at.indexer, keys, batch),
-                lambda: chosen,
-            )
-        h += self.attention(query, at.number, latent, chosen, batch)
-        y = self.feed_forward_norm.precise(h, at.number)
-        dense = self.dense
-        sparse = self.experts
-        real = batch.positions.ravel() >= 0
-        added = _branch(
-            at.has_experts,
-            lambda: sparse(y, at.feed_forward, real),  # type: ignore[misc]
-            lambda: dense(y.astype(x.dtype), at.feed_forward),  # type: ignore[misc]
-        )
-        return h + sum_over_tp(added), chosen
-
-    def logits(self, final: jax.Array) -> jax.Array:
-        """The output of `final_norm` -> [tokens, vocab_size]."""
-        return lax.all_gather((self.head or self.embedding)(final), TP, axis=1, tiled=True)
-
-    def store_mtp_rows(
-        self, final: jax.Array, next_tokens: jax.Array, batch: Batch, cache: Cache
-    ) -> None:
-        """Completes the batch's pages. MTP row i comes from the final state at i and the token at i + 1."""
-        if self.mtp is not None:
-            at = describe_layer(self.config, self.config.num_hidden_layers)
-            self._store(
-                self.attention_norm(self.mtp(self.embed(next_tokens), final), at.number),
-                at,
-                batch,
-                cache,
-            )
-
-    def _store(
-        self, x: jax.Array, at: Layer, batch: Batch, cache: Cache
-    ) -> tuple[PagedCache, PagedCache | None]:
-        latent = cache.write(LATENT, at.number, self.attention.rows(x, at.number, batch))
-        if at.has_indexer is False:
-            return latent, None
-        # A write inside a branch would copy the pool. So a traced layer with no indexer writes too, to NOWHERE.
-        return latent, cache.write(INDEX, at.indexer, self.indexer.rows(x, at.indexer, batch))
+        weights = {weight.stack: weight for weight in weights_of(self)}
+        return Glm(self.config, lambda stack: weights[stack], kernels)
 
 
-def _branch(condition: Any, yes: Callable[[], jax.Array], no: Callable[[], jax.Array]) -> jax.Array:
+def describe_layer(config: Config, number: int) -> LayerInfo:
+    has_indexer = number in config.indexed_layers
+    has_experts = number in config.expert_layers
+    indexer_index = config.indexed_layers.index(number) if has_indexer else NOWHERE
+    same_feed_forward = config.expert_layers if has_experts else config.dense_layers
+    feed_forward_index = same_feed_forward.index(number)
+    return LayerInfo(number, indexer_index, feed_forward_index, has_indexer, has_experts)
+
+
+def _describe_traced_layer(config: Config, number: jax.Array) -> LayerInfo:
+    """A field that all layers share stays a constant, so that no unused branch is compiled."""
+
+    def look_up(*value_by_layer: int) -> Index:
+        if len(set(value_by_layer)) == 1:
+            return value_by_layer[0]
+        return jnp.array(value_by_layer)[number]
+
+    layers = [describe_layer(config, i) for i in range(config.num_hidden_layers)]
+    return jax.tree.map(look_up, *layers)
+
+
+def _branch(
+    condition: bool | jax.Array, if_true: Callable[[], jax.Array], if_false: Callable[[], jax.Array]
+) -> jax.Array:
+    """`lax.cond`, except that a plain bool traces only the side that it takes."""
     if isinstance(condition, bool):
-        return yes() if condition else no()
-    return lax.cond(condition, yes, no)
+        return if_true() if condition else if_false()
+    return lax.cond(condition, if_true, if_false)
 
 
 def abstract_model(config: Config, mesh: Mesh | AbstractMesh, kernels: Kernels = XLA) -> Glm:
@@ -181,9 +265,9 @@ def abstract_model(config: Config, mesh: Mesh | AbstractMesh, kernels: Kernels =
 
 
 def specs(model: Glm) -> Glm:
-    """The model with each array's partition in its place."""
+    """The model with each array's `PartitionSpec` in its place."""
 
-    def of(weight: Weight) -> Weight:
+    def specs_of(weight: Weight) -> Weight:
         return jax.tree.map(lambda _: weight.stack.split.value, weight)
 
-    return jax.tree.map(of, model, is_leaf=lambda node: isinstance(node, Weight))
+    return jax.tree.map(specs_of, model, is_leaf=lambda node: isinstance(node, Weight))

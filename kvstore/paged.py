@@ -65,7 +65,7 @@ class PagedCache(NamedTuple):
         return self._replace(pool=self.pool.at[self.local_layer, pages].set(contents, mode="drop"))
 
 
-def places(tables: jax.Array, positions: jax.Array, page_size: int) -> SlotMapping:
+def slot_mapping(tables: jax.Array, positions: jax.Array, page_size: int) -> SlotMapping:
     """For `positions` [requests, tokens], in which -1 is padding, of requests with `tables` [requests, pages]."""
     pages = jnp.take_along_axis(tables, jnp.maximum(positions, 0) // page_size, axis=1)
     return SlotMapping(

@@ -48,12 +48,36 @@ def program(
     )
 
 
-def put(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
-    """Places NumPy arrays that every host has in full. Unlike `device_put`, it never talks to the other hosts."""
-    sharding = NamedSharding(mesh, spec)
-    return jax.tree.map(
-        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
-    )
+def put(tree: Any, mesh: Mesh, specs: Any) -> Any:
+    """Places NumPy arrays that every host has in full.
+
+    Unlike `device_put`, it never talks to the other hosts. `specs` is one `PartitionSpec`, or a
+    tree of them that is a prefix of `tree`.
+    """
+
+    def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    return _map_with_shardings(place, tree, mesh, specs)
+
+
+def abstract_on(tree: Any, mesh: Mesh, specs: Any) -> Any:
+    """The shapes, types and shardings that `put` would give, with nothing allocated."""
+
+    def describe(array: np.ndarray, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    return _map_with_shardings(describe, tree, mesh, specs)
+
+
+def _map_with_shardings(
+    function: Callable[[np.ndarray, NamedSharding], object], tree: Any, mesh: Mesh, specs: Any
+) -> Any:
+    def map_subtree(spec: PartitionSpec, subtree: Any) -> Any:
+        sharding = NamedSharding(mesh, spec)
+        return jax.tree.map(lambda array: function(array, sharding), subtree)
+
+    return jax.tree.map(map_subtree, specs, tree)
 
 
 def zeros(shape: tuple[int, ...], dtype: Any, mesh: Mesh, spec: PartitionSpec) -> jax.Array:

@@ -25,7 +25,8 @@ def digest(model: Glm) -> str:
 def _checksums(model: Glm) -> jax.Array:
     """Every device's share of each array's sum."""
     sums = []
-    for weight in weights_of(model):
+    # In the order of the checkpoint's names, so that the modules' structure does not matter.
+    for weight in sorted(weights_of(model), key=lambda weight: weight.stack.name):
         (value, scale) = weight.arrays
         spec = weight.stack.split.value
         sums.append(_checksum(value, spec))

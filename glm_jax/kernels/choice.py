@@ -103,14 +103,16 @@ def small_trials(model: Glm, layout: PageLayout, mesh: Mesh, drafts: int = 0) ->
     for each in sorted({1, 1 + drafts, QUERY_TILE}):
         yield trials.selection(c, layout, (k // 2, k + 1, 9 * k + 3), each)
         yield trials.attention(c, layout, (k // 2, k + 1, 9 * k + 3), each, mesh.shape[TP])
-    if experts := model.experts:
+    if experts := model.decoder_layer.experts:
         choices = np.random.default_rng(0).integers(-1, 3, (2 * QUERY_TILE, c.num_experts_per_tok))
         yield trials.mixture(c, (experts.gate, experts.up, experts.down), choices, 2)
-    yield trials.absorption(c, model.attention.kv_b, QUERY_TILE)
+    yield trials.absorption(c, model.decoder_layer.attention.kv_b, QUERY_TILE)
     dense = (
         w
         for w in weights_of(model)
-        if w.scale is not None and not w.stack.experts and w is not model.attention.kv_b
+        if w.scale is not None
+        and not w.stack.experts
+        and w is not model.decoder_layer.attention.kv_b
     )
     for weight in {(weight.stack.shape, weight.stack.split): weight for weight in dense}.values():
         yield trials.projection(c, weight, QUERY_TILE)

@@ -19,7 +19,7 @@ from glm_jax.kernels.xla import Kernels
 from glm_jax.weights import Weight
 from kvstore.layout import PageLayout, Part
 from kvstore.packed_rows import FP8
-from kvstore.paged import PagedCache, places
+from kvstore.paged import PagedCache, slot_mapping
 
 # Of the largest error over the largest value. The versions round at different steps, each time by up to 2**-9 in bf16.
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2}
@@ -75,7 +75,8 @@ def stored(layout: PageLayout, part: Part, batch: Batch, rows: jax.Array) -> Pag
     flat = rows.reshape(-1, part.width).astype(layout.dtype)
     live = jnp.where(positions <= batch.positions.max(1, keepdims=True), positions, -1)
     return empty.with_rows(
-        places(batch.tables, live, layout.page_size), packing.encode(flat) if packing else flat
+        slot_mapping(batch.tables, live, layout.page_size),
+        packing.encode(flat) if packing else flat,
     )
 
 

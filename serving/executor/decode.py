@@ -41,7 +41,7 @@ class DecodeExecutor:
         self.pool = DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
         self._config = model.config
         self.program = decode.decode_program(model, mesh, vocabulary, sizes.layout, sizes.drafts)
-        self._seat_program = decode.seat_program(mesh)
+        self._seat_program = decode.add_request_program(mesh)
         self._seats = put(
             empty_request_states(model.config, self.pool.ranks * sizes.buckets[-1]), mesh, BY_RANK
         )
@@ -176,7 +176,7 @@ def empty_request_states(config: Config, count: int) -> decode.RequestStates:
 
 def decode_rows(
     rows: dict[int, tuple[DecodeRow, np.ndarray]], count: int, context_pages: int
-) -> decode.Rows:
+) -> decode.DecodeBatch:
     """On the host. `rows` has each row that is not padding, with its pages."""
     seats = np.full(count, NOWHERE, np.int32)
     ends = np.zeros(count, np.int32)
@@ -186,13 +186,15 @@ def decode_rows(
         ends[i] = row.end
         tables[i, : len(pages)] = pages
     settings = settings_of([rows[i][0].sampling if i in rows else None for i in range(count)])
-    return decode.Rows(seats, ends, tables, settings)  # type: ignore[arg-type]
+    return decode.DecodeBatch(seats, ends, tables, settings)  # type: ignore[arg-type]
 
 
-def _verified(found: decode.Results, i: int, row: DecodeRow) -> StepResult:
+def _verified(found: decode.DecodeOutputs, i: int, row: DecodeRow) -> StepResult:
     first = i * (1 + found.drafts.tokens.shape[1])
-    tokens = (token_at(found.scores, first + j, row.sampling) for j in range(found.kept[i]))
-    drafts = (array[i, : found.proposed[i]].tolist() for array in found.drafts)
+    tokens = (
+        token_at(found.scores, first + j, row.sampling) for j in range(found.num_new_tokens[i])
+    )
+    drafts = (array[i, : found.num_proposed[i]].tolist() for array in found.drafts)
     return StepResult(tuple(tokens), tuple(map(Token, *drafts)))
 
 

@@ -1,4 +1,4 @@
-"""Lays a prefill step's chunks out as arrays."""
+"""Lays a prefill step's chunks out as arrays, on the host."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,91 +6,112 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from glm_jax.batch import Batch
+from glm_jax.cache import PrefillPaging
 from glm_jax.forward import QUERY_TILE
-from glm_jax.prefill import Paging, SamplingInputs
+from glm_jax.prefill import PrefillInputs, SamplingInputs
 from kvstore.paged import NOWHERE, SlotMapping
 from serving.executor.base import settings_of
 from serving.executor.sizing import Sizes
 from serving.scheduler.commands import Chunk
+from sharding.arithmetic import ceil_div
 
-STEP_REQUESTS = 32  # The most that can share a step: each costs a row of logits.
+STEP_REQUESTS = 32  # The most requests that can share a step: each costs a row of logits.
 
 
-class Packed(NamedTuple):
-    batch: Batch
-    paging: Paging
-    ends: SamplingInputs
-    rows: list[np.ndarray]  # For each chunk, where its tokens are among all ranks' tokens.
+class PackedStep(NamedTuple):
+    inputs: PrefillInputs
+    chunk_rows: list[np.ndarray]  # For each chunk, where its tokens are among all ranks' tokens.
 
 
 def tiles_of(chunk: Chunk) -> int:
-    return -(-len(chunk.tokens) // QUERY_TILE)
+    return ceil_div(len(chunk.tokens), QUERY_TILE)
 
 
-def pack(chunks: Sequence[Chunk], ranks: int, tiles: int, sizes: Sizes) -> Packed:
-    """Each rank has `tiles` tiles. They are dealt round-robin, so that the ranks' causal work is even."""
-    size = sizes.layout.page_size
-    total = ranks * tiles * QUERY_TILE
-    requests = min(STEP_REQUESTS, ranks * tiles)
+def pack(chunks: Sequence[Chunk], ranks: int, tiles: int, sizes: Sizes) -> PackedStep:
+    """Each of the `ranks` gets `tiles` tiles. What the chunks do not fill is padding."""
+    page_size = sizes.layout.page_size
+    num_tiles = ranks * tiles
+    num_tokens = num_tiles * QUERY_TILE
+    tokens = _filled(num_tokens, 0)
+    positions = _filled(num_tokens, -1)
+    pool_pages = _filled(num_tokens, NOWHERE)
+    scratch_pages = _filled(num_tokens, NOWHERE)
+    tables = _filled((num_tiles, sizes.context_pages), 0)
 
-    def filled(shape: Any, value: int) -> Any:
-        return np.full(shape, value, np.int32)
-
-    tokens = filled(total, 0)
-    next_tokens = filled(total, 0)
-    positions = filled(total, -1)
-    in_pool = filled(total, NOWHERE)
-    in_scratch = filled(total, NOWHERE)
-    tables = np.zeros((ranks * tiles, sizes.context_pages), np.int32)
-    last = filled(requests, NOWHERE)
-    first_positions = filled(requests, 0)
-
-    # Scratch pages are numbered with those that hold earlier rows first: only they need sending.
-    earlier = dict.fromkeys(
-        page for chunk in chunks for page in chunk.pages[: -(-chunk.start // size)]
-    )
-    scratch = {
-        page: i
-        for i, page in enumerate(
-            earlier | dict.fromkeys(p for chunk in chunks for p in chunk.pages)
-        )
-    }
-    all_rows = []
-    dealt = 0
-    for i, chunk in enumerate(chunks):
-        turn, rank = np.divmod(dealt + np.arange(tiles_of(chunk)), ranks)
-        own = rank * tiles + turn
-        dealt = dealt + tiles_of(chunk)
-        rows = (own[:, None] * QUERY_TILE + np.arange(QUERY_TILE)).ravel()[: len(chunk.tokens)]
-        at = chunk.start + np.arange(len(rows))
-        table = np.array([scratch[page] for page in chunk.pages])
+    prefix_pages = _prefix_pages(chunks, page_size)
+    scratch_page_of = _number_scratch_pages(chunks, prefix_pages)
+    chunk_rows = []
+    for chunk, chunk_tiles in zip(chunks, _deal_tiles(chunks, ranks, tiles), strict=True):
+        tile_rows = chunk_tiles[:, None] * QUERY_TILE + np.arange(QUERY_TILE)
+        rows = tile_rows.ravel()[: len(chunk.tokens)]
+        chunk_positions = chunk.start + np.arange(len(rows))
+        table = np.array([scratch_page_of[page] for page in chunk.pages])
         tokens[rows] = chunk.tokens
-        next_tokens[rows] = (*chunk.tokens[1:], chunk.next_token or 0)
-        positions[rows] = at
-        in_pool[rows] = np.array(chunk.pages)[at // size]
-        in_scratch[rows] = table[at // size]
-        tables[own, : len(table)] = table
-        if chunk.next_token is None:
-            last[i] = rows[-1]
-            first_positions[i] = at[-1] + 1
-        all_rows.append(rows)
+        positions[rows] = chunk_positions
+        pool_pages[rows] = np.array(chunk.pages)[chunk_positions // page_size]
+        scratch_pages[rows] = table[chunk_positions // page_size]
+        tables[chunk_tiles, : len(table)] = table
+        chunk_rows.append(rows)
 
-    listed = filled(sizes.scratch_pages, 0)
-    listed[: len(earlier)] = list(earlier)
-    offsets = positions % size
-    paging = Paging(
-        SlotMapping(in_pool, offsets),
-        SlotMapping(in_scratch, offsets),
-        listed,
-        filled((), len(earlier)),
+    padded_prefix_pages = _filled(sizes.scratch_pages, 0)
+    padded_prefix_pages[: len(prefix_pages)] = prefix_pages
+    offsets = positions % page_size
+    paging = PrefillPaging(
+        pool_slots=SlotMapping(pool_pages, offsets),
+        scratch_slots=SlotMapping(scratch_pages, offsets),
+        prefix_pages=padded_prefix_pages,
+        num_prefix_pages=_filled((), len(prefix_pages)),
     )
-    settings = settings_of([chunk.sampling for chunk in chunks] + [None] * (requests - len(chunks)))
-    ends = SamplingInputs(
-        next_tokens,
-        last,
-        first_positions,
-        settings,
-        filled((), any(c.scores_prompt for c in chunks)) > 0,
-    )
-    batch = Batch(tokens.reshape(-1, QUERY_TILE), positions.reshape(-1, QUERY_TILE), tables)  # type: ignore[arg-type]
-    return Packed(batch, paging, ends, all_rows)
+    batch = Batch(tokens.reshape(-1, QUERY_TILE), positions.reshape(-1, QUERY_TILE), tables)
+    sampling = _sampling_inputs(chunks, chunk_rows, num_tiles)
+    return PackedStep(PrefillInputs(batch, paging, sampling), chunk_rows)
+
+
+def _deal_tiles(chunks: Sequence[Chunk], ranks: int, tiles: int) -> list[np.ndarray]:
+    """Each chunk's tiles among all ranks'. Dealing them round-robin evens out the causal work."""
+    chunk_tiles = []
+    num_dealt = 0
+    for chunk in chunks:
+        turn, rank = np.divmod(num_dealt + np.arange(tiles_of(chunk)), ranks)
+        chunk_tiles.append(rank * tiles + turn)
+        num_dealt += tiles_of(chunk)
+    return chunk_tiles
+
+
+def _prefix_pages(chunks: Sequence[Chunk], page_size: int) -> list[int]:
+    """The pool's pages that hold rows from before this step, each once."""
+    pages: list[int] = []
+    for chunk in chunks:
+        pages += chunk.pages[: ceil_div(chunk.start, page_size)]
+    return list(dict.fromkeys(pages))
+
+
+def _number_scratch_pages(chunks: Sequence[Chunk], prefix_pages: list[int]) -> dict[int, int]:
+    """Pool page -> scratch page. The prefix pages come first, because only they are sent."""
+    pages = list(prefix_pages)
+    for chunk in chunks:
+        pages += chunk.pages
+    return {page: i for i, page in enumerate(dict.fromkeys(pages))}
+
+
+def _sampling_inputs(
+    chunks: Sequence[Chunk], chunk_rows: Sequence[np.ndarray], num_tiles: int
+) -> SamplingInputs:
+    num_requests = min(STEP_REQUESTS, num_tiles)
+    next_tokens = _filled(num_tiles * QUERY_TILE, 0)
+    last_rows = _filled(num_requests, NOWHERE)
+    positions = _filled(num_requests, 0)
+    for i, (chunk, rows) in enumerate(zip(chunks, chunk_rows, strict=True)):
+        next_tokens[rows] = (*chunk.tokens[1:], chunk.next_token or 0)
+        if chunk.next_token is None:  # The prompt ends here, so the step samples the next token.
+            last_rows[i] = rows[-1]
+            positions[i] = chunk.start + len(rows)
+    padding = [None] * (num_requests - len(chunks))
+    sampling = settings_of([chunk.sampling for chunk in chunks] + padding)
+    scores_prompt: Any = np.array(any(chunk.scores_prompt for chunk in chunks))
+    return SamplingInputs(next_tokens, last_rows, positions, sampling, scores_prompt)
+
+
+def _filled(shape: int | tuple[int, ...], value: int) -> Any:
+    """A NumPy array, typed `Any` because it fills fields that are annotated for the device."""
+    return np.full(shape, value, np.int32)

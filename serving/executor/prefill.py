@@ -23,7 +23,6 @@ from serving.executor.packing import pack, tiles_of
 from serving.executor.sizing import Sizes
 from serving.protocol.sampling import Token
 from serving.scheduler.commands import Command, Export, PrefillStep, Source, WriteBack
-from sharding.mesh import BY_RANK, EVERYWHERE, put, zeros
 
 LAYERS_AHEAD = (
     2  # Of the device, while loading. A load's blocks stay in memory until their write has run.
@@ -40,29 +39,14 @@ class PrefillExecutor:
         layout = sizes.layout
         self.sizes = sizes
         self.transfer = transfer
-        self.leaves = jax.tree.leaves(model)
         self.pool = DevicePool(layout, sizes.split, mesh, sizes.pages)
         self.host_pool = HostPool(self.pool, sizes.host_pages)
         self.programs = PrefillPrograms(model, mesh, sizes.split, vocabulary, layout)
-        self.numbers = [
-            put(self.programs.numbers(i), mesh, EVERYWHERE) for i in range(config.num_hidden_layers)
-        ]
-        self.scratch = [
-            {
-                p.name: zeros(
-                    (1, *layout.block(p, sizes.scratch_pages)),
-                    layout.stored_dtype(p),
-                    mesh,
-                    EVERYWHERE,
-                )
-                for p in layout.parts
-            }
-            for _ in range(2)
-        ]
+        self.scratch = self.programs.new_scratch(sizes.scratch_pages)
         # What each program is the first to read: `begin`, then each layer's.
         numbered = [cached_layers(config, i) for i in range(config.num_hidden_layers + 1)]
         self._reads = [
-            [(p, n[p.name]) for p in layout.parts if n[p.name] != NOWHERE] for n in numbered
+            [(p, int(n[p.name])) for p in layout.parts if n[p.name] != NOWHERE] for n in numbered
         ]
         # Without LayerSplit every rank has every layer, and the ranks share the sending in the same way.
         self._senders = [mesh.devices[layer % self.pool.ranks, 0] for _, layer in layout.layers]
@@ -101,43 +85,33 @@ class PrefillExecutor:
     def _step(self, step: PrefillStep, tiles: int) -> list[list[Token]]:
         pool = self.pool
         programs = self.programs
-        leaves = self.leaves
         load = self.load_type(
             self.host_pool, step.load, [*itertools.chain(*self._reads), *pool.layout.layers]
         )
         packed = pack(step.chunks, pool.ranks, tiles, self.sizes)
-        batch = put(packed.batch, pool.mesh, BY_RANK)
-        (paging, ends) = put(packed[1:3], pool.mesh, EVERYWHERE)
+        inputs = programs.put(packed.inputs)
 
         def await_loads(read: list[tuple[Part, int]]) -> None:
             for part, layer in read:
                 load.await_layer(part, layer)
 
-        current, spare = self.scratch
         await_loads(self._reads[0])
-        current, stream, rows = programs.begin(leaves, pool.arrays, current, batch, paging)
+        state = programs.begin(pool.arrays, self.scratch, inputs)
         dispatched: deque[Any] = deque()
-        for layer, numbers, read in zip(
-            programs.layers, self.numbers, self._reads[1:], strict=True
-        ):
-            await_loads(read)
-            outputs = layer(
-                leaves, pool.arrays, current, spare, stream, rows, batch, paging, numbers
-            )
-            pool.arrays, spare, current, stream, rows = outputs
+        for number in range(programs.num_layers):
+            await_loads(self._reads[number + 1])
+            pool.arrays, state = programs.layer(number, pool.arrays, state)
             if step.load.host:
-                dispatched.append(rows)
+                dispatched.append(state.new_rows)
                 if len(dispatched) > LAYERS_AHEAD:
                     jax.block_until_ready(dispatched.popleft())
-        self.scratch = [current, spare]
+        self.scratch = state.scratch
         load.finish()
-        pool.arrays, *scores = programs.end(
-            leaves, pool.arrays, stream[0], rows, batch, paging, ends
-        )
+        pool.arrays, outputs = programs.end(pool.arrays, state)
 
-        (sampled, states, scored) = jax.device_get(scores)
+        sampled, states, scored = jax.device_get(outputs)
         results = []
-        for i, (chunk, at) in enumerate(zip(step.chunks, packed.rows, strict=True)):
+        for i, (chunk, at) in enumerate(zip(step.chunks, packed.chunk_rows, strict=True)):
             samples = chunk.next_token is None
             prompt = at[: len(at) - samples].tolist() if chunk.scores_prompt else []
             results.append([token_at(scored, row, chunk.sampling) for row in prompt])

@@ -42,7 +42,7 @@ def test_every_tensor_arrives_exactly(model, mesh, dtype):
         n for n in tensors if SCALE not in n
     }
     assert loaded.embedding.arrays[0].dtype == (dtype or "bfloat16")
-    assert loaded.experts.bias.arrays[0].dtype == "float32"
+    assert loaded.decoder_layer.experts.bias.arrays[0].dtype == "float32"
 
 
 @both
@@ -79,7 +79,10 @@ def test_a_stack_that_is_only_partly_fp8_is_expanded_and_the_others_are_not(tmp_
     tensors = unquantized(tensors_of(GLM52), EXPERT)
     loaded = load(copy_of(GLM52, tmp_path / "m", tensors))
     assert_holds(loaded, tensors)
-    assert (loaded.experts.up.arrays[0].dtype, loaded.experts.gate.arrays[0].dtype) == (
+    assert (
+        loaded.decoder_layer.experts.up.arrays[0].dtype,
+        loaded.decoder_layer.experts.gate.arrays[0].dtype,
+    ) == (
         "bfloat16",
         FP8,
     )

@@ -47,7 +47,8 @@ def test_a_model_may_have_only_one_kind_of_layer(tmp_path, dense_layers):
         num_nextn_predict_layers=0,
     )
     model = load(path, dtype="float32")
-    assert (model.dense is None, model.experts is None) == (dense_layers == 0, dense_layers > 0)
+    assert (model.decoder_layer.mlp is None) == (dense_layers == 0)
+    assert (model.decoder_layer.experts is None) == (dense_layers > 0)
     whole = np.asarray(logits(model, list(range(60))))
     np.testing.assert_allclose(logits(model, list(range(40))), whole[:40], atol=1e-5)
     assert np.isfinite(whole).all() and np.ptp(whole) > 1

@@ -11,10 +11,11 @@ from jax.extend.core import Var, jaxprs_in_params
 from jax.sharding import NamedSharding
 
 from experiments.lower_tpu import equations
+from glm_jax.cache import SEND_PAGES, send_pages
 from glm_jax.config import Config
 from glm_jax.decode import decode_program
 from glm_jax.model import abstract_model
-from glm_jax.prefill import SEND_PAGES, PrefillPrograms, send_pages
+from glm_jax.prefill import PrefillPrograms
 from kvstore.pool import DevicePool, pool_shape
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.packing import pack
@@ -63,31 +64,21 @@ def traced_decode(config=CONFIG, **options):
     )
 
 
-def traced_prefill(which="layer", ranks=1, config=CONFIG, **options):
+def prefill_traces(ranks=1, config=CONFIG, **options):
     mesh = make_mesh(ranks)
     sizes = sizes_of("prefill", config, ranks, **options)
-    model = abstract_model(config, mesh)
-    pool = pools(sizes, mesh)
-    layout = sizes.layout
-    programs = PrefillPrograms(model, mesh, sizes.split, 384)
-    leaves = jax.tree.leaves(model)
-    scratch = {
-        p.name: jax.ShapeDtypeStruct((1, *layout.block(p, sizes.scratch_pages)), layout.dtype)
-        for p in layout.parts
-    }
-    batch, paging, ends, _ = pack([], ranks, sizes.buckets[-1], sizes)
-    _, stream, rows = programs.begin.eval_shape(leaves, pool, scratch, batch, paging)
-    if which == "end":
-        return programs.end.trace(leaves, pool, stream[0], rows, batch, paging, ends)
-    return programs.layers[1].trace(
-        leaves, pool, scratch, scratch, stream, rows, batch, paging, programs.numbers(1)
-    )
+    programs = PrefillPrograms(abstract_model(config, mesh), mesh, sizes.split, 384, sizes.layout)
+    return programs.trace(pools(sizes, mesh), pack([], ranks, sizes.buckets[-1], sizes).inputs)
+
+
+def traced_prefill(name="prefill_layer_experts", **options):
+    return prefill_traces(**options)[name]
 
 
 PROGRAMS = {
     "decode": traced_decode,
     "layer": traced_prefill,
-    "end": functools.partial(traced_prefill, "end"),
+    "end": functools.partial(traced_prefill, "prefill_end"),
 }
 
 
@@ -137,17 +128,8 @@ def test_no_matmul_spans_all_experts():
 def test_layer_kinds_compile_once():
     deep = CONFIG.replace(num_hidden_layers=78, indexer_types=("full", "full", "shared") * 26)
     assert len(shapes(traced_decode(deep))) == len(shapes(traced_decode()))
-    mesh = make_mesh()
-    assert (
-        len(
-            set(
-                PrefillPrograms(
-                    abstract_model(deep, mesh), mesh, sizes_of("prefill").split, 384
-                ).layers
-            )
-        )
-        == 3
-    )
+    layers = [name for name in prefill_traces(config=deep) if name.startswith("prefill_layer")]
+    assert len(layers) == 3
 
 
 def test_a_layers_compute_and_the_broadcast_beside_it_do_not_depend_on_each_other():
@@ -202,7 +184,7 @@ def test_the_bytes_sent_follow_the_batchs_context_and_not_the_pool(pool_tokens, 
     for context in (0, 256, 2048):
         paging = pack(
             [Chunk((1,), context, tuple(range(context // 16 + 1)), Sampling())], 2, 1, sizes
-        ).paging
+        ).inputs.paging
         sent.clear()
         jax.block_until_ready(send(pool, scratch, {"latent": 1, "index": 1}, paging))
         jax.effects_barrier()
@@ -235,6 +217,6 @@ def test_tokens_are_dealt_so_that_causal_work_is_even():
     sizes = sizes_of("prefill", ranks=4, chunked_prefill_size=2048)
     positions = pack(
         [Chunk((1,) * 2048, 0, tuple(range(128)), Sampling())], 4, 32, sizes
-    ).batch.positions
+    ).inputs.batch.positions
     work = positions.reshape(4, -1).sum(1)
     assert work.max() / work.min() < 1.05

@@ -78,14 +78,14 @@ def test_the_models_indexer_rotates_interleaved_pairs_of_its_first_dimensions():
         return np.concatenate([pairs.view(np.float64), vectors[..., 2 * half :]], -1)
 
     def weight(name):
-        return np.asarray(getattr(model.indexer, name).arrays[0], np.float64)[0]
+        return np.asarray(getattr(model.decoder_layer.indexer, name).arrays[0], np.float64)[0]
 
     keys = x @ weight("key").T
     keys = (keys - keys.mean(1, keepdims=True)) / np.sqrt(keys.var(1, keepdims=True) + 1e-6)
     keys = rotated((keys * weight("key_gain") + weight("key_bias"))[:, None])[:, 0]
     queries = rotated((latent @ weight("query").T).reshape(length, c.index_n_heads, -1))
     scores = np.einsum("th,ths->ts", x @ weight("heads").T, np.maximum(queries @ keys.T, 0))
-    for position, chosen in enumerate(np.asarray(choose(model.indexer))):
+    for position, chosen in enumerate(np.asarray(choose(model.decoder_layer.indexer))):
         assert set(chosen) - {-1} == set(
             np.argsort(-scores[position, : position + 1])[: c.index_topk]
         )

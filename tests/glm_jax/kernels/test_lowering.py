@@ -9,12 +9,12 @@ from jax.experimental.pallas import tpu as pltpu
 from experiments.chips import CHIPS
 from experiments.lower_tpu import equations
 from glm_jax.batch import Batch
+from glm_jax.cache import DirectCache
 from glm_jax.errors import SetupError
-from glm_jax.forward import DirectCache
 from glm_jax.kernels.tpu.kernels import PallasKernels
 from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model, describe_layer, specs
-from kvstore.paged import places
+from kvstore.paged import slot_mapping
 from sharding.mesh import EVERYWHERE, program
 from tests.glm_jax.kernels.versions import GLM, slow
 
@@ -35,7 +35,9 @@ def trace_layer(
         pages = -(-context // page_size)
 
         def layer(model, pools, batch):
-            cache = DirectCache(pools, places(batch.tables, batch.positions, page_size), layout)
+            cache = DirectCache(
+                pools, slot_mapping(batch.tables, batch.positions, page_size), layout
+            )
             h, _ = model.layer(
                 model.embed(batch.tokens), None, describe_layer(config, 6), batch, cache
             )

@@ -56,7 +56,7 @@ def mixed(x, choices, gates, matrices):
 
 
 def mixture(config, choices, count):
-    experts = model_of(config).experts
+    experts = model_of(config).decoder_layer.experts
     return trials.mixture(config, (experts.gate, experts.up, experts.down), choices, count)
 
 
@@ -110,7 +110,9 @@ def test_an_expert_of_full_size(kernels, config):
     ],
 )
 def test_a_dense_fp8_product(kernels, config, name, tokens):
-    trial = trials.projection(config, getattr(model_of(config).attention, name), tokens)
+    trial = trials.projection(
+        config, getattr(model_of(config).decoder_layer.attention, name), tokens
+    )
     x, matrices = trial.arguments
     assert_close(
         run(trial, kernels),
@@ -122,7 +124,7 @@ def test_a_dense_fp8_product(kernels, config, name, tokens):
 @versions()
 def test_a_layer_past_the_stack_reads_the_last_one(kernels):
     """Decode computes index keys in the layers that have no indexer too, for the layer NOWHERE."""
-    trial = trials.projection(NARROW, model_of(NARROW).indexer.key, 1)
+    trial = trials.projection(NARROW, model_of(NARROW).decoder_layer.indexer.key, 1)
     project = jax.jit(kernels.project, compiler_options=dict(kernels.compiler_options))
     np.testing.assert_array_equal(
         project(*trial.arguments, NOWHERE), project(*trial.arguments, SHELF)
@@ -133,7 +135,7 @@ def test_a_layer_past_the_stack_reads_the_last_one(kernels):
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_absorbing_takes_the_scales_of_blocks_that_straddle_heads(kernels, tokens):
     config = NARROW.replace(dtype="float32", num_attention_heads=4)
-    trial = trials.absorption(config, model_of(config).attention.kv_b, tokens)
+    trial = trials.absorption(config, model_of(config).decoder_layer.attention.kv_b, tokens)
     x, matrices = trial.arguments
     keys, values = np.split(expand(matrices, x.dtype).reshape(4, 448, 512), [192], 1)
     assert_close(
