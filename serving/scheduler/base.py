@@ -1,14 +1,18 @@
-"""What the two schedulers have in common: their limits, their commands, and their only ways to reach the world."""
+"""What the two schedulers have in common: their limits, and the commands that they wait for."""
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from serving.errors import WorkerError
 from serving.scheduler.commands import Command, Pull
-from serving.scheduler.handoff import Timing, ToDecode, ToPrefill
+from serving.scheduler.handoff import Timing
+from serving.scheduler.interfaces import Clock, Executor
+
+# A metric's value, or its values by their labels.
+type Stats = dict[str, float | dict[tuple[str, ...], int]]
 
 
 @dataclass(frozen=True)
@@ -26,31 +30,18 @@ class Limits:
         return -(-tokens // self.page_size)
 
 
-class World(Protocol):
-    """None of these calls may block, or call back into the scheduler."""
-
-    def now(self) -> float: ...
-
-    def random_id(self) -> int: ...
-
-    def execute(self, number: int, command: Command) -> None:
-        """The result comes back through `Commands.complete`."""
-
-    def send(self, peer: str, message: ToPrefill | ToDecode) -> None: ...
-
-
 class Recent[Key, Value]:
     """A table whose entries expire, and that never has more than `LIMIT` of them."""
 
     LIMIT = 65536
 
-    def __init__(self, world: World, seconds: float) -> None:
-        self._world = world
+    def __init__(self, clock: Clock, seconds: float) -> None:
+        self._clock = clock
         self._seconds = seconds
         self._entries: OrderedDict[Key, tuple[float, Value]] = OrderedDict()
 
     def put(self, key: Key, value: Value) -> None:
-        now = self._world.now()
+        now = self._clock.now()
         self._entries.pop(key, None)
         self._entries[key] = now + self._seconds, value
         while len(self._entries) > self.LIMIT or next(iter(self._entries.values()))[0] < now:
@@ -58,21 +49,21 @@ class Recent[Key, Value]:
 
     def get(self, key: Key, remove: bool = False) -> Value | None:
         entry = self._entries.pop(key, None) if remove else self._entries.get(key)
-        return entry[1] if entry and entry[0] >= self._world.now() else None
+        return entry[1] if entry and entry[0] >= self._clock.now() else None
 
 
 class Pending(NamedTuple):
     command: Command
     issued: float
-    then: Callable[[Any], None]
 
 
 class Commands:
-    """The commands that have not ended, each with what to do when it does."""
+    """The commands that a scheduler has submitted, and that have not ended."""
 
-    def __init__(self, limits: Limits, world: World) -> None:
+    def __init__(self, limits: Limits, clock: Clock, executor: Executor) -> None:
         self._limits = limits
-        self._world = world
+        self._clock = clock
+        self._executor = executor
         self._numbers = itertools.count()
         self._pending: dict[int, Pending] = {}
 
@@ -80,19 +71,22 @@ class Commands:
         """Pulls do not count: they hold no page, and one may never end."""
         return sum(not isinstance(pending.command, Pull) for pending in self._pending.values())
 
-    def issue(self, command: Command, then: Callable[[Any], None]) -> None:
-        self._pending[number := next(self._numbers)] = Pending(command, self._world.now(), then)
-        self._world.execute(number, command)
+    def issue[Result](self, command: Command[Result], on_done: Callable[[Result], None]) -> None:
+        number = next(self._numbers)
 
-    def complete(self, number: int, result: Any) -> None:
-        self._pending.pop(number).then(result)
+        def ended(result: Result) -> None:
+            del self._pending[number]
+            on_done(result)
+
+        self._pending[number] = Pending(command, self._clock.now())
+        self._executor.submit(command, ended)
 
     def check_progress(self) -> None:
         """Neither a program nor a pull can be cancelled, so only a restart frees what a hung one holds."""
-        now = self._world.now()
+        now = self._clock.now()
         timing = self._limits.timing
         lost = 0
-        for command, issued, _ in self._pending.values():
+        for command, issued in self._pending.values():
             if isinstance(command, Pull):
                 lost += command.pages * (now - issued > timing.hung_pull)
             elif now - issued > timing.command:

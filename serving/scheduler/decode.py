@@ -7,11 +7,10 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from kvstore.lineage import Invalidation, Invalidations, Lineage
+from kvstore.lineage import Invalidation, Lineage
 from kvstore.prefix_tree import PageTable, PrefixTree
-from kvstore.slots import Slots
 from serving.errors import (
     RequestError,
     corrupt,
@@ -24,10 +23,11 @@ from serving.errors import (
 from serving.protocol.messages import EngineOutput, EngineRequest, FinishReason
 from serving.protocol.sampling import Token
 from serving.protocol.scores import ScoreBlock
-from serving.scheduler.base import Commands, Limits, World
+from serving.scheduler.base import Commands, Limits, Stats
 from serving.scheduler.blame import bars_for_corruption, bars_from, bars_on_everything
 from serving.scheduler.commands import DecodeRow, DecodeStart, DecodeStep, StepResult
-from serving.scheduler.handoff import FirstToken, Open, Purge, ToDecode
+from serving.scheduler.handoff import FirstToken, Open, Purge, ToDecode, ToPrefill
+from serving.scheduler.interfaces import Clock, Executor, Link
 from serving.scheduler.keys import Keys
 from serving.scheduler.monitor import (
     AcceptanceWindow,
@@ -73,21 +73,28 @@ class DecodeScheduler:
     """Call `plan` after any other method."""
 
     def __init__(
-        self, limits: Limits, own: DecodeLimits, world: World, receiver: type[Receiver] = Receiver
+        self,
+        limits: Limits,
+        decode_limits: DecodeLimits,
+        trees: Sequence[PrefixTree],
+        clock: Clock,
+        executor: Executor,
+        link: Link[ToPrefill],
+        receiver_type: type[Receiver] = Receiver,
     ) -> None:
         self.limits = limits
-        self.own = own
-        self.world = world
-        self.commands = Commands(limits, world)
-        self.invalidations = Invalidations()
-        self.trees = [PrefixTree(Slots(limits.pages), self.invalidations) for _ in range(own.ranks)]
+        self.decode_limits = decode_limits
+        self.clock = clock
+        self.commands = Commands(limits, clock, executor)
+        self.invalidations = trees[0].invalidations  # All the trees share it.
+        self.trees = list(trees)  # One for each dp rank.
         self.keys = Keys(limits.page_size, self.trees)
-        self.receiver = receiver(limits, world, self.commands)
-        self.monitor = Monitor(own.monitor, limits.page_size, world)
+        self.receiver = receiver_type(limits, clock, self.commands, link)
+        self.monitor = Monitor(decode_limits.monitor, limits.page_size, clock)
         self.queue: list[Request] = []  # Oldest first, which puts the preempted before new work.
         self.running: list[list[Request]] = [[] for _ in self.trees]  # Oldest first.
         self._steps: deque[list[ScheduledRequest]] = deque()
-        self._name = f"{world.random_id():x}"
+        self._name = f"{clock.random_id():x}"
         self._ages = itertools.count()
         self._counts = Counter[str]()
 
@@ -106,7 +113,7 @@ class DecodeScheduler:
             raise unavailable(f"overloaded: {len(self.queue)} requests are waiting")
         end = min(len(job.prompt) + job.max_tokens, self.limits.context_length)
         salt = self.keys.salt(job.salt)
-        watch = AcceptanceWindow(self.own.monitor)
+        watch = AcceptanceWindow(self.decode_limits.monitor)
         request = Request(
             job, emit, next(self._ages), salt, list(job.prompt), end, self._deadline(), watch
         )
@@ -127,8 +134,8 @@ class DecodeScheduler:
     def tick(self) -> None:
         self.commands.check_progress()
         self.receiver.tick()
-        now = self.world.now()
-        late = f"timed out after {self.own.prefill_timeout:g} s waiting for"
+        now = self.clock.now()
+        late = f"timed out after {self.decode_limits.prefill_timeout:g} s waiting for"
         for request in [*self.queue, *itertools.chain(*self.running)]:
             if now < request.deadline:
                 continue
@@ -153,7 +160,7 @@ class DecodeScheduler:
     def flush(self, namespace: str | None = None) -> None:
         self.keys.flush(namespace)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         in_use = sum(tree.in_use for tree in self.trees)
         counted = (
             "num_requests",
@@ -165,24 +172,24 @@ class DecodeScheduler:
             "num_running_reqs": sum(map(len, self.running)),
             "num_queue_reqs": len(self.queue),
             "kv_pages_in_use": in_use,
-            "token_usage": in_use / (self.limits.pages * self.own.ranks),
+            "token_usage": in_use / (self.limits.pages * self.decode_limits.ranks),
             "kv_transfer_tokens_total": self.receiver.tokens_received,
             "stale_writes_dropped_total": self.receiver.stale_writes,
             **self.monitor.stats(),
         }
 
     def _deadline(self) -> float:
-        return self.world.now() + self.own.prefill_timeout
+        return self.clock.now() + self.decode_limits.prefill_timeout
 
     def _admit(self, request: Request) -> bool:
         """All or nothing, and only if it leaves a page for each request that is already there to grow into."""
-        if sum(map(len, self.running)) >= self.own.running:
+        if sum(map(len, self.running)) >= self.decode_limits.running:
             return False
         total = self.limits.pages_for(len(request.tokens))
         choices = []
         for rank, (tree, running) in enumerate(zip(self.trees, self.running, strict=True)):
             cached = tree.match(request.keys)
-            if len(running) < self.own.seats and tree.fits(
+            if len(running) < self.decode_limits.seats and tree.fits(
                 cached, total - len(cached) + len(running)
             ):
                 # A prefix that running requests hold is a common one, and must not draw every request to one rank.
@@ -193,7 +200,7 @@ class DecodeScheduler:
         *_, request.rank, cached = min(choices)
         request.page_table = PageTable.reserve(self.trees[request.rank], cached, total)
         request.request_index = min(
-            set(range(self.own.seats))
+            set(range(self.decode_limits.seats))
             - {other.request_index for other in self.running[request.rank]}
         )
         bisect.insort(self.running[request.rank], request, key=lambda r: r.age)
@@ -205,7 +212,7 @@ class DecodeScheduler:
         # A running request may not yet have a page for its last token, which no step has read.
         tokens = request.tokens[: len(page_table.pages) * self.limits.page_size]
         opening = Open(
-            ticket=self.world.random_id(),
+            ticket=self.clock.random_id(),
             worker=self._name,
             fingerprint=self.limits.fingerprint,
             room=None if request.preempted or audit else job.room,
@@ -214,7 +221,7 @@ class DecodeScheduler:
             sampling=job.sampling,
             scores_prompt=job.scores_prompt and not request.has_output,
             first_page=page_table.shared,
-            seconds=request.deadline - self.world.now(),
+            seconds=request.deadline - self.clock.now(),
             audit=audit,
             cached=page_table.lineage,
             invalidations=request.invalidations,
@@ -251,7 +258,7 @@ class DecodeScheduler:
         request.page_table = page_table
         next_page = len(request.tokens) // self.limits.page_size
         page_table.add_lineage(
-            Lineage.of(self.world.random_id(), next_page, self.limits.pages_for(request.end))
+            Lineage.of(self.clock.random_id(), next_page, self.limits.pages_for(request.end))
         )
         request.start = DecodeStart(outcome.token.id, len(request.tokens), outcome.token.state)
         request.settled = 0
@@ -269,7 +276,7 @@ class DecodeScheduler:
     def _make_room(self, request: Request) -> bool:
         """Whether the request has a step to take, and pages for all it may write. Only younger ones yield to it."""
         length = len(request.tokens)
-        drafts = self.own.drafts
+        drafts = self.decode_limits.drafts
         if request.attempt or request.audit or length + request.stepping >= request.end:
             return False
         rows = min(length + request.stepping * (1 + drafts) + drafts, request.end - 1)
@@ -319,7 +326,7 @@ class DecodeScheduler:
             request.audit.held.append(step)
             return
         self.monitor.observe(step)
-        if self.own.drafts and (rule := request.watch.observe(step)):
+        if self.decode_limits.drafts and (rule := request.watch.observe(step)):
             if self.monitor.may_audit():
                 return self._audit(request, rule, step)
             self._record(request, rule, "skipped", "the audits' budget is spent")
@@ -380,7 +387,7 @@ class DecodeScheduler:
         request.invalidations = tuple(invalidations)
         self._bar(invalidations)
         self.receiver.purge(
-            request.job.prefill, Purge(self.world.random_id(), request.invalidations)
+            request.job.prefill, Purge(self.clock.random_id(), request.invalidations)
         )
 
     def _bar(self, invalidations: Iterable[Invalidation]) -> None:

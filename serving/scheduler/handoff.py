@@ -12,7 +12,7 @@ from serving.protocol.sampling import Sampling, Token
 from serving.protocol.scores import ScoreBlock
 from serving.scheduler.commands import Source
 
-VERSION = 3
+VERSION = 4
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-from serving.scheduler.base import World
+from serving.scheduler.base import Stats
 from serving.scheduler.commands import RowErrors, StepResult
+from serving.scheduler.interfaces import Clock
 
 log = logging.getLogger(__name__)
 
@@ -148,10 +149,10 @@ class Finding(NamedTuple):
 class Monitor:
     """What all of a worker's requests share: the audits' budget, and the counts."""
 
-    def __init__(self, rules: MonitorRules, page_size: int, world: World) -> None:
+    def __init__(self, rules: MonitorRules, page_size: int, clock: Clock) -> None:
         self.rules = rules
         self._page_size = page_size
-        self._world = world
+        self._clock = clock
         self._audits = deque[float](maxlen=rules.audits_per_minute)  # When the latest ones began.
         self._trips = dict.fromkeys(
             itertools.product(get_args(Rule.__value__), get_args(Verdict.__value__)), 0
@@ -165,7 +166,7 @@ class Monitor:
             self._total = self._total.plus(self._steps[-1])
 
     def may_audit(self) -> bool:
-        now = self._world.now()
+        now = self._clock.now()
         if sum(now - began < 60 for began in self._audits) >= self.rules.audits_per_minute:
             return False
         self._audits.append(now)
@@ -209,7 +210,7 @@ class Monitor:
             detail,
         )
 
-    def stats(self) -> dict[str, float | dict[tuple[str, ...], int]]:
+    def stats(self) -> Stats:
         latest = Tally(*map(sum, zip(*self._steps, strict=True)))
         return {
             "spec_accept_length": latest.accept_length,

@@ -3,7 +3,7 @@
 import statistics
 from collections import deque
 
-from serving.scheduler.base import World
+from serving.scheduler.interfaces import Clock
 
 MEMORY = 30
 STEPS = 64
@@ -12,8 +12,8 @@ MARGIN = 1.5
 
 
 class Pace:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._last = 0.0
         self._seconds_a_token: deque[float] = deque(maxlen=STEPS)
 
@@ -21,12 +21,12 @@ class Pace:
         """Call it as a full step ends. Smaller ones say little about a long prompt."""
         if began - self._last > MEMORY:
             self._seconds_a_token.clear()
-        self._last = self._world.now()
+        self._last = self._clock.now()
         self._seconds_a_token.append((self._last - began) / tokens)
 
     def is_too_slow(self, tokens: int, deadline: float, contended: bool) -> bool:
         """The median ignores a stall. A doubtful request is tried only if it would keep no other waiting."""
-        now = self._world.now()
+        now = self._clock.now()
         if len(self._seconds_a_token) < FEWEST_STEPS or now - self._last > MEMORY:
             return False
         return (

@@ -5,23 +5,24 @@ import functools
 import math
 from collections import Counter, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from kvstore.host_tier import HostTier, PageCopy
-from kvstore.lineage import Invalidation, Invalidations, Lineage
-from kvstore.prefix_tree import PageTable, PrefixTree
-from kvstore.slots import Slots
+from kvstore.lineage import Invalidation, Lineage
+from kvstore.prefix_tree import PageTable
 from serving.errors import RequestError, invalid, not_finite, too_long, unavailable
+from serving.protocol.messages import PrefillResult
 from serving.protocol.sampling import Token
 from serving.protocol.scores import ScoreBlock, pack_scores
-from serving.scheduler.base import Commands, Limits, World
+from serving.scheduler.base import Commands, Limits
 from serving.scheduler.blame import bars_on_everything
 from serving.scheduler.commands import Chunk, PrefillStep, Source, WriteBack
-from serving.scheduler.handoff import FirstToken, Open, Purge, Purged, State, ToPrefill
+from serving.scheduler.handoff import FirstToken, Open, Purge, Purged, State, ToDecode, ToPrefill
+from serving.scheduler.interfaces import Clock, Executor, Link
 from serving.scheduler.keys import Keys
 from serving.scheduler.pace import Pace
 from serving.scheduler.rooms import Rooms
-from serving.scheduler.sender import OutgoingAttempt, Sender
+from serving.scheduler.sender import DECODE_ABORTED, OutgoingAttempt, Sender
 
 COUNTED = (
     "num_requests", "num_aborted_requests", "prefill_steps",
@@ -41,7 +42,6 @@ class PrefillLimits:
     step_requests: int
     step_pages: int  # The most that a step's requests may have between them.
     tile: int
-    host_pages: int
     room_timeout: float
 
 
@@ -70,29 +70,37 @@ class PrefillScheduler:
     """Call `plan` after any other method."""
 
     def __init__(
-        self, limits: Limits, own: PrefillLimits, world: World, sources: tuple[Source, ...]
+        self,
+        limits: Limits,
+        prefill_limits: PrefillLimits,
+        host_tier: HostTier,
+        clock: Clock,
+        executor: Executor,
+        link: Link[ToDecode],
+        sources: tuple[Source, ...],
     ) -> None:
         self.limits = limits
-        self.own = own
-        self.world = world
-        self.commands = Commands(limits, world)
-        self.invalidations = Invalidations()
+        self.prefill_limits = prefill_limits
+        self.clock = clock
+        self.link = link
+        self.commands = Commands(limits, clock, executor)
+        self.invalidations = host_tier.device.invalidations
         self._announced = deque[Invalidation](maxlen=ANNOUNCED_BARS)
-        self.tree = PrefixTree(Slots(limits.pages), self.invalidations)
-        self.host = HostTier(self.tree, own.host_pages)
-        self.sender = Sender(limits, world, self.commands, sources)
-        self.rooms = Rooms(world, 8 * limits.queue, own.room_timeout)
+        self.tree = host_tier.device
+        self.host = host_tier
+        self.sender = Sender(limits, clock, self.commands, link, sources)
+        self.rooms = Rooms(clock, 8 * limits.queue, prefill_limits.room_timeout)
         self.queue: list[Task] = []
         self.running: list[Task] = []
         self._stepping: list[Task] = []
         self.keys = Keys(limits.page_size, (self.tree, self.host.tree))
-        self._pace = Pace(world)
+        self._pace = Pace(clock)
         self._counts = Counter[str]()
 
     def receive(self, peer: str, message: ToPrefill) -> None:
         if isinstance(message, Purge):
             self._bar(message.invalidations)
-            self.world.send(peer, Purged(message.ticket))
+            self.link.send(peer, Purged(message.ticket))
         elif not isinstance(message, Open):
             self.sender.receive(peer, message)
         elif attempt := self.sender.open(peer, message, lambda error: self._end(task, error)):
@@ -100,7 +108,7 @@ class PrefillScheduler:
             self._bar(message.invalidations)
             keys = [] if message.audit else self._keys(message.salt, message.tokens)
             task = Task(
-                attempt, keys, self.world.now() + message.seconds, PageTable(self.tree, [], 0)
+                attempt, keys, self.clock.now() + message.seconds, PageTable(self.tree, [], 0)
             )
             task.owed = self._owed(task)
             refusal = self._refusal(task)
@@ -117,7 +125,7 @@ class PrefillScheduler:
     def tick(self) -> None:
         self.commands.check_progress()
         self.sender.tick()
-        now = self.world.now()
+        now = self.clock.now()
         tasks = [*self.queue, *self.running]
         self.rooms.expire({task.attempt.opening.room for task in tasks})
         for task in tasks:
@@ -136,8 +144,9 @@ class PrefillScheduler:
                 task.page_table,
                 finished if task.remaining else len(task.page_table.pages),
             )
-            if task.attempt.first and self.sender.offered_all(task.attempt):
-                self._end(task, replace(task.attempt.first, prompt=()))
+            first = task.attempt.first
+            if first and self.sender.offered_all(task.attempt):
+                self._end(task, PrefillResult(first.token, first.cached_tokens))
         for copy in self.host.begin_saves():
             self.commands.issue(WriteBack(copy), lambda _, copy=copy: self.host.end_save(copy))  # type: ignore[misc]
         if not self._stepping:
@@ -208,16 +217,17 @@ class PrefillScheduler:
         return len(task.attempt.opening.tokens) - known * self.limits.page_size
 
     def _step(self) -> None:
-        tokens = self.own.step_tokens
-        tiles = self.own.step_tiles
+        tokens = self.prefill_limits.step_tokens
+        tiles = self.prefill_limits.step_tiles
         pages = set[int]()
         chunks: dict[Task, Chunk] = {}
         for task in [*(t for t in self.running if t.remaining), *self.queue]:
             opening = task.attempt.opening
-            full = not tokens or not tiles or len(chunks) == self.own.step_requests
+            full = not tokens or not tiles or len(chunks) == self.prefill_limits.step_requests
             if full or (
                 chunks
-                and len(pages) + self.limits.pages_for(len(opening.tokens)) > self.own.step_pages
+                and len(pages) + self.limits.pages_for(len(opening.tokens))
+                > self.prefill_limits.step_pages
             ):
                 break
             if not task.page_table.pages and not self._admit(task):
@@ -225,7 +235,7 @@ class PrefillScheduler:
                     break  # It waits for pages, and nothing may overtake it.
                 continue
             start = task.computed
-            end = task.computed + min(task.remaining, tokens, tiles * self.own.tile)
+            end = task.computed + min(task.remaining, tokens, tiles * self.prefill_limits.tile)
             reach = tuple(task.page_table.pages[: self.limits.pages_for(end)])
             next_token = opening.tokens[end] if end < len(opening.tokens) else None
             chunks[task] = Chunk(
@@ -237,7 +247,7 @@ class PrefillScheduler:
                 opening.scores_prompt,
             )
             tokens = tokens - (end - start)
-            tiles = tiles - -(-(end - start) // self.own.tile)
+            tiles = tiles - -(-(end - start) // self.prefill_limits.tile)
             pages.update(reach)
         if chunks:
             self._stepping = list(chunks)
@@ -245,7 +255,7 @@ class PrefillScheduler:
             load = PageCopy(
                 *(sum((getattr(t.load, side) for t in chunks), ()) for side in ("device", "host"))
             )
-            then = functools.partial(self._stepped, chunks, self.world.now())
+            then = functools.partial(self._stepped, chunks, self.clock.now())
             self.commands.issue(PrefillStep(tuple(chunks.values()), load), then)
 
     def _usable_keys(self, task: Task) -> list[bytes]:
@@ -275,7 +285,7 @@ class PrefillScheduler:
         task.page_table = PageTable.reserve(self.tree, cached, total)
         task.computed = task.cached
         task.load = self.host.begin_load(task.page_table, keys)
-        task.page_table.add_lineage(Lineage.of(self.world.random_id(), task.cached // size, total))
+        task.page_table.add_lineage(Lineage.of(self.clock.random_id(), task.cached // size, total))
         self.queue.remove(task)
         self.running.append(task)
         self._counts.update(
@@ -291,8 +301,8 @@ class PrefillScheduler:
 
     def _stepped(self, chunks: dict[Task, Chunk], began: float, results: list[list[Token]]) -> None:
         self._stepping = []
-        if sum(len(chunk.tokens) for chunk in chunks.values()) == self.own.step_tokens:
-            self._pace.observe(self.own.step_tokens, began)
+        if sum(len(chunk.tokens) for chunk in chunks.values()) == self.prefill_limits.step_tokens:
+            self._pace.observe(self.prefill_limits.step_tokens, began)
         for (task, chunk), tokens in zip(chunks.items(), results, strict=True):
             self.host.end_load(task.load)
             task.load = PageCopy()
@@ -322,11 +332,13 @@ class PrefillScheduler:
             FirstToken(opening.ticket, token, tuple(task.scores), task.cached, invalidations),
         )
 
-    def _end(self, task: Task, outcome: FirstToken | RequestError) -> None:
+    def _end(self, task: Task, outcome: PrefillResult | RequestError) -> None:
         if task not in (held := self.running if task in self.running else self.queue):
             return  # Its attempt was aborted after the last offer.
         held.remove(task)
         self._counts["num_aborted_requests_total"] += isinstance(outcome, RequestError)
         if task not in self._stepping:
             task.page_table.release()
+        if outcome is DECODE_ABORTED:
+            outcome = PrefillResult(token=None)
         self.rooms.settle(task.attempt.opening.room, outcome)

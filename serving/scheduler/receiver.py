@@ -10,7 +10,7 @@ from kvstore.parcels import SIZES, PageBudget
 from kvstore.prefix_tree import PageTable
 from kvstore.slots import Handle
 from serving.errors import ErrorCode, RequestError, no_cache
-from serving.scheduler.base import Commands, Limits, World
+from serving.scheduler.base import Commands, Limits
 from serving.scheduler.commands import Commit, Compare, Pull, RowErrors
 from serving.scheduler.handoff import (
     Abort,
@@ -24,8 +24,10 @@ from serving.scheduler.handoff import (
     Purged,
     State,
     ToDecode,
+    ToPrefill,
     move,
 )
+from serving.scheduler.interfaces import Clock, Link
 
 
 @dataclass(eq=False)
@@ -73,9 +75,12 @@ class Write:
 
 
 class Receiver:
-    def __init__(self, limits: Limits, world: World, commands: Commands) -> None:
+    def __init__(
+        self, limits: Limits, clock: Clock, commands: Commands, link: Link[ToPrefill]
+    ) -> None:
         self.limits = limits
-        self.world = world
+        self.clock = clock
+        self.link = link
         self.commands = commands
         self.attempts: dict[int, IncomingAttempt] = {}
         self.staging = PageBudget(
@@ -93,17 +98,17 @@ class Receiver:
         attempt.unoffered = {
             i: page_table.tree.slots.handle(page_table.pages[i]) for i in attempt.missing
         }
-        attempt.heard = self.world.now()
+        attempt.heard = self.clock.now()
         self.attempts[attempt.opening.ticket] = attempt
         self._speak(attempt)
 
     def abort(self, attempt: IncomingAttempt) -> None:
         attempt.state = move(attempt.state, State.ABORTED)
-        attempt.lease = self.world.now() + self.limits.timing.lease
+        attempt.lease = self.clock.now() + self.limits.timing.lease
         self._speak(attempt)
 
     def purge(self, peer: str, message: Purge, until: float | None = None) -> None:
-        now = self.world.now()
+        now = self.clock.now()
         timing = self.limits.timing
         self._purges[message.ticket] = (
             peer,
@@ -111,7 +116,7 @@ class Receiver:
             now + timing.heartbeat,
             until or now + timing.tombstone,
         )
-        self.world.send(peer, message)
+        self.link.send(peer, message)
 
     def in_quarantine(self, rank: int) -> bool:
         return any(a.state is State.ABORTED and a.rank == rank for a in self.attempts.values())
@@ -121,9 +126,9 @@ class Receiver:
             self._purges.pop(message.ticket, None)
         if (attempt := self.attempts.get(message.ticket)) is None:
             if isinstance(message, Alive):  # Prefill is working for nobody.
-                self.world.send(peer, Abort(message.ticket, ()))
+                self.link.send(peer, Abort(message.ticket, ()))
             return
-        attempt.heard = self.world.now()
+        attempt.heard = self.clock.now()
         attempt.answered = True
         match message:
             case Offer() if message.parcel not in attempt.offered:
@@ -138,7 +143,7 @@ class Receiver:
                     self.end_quarantine(attempt)
 
     def tick(self) -> None:
-        now = self.world.now()
+        now = self.clock.now()
         timing = self.limits.timing
         for attempt in list(self.attempts.values()):
             if attempt.state is State.ABORTED and now >= attempt.lease:
@@ -244,11 +249,11 @@ class Receiver:
     def _speak(self, attempt: IncomingAttempt) -> None:
         ticket = attempt.opening.ticket
         landed = tuple(attempt.landed)
-        attempt.spoke = self.world.now()
+        attempt.spoke = self.clock.now()
         if attempt.state is State.ABORTED:
-            self.world.send(attempt.peer, Abort(ticket, landed))
+            self.link.send(attempt.peer, Abort(ticket, landed))
         else:
-            self.world.send(
+            self.link.send(
                 attempt.peer,
                 Ack(ticket, landed, bool(attempt.first)) if attempt.answered else attempt.opening,
             )

@@ -3,20 +3,21 @@
 from collections.abc import Callable
 
 from serving.errors import RequestError, invalid, unavailable
-from serving.scheduler.base import Recent, World
-from serving.scheduler.handoff import FirstToken
+from serving.protocol.messages import PrefillResult
+from serving.scheduler.base import Recent
+from serving.scheduler.interfaces import Clock
 
-type Outcome = FirstToken | RequestError
+type Outcome = PrefillResult | RequestError
 
 
 class Rooms:
-    def __init__(self, world: World, limit: int, seconds: float) -> None:
-        self._world = world
+    def __init__(self, clock: Clock, limit: int, seconds: float) -> None:
+        self._clock = clock
         self._limit = limit
         self._seconds = seconds
         self._waiting: dict[int, tuple[float, Callable[[Outcome], None]]] = {}
-        self._early = Recent[int, Outcome](world, seconds)
-        self._abandoned = Recent[int, bool](world, seconds)
+        self._early = Recent[int, Outcome](clock, seconds)
+        self._abandoned = Recent[int, bool](clock, seconds)
 
     def wait(self, room: int, answer: Callable[[Outcome], None]) -> None:
         if room in self._waiting:
@@ -27,7 +28,7 @@ class Rooms:
         if outcome := self._early.get(room, remove=True):
             answer(outcome)
         else:
-            self._waiting[room] = self._world.now() + self._seconds, answer
+            self._waiting[room] = self._clock.now() + self._seconds, answer
 
     def settle(self, room: int | None, outcome: Outcome) -> None:
         if room in self._waiting:
@@ -45,7 +46,7 @@ class Rooms:
         return room is not None and bool(self._abandoned.get(room))
 
     def expire(self, opened: set[int | None]) -> None:
-        now = self._world.now()
+        now = self._clock.now()
         for room in [
             room
             for room, (deadline, _) in self._waiting.items()

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from kvstore import parcels
 from kvstore.prefix_tree import PageTable
 from serving.errors import RequestError, unavailable
-from serving.scheduler.base import Commands, Limits, Recent, World
-from serving.scheduler.commands import Export, Source
+from serving.scheduler.base import Commands, Limits, Recent
+from serving.scheduler.commands import Export, Source, Withdraw
 from serving.scheduler.handoff import (
     Abort,
     Ack,
@@ -17,8 +17,10 @@ from serving.scheduler.handoff import (
     Offer,
     Open,
     State,
+    ToDecode,
     move,
 )
+from serving.scheduler.interfaces import Clock, Link
 
 DECODE_ABORTED = RequestError(499, "the decode worker aborted the attempt")
 
@@ -57,31 +59,37 @@ class OutgoingAttempt:
 
 class Sender:
     def __init__(
-        self, limits: Limits, world: World, commands: Commands, sources: tuple[Source, ...]
+        self,
+        limits: Limits,
+        clock: Clock,
+        commands: Commands,
+        link: Link[ToDecode],
+        sources: tuple[Source, ...],
     ) -> None:
         self.limits = limits
-        self.world = world
+        self.clock = clock
+        self.link = link
         self.commands = commands
         self.sources = sources
         self.attempts: dict[int, OutgoingAttempt] = {}
         self.budget = parcels.PageBudget(
             limits.parcel_pages
         )  # A parcel that nobody pulls counts until it expires.
-        self._tombstones = Recent[int, Closed](world, limits.timing.tombstone)
+        self._tombstones = Recent[int, Closed](clock, limits.timing.tombstone)
 
     def open(
         self, peer: str, opening: Open, on_abort: Callable[[RequestError], None]
     ) -> OutgoingAttempt | None:
         """None if the message is a repeat, or its abort overtook it."""
         ticket = opening.ticket
-        now = self.world.now()
+        now = self.clock.now()
         if ticket in self.attempts or self._tombstones.get(ticket):
             self.receive(peer, Ack(ticket, (), has_first=False))
             return None
         attempt = self.attempts[ticket] = OutgoingAttempt(
             opening, peer, on_abort, opening.first_page, now, now
         )
-        self.world.send(peer, Alive(ticket))
+        self.link.send(peer, Alive(ticket))
         return attempt
 
     def receive(self, peer: str, message: Ack | Abort) -> None:
@@ -91,9 +99,9 @@ class Sender:
                 ticket, True, "the prefill worker has lost the request"
             )
             self._tombstones.put(ticket, answer)
-            self.world.send(peer, answer)
+            self.link.send(peer, answer)
             return
-        attempt.heard = self.world.now()
+        attempt.heard = self.clock.now()
         for parcel in message.landed:
             self._forget(attempt, parcel)
         attempt.first_arrived |= isinstance(message, Ack) and message.has_first
@@ -112,7 +120,7 @@ class Sender:
         if not attempt.parcels:
             self._close(attempt)
         if newly or not attempt.parcels:
-            self.world.send(attempt.peer, attempt.answer)
+            self.link.send(attempt.peer, attempt.answer)
 
     def offer(self, attempt: OutgoingAttempt, page_table: PageTable, finished: int) -> None:
         """Exports those of the first `finished` pages that decode lacks, as far as the budget allows."""
@@ -127,10 +135,10 @@ class Sender:
 
     def hand_over(self, attempt: OutgoingAttempt, first: FirstToken) -> None:
         attempt.first = first
-        self.world.send(attempt.peer, first)
+        self.link.send(attempt.peer, first)
 
     def tick(self) -> None:
-        now = self.world.now()
+        now = self.clock.now()
         timing = self.limits.timing
         for attempt in list(self.attempts.values()):
             expired = [
@@ -141,6 +149,8 @@ class Sender:
             for parcel in expired:
                 self._forget(attempt, parcel)
                 attempt.unaccounted = True
+                # The hosts of a shared mesh must agree, so none frees a parcel by its own clock.
+                self.commands.issue(Withdraw(parcel), lambda _: None)
             if expired or (attempt.state is State.OPEN and now - attempt.heard >= timing.silence):
                 self.abort(
                     attempt,
@@ -153,29 +163,29 @@ class Sender:
         pages = tuple(page_table.pages[part.start : part.stop])
         ticket = attempt.opening.ticket
         offer = Offer(
-            ticket, self.world.random_id(), part.start, len(pages), self.sources, page_table.lineage
+            ticket, self.clock.random_id(), part.start, len(pages), self.sources, page_table.lineage
         )
         parcel = attempt.parcels[offer.parcel] = Parcel(offer)
 
         def exported(_: None) -> None:
             page_table.tree.unlock(pages)
-            parcel.expires = self.world.now() + self.limits.timing.offer
-            self.world.send(attempt.peer, offer)
+            parcel.expires = self.clock.now() + self.limits.timing.offer
+            self.link.send(attempt.peer, offer)
 
         page_table.tree.lock(pages)
         self.commands.issue(Export(offer.parcel, pages, self.limits.timing.offer), exported)
 
     def _repeat(self, attempt: OutgoingAttempt) -> None:
-        attempt.spoke = self.world.now()
+        attempt.spoke = self.clock.now()
         for parcel in attempt.parcels.values():
             if parcel.expires:
-                self.world.send(attempt.peer, parcel.offer)
+                self.link.send(attempt.peer, parcel.offer)
         standing = (
             attempt.first
             if attempt.first and not attempt.first_arrived
             else Alive(attempt.opening.ticket)
         )
-        self.world.send(attempt.peer, standing if attempt.state is State.OPEN else attempt.answer)
+        self.link.send(attempt.peer, standing if attempt.state is State.OPEN else attempt.answer)
 
     def _forget(self, attempt: OutgoingAttempt, parcel: int) -> None:
         if gone := attempt.parcels.pop(parcel, None):

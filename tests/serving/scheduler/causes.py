@@ -49,7 +49,8 @@ def found_a_full_queue(sim, call, error):
 
 def waited_too_long(sim, call, error, still_needed=0):
     return (
-        sim.time + still_needed >= call.sent_at + call.decode.scheduler.own.prefill_timeout - 1e-9
+        sim.time + still_needed
+        >= call.sent_at + call.decode.scheduler.decode_limits.prefill_timeout - 1e-9
     )
 
 

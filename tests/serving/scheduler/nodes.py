@@ -14,6 +14,10 @@ import operator
 from collections import Counter
 from typing import NamedTuple
 
+from kvstore.host_tier import HostTier
+from kvstore.lineage import Invalidations
+from kvstore.prefix_tree import PrefixTree
+from kvstore.slots import Slots
 from serving.protocol.sampling import Token
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import (
@@ -27,6 +31,7 @@ from serving.scheduler.commands import (
     RowErrors,
     Source,
     StepResult,
+    Withdraw,
     WriteBack,
 )
 from serving.scheduler.decode import DecodeLimits, DecodeScheduler
@@ -73,7 +78,7 @@ def rows_of(salt, tokens):
 
 
 class Node:
-    """One worker's process, and its scheduler's `World`."""
+    """One worker's process, and its scheduler's clock, executor and link."""
 
     def __init__(self, sim, name, pages):
         self.sim = sim
@@ -127,21 +132,21 @@ class Node:
                 sim.troubled_tickets.add(message.ticket)
             sim.at(sim.time + delay, arrive, counted=False)
 
-    def execute(self, number, command):
+    def submit(self, command, on_done):
         """Commands start in order. A copy ends whenever it likes."""
         self.sim.counts[type(command).__name__] += 1
         self._busy_until = max(self._busy_until, self.sim.time, self.frozen_until) + self.cost(
             command
         )
-        self._started.append((number, command))
+        self._started.append((command, on_done))
         self.later(self._busy_until - self.sim.time, self._run_next)
 
     def cost(self, command):
         return self.sim.random.uniform(1e-4, 0.01)
 
     def _run_next(self):
-        number, command = self._started.pop(0)
-        self.run(command, lambda result=None: self.scheduler.commands.complete(number, result))
+        command, on_done = self._started.pop(0)
+        self.run(command, lambda result=None: on_done(result))
 
     def compute(self, pool, chunk):
         call = self.sim.calls[chunk.sampling.seed]
@@ -232,11 +237,12 @@ class Prefill(Node):
         self.pools = [self.pool]  # The host tier's pages are shared before they are written.
         self.tiers = [self.pool, self.host]
         self.longest_step = 0
-        own = PrefillLimits(
-            s.step_tokens, 6, 3, s.prefill_pages, 2, s.host_pages, s.prefill_timeout + 30
-        )
+        own = PrefillLimits(s.step_tokens, 6, 3, s.prefill_pages, 2, s.prefill_timeout + 30)
         sim.transfers[address := f"{name}:{self.random_id()}"] = self
-        self.scheduler = PrefillScheduler(self.limits, own, self, (Source(address, (0,)),))
+        host_tier = HostTier(PrefixTree(Slots(s.prefill_pages), Invalidations()), s.host_pages)
+        self.scheduler = PrefillScheduler(
+            self.limits, own, host_tier, self, self, self, (Source(address, (0,)),)
+        )
         self.note_keys()
         self.trees = [self.scheduler.tree, self.scheduler.host.tree]
         self.budget = self.scheduler.sender.budget
@@ -246,8 +252,8 @@ class Prefill(Node):
             self.sim.tickets[message.ticket].note_refusal(message.reason, self.scheduler)
         super().send(peer, message)
 
-    def execute(self, number, command):
-        super().execute(number, command)
+    def submit(self, command, on_done):
+        super().submit(command, on_done)
         if isinstance(command, PrefillStep):
             self.longest_step = max(self.longest_step, self._busy_until - self.sim.time)
 
@@ -263,6 +269,9 @@ class Prefill(Node):
                     self.sim.time + seconds,
                     [list(self.pool[page]) for page in pages],
                 )
+                done()
+            case Withdraw(parcel):
+                self.offers.pop(parcel, None)
                 done()
             case WriteBack(copy):
 
@@ -287,9 +296,13 @@ class Decode(Node):
         super().__init__(sim, name, s.decode_pages)
         self.pools = [blank(s.decode_pages) for _ in range(s.ranks)]
         self.staged = {}
+        invalidations = Invalidations()
         self.scheduler = DecodeScheduler(
             self.limits,
             DecodeLimits(s.ranks, s.running, s.prefill_timeout, s.drafts, s.monitor),
+            [PrefixTree(Slots(s.decode_pages), invalidations) for _ in range(s.ranks)],
+            self,
+            self,
             self,
             s.receiver,
         )

@@ -18,7 +18,7 @@ purges = pytest.mark.parametrize("lost", [(), (Purge,)], ids=["purge heard", "pu
 
 def watch(decode, rules):
     """For the requests that come from now on."""
-    decode.scheduler.own = replace(decode.scheduler.own, monitor=rules)
+    decode.scheduler.decode_limits = replace(decode.scheduler.decode_limits, monitor=rules)
 
 
 def found_corrupt(sim, decode, before_the_audit=lambda: None, **where):
@@ -160,7 +160,7 @@ def test_a_request_that_read_the_page_before_it_was_preempted_fails():
 
     def preempt():
         decode.scheduler._preempt(reader.request)
-        decode.scheduler.own = replace(decode.scheduler.own, running=1)
+        decode.scheduler.decode_limits = replace(decode.scheduler.decode_limits, running=1)
 
     found_corrupt(sim, decode, preempt)
     assert reader.ending.code == ErrorCode.CORRUPT
@@ -225,7 +225,7 @@ def test_a_prompt_whose_page_is_barred_while_it_is_prefilled_is_prefilled_again(
 
     def begin_a_longer_prompt():
         sim.run_until(lambda: sim.calls[0].request.audit)
-        prefill.scheduler.own = replace(prefill.scheduler.own, step_tokens=2)
+        prefill.scheduler.prefill_limits = replace(prefill.scheduler.prefill_limits, step_tokens=2)
         longer.append(sim.submit(PROMPT + prompt(1, 300), 1))
 
     found_corrupt(sim, decode, begin_a_longer_prompt)

@@ -162,7 +162,7 @@ def test_a_full_pool_does_not_cut_an_audit_short():
     )
     old = sim.submit(prompt(1, 4), 110)
     sim.run_until(lambda: old.output)
-    decode.scheduler.own = replace(decode.scheduler.own, monitor=ALWAYS)
+    decode.scheduler.decode_limits = replace(decode.scheduler.decode_limits, monitor=ALWAYS)
     damage(sim, decode, young := sim.submit(prompt(0, 40), 17), "model")
     prefill.frozen_until = sim.time + 5
     finish(sim, old)

@@ -251,7 +251,7 @@ def test_work_that_cannot_meet_its_deadline_is_refused_before_it_reserves():
     prefill.cost = lambda _: 0.1
     finish(sim, sim.submit(prompt(0, 4), 1))
     steps = sim.counts["PrefillStep"]
-    decode.scheduler.own = replace(decode.scheduler.own, prefill_timeout=20)
+    decode.scheduler.decode_limits = replace(decode.scheduler.decode_limits, prefill_timeout=20)
     call = sim.submit(prompt(1, 300), 1)
     sim.run_for(0.5)
     assert "cannot be prefilled" in call.ending.message and sim.counts["PrefillStep"] == steps
