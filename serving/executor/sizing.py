@@ -1,9 +1,17 @@
-"""How large a worker's pools and steps are, from its options, config and machine. Nothing is allocated."""
+"""How large each role's pool and steps are, given the options, the model and the machine.
+
+Nothing is allocated here. A device's memory is divided like this:
+
+    weights | room to work | parcels in transit | prefill's pool and scratch | decode's pool
+
+A worker has only its own role's pool. A colocated mesh has both, and the rest once.
+"""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -17,20 +25,38 @@ from glm_jax.model import abstract_model
 from kvstore import parcels
 from kvstore.layout import PageLayout
 from serving.protocol.messages import Role
+from sharding.arithmetic import ceil_div
 from sharding.layer_split import LayerSplit
 from sharding.mesh import DATA, TP
 
+ROLES: tuple[Role, ...] = ("prefill", "decode")
+
+# Defaults.
 CPU_POOL_TOKENS = 32768
 DRAFTS = 3
-REQUESTS_PER_RANK = 16  # That decode runs at once, by default.
-LARGEST_STEP = {"prefill": 32768, "decode": 4096}  # Tokens or requests, on each rank.
-LARGEST_PAGE = 4096  # Tokens. Every request takes at least a page, and only whole pages are shared.
-WORKING_SHARE = (
-    0.1  # Of a device's memory: the least that is left for a step's activations and the compiler.
-)
-PARCEL_SHARE = 0.01  # Of a device's memory, for offers or staging.
+PREFILL_TOKENS_PER_RANK = 512
+REQUESTS_PER_RANK = 16
+# The context that a coding agent needs. Where there is a choice, sizes aim to hold it.
+AGENT_CONTEXT = 131072
+
+# The most tokens (prefill) or requests (decode) in one rank's step.
+LARGEST_STEP = {"prefill": 32768, "decode": 4096}
+# In tokens. Every request takes at least a page, and only whole pages are shared.
+LARGEST_PAGE = 4096
+
+# The least share of a device's memory that is left for a step's activations and the compiler.
+WORKING_SHARE = 0.1
+# The share of a device's memory for parcels that prefill offers or decode stages.
+PARCEL_SHARE = 0.01
+# Prefill's share of the memory that a colocated mesh has for pools. It is the smaller one because
+# LayerSplit spreads a token over all ranks, while decode stores the whole token on one.
+COLOCATED_PREFILL_SHARE = 0.25
+# A colocated commit gathers a whole parcel on every device, and copies it as it rearranges it.
+COMMIT_COPIES = 3
+# The most of the host's memory that the host tier takes by default, and with --hicache_ratio.
 HOST_TIER_SHARE = 0.7
-HOST_TIER_LIMIT = 0.9  # Of the host's memory: the most by default, and the most when asked.
+HOST_TIER_LIMIT = 0.9
+
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -45,7 +71,7 @@ class TooSmall(SetupError):
 
 @dataclass(frozen=True)
 class SizeOptions:
-    """The flags of the same names. None is for what suits the machine."""
+    """The flags of the same names. A flag left at None gets a value that suits the machine."""
 
     page_size: int = 64
     context_length: int | None = None
@@ -66,16 +92,31 @@ class SizeOptions:
 
 @dataclass(frozen=True)
 class Machine:
-    """What a worker may use. A CPU's devices have no memory of their own."""
+    """The memory that a mesh may use."""
 
     host_bytes: int
+    # None on a CPU, whose devices share the host's memory.
     device_bytes: int | None = None
-    local_ranks: int = 1  # Of the mesh's first axis, on one host.
-    needs_packed_rows: bool = False  # As its kernels say.
+    # How many ranks of the mesh's first axis are on one host.
+    local_ranks: int = 1
+    # Whether the chosen kernels read the cache as `PackedRows`.
+    needs_packed_rows: bool = False
+    # The devices, and the bytes on each, that the same command would have with --colocate.
+    # A role that does not fit says so if both roles would fit there.
+    colocated_alternative: tuple[int, int] | None = None
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device_bytes is None
+
+    def memory_per_device(self, tp: int) -> int:
+        return self.device_bytes or self.host_bytes // (self.local_ranks * tp)
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """One role's sizes. Bytes are for one device, except `host_bytes`."""
+
     layout: PageLayout
     split: LayerSplit
     pages: int
@@ -84,51 +125,148 @@ class Sizes:
     buckets: tuple[int, ...]  # Prefill's tiles or decode's requests on one rank, ascending.
     drafts: int
     parcel_pages: int
-    weight_bytes: int  # On one device, as are the next two.
+    weight_bytes: int
     working_bytes: int
-    total_bytes: int  # Weights, pool, scratch, parcels and room to work.
+    total_bytes: int  # All that the device holds, the other role's pool too if it is colocated.
     scratch_pages: int = 0
     host_pages: int = 0
-    host_bytes: int = 0  # Of the host tier, on one host.
+    host_bytes: int = 0  # The host tier, on one host.
 
     @property
     def context_pages(self) -> int:
-        return -(-self.context_length // self.layout.page_size)
+        return ceil_div(self.context_length, self.layout.page_size)
 
     @property
     def pool_bytes(self) -> int:
-        """On one device."""
         return self.pages * self.layout.page_bytes(self.split)
 
     def bucket(self, needed: int) -> int:
-        return next(size for size in self.buckets if size >= needed)
+        return next(bucket for bucket in self.buckets if bucket >= needed)
 
 
-def host_memory() -> int:
-    """The machine's memory, or the lowest limit of this process's cgroup and those above it."""
-    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
-    own = [
-        Path(line.split(":", 2)[2].lstrip("/"))
-        for line in lines
-        if line.split(":")[1] in ("", "memory")
-    ]
-    groups = {group for path in own for group in (path, *path.parents)}
-    files = [
-        f
-        for g in groups
-        for f in (CGROUPS / g / "memory.max", CGROUPS / "memory" / g / "memory.limit_in_bytes")
-    ]
-    limits = [file.read_text().strip() for file in files if file.exists()]
-    return min(
-        [psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())]
+@dataclass(frozen=True)
+class _PoolCost:
+    """How much of a device's memory one role's pool takes, for any number of pages."""
+
+    page_bytes: int
+    # Prefill's scratch holds two layers of the pages that one step reads. Decode has none.
+    scratch_page_bytes: int
+    context_pages: int
+    # A default pool stops at this many of the longest contexts.
+    useful_contexts: int
+
+    def scratch_pages(self, pages: int) -> int:
+        """A step may read a quarter of the pool, or the longest request if that is more."""
+        if not self.scratch_page_bytes:
+            return 0
+        return min(pages, max(self.context_pages, pages // 4))
+
+    def bytes_for(self, pages: int) -> int:
+        return pages * self.page_bytes + self.scratch_pages(pages) * self.scratch_page_bytes
+
+    def default_pages(self, free_bytes: int, at_least: int) -> int:
+        """As many pages as fit in `free_bytes` and are of use. This inverts `bytes_for`."""
+        context_scratch = self.context_pages * self.scratch_page_bytes
+        with_context_scratch = (free_bytes - context_scratch) // self.page_bytes
+        quarter_scratch = ceil_div(self.scratch_page_bytes, 4)
+        with_quarter_scratch = free_bytes // (self.page_bytes + quarter_scratch)
+        with_full_scratch = free_bytes // (self.page_bytes + self.scratch_page_bytes)
+        fitting = max(min(with_context_scratch, with_quarter_scratch), with_full_scratch)
+        useful = self.useful_contexts * self.context_pages
+        return max(min(fitting, useful), at_least)
+
+
+def size(
+    role: Role, config: Config, data: int, tp: int, options: SizeOptions, machine: Machine
+) -> Sizes:
+    """The sizes of a role that has a `data` x `tp` mesh to itself."""
+    return size_roles([role], config, data, tp, options, machine)[role]
+
+
+def size_roles(
+    roles: Sequence[Role],
+    config: Config,
+    data: int,
+    tp: int,
+    options: SizeOptions,
+    machine: Machine,
+) -> dict[Role, Sizes]:
+    """The sizes of one role, or of both, on one `data` x `tp` mesh with one copy of the weights.
+
+    Raises `SetupError`, with the numbers, if they cannot fit.
+    """
+    config.check_mesh(data, tp)
+    page_size = options.page_size
+    fp8_cache = options.kv_cache_dtype == "fp8"
+    layout = config.page_layout(page_size, fp8_cache, machine.needs_packed_rows)
+    longest = _longest_context(config, options)
+    context_pages = ceil_div(longest, page_size)
+    drafts = _num_drafts(config, options)
+    splits = {role: _layer_split(role, data, options) for role in roles}
+    steps = {role: _step_size(role, data, options, machine) for role in roles}
+
+    # What a device holds whatever the size of the pools.
+    memory = machine.memory_per_device(tp)
+    weights = weight_bytes(config, data, tp)
+    # Decode's steps run between prefill's layers, so both roles' activations are alive at once.
+    activations = sum(
+        step_bytes(role, config, data, tp, steps[role], context_pages, drafts) for role in roles
     )
+    working = max(int(WORKING_SHARE * memory), activations)
+    parcel_pages, parcel_bytes = _parcel_budget(layout, splits, memory)
+    fixed = weights + working + parcel_bytes
+
+    # The pools get the rest.
+    costs = {
+        role: _pool_cost(role, layout, splits[role], context_pages, data, options) for role in roles
+    }
+    pages = _pool_pages(costs, memory - fixed, options, machine)
+    context_length = min(longest, min(pages.values()) * page_size)
+    costs = _for_context(costs, ceil_div(context_length, page_size))
+    needed = fixed + sum(costs[role].bytes_for(pages[role]) for role in roles)
+
+    if needed > memory:
+        subject = roles[0] if len(roles) == 1 else "a colocated server"
+        step_text = " and ".join(_describe_step(role, steps[role]) for role in roles)
+        message = (
+            f"{subject} on a {data} x {tp} mesh needs {needed / 1e9:.1f} GB a device "
+            f"({weights / 1e9:.1f} GB of weights, {working / 1e9:.1f} GB to work on {step_text} "
+            f"a step, and a cache of {min(pages.values()) * page_size} tokens), "
+            f"and a device has {memory / 1e9:.1f} GB"
+        )
+        if len(roles) == 1:
+            message += _colocation_hint(config, tp, options, machine)
+        raise TooSmall(message, needed)
+
+    sizes = {}
+    for role in roles:
+        _check_step(role, steps[role], data)
+        sizes[role] = Sizes(
+            layout=layout,
+            split=splits[role],
+            pages=pages[role],
+            context_length=context_length,
+            step=steps[role],
+            buckets=_buckets(role, steps[role], data, machine),
+            drafts=drafts,
+            parcel_pages=parcel_pages,
+            weight_bytes=weights,
+            working_bytes=working,
+            total_bytes=needed,
+            scratch_pages=costs[role].scratch_pages(pages[role]),
+        )
+    if "prefill" in sizes:
+        sizes["prefill"] = _with_host_tier(sizes["prefill"], tp, options, machine)
+    return sizes
 
 
+@functools.cache
 def weight_bytes(config: Config, data: int, tp: int) -> int:
-    """On one device."""
-    leaves = jax.tree.leaves(abstract_model(config, AbstractMesh((data, tp), (DATA, TP))))
+    """The bytes of the weights on one device."""
+    model = abstract_model(config, AbstractMesh((data, tp), (DATA, TP)))
     return sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(model)
     )
 
 
@@ -136,162 +274,292 @@ def step_bytes(
     role: Role, config: Config, data: int, tp: int, step: int, context_pages: int, drafts: int = 0
 ) -> int:
     """A generous count of what the largest step keeps on a device, beside weights and cache."""
-    step *= 1 + drafts * (role == "decode")
-    c = config
-    own = -(-step // data)
-    tiles = own if role == "decode" else -(-own // QUERY_TILE)
-    sampled = own if role == "decode" else tiles * data + QUERY_TILE
-    heads = c.num_attention_heads // tp * (2 * c.kv_lora_rank + c.qk_nope_head_dim + c.v_head_dim)
-    a_token = heads + c.index_n_heads * c.index_head_dim + c.index_topk + c.intermediate_size // tp
-    # Experts see the tokens of every rank. Everything is counted as float32, four times over for its intermediates.
-    return 16 * (
-        own * a_token + step * c.hidden_size + sampled * c.vocab_size + tiles * context_pages
-    )
-
-
-def size(
-    role: Role, config: Config, data: int, tp: int, options: SizeOptions, machine: Machine
-) -> Sizes:
-    """Raises `SetupError`, with the numbers, if the worker cannot fit."""
-    config.check_mesh(data, tp)
-    prefill = role == "prefill"
-    on_cpu = machine.device_bytes is None
-    page_size = options.page_size
-    layout = config.page_layout(
-        page_size, options.kv_cache_dtype == "fp8", machine.needs_packed_rows
-    )
-    split = LayerSplit(data if prefill and options.layer_split else 1)
-    longest = options.context_length or config.max_position_embeddings
-    if longest > config.max_position_embeddings:
-        raise SetupError(
-            f"--context_length {longest} is more than the model's {config.max_position_embeddings}"
-        )
-    drafts = (
-        DRAFTS * bool(config.mtp_layers)
-        if options.speculative_num_steps is None
-        else options.speculative_num_steps
-    )
-    if drafts and not config.mtp_layers:
-        raise SetupError(
-            f"--speculative_num_steps {drafts} needs an MTP layer, and the checkpoint has none"
-        )
-
-    memory = machine.device_bytes or machine.host_bytes // (machine.local_ranks * tp)
-    page = layout.page_bytes(split)
-    weights = weight_bytes(config, data, tp)
-    context_pages = -(-longest // page_size)
-    parcel_pages = max(4 * max(parcels.SIZES), int(PARCEL_SHARE * memory) // page)
-    if prefill:
-        step = options.chunked_prefill_size or (512 if on_cpu else 512 * data)
+    if role == "decode":
+        tokens = step * (1 + drafts)
+        rank_tokens = ceil_div(tokens, data)
+        page_tables = rank_tokens
+        sampled_tokens = rank_tokens
     else:
-        step = options.max_running_requests or REQUESTS_PER_RANK * (1 if on_cpu else data)
-    working = max(
-        int(WORKING_SHARE * memory), step_bytes(role, config, data, tp, step, context_pages, drafts)
-    )
-    fixed = weights + working + parcel_pages * page
-    # Prefill's scratch is two layers of the pages of one step: a quarter of the pool's, or the longest request's.
-    scratch = 2 * sum(map(layout.layer_bytes, layout.parts)) * prefill
+        tokens = step
+        rank_tokens = ceil_div(tokens, data)
+        page_tables = ceil_div(rank_tokens, QUERY_TILE)
+        sampled_tokens = page_tables * data + QUERY_TILE
 
-    def scratch_pages(pages: int) -> int:
-        return min(pages, max(context_pages, pages // 4)) * prefill
+    head_width = 2 * config.kv_lora_rank + config.qk_nope_head_dim + config.v_head_dim
+    attention_width = config.num_attention_heads // tp * head_width
+    indexer_width = config.index_n_heads * config.index_head_dim + config.index_topk
+    mlp_width = config.intermediate_size // tp
+    values = rank_tokens * (attention_width + indexer_width + mlp_width)
+    values += tokens * config.hidden_size  # The experts see the tokens of every rank.
+    values += sampled_tokens * config.vocab_size
+    values += page_tables * context_pages
+    # Every value is counted as a float32, and four times over to allow for intermediates.
+    return values * 4 * 4
 
-    if options.max_total_tokens:
-        pages = options.max_total_tokens // page_size
-    elif on_cpu:
-        pages = -(-max(CPU_POOL_TOKENS, options.context_length or 0) // page_size)
-    else:
-        free = memory - fixed
-        pages = min((free - context_pages * scratch) // page, free // (page + -(-scratch // 4)))
-        pages = max(
-            pages, free // (page + scratch)
-        )  # A pool smaller than the longest request has less scratch.
-        pages = min(pages, _useful_contexts(role, data, options) * context_pages)
-        pages = max(pages, context_pages if options.context_length else 1)
-    if not pages:
-        raise SetupError(
-            f"--max_total_tokens {options.max_total_tokens} is less than one page of {page_size} tokens"
-        )
-    if options.context_length and pages < context_pages:
-        raise SetupError(
-            f"--context_length {longest} is more than the {pages * page_size} tokens that the pool holds"
-        )
-    if (needed := fixed + pages * page + scratch_pages(pages) * scratch) > memory:
-        raise TooSmall(
-            f"{role} on a {data} x {tp} mesh needs {needed / 1e9:.1f} GB a device ({weights / 1e9:.1f} GB of weights, "
-            f"{working / 1e9:.1f} GB to work on {step} {'tokens' if prefill else 'requests'} a step, and a cache of "
-            f"{pages * page_size} tokens), and a device has {memory / 1e9:.1f} GB",
-            needed,
-        )
-    if step > LARGEST_STEP[role] * data:
-        flag = "--chunked_prefill_size" if prefill else "--max_running_requests"
-        raise SetupError(
-            f"{flag} is {step}; the limit is {LARGEST_STEP[role]} for each of {data} rank(s)"
-        )
 
-    if prefill:
-        buckets = _buckets(-(-step // (QUERY_TILE * data)), (1, 8) if on_cpu else (1, 2, 4, 16))
-    else:
-        buckets = _buckets(-(-step // data), (1, 16) if on_cpu else (1, 2, 4, 16))
-    host_page = page * min(machine.local_ranks, split.ways)
-    spare = machine.host_bytes - (needed * machine.local_ranks * tp if on_cpu else 0)
-    host_pages = _host_pages(pages, host_page, options.hicache_ratio, spare) if prefill else 0
-    return Sizes(
-        layout=layout,
-        split=split,
-        pages=pages,
-        context_length=min(longest, pages * page_size),
-        step=step,
-        buckets=buckets,
-        drafts=drafts,
-        parcel_pages=parcel_pages,
-        weight_bytes=weights,
-        working_bytes=working,
-        total_bytes=needed,
-        scratch_pages=scratch_pages(pages),
-        host_pages=host_pages,
-        host_bytes=host_pages * host_page,
-    )
+def host_memory() -> int:
+    """The machine's memory, or the lowest limit of this process's cgroup and those above it."""
+    limits = [psutil.virtual_memory().total]
+    for group in _memory_cgroups():
+        v2_file = CGROUPS / group / "memory.max"
+        v1_file = CGROUPS / "memory" / group / "memory.limit_in_bytes"
+        for file in (v2_file, v1_file):
+            if not file.exists():
+                continue
+            limit = file.read_text().strip()
+            if limit.isdigit():  # A group without a limit says "max".
+                limits.append(int(limit))
+    return min(limits)
 
 
 @contextlib.contextmanager
 def refusing_overflow(sizes: Sizes) -> Iterator[None]:
-    """Around the warm-up, which runs the largest step at the longest context: only the compiler knows if that fits."""
+    """Turns running out of device memory into a `SetupError` that names the flags to lower.
+
+    It goes around the warm-up, which runs the largest step at the longest context: only the
+    compiler knows whether that fits.
+    """
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise SetupError(
-            f"a step of {sizes.step} at --context_length {sizes.context_length} does not fit beside "
-            f"{sizes.weight_bytes / 1e9:.1f} GB of weights and {sizes.pool_bytes / 1e9:.1f} GB of cache; lower "
-            "--max_total_tokens, --chunked_prefill_size, --max_running_requests or --context_length "
+            f"a step of {sizes.step} at --context_length {sizes.context_length} does not fit "
+            f"beside {sizes.weight_bytes / 1e9:.1f} GB of weights and "
+            f"{sizes.pool_bytes / 1e9:.1f} GB of cache; lower --max_total_tokens, "
+            "--chunked_prefill_size, --max_running_requests or --context_length "
             f"({str(error).splitlines()[0]})"
         ) from error
 
 
-def _useful_contexts(role: Role, data: int, options: SizeOptions) -> int:
-    """How many of the longest contexts a default pool holds at most, so that a small model leaves memory free.
+def _memory_cgroups() -> set[Path]:
+    """This process's memory cgroups and all their ancestors, relative to the root."""
+    if not OWN_CGROUPS.exists():
+        return set()
+    groups: set[Path] = set()
+    for line in OWN_CGROUPS.read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller in ("", "memory"):  # Version 2 names no controller.
+            group = Path(path.lstrip("/"))
+            groups.update([group, *group.parents])
+    return groups
 
-    That is two for each request that decode can run: its own, and one that is arriving or waits for its next turn.
-    Prefill's pool serves all of decode's ranks, taken to be as many as its own.
-    """
-    requests = max(options.max_running_requests or 0, REQUESTS_PER_RANK * data)
-    if role == "decode":
-        requests = math.ceil(requests / data)
-    return 2 * requests
+
+def _longest_context(config: Config, options: SizeOptions) -> int:
+    limit = config.max_position_embeddings
+    longest = options.context_length or limit
+    if longest > limit:
+        raise SetupError(f"--context_length {longest} is more than the model's {limit}")
+    return longest
 
 
-def _host_pages(device_pages: int, page_bytes: int, ratio: float | None, memory: int) -> int:
-    if ratio is None:
-        return min(2 * device_pages, int(HOST_TIER_SHARE * memory) // page_bytes)
-    if not ratio * device_pages * page_bytes <= HOST_TIER_LIMIT * memory:
+def _num_drafts(config: Config, options: SizeOptions) -> int:
+    drafts = options.speculative_num_steps
+    if drafts is None:
+        return DRAFTS if config.mtp_layers else 0
+    if drafts and not config.mtp_layers:
         raise SetupError(
-            f"--hicache_ratio {ratio:g} needs {ratio * device_pages * page_bytes / 1e9:.1f} GB of host memory, "
-            f"and the host can spare {HOST_TIER_LIMIT * memory / 1e9:.1f} GB"
+            f"--speculative_num_steps {drafts} needs an MTP layer, and the checkpoint has none"
         )
-    return int(ratio * device_pages)
+    return drafts
 
 
-def _buckets(largest: int, fractions: tuple[int, ...]) -> tuple[int, ...]:
-    """Attention and experts skip padding, so a few sizes do. A CPU has fewer, because it compiles slowly."""
-    return tuple(sorted({-(-largest // fraction) for fraction in fractions}))
+def _layer_split(role: Role, data: int, options: SizeOptions) -> LayerSplit:
+    if role == "prefill" and options.layer_split:
+        return LayerSplit(data)
+    return LayerSplit()
+
+
+def _step_size(role: Role, data: int, options: SizeOptions, machine: Machine) -> int:
+    # A CPU's virtual devices share its cores, so more of them do not earn a larger step.
+    ranks = 1 if machine.is_cpu else data
+    if role == "prefill":
+        return options.chunked_prefill_size or PREFILL_TOKENS_PER_RANK * ranks
+    return options.max_running_requests or REQUESTS_PER_RANK * ranks
+
+
+def _describe_step(role: Role, step: int) -> str:
+    return f"{step} tokens" if role == "prefill" else f"{step} requests"
+
+
+def _check_step(role: Role, step: int, data: int) -> None:
+    if step > LARGEST_STEP[role] * data:
+        flag = "--chunked_prefill_size" if role == "prefill" else "--max_running_requests"
+        raise SetupError(
+            f"{flag} is {step}; the limit is {LARGEST_STEP[role]} for each of {data} rank(s)"
+        )
+
+
+def _buckets(role: Role, step: int, data: int, machine: Machine) -> tuple[int, ...]:
+    """The sizes of one rank's step that are compiled.
+
+    Attention and experts skip padding, so a few sizes are enough. A CPU gets fewer, because it
+    compiles slowly.
+    """
+    if role == "prefill":
+        largest = ceil_div(step, QUERY_TILE * data)
+        cpu_divisors = [1, 8]
+    else:
+        largest = ceil_div(step, data)
+        cpu_divisors = [1, 16]
+    divisors = cpu_divisors if machine.is_cpu else [1, 2, 4, 16]
+    return tuple(sorted({ceil_div(largest, divisor) for divisor in divisors}))
+
+
+def _parcel_budget(
+    layout: PageLayout, splits: Mapping[Role, LayerSplit], memory: int
+) -> tuple[int, int]:
+    """How many pages may be in transit, and the bytes of a device that are set aside for them.
+
+    On a colocated mesh decode stages the very arrays that prefill exported. So one budget, in
+    prefill's layout, covers both roles.
+    """
+    largest_parcel = max(parcels.SIZES)
+    split = splits["prefill"] if "prefill" in splits else splits["decode"]
+    page_bytes = layout.page_bytes(split)
+    pages = max(4 * largest_parcel, int(PARCEL_SHARE * memory) // page_bytes)
+    reserved_bytes = pages * page_bytes
+    if len(splits) > 1:
+        reserved_bytes += COMMIT_COPIES * largest_parcel * layout.page_bytes()
+    return pages, reserved_bytes
+
+
+def _pool_cost(
+    role: Role,
+    layout: PageLayout,
+    split: LayerSplit,
+    context_pages: int,
+    data: int,
+    options: SizeOptions,
+) -> _PoolCost:
+    # So that a small model leaves memory free, a default pool holds at most two contexts for each
+    # request that decode can run: its own, and one that is arriving or waits for its next turn.
+    # Prefill's pool serves all of decode's ranks, which are taken to be as many as its own.
+    requests = max(options.max_running_requests or 0, REQUESTS_PER_RANK * data)
+    if role == "prefill":
+        scratch_page_bytes = 2 * sum(layout.layer_bytes(part) for part in layout.parts)
+    else:
+        scratch_page_bytes = 0
+        requests = ceil_div(requests, data)
+    return _PoolCost(layout.page_bytes(split), scratch_page_bytes, context_pages, 2 * requests)
+
+
+def _for_context(costs: Mapping[Role, _PoolCost], context_pages: int) -> dict[Role, _PoolCost]:
+    """The costs once the longest context is settled: a shorter one needs less scratch."""
+    return {role: replace(cost, context_pages=context_pages) for role, cost in costs.items()}
+
+
+def _pool_pages(
+    costs: Mapping[Role, _PoolCost], free_bytes: int, options: SizeOptions, machine: Machine
+) -> dict[Role, int]:
+    """The pages of each role's pool. The caller checks that they fit in `free_bytes`."""
+    if options.max_total_tokens:
+        return dict.fromkeys(costs, _requested_pages(options.max_total_tokens, options))
+    if machine.is_cpu:
+        tokens = max(CPU_POOL_TOKENS, options.context_length or 0)
+        return dict.fromkeys(costs, ceil_div(tokens, options.page_size))
+    if len(costs) > 1:
+        return _colocated_pages(costs["prefill"], costs["decode"], free_bytes, options)
+    ((role, cost),) = costs.items()
+    at_least = cost.context_pages if options.context_length else 1
+    return {role: cost.default_pages(free_bytes, at_least)}
+
+
+def _requested_pages(max_total_tokens: int, options: SizeOptions) -> int:
+    page_size = options.page_size
+    pages = max_total_tokens // page_size
+    if not pages:
+        raise SetupError(
+            f"--max_total_tokens {max_total_tokens} is less than one page of {page_size} tokens"
+        )
+    if options.context_length and options.context_length > pages * page_size:
+        raise SetupError(
+            f"--context_length {options.context_length} is more than the "
+            f"{pages * page_size} tokens that the pool holds"
+        )
+    return pages
+
+
+def _colocated_pages(
+    prefill: _PoolCost, decode: _PoolCost, free_bytes: int, options: SizeOptions
+) -> dict[Role, int]:
+    """Divides `free_bytes` between the two pools.
+
+    Each pool first gets one context: --context_length, or else as much of an agent's as fits.
+    Beyond that, decode takes all but prefill's share, and prefill takes what decode leaves.
+    """
+    if options.context_length:
+        at_least = decode.context_pages
+    else:
+        fitting = free_bytes // (prefill.bytes_for(1) + decode.bytes_for(1))
+        agent_pages = ceil_div(AGENT_CONTEXT, options.page_size)
+        at_least = max(min(fitting, agent_pages, decode.context_pages), 1)
+
+    share = int(COLOCATED_PREFILL_SHARE * free_bytes)
+    prefill_bytes = prefill.bytes_for(prefill.default_pages(share, at_least))
+    decode_pages = decode.default_pages(free_bytes - prefill_bytes, at_least)
+
+    # No request is longer than decode's pool, so prefill needs no scratch for one that is.
+    prefill = replace(prefill, context_pages=min(prefill.context_pages, decode_pages))
+    prefill_pages = prefill.default_pages(free_bytes - decode.bytes_for(decode_pages), at_least)
+    return {"prefill": prefill_pages, "decode": decode_pages}
+
+
+def _with_host_tier(sizes: Sizes, tp: int, options: SizeOptions, machine: Machine) -> Sizes:
+    """Prefill's sizes with the host tier added. A host stores the layers of its own ranks."""
+    host_shares = min(machine.local_ranks, sizes.split.ways)
+    page_bytes = sizes.layout.page_bytes(sizes.split) * host_shares
+    spare_bytes = machine.host_bytes
+    if machine.is_cpu:
+        spare_bytes -= sizes.total_bytes * machine.local_ranks * tp
+
+    ratio = options.hicache_ratio
+    if ratio is None:
+        pages = min(2 * sizes.pages, int(HOST_TIER_SHARE * spare_bytes) // page_bytes)
+    else:
+        wanted_bytes = ratio * sizes.pages * page_bytes
+        limit_bytes = HOST_TIER_LIMIT * spare_bytes
+        if math.isnan(wanted_bytes) or wanted_bytes > limit_bytes:
+            raise SetupError(
+                f"--hicache_ratio {ratio:g} needs {wanted_bytes / 1e9:.1f} GB of host memory, "
+                f"and the host can spare {limit_bytes / 1e9:.1f} GB"
+            )
+        pages = int(ratio * sizes.pages)
+    return replace(sizes, host_pages=pages, host_bytes=pages * page_bytes)
+
+
+def _colocation_hint(config: Config, tp: int, options: SizeOptions, machine: Machine) -> str:
+    """The end of `TooSmall`'s message: how --colocate would fit, or nothing if it would not."""
+    if machine.colocated_alternative is None:
+        return ""
+    devices, device_bytes = machine.colocated_alternative
+    contexts = {}
+    for shared_tp in range(1, devices + 1):
+        if devices % shared_tp:
+            continue
+        data = devices // shared_tp
+        if machine.is_cpu:
+            shared = replace(machine, host_bytes=devices * device_bytes, local_ranks=data)
+        else:
+            local_ranks = max(machine.local_ranks * tp // shared_tp, 1)
+            shared = replace(machine, device_bytes=device_bytes, local_ranks=local_ranks)
+        with contextlib.suppress(SetupError):
+            sizes = size_roles(ROLES, config, data, shared_tp, options, shared)
+            contexts[shared_tp] = sizes["decode"].context_length
+    if not contexts:
+        return ""
+    shared_tp = best_tp(contexts)
+    return (
+        f". Both roles would fit on {devices} device(s) with `python -m serving --colocate` and "
+        f"--tp_size {shared_tp}, at a context of {contexts[shared_tp]} tokens"
+    )
+
+
+def best_tp(context_by_tp: Mapping[int, int]) -> int:
+    """The smallest tp that holds an agent's context, or else the one that holds the longest.
+
+    Smaller is better because the devices of a tp group all store the same cache.
+    """
+    wanted = min(max(context_by_tp.values()), AGENT_CONTEXT)
+    return min(tp for tp, context in context_by_tp.items() if context >= wanted)
