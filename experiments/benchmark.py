@@ -1,6 +1,9 @@
-"""This server, through its API, beside transformers and llama.cpp on the same checkpoint and machine.
+"""This server's speed through its API, and that of transformers and llama.cpp.
 
-python -m experiments.benchmark --peer_python ENV/bin/python --llama_batched_bench BUILD/bin/llama-batched-bench
+    python -m experiments.benchmark --peer_python ENV/bin/python \\
+        --llama_batched_bench BUILD/bin/llama-batched-bench
+
+All three run the same checkpoint on the same machine.
 """
 
 import contextlib
@@ -11,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +25,14 @@ from experiments.client import Client, concurrently
 from experiments.processes import Process
 from glm_jax.errors import SetupError
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 STEPS = 32
 PEERS = Path(__file__).parent / "peers"
 OURS = "glm-jax"
-type Speeds = dict[str, float]  # Tokens a second, of "prefill" and of "decode".
+PHASES = ("prefill", "decode")
+type Speeds = dict[str, float]  # Tokens a second, by phase.
 
 
 class Shape(NamedTuple):
@@ -40,114 +47,140 @@ SHAPES = (Shape(1, 2048), Shape(1, 8192), Shape(16, 1024))
 QUICK_SHAPES = (Shape(1, 640), Shape(2, 128))
 
 
+def prefill_ranks() -> int:
+    """A rank for each core, because XLA spreads one rank's small tiles poorly over several."""
+    cores = os.cpu_count() or 1
+    return max(ranks for ranks in (1, 2, 4, 8) if ranks <= cores)
+
+
 @contextlib.contextmanager
 def serve(model: str, logs: Path) -> Iterator[Client]:
-    """Three processes. On a CPU prefill gets a rank for each core, since XLA spreads one rank's small tiles poorly."""
-    worker_flags: Any = {"model_path": model, "port": 0, "speculative_num_steps": 0}
-    cp_size = min(1 << (os.cpu_count() or 1).bit_length() - 1, 8)
+    """Runs prefill, decode and the gateway as three processes."""
+    gateway_flags: dict[str, Any] = {"model_path": model, "port": 0}
+    decode_flags: dict[str, Any] = gateway_flags | {"speculative_num_steps": 0}
+    prefill_flags: dict[str, Any] = decode_flags | {"cp_size": prefill_ranks()}
     with (
-        Process(
-            "serving.prefill", logs / "prefill.log", cp_size=cp_size, **worker_flags
-        ) as prefill,
-        Process("serving.decode", logs / "decode.log", **worker_flags) as decode,
+        Process("serving.prefill", logs / "prefill.log", **prefill_flags) as prefill,
+        Process("serving.decode", logs / "decode.log", **decode_flags) as decode,
     ):
-        urls: dict[str, Any] = {"prefill": prefill.ready(), "decode": decode.ready()}
-        with Process(
-            "serving.gateway", logs / "gateway.log", model_path=model, port=0, **urls
-        ) as gateway:
+        gateway_flags |= {"prefill": prefill.ready(), "decode": decode.ready()}
+        with Process("serving.gateway", logs / "gateway.log", **gateway_flags) as gateway:
             yield Client(gateway.ready())
 
 
 def time_ours(client: Client, model: str, shape: Shape) -> Speeds:
-    """As the peers do, it prefills every stream before it decodes any. So the prompts are sent twice."""
-    prompts = [
-        timing.random_tokens(model, shape.length + i, shape.length) for i in range(shape.streams)
-    ]
+    """The peers prefill every stream before they decode any.
+
+    To match that, the prompts are sent twice: once to time prefill, and again, now cached, to time
+    decode.
+    """
+    seeds = range(shape.length, shape.length + shape.streams)
+    prompts = [timing.random_tokens(model, seed, shape.length) for seed in seeds]
     client.http.post("/flush_cache").raise_for_status()
     began = time.perf_counter()
     concurrently(lambda prompt: timing.time_request(client, prompt, 1), prompts, shape.streams)
-    prefill = shape.streams * shape.length / (time.perf_counter() - began)
-    return {"prefill": prefill, "decode": timing.decode_speed(client, prompts, 32 * STEPS, STEPS)}
+    prefill_seconds = time.perf_counter() - began
+    return {
+        "prefill": shape.streams * shape.length / prefill_seconds,
+        "decode": timing.decode_speed(client, prompts, 32 * STEPS, STEPS),
+    }
 
 
 def time_transformers(python: str, model: str, shapes: tuple[Shape, ...]) -> dict[Shape, Speeds]:
-    """The better of float32 and bfloat16. One that loses both halves of a short trial is not run further."""
+    """The better of float32 and bfloat16, in each phase.
 
-    def timed(dtype: str, shape: Shape, steps: int) -> Speeds:
-        return _run(
-            python, PEERS / "time_transformers.py", model, dtype, shape.length, shape.streams, steps
-        )[-1]
+    A dtype that loses both phases of a short trial is not run further.
+    """
+    script = PEERS / "time_transformers.py"
 
-    trials = {dtype: timed(dtype, Shape(1, 512), 4) for dtype in ("float32", "bfloat16")}
-    dtypes = {max(trials, key=lambda dtype: trials[dtype][work]) for work in ("prefill", "decode")}
-    runs = {shape: [timed(dtype, shape, STEPS) for dtype in dtypes] for shape in shapes}
-    return {
-        shape: {work: max(run[work] for run in each) for work in each[0]}
-        for shape, each in runs.items()
-    }
+    def time_dtype(dtype: str, shape: Shape, steps: int) -> Speeds:
+        lines = _run_peer(python, script, model, dtype, shape.length, shape.streams, steps)
+        return lines[-1]
+
+    trials = {dtype: time_dtype(dtype, Shape(1, 512), 4) for dtype in ("float32", "bfloat16")}
+    dtypes = {max(trials, key=lambda dtype: trials[dtype][phase]) for phase in PHASES}
+
+    def best_speeds(shape: Shape) -> Speeds:
+        runs = [time_dtype(dtype, shape, STEPS) for dtype in dtypes]
+        best = {}
+        for phase in PHASES:
+            best[phase] = max(speeds[phase] for speeds in runs)
+        return best
+
+    return {shape: best_speeds(shape) for shape in shapes}
 
 
 def time_llama_cpp(
     python: str, program: str, model: str, gguf: Path, shapes: tuple[Shape, ...]
 ) -> dict[Shape, Speeds]:
-    def timed(shape: Shape) -> Speeds:
-        sizes = (
-            "-c",
-            shape.streams * (shape.length + 256),
-            "-npp",
-            shape.length,
-            "-ntg",
-            STEPS,
-            "-npl",
-            shape.streams,
-        )
-        (row,) = _run(
-            program,
-            "-m",
-            gguf,
-            "-t",
-            os.cpu_count(),
-            "-fa",
-            "on",
-            *sizes,
-            "--output-format",
-            "jsonl",
-        )
+    def time_shape(shape: Shape) -> Speeds:
+        options = {
+            "-m": gguf,
+            "-t": os.cpu_count(),
+            "-fa": "on",
+            "-c": shape.streams * (shape.length + 256),
+            "-npp": shape.length,
+            "-ntg": STEPS,
+            "-npl": shape.streams,
+            "--output-format": "jsonl",
+        }
+        arguments: list[object] = []
+        for name, value in options.items():
+            arguments += [name, value]
+        (row,) = _run_peer(program, *arguments)
         return {"prefill": row["speed_pp"], "decode": row["speed_tg"]}
 
-    _run(python, PEERS / "to_gguf.py", model, gguf)
-    return {shape: timed(shape) for shape in shapes}
+    _run_peer(python, PEERS / "to_gguf.py", model, gguf)
+    return {shape: time_shape(shape) for shape in shapes}
 
 
-def _run(*command: Any) -> list[Any]:
-    """The JSON lines that a peer prints."""
+def _run_peer(program: str, *arguments: object) -> list[dict[str, Any]]:
+    """Runs a command, and returns the JSON lines that it prints."""
+    command = [program, *map(str, arguments)]
     try:
-        done = subprocess.run(
-            list(map(str, command)), capture_output=True, text=True, errors="replace"
-        )
+        process = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
-        raise SetupError(f"cannot run {command[0]}: {error.strerror}") from error
-    if done.returncode:
-        raise SetupError(f"{command[0]} failed: {done.stderr[-500:]}")
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+        raise SetupError(f"cannot run {program}: {error.strerror}") from error
+    if process.returncode != 0:
+        raise SetupError(f"{program} failed: {process.stderr[-500:]}")
+    return [json.loads(line) for line in process.stdout.splitlines() if line.startswith("{")]
+
+
+def _best_seconds(function: Callable[..., jax.Array], *arrays: jax.Array) -> float:
+    seconds = []
+    for _ in range(5):
+        began = time.perf_counter()
+        jax.jit(function)(*arrays).block_until_ready()
+        seconds.append(time.perf_counter() - began)
+    return min(seconds)
 
 
 def machine_limits() -> dict[str, float]:
-    def fastest(function: Callable[..., jax.Array], *arrays: jax.Array) -> float:
-        def once() -> float:
-            began = time.perf_counter()
-            jax.jit(function)(*arrays).block_until_ready()
-            return time.perf_counter() - began
-
-        return min(once() for _ in range(5))
-
-    squares = (jnp.ones((2048, 2048), dtype) for dtype in ("float32", "bfloat16"))
+    """The arithmetic speed and the memory bandwidth that XLA reaches here."""
+    limits = {}
+    width = 2048
+    flops = 2 * width**3
+    for dtype in ("float32", "bfloat16"):
+        matrix = jnp.ones((width, width), dtype)
+        limits[f"matmul_{dtype}_gflops"] = flops / _best_seconds(jnp.matmul, matrix, matrix) / 1e9
     large = jnp.ones((16384, 8192))
-    limits = {
-        f"matmul_{a.dtype}_gflops": 2 * len(a) ** 3 / fastest(jnp.matmul, a, a) / 1e9
-        for a in squares
-    }
-    return limits | {"memory_gb_per_second": large.nbytes / fastest(jnp.sum, large) / 1e9}
+    limits["memory_gb_per_second"] = large.nbytes / _best_seconds(jnp.sum, large) / 1e9
+    return limits
+
+
+def tabulate(
+    speeds: dict[str, dict[Shape, Speeds]], shapes: tuple[Shape, ...]
+) -> dict[str, dict[str, float]]:
+    """A row for each phase and shape, with a column for each system."""
+    table = {}
+    for phase in PHASES:
+        for shape in shapes:
+            table[f"{phase} {shape}"] = {system: speeds[system][shape][phase] for system in speeds}
+    return table
+
+
+def ours_over_peers(row: dict[str, float]) -> dict[str, float]:
+    return {system: row[OURS] / speed for system, speed in row.items() if system != OURS}
 
 
 def run(output: Path, quick: bool, python: str | None, llama: str | None) -> dict[str, Any]:
@@ -157,13 +190,13 @@ def run(output: Path, quick: bool, python: str | None, llama: str | None) -> dic
     with tempfile.TemporaryDirectory() as folder:
         model = timing.checkpoint(Path(folder, "model"), quick)
         with serve(model, Path(folder)) as client:
-            timing.time_request(client, timing.random_tokens(model, 0, 64), 2)
+            warm_up_prompt = timing.random_tokens(model, 0, 64)
+            timing.time_request(client, warm_up_prompt, 2)
             speeds[OURS] = {shape: time_ours(client, model, shape) for shape in shapes}
-        # The closer peer goes first, while the machine is most as it was.
+        # llama.cpp's speed is the closer to ours, so it runs next, before the machine's can drift.
         if python and llama and not quick:
-            speeds["llama.cpp"] = time_llama_cpp(
-                python, llama, model, Path(folder, "model.gguf"), shapes
-            )
+            gguf = Path(folder, "model.gguf")
+            speeds["llama.cpp"] = time_llama_cpp(python, llama, model, gguf, shapes)
         else:
             skipped.append(
                 "llama.cpp: it needs --peer_python and --llama_batched_bench, and has no quick run"
@@ -172,50 +205,45 @@ def run(output: Path, quick: bool, python: str | None, llama: str | None) -> dic
             speeds["transformers"] = time_transformers(python, model, shapes)
         else:
             skipped.append("transformers: it needs --peer_python")
-    table = {
-        f"{work} {shape}": {name: own[shape][work] for name, own in speeds.items()}
-        for work in ("prefill", "decode")
-        for shape in shapes
-    }
-    ratios = {
-        row: {name: each[OURS] / each[name] for name in each if name != OURS}
-        for row, each in table.items()
-    }
+    table = tabulate(speeds, shapes)
     results = {
         "machine": timing.machine() | machine_limits(),
         "tokens_per_second": table,
-        "ours_over": ratios,
+        "ours_over": {name: ours_over_peers(row) for name, row in table.items()},
+        "skipped": skipped,
     }
-    report.save(
-        output, "benchmark", results := results | {"skipped": skipped}, plot(speeds, shapes)
-    )
+    report.save(output, "benchmark", results, plot(speeds, shapes))
     return results
 
 
-def plot(speeds: dict[str, dict[Shape, Speeds]], shapes: tuple[Shape, ...]) -> Any:
+def plot(speeds: dict[str, dict[Shape, Speeds]], shapes: tuple[Shape, ...]) -> "Figure":
     figure = report.figure(2)
-    for axes, work in zip(figure.axes, ("prefill", "decode"), strict=True):
-        for i, (name, own) in enumerate(speeds.items()):
-            places = [j + (i - (len(speeds) - 1) / 2) / 4 for j in range(len(shapes))]
-            axes.bar_label(
-                axes.bar(places, [own[shape][work] for shape in shapes], 1 / 4, label=name),
-                fmt="%.0f",
-            )
-        axes.set_xticks(range(len(shapes)), map(str, shapes))
-        axes.set(title=work, xlabel="streams x prompt tokens", ylabel="tokens/s")
+    ticks = range(len(shapes))
+    width = 1 / 4
+    middle = (len(speeds) - 1) / 2
+    for axes, phase in zip(figure.axes, PHASES, strict=True):
+        for index, (system, by_shape) in enumerate(speeds.items()):
+            offset = (index - middle) * width
+            heights = [by_shape[shape][phase] for shape in shapes]
+            bars = axes.bar([tick + offset for tick in ticks], heights, width, label=system)
+            axes.bar_label(bars, fmt="%.0f")
+        axes.set_xticks(ticks, map(str, shapes))
+        axes.set(title=phase, xlabel="streams x prompt tokens", ylabel="tokens/s")
     figure.axes[1].legend()
     return figure
 
 
+def main(output: Path) -> None:
+    python = flags.FLAGS.peer_python
+    llama = flags.FLAGS.llama_batched_bench
+    print(json.dumps(run(output, report.QUICK.value, python, llama), indent=1))
+
+
 if __name__ == "__main__":
-    PYTHON = flags.DEFINE_string(
+    flags.DEFINE_string(
         "peer_python", None, "An interpreter that has torch, transformers and gguf."
     )
-    LLAMA = flags.DEFINE_string(
+    flags.DEFINE_string(
         "llama_batched_bench", None, "That program, from a native build of llama.cpp."
     )
-    report.start(
-        lambda output: print(
-            json.dumps(run(output, report.QUICK.value, PYTHON.value, LLAMA.value), indent=1)
-        )
-    )
+    report.start(main)

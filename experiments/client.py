@@ -30,29 +30,33 @@ class Client:
     def stream(
         self, prompt: Sequence[int], max_tokens: int, **options: Any
     ) -> Iterator[dict[str, Any]]:
-        body = (
-            self._body(prompt, max_tokens)
-            | {"stream": True, "stream_options": {"include_usage": True}}
-            | options
-        )
+        """The events of a streamed completion. If it is refused, the only one is the error."""
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        body = self._body(prompt, max_tokens) | streaming | options
         with self.http.stream("POST", "/v1/completions", json=body) as response:
             if response.status_code != 200:
                 yield json.loads(response.read())
                 return
-            yield from (
-                json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")
-            )
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    yield json.loads(line.removeprefix("data: "))
 
     def metric(self, name: str, role: str, **labels: str) -> float:
-        """Summed over the labels that are not given."""
-        first, *others = self.series(name, role, **labels)
-        return sum(others, first)
+        """The sum of the matching series. It is an error if there is none."""
+        values = self.series(name, role, **labels)
+        if not values:
+            raise ValueError(f"{role} has no series {name} with the labels {labels}")
+        return sum(values)
 
     def series(self, name: str, role: str, **labels: str) -> list[float]:
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples)
-        wanted = (labels | {"role": role}).items()
-        return [s.value for s in samples if s.name == PREFIX + name and wanted <= s.labels.items()]
+        """The value of each series of this name that has at least these labels."""
+        required_labels = (labels | {"role": role}).items()
+        values = []
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for sample in family.samples:
+                if sample.name == PREFIX + name and required_labels <= sample.labels.items():
+                    values.append(sample.value)
+        return values
 
     def is_healthy(self) -> bool:
         with contextlib.suppress(httpx.TransportError):
@@ -72,7 +76,7 @@ def concurrently[Item, Result](
         return list(threads.map(function, items))
 
 
-def wait_until(condition: Callable[[], Any], seconds: float = 60) -> None:
+def wait_until(condition: Callable[[], object], seconds: float = 60) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

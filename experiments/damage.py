@@ -1,4 +1,4 @@
-"""Spoils pages on a prefill worker just as they are computed, so that every tier gets the bad copies."""
+"""Damages pages on a prefill worker as they are computed, so every tier gets the bad copies."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -15,57 +15,83 @@ from serving.scheduler.commands import Chunk, Command, PrefillStep
 from serving.worker.prefill import PrefillWorker
 
 type Kind = Literal["foreign", "zeroed", "stale"]
+type PageContents = dict[str, list[jax.Array]]  # By part, then by local layer.
+
 DONOR_TOKENS = 512
+STALE_SHIFT = 3  # How many pages away a stale page's rows come from.
 
 
 @contextlib.contextmanager
 def damaging(
     prefill: PrefillWorker, kind: Kind, victims: Mapping[int, range], layers: slice = slice(None)
 ) -> Iterator[None]:
-    """`victims` has some pages of each request, by its seed. Each is spoiled once, so a retry is healthy.
+    """Overwrites `layers` of the victims' pages, right after prefill computes them.
 
-    A foreign page has another request's rows at the same positions. A stale one has them from other positions, as a
-    slot's last owner would leave it. The worker must have the bundled model, and not be serving yet.
+    `victims` maps a request's seed to the indices of the pages to damage. Each page is damaged
+    only once, so a retry is healthy.
+
+    A foreign page has another request's rows for the same positions. A stale page has them for
+    other positions, as the slot's last owner would leave it. The worker must have the bundled
+    model, and must not be serving yet.
     """
     pool = prefill.executor.pool
     run = prefill.executor.run
-    size = prefill.limits.page_size
-    waiting = {(seed, i) for seed, pages in victims.items() for i in pages}
-    donor = _another_requests_pages(prefill)
-    wrong = {
-        "foreign": donor,
-        "stale": donor[3:] + donor[:3],
-        "zeroed": jax.tree.map(jax.numpy.zeros_like, donor),
-    }[kind]
+    page_size = prefill.limits.page_size
+    pending = {(seed, index) for seed, indices in victims.items() for index in indices}
+    wrong_pages = _wrong_pages(prefill, kind)
 
-    def spoiling(command: Command) -> Any:
+    def overwrite(slot: int, page: PageContents) -> None:
+        slots = np.array([slot], np.int32)
+        for part in pool.layout.parts:
+            local_layers = list(enumerate(page[part.name]))
+            for local_layer, contents in local_layers[layers]:
+                pool.load(part, local_layer, slots, contents)
+
+    def damage_finished_pages(chunk: Chunk) -> None:
+        end = chunk.start + len(chunk.tokens)
+        for index in range(chunk.start // page_size, end // page_size):
+            victim = (chunk.sampling.seed, index)
+            if victim in pending:
+                pending.remove(victim)
+                overwrite(chunk.pages[index], wrong_pages[index])
+
+    def run_and_damage(command: Command) -> Any:
         result = run(command)
-        for chunk in command.chunks if isinstance(command, PrefillStep) else ():
-            for i in range(chunk.start // size, (chunk.start + len(chunk.tokens)) // size):
-                if (chunk.sampling.seed, i) in waiting:
-                    waiting.remove((chunk.sampling.seed, i))
-                    for part in pool.layout.parts:
-                        for local_layer, contents in list(enumerate(wrong[i][part.name]))[layers]:
-                            pool.load(
-                                part, local_layer, np.array([chunk.pages[i]], np.int32), contents
-                            )
+        if isinstance(command, PrefillStep):
+            for chunk in command.chunks:
+                damage_finished_pages(chunk)
         return result
 
-    with mock.patch.object(prefill.executor, "run", spoiling):
+    with mock.patch.object(prefill.executor, "run", run_and_damage):
         yield
 
 
-def _another_requests_pages(prefill: PrefillWorker) -> list[Any]:
-    size = prefill.limits.page_size
+def _wrong_pages(prefill: PrefillWorker, kind: Kind) -> list[PageContents]:
+    """What to write in place of a request's first page, its second, and so on."""
+    donor_pages = _prefill_donor(prefill)
+    match kind:
+        case "foreign":
+            return donor_pages
+        case "stale":
+            return donor_pages[STALE_SHIFT:] + donor_pages[:STALE_SHIFT]
+        case "zeroed":
+            return jax.tree.map(jax.numpy.zeros_like, donor_pages)
+
+
+def _prefill_donor(prefill: PrefillWorker) -> list[PageContents]:
+    """Computes the pages of an unrelated prompt, in the pool's first slots."""
+    page_size = prefill.limits.page_size
     tokens = tuple(Exams().make("copy", -1, 2 * DONOR_TOKENS).prompt)
-    slots = tuple(range(DONOR_TOKENS // size))
-    for i in slots:
+    slots = tuple(range(DONOR_TOKENS // page_size))
+    for slot in slots:
+        start = slot * page_size
+        end = start + page_size
         chunk = Chunk(
-            tokens[i * size : (i + 1) * size],
-            i * size,
-            slots[: i + 1],
-            Sampling(),
-            tokens[(i + 1) * size],
+            tokens=tokens[start:end],
+            start=start,
+            pages=slots[: slot + 1],
+            sampling=Sampling(),
+            next_token=tokens[end],
         )
         prefill.executor.run(PrefillStep((chunk,), PageCopy()))
     return [prefill.executor.pool.read([slot]) for slot in slots]

@@ -1,8 +1,9 @@
-"""Prefill's throughput with and without LayerSplit, at one cache budget a device, when 90% of each prompt is reusable.
+"""Prefill's throughput with and without LayerSplit, when 90% of each prompt is reusable.
 
     python -m experiments.layer_split
 
-Lengths are 1/64 of Z.ai's, and the budget is about 1/64 of that of GLM-5.2's smallest v7x prefill worker.
+Both workers get the same cache memory on each device. Lengths are 1/64 of Z.ai's, and the memory
+holds about 1/64 as many tokens as GLM-5.2's smallest v7x prefill worker does.
 """
 
 import functools
@@ -12,7 +13,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
@@ -28,14 +29,16 @@ from serving.worker.decode import DecodeWorker
 from serving.worker.prefill import PrefillWorker
 from sharding.mesh import make_mesh
 
-CP = 4
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+CP_SIZE = 4
 SCALE = 64
-PAGE = 16
-REUSABLE = 0.9
+PAGE_SIZE = 16
+REUSABLE_SHARE = 0.9
 LENGTHS = (40_000, 60_000, 80_000, 100_000, 120_000)
-BUDGET = (
-    3856  # Tokens that a device holds with every layer. It is fixed, so that runs can be compared.
-)
+# What a device holds when it stores every layer. It is fixed, so that runs can be compared.
+TOKENS_PER_DEVICE = 3856
 SESSIONS = 8
 CLIENTS = 4
 PUBLISHED = "+10% at 40K to +132% at 120K"
@@ -46,47 +49,64 @@ LAYERS = {
 }
 
 
+class PrefillCounters(NamedTuple):
+    seconds: float
+    cached_tokens: float
+    loaded_tokens: float  # The cached tokens that came from the host tier.
+    steps: float
+
+
 def full_size() -> dict[str, int]:
-    """The tokens that the worker's devices hold."""
+    """The tokens that GLM-5.2-FP8's prefill worker caches on 8 v7x chips."""
     plan = plan_role("prefill", glm52_fp8(), Slice(CHIPS["v7x"], 8), SizeOptions())
-    return {"cp_size": plan["cp_size"]} | {
-        name: plan[f"cached_tokens_{name}_layer_split"] for name in ("with", "without")
+    return {
+        "cp_size": plan["cp_size"],
+        "with": plan["cached_tokens_with_layer_split"],
+        "without": plan["cached_tokens_without_layer_split"],
     }
+
+
+def read_counters(server: Deployment) -> PrefillCounters:
+    return PrefillCounters(
+        seconds=time.perf_counter(),
+        cached_tokens=server.metric("cached_tokens_total", "prefill"),
+        loaded_tokens=server.metric("load_back_tokens_total", "prefill"),
+        steps=server.metric("prefill_steps_total", "prefill"),
+    )
 
 
 def measure(
     server: Deployment, model: str, length: int, sessions: int, requests: int
 ) -> dict[str, float]:
-    """Each session's prefix is sent once, untimed. Then sessions are drawn at random. With none, nothing is reused."""
-    shared = int(REUSABLE * length) if sessions else 0
-    draw = random.Random(length)
-    prefixes = [timing.random_tokens(model, seed, shared) for seed in range(sessions)]
+    """Times `requests` prompts, each of which begins with the prefix of a random session.
+
+    Every prefix is sent once beforehand, untimed. With no sessions, the prompts share nothing.
+    """
+    prefix_length = int(REUSABLE_SHARE * length) if sessions else 0
+    prefixes = [timing.random_tokens(model, seed, prefix_length) for seed in range(sessions)]
+    rng = random.Random(length)
+
+    def make_prompt(number: int) -> list[int]:
+        prefix = rng.choice(prefixes) if prefixes else []
+        return prefix + timing.random_tokens(model, 100 + number, length - prefix_length)
 
     def send(prompts: list[list[int]]) -> None:
         concurrently(lambda prompt: server.complete(prompt, 1).raise_for_status(), prompts, CLIENTS)
 
-    def counters() -> list[float]:
-        names = ("cached_tokens_total", "load_back_tokens_total", "prefill_steps_total")
-        return [time.perf_counter(), *(server.metric(name, "prefill") for name in names)]
-
     server.http.post("/flush_cache").raise_for_status()
     send(prefixes)
-    before = counters()
-    send(
-        [
-            draw.choice(prefixes or [[]]) + timing.random_tokens(model, 100 + i, length - shared)
-            for i in range(requests)
-        ]
-    )
-    seconds, cached, loaded, steps = (
-        end - start for start, end in zip(before, counters(), strict=True)
-    )
-    tokens = requests * length
+    before = read_counters(server)
+    send([make_prompt(number) for number in range(requests)])
+    after = read_counters(server)
+
+    prompt_tokens = requests * length
+    cached_tokens = after.cached_tokens - before.cached_tokens
+    loaded_tokens = after.loaded_tokens - before.loaded_tokens
     return {
-        "tokens_per_second": tokens / seconds,
-        "device_hits": (cached - loaded) / tokens,
-        "host_hits": loaded / tokens,
-        "computed_tokens_per_step": (tokens - cached) / steps,
+        "tokens_per_second": prompt_tokens / (after.seconds - before.seconds),
+        "device_hits": (cached_tokens - loaded_tokens) / prompt_tokens,
+        "host_hits": loaded_tokens / prompt_tokens,
+        "computed_tokens_per_step": (prompt_tokens - cached_tokens) / (after.steps - before.steps),
     }
 
 
@@ -98,97 +118,101 @@ def compare(
     requests: int,
     rounds: int,
 ) -> dict[str, Any]:
-    """The two workers take turns, since a shared machine's speed drifts. This is the round with the median gain."""
+    """Measures both prefill workers `rounds` times, and returns the round with the median gain.
 
-    def timed(prefill: PrefillWorker) -> dict[str, float]:
+    The workers take turns, because a shared machine's speed drifts.
+    """
+
+    def measure_worker(prefill: PrefillWorker) -> dict[str, float]:
         with Deployment(prefill, decode) as server:
             return measure(server, prefill.config.model_path, length // SCALE, sessions, requests)
 
     def gain(pair: dict[str, dict[str, float]]) -> float:
         return pair["split"]["tokens_per_second"] / pair["replicated"]["tokens_per_second"] - 1
 
-    pairs = sorted(
-        ({name: timed(prefill) for name, prefill in prefills.items()} for _ in range(rounds)),
-        key=gain,
-    )
-    return pairs[rounds // 2] | {
-        "gain": gain(pairs[rounds // 2]),
-        "gain_by_round": list(map(gain, pairs)),
-    }
+    pairs = []
+    for _ in range(rounds):
+        pairs.append({name: measure_worker(prefill) for name, prefill in prefills.items()})
+    pairs.sort(key=gain)
+    median = pairs[rounds // 2]
+    return median | {"gain": gain(median), "gain_by_round": [gain(pair) for pair in pairs]}
 
 
 def run(
     output: Path, lengths: tuple[int, ...], requests: int, rounds: int, quick: bool = False
 ) -> dict[str, Any]:
     capacity = full_size()
+    options = SizeOptions(
+        page_size=PAGE_SIZE,
+        context_length=max(lengths) // SCALE + PAGE_SIZE,
+        max_running_requests=CLIENTS,
+        speculative_num_steps=0,
+    )
+    if quick:
+        options = few_programs(options)
+
     prefills = {}
     budgets = {}
-    loads = {}
+    workloads = {}
     with tempfile.TemporaryDirectory() as model:
         random_checkpoint.write(random_checkpoint.spec_of("tiny", **LAYERS), Path(model))
-        options = SizeOptions(
-            PAGE,
-            max(lengths) // SCALE + PAGE,
-            max_running_requests=CLIENTS,
-            speculative_num_steps=0,
-        )
-        if quick:
-            options = few_programs(options)
-        decode = DecodeWorker(
-            WorkerConfig(model, options=options), make_mesh(devices=jax.devices()[CP:]), Metrics()
-        )
-        for name, split in (("replicated", False), ("split", True)):
-            tokens = BUDGET * (CP if split else 1)
-            config = WorkerConfig(
-                model, options=replace(options, max_total_tokens=tokens, layer_split=split)
-            )
-            prefills[name] = PrefillWorker(config, make_mesh(CP), Metrics())
+        decode_mesh = make_mesh(devices=jax.devices()[CP_SIZE:])
+        decode = DecodeWorker(WorkerConfig(model, options=options), decode_mesh, Metrics())
+        for name, layer_split in (("replicated", False), ("split", True)):
+            tokens = TOKENS_PER_DEVICE * CP_SIZE if layer_split else TOKENS_PER_DEVICE
+            prefill_options = replace(options, max_total_tokens=tokens, layer_split=layer_split)
+            config = WorkerConfig(model, options=prefill_options)
+            prefills[name] = PrefillWorker(config, make_mesh(CP_SIZE), Metrics())
             budgets[name] = {
                 "tokens": tokens,
                 "bytes_per_device": prefills[name].executor.pool.bytes_per_device,
             }
-        cell = functools.partial(compare, prefills, decode, requests=requests, rounds=rounds)
-        loads["host tier on"] = {length: cell(length, SESSIONS) for length in lengths}
+
+        compare_at = functools.partial(compare, prefills, decode, requests=requests, rounds=rounds)
+        workloads["host tier on"] = {length: compare_at(length, SESSIONS) for length in lengths}
         for prefill in prefills.values():
             prefill.sizes = replace(prefill.sizes, host_pages=0)
-        loads["host tier off"] = {length: cell(length, SESSIONS) for length in lengths}
-        loads["nothing cached"] = {lengths[-1]: cell(lengths[-1], 0)}
+        workloads["host tier off"] = {length: compare_at(length, SESSIONS) for length in lengths}
+        workloads["nothing cached"] = {lengths[-1]: compare_at(lengths[-1], sessions=0)}
+
     results = {
         "machine": timing.machine(),
         "scale": SCALE,
-        "cp_size": CP,
+        "cp_size": CP_SIZE,
         "budgets": budgets,
-        "loads": loads,
+        "loads": workloads,
+        "published_gain": PUBLISHED,
+        "full_size_cached_tokens": capacity,
     }
-    results |= {"published_gain": PUBLISHED, "full_size_cached_tokens": capacity}
-    report.save(output, "layer_split", results, plot(loads))
+    report.save(output, "layer_split", results, plot(workloads))
     return results
 
 
-def plot(loads: dict[str, dict[int, Any]]) -> Any:
+def plot(workloads: dict[str, dict[int, dict[str, Any]]]) -> "Figure":
+    """A panel for each of the first two workloads."""
     figure = report.figure(2)
-    for axes, (load, cells) in zip(figure.axes, loads.items(), strict=False):
+    for axes, (title, by_length) in zip(figure.axes, workloads.items(), strict=False):
+        comparisons = list(by_length.values())
+        ticks = range(len(comparisons))
+        bars = {}
         for name, offset in (("replicated", -0.2), ("split", 0.2)):
-            speeds = [cell[name]["tokens_per_second"] for cell in cells.values()]
-            invalidations = axes.bar(
-                [i + offset for i in range(len(cells))], speeds, 0.4, label=name
-            )
-        axes.bar_label(invalidations, [f"{cell['gain']:+.0%}" for cell in cells.values()])
-        axes.set_xticks(range(len(cells)), [f"{length // 1000}K" for length in cells])
-        axes.set(title=load, xlabel=f"prompt tokens, run at 1/{SCALE}", ylabel="prompt tokens/s")
+            speeds = [comparison[name]["tokens_per_second"] for comparison in comparisons]
+            bars[name] = axes.bar([tick + offset for tick in ticks], speeds, 0.4, label=name)
+        axes.bar_label(bars["split"], [f"{comparison['gain']:+.0%}" for comparison in comparisons])
+        axes.set_xticks(ticks, [f"{length // 1000}K" for length in by_length])
+        axes.set(title=title, xlabel=f"prompt tokens, run at 1/{SCALE}", ylabel="prompt tokens/s")
         axes.legend()
     return figure
 
 
 def main(output: Path) -> None:
-    results = (
-        run(output, LENGTHS[:1], 4, 1, quick=True)
-        if report.QUICK.value
-        else run(output, LENGTHS, 64, 5)
-    )
+    if report.QUICK.value:
+        results = run(output, LENGTHS[:1], requests=4, rounds=1, quick=True)
+    else:
+        results = run(output, LENGTHS, requests=64, rounds=5)
     print(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_num_cpu_devices", CP + 1)
+    jax.config.update("jax_num_cpu_devices", CP_SIZE + 1)
     report.start(main)

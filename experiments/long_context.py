@@ -1,8 +1,9 @@
-"""One 120,000-token prompt through the whole server, and what a decode step costs as its context grows.
+"""One 120,000-token prompt through the whole server, and a decode step's cost by context length.
 
     python -m experiments.long_context
 
-The prompt runs on a small random model. The steps are timed on the benchmark checkpoint, over a pool of random rows.
+The prompt runs on a small random model. The steps are timed on the benchmark checkpoint, over a
+pool of random rows.
 """
 
 import json
@@ -11,7 +12,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -28,7 +29,10 @@ from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
 from sharding.mesh import make_mesh
 
-SMALL = {
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SMALL_MODEL = {
     "num_hidden_layers": 2,
     "indexer_types": ["full", "shared"],
     "max_position_embeddings": 202752,
@@ -36,80 +40,97 @@ SMALL = {
 STEPS = 32
 
 
-def long_prompt(folder: Path, length: int, quick: bool) -> dict[str, float]:
+def serve_long_prompt(folder: Path, length: int, quick: bool) -> dict[str, float]:
     model = str(folder / "small")
-    random_checkpoint.write(random_checkpoint.spec_of("tiny", **SMALL), Path(model))
-    server_flags: Any = {
+    random_checkpoint.write(random_checkpoint.spec_of("tiny", **SMALL_MODEL), Path(model))
+    server_flags: dict[str, Any] = {
         "model_path": model,
         "port": 0,
         "context_length": length + 2 * STEPS,
         "prefill_timeout": 3600,
     }
     if quick:
-        server_flags |= {
-            "chunked_prefill_size": 64,
-            "max_running_requests": 1,
-        }  # Fewer programs to compile.
+        # These leave fewer programs to compile.
+        server_flags |= {"chunked_prefill_size": 64, "max_running_requests": 1}
     with Process("serving", folder / "server.log", **server_flags) as server:
         client = Client(server.ready())
         times = timing.time_request(client, timing.random_tokens(model, 0, length), STEPS + 1)
-        moved, pool = (
-            client.metric(name, "decode")
-            for name in ("kv_transfer_tokens_total", "kv_bytes_per_device")
-        )
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-    speeds = {
+        transferred_tokens = client.metric("kv_transfer_tokens_total", "decode")
+        pool_bytes = client.metric("kv_bytes_per_device", "decode")
+    peak_kilobytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return {
         "first_token_seconds": times.first_token,
         "decoded_tokens_per_second": len(times.gaps) / sum(times.gaps),
-    }
-    return speeds | {
-        "tokens_handed_over": moved,
-        "pool_megabytes": pool / 2**20,
-        "peak_megabytes": peak,
+        "tokens_handed_over": transferred_tokens,
+        "pool_megabytes": pool_bytes / 2**20,
+        "peak_megabytes": peak_kilobytes / 1024,
     }
 
 
-def step_seconds(model: str, contexts: tuple[int, ...]) -> dict[int, float]:
+def time_decode_steps(model: str, contexts: tuple[int, ...]) -> dict[int, float]:
+    """The median seconds of a one-request step, for each context length."""
     options = SizeOptions(
         context_length=max(contexts) + 2 * STEPS, max_running_requests=1, speculative_num_steps=0
     )
     worker = DecodeWorker(WorkerConfig(model, options=options), make_mesh(), Metrics())
     executor = worker.executor
     pages = tuple(range(worker.sizes.context_pages))
-    noise = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for name, array in executor.pool.arrays.items():
-        rows = noise.standard_normal(array.shape, np.float32).astype(array.dtype)
+        rows = rng.standard_normal(array.shape, np.float32).astype(array.dtype)
         executor.pool.arrays[name] = jax.device_put(rows, array.sharding)
 
-    def step(context: int) -> float:
+    def time_step(context: int) -> float:
         start = DecodeStart(
-            int(noise.integers(worker.limits.vocab_size)),
-            context,
-            empty_request_states(worker.model.config, 1).states.tobytes(),
+            token=int(rng.integers(worker.limits.vocab_size)),
+            position=context,
+            state=empty_request_states(worker.model.config, 1).states.tobytes(),
         )
+        row = DecodeRow(
+            request_index=0, end=context + 2, sampling=Sampling(), pages=pages, start=start
+        )
+        step = DecodeStep(ranks=((row,),))
         began = time.perf_counter()
-        executor.run(
-            DecodeStep(((DecodeRow(0, context + 2, Sampling(), pages, 0, start),),))
-        ).result()
+        executor.run(step).result()
         return time.perf_counter() - began
 
-    rounds = [[step(context) for context in contexts] for _ in range(STEPS)]
-    return dict(zip(contexts, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    # The contexts take turns, so that a drift in the machine's speed affects them alike.
+    samples: dict[int, list[float]] = {context: [] for context in contexts}
+    for _ in range(STEPS):
+        for context in contexts:
+            samples[context].append(time_step(context))
+    return {context: statistics.median(seconds) for context, seconds in samples.items()}
 
 
 def run(output: Path, quick: bool) -> dict[str, Any]:
-    length, contexts = (3000, (328, 3277)) if quick else (120_000, (3277, 8192, 16384, 32768))
+    length = 3000 if quick else 120_000
+    contexts = (328, 3277) if quick else (3277, 8192, 16384, 32768)
     with tempfile.TemporaryDirectory() as folder:
-        prompt = {"prompt_tokens": length} | long_prompt(Path(folder), length, quick)
-        steps = step_seconds(timing.checkpoint(Path(folder, "model"), quick), contexts)
-    results = {"machine": timing.machine(), "long_prompt": prompt, "decode_step_seconds": steps}
-    results["longest_over_shortest"] = steps[contexts[-1]] / steps[contexts[0]]
-    figure = report.figure(1)
-    figure.axes[0].plot(contexts, [1000 * seconds for seconds in steps.values()], "o-")
-    figure.axes[0].set(xlabel="tokens of context", ylabel="ms a decode step", ylim=0)
-    report.save(output, "long_context", results, figure)
+        long_prompt = serve_long_prompt(Path(folder), length, quick)
+        model = timing.checkpoint(Path(folder, "model"), quick)
+        step_seconds = time_decode_steps(model, contexts)
+    results = {
+        "machine": timing.machine(),
+        "long_prompt": {"prompt_tokens": length, **long_prompt},
+        "decode_step_seconds": step_seconds,
+        "longest_over_shortest": step_seconds[contexts[-1]] / step_seconds[contexts[0]],
+    }
+    report.save(output, "long_context", results, plot(step_seconds))
     return results
 
 
+def plot(step_seconds: dict[int, float]) -> "Figure":
+    figure = report.figure(1)
+    (axes,) = figure.axes
+    milliseconds = [1000 * seconds for seconds in step_seconds.values()]
+    axes.plot(list(step_seconds), milliseconds, "o-")
+    axes.set(xlabel="tokens of context", ylabel="ms a decode step", ylim=0)
+    return figure
+
+
+def main(output: Path) -> None:
+    print(json.dumps(run(output, report.QUICK.value), indent=1))
+
+
 if __name__ == "__main__":
-    report.start(lambda output: print(json.dumps(run(output, report.QUICK.value), indent=1)))
+    report.start(main)

@@ -1,8 +1,9 @@
-"""What draft acceptance says about a damaged cache: Z.ai's published rule, beside ours with its audits.
+"""What draft acceptance says about a damaged cache: Z.ai's published rule, and ours with audits.
 
     python -m experiments.monitor
 
-On the bundled model in bfloat16. A damaged generation is "corrupted" if it differs from its clean run, else "unharmed".
+It runs the bundled model in bfloat16. A generation from damaged pages is "corrupted" if it differs
+from its clean run, and otherwise "unharmed".
 """
 
 import contextlib
@@ -10,10 +11,10 @@ import functools
 import json
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 from unittest import mock
 
 from experiments import report
@@ -29,11 +30,17 @@ from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
 from serving.worker.prefill import PrefillWorker
 
-OURS = MonitorRules(audits_per_minute=1_000_000)
-BARE = replace(OURS, min_repetition=0)
-SILENT = replace(OURS, min_accept_length=1, max_accept_rate=1)
-MIX = ("copy", "edit", "copy", "edit", "look up")
-RAMBLING = 160  # Tokens that a generation may go on past its right length.
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+type Workers = tuple[PrefillWorker, DecodeWorker]
+
+OUR_RULES = MonitorRules(audits_per_minute=1_000_000)
+PUBLISHED_RULES = replace(OUR_RULES, min_repetition=0)
+NEVER_TRIP = replace(OUR_RULES, min_accept_length=1, max_accept_rate=1)
+TASK_MIX = ("copy", "edit", "copy", "edit", "look up")
+EXTRA_TOKENS = 160  # How far a generation may go past the length of the correct reply.
+CLIENTS = 16
 
 
 @dataclass(frozen=True)
@@ -47,143 +54,215 @@ class Generation:
         return functools.reduce(Tally.plus, map(Tally.of, self.steps), Tally())
 
     def trips(self, rules: MonitorRules) -> bool:
-        return any(map(AcceptanceWindow(rules).observe, self.steps))
+        window = AcceptanceWindow(rules)
+        return any(window.observe(step) for step in self.steps)
+
+
+class AuditRecord(NamedTuple):
+    verdict: str
+    largest_error: float  # Of any of the request's pages.
 
 
 @dataclass(frozen=True)
-class Pass:
+class MonitorRun:
+    """A set of exams, generated under one set of rules."""
+
     generations: list[Generation]
     verdicts: dict[str, int]
-    errors: list[tuple[str, float]]  # Each audit's verdict, and its pages' largest error.
+    audits: list[AuditRecord]
     audit_share: float  # Tokens prefilled for audits, over those prefilled for prompts.
 
 
-def generate(
-    workers: tuple[PrefillWorker, DecodeWorker], rules: MonitorRules, exams: Sequence[Exam]
-) -> Pass:
-    """A request's seed is its number. The output is greedy, so the seed only names it."""
+class Variants(NamedTuple):
+    """One exam's three generations."""
 
-    def ask(i: int) -> list[int] | None:
-        reply = server.complete(
-            exams[i].prompt, len(exams[i].reply) + RAMBLING, ignore_eos=False, seed=i
-        )
+    clean: Generation
+    unmonitored: Generation  # From damaged pages, with rules that never trip.
+    monitored: Generation  # From the same damaged pages, with our rules.
+
+    @property
+    def is_corrupted(self) -> bool:
+        return self.unmonitored.tokens != self.clean.tokens
+
+
+def generate(workers: Workers, rules: MonitorRules, exams: Sequence[Exam]) -> MonitorRun:
+    """An exam's index is its request's seed. Sampling is greedy, so the seed is only a label."""
+
+    def ask(seed: int) -> list[int] | None:
+        exam = exams[seed]
+        max_tokens = len(exam.reply) + EXTRA_TOKENS
+        reply = server.complete(exam.prompt, max_tokens, ignore_eos=False, seed=seed)
         return reply.json()["choices"][0]["token_ids"] if reply.is_success else None
 
-    workers[1].config = replace(workers[1].config, monitor=rules)
-    with recording(workers[1]) as steps, Deployment(*workers) as server, _judging(server) as errors:
-        outputs = concurrently(ask, range(len(exams)), 16)
-        verdicts = Counter[str]()
-        for (_, verdict), count in server.decode.scheduler.stats()["monitor_trips_total"].items():
-            verdicts[verdict] += count
-        audits, prompts = (
-            server.metric(f"{name}_tokens_total", "prefill") for name in ("monitor_audit", "prompt")
-        )
+    _, decode = workers
+    decode.config = replace(decode.config, monitor=rules)
+    with (
+        recording(decode) as steps,
+        Deployment(*workers) as server,
+        _recording_audits(server) as audits,
+    ):
+        outputs = concurrently(ask, range(len(exams)), CLIENTS)
+        trips = server.decode.scheduler.stats()["monitor_trips_total"]
+        audit_tokens = server.metric("monitor_audit_tokens_total", "prefill")
+        prompt_tokens = server.metric("prompt_tokens_total", "prefill")
+
+    verdicts = Counter[str]()
+    for (_rule, verdict), count in trips.items():
+        verdicts[verdict] += count
     generations = [
-        # The step that was queued behind a stop token is no part of the generation.
-        Generation(
-            output,
-            [step for at, step in steps[i] if at + 1 < len(exam.prompt) + len(output or ())],
-            sum(at == len(exam.prompt) for at, _ in steps[i]),
-        )
-        for i, (exam, output) in enumerate(zip(exams, outputs, strict=True))
+        _generation(len(exam.prompt), outputs[seed], steps[seed]) for seed, exam in enumerate(exams)
     ]
-    return Pass(generations, dict(verdicts), errors, audits / prompts)
+    return MonitorRun(generations, dict(verdicts), audits, audit_tokens / prompt_tokens)
+
+
+def _generation(
+    prompt_length: int, output: list[int] | None, steps: list[tuple[int, StepResult]]
+) -> Generation:
+    """`steps` has each of the request's decode steps, with the position that it started from."""
+    last_position = prompt_length + len(output or ()) - 1
+    # A step that was already queued when the stop token came is no part of the generation.
+    useful_steps = [step for position, step in steps if position < last_position]
+    tries = sum(1 for position, _ in steps if position == prompt_length)
+    return Generation(output, useful_steps, tries)
 
 
 @contextlib.contextmanager
-def _judging(server: Deployment) -> Iterator[list[tuple[str, float]]]:
+def _recording_audits(server: Deployment) -> Iterator[list[AuditRecord]]:
     monitor = server.decode.scheduler.monitor
-    judged = list[tuple[str, float]]()
+    judge = monitor.judge
+    audits: list[AuditRecord] = []
 
-    def judge(errors: RowErrors) -> Any:
-        finding = type(monitor).judge(monitor, errors)
-        judged.append((finding.verdict, finding.largest_error))
+    def judge_and_record(errors: RowErrors) -> Any:
+        finding = judge(errors)
+        audits.append(AuditRecord(finding.verdict, finding.largest_error))
         return finding
 
-    with mock.patch.object(monitor, "judge", judge):
-        yield judged
+    with mock.patch.object(monitor, "judge", judge_and_record):
+        yield audits
 
 
-def run(output: Path, healthy: int, damaged: int, options: SizeOptions) -> dict[str, Any]:
-    workers = compile_workers(WorkerConfig(BUNDLED, options=options))
-    maker = Exams()
-    draw = random.Random(0)
-    exams = [maker.make(MIX[i % len(MIX)], i, draw.randint(140, 280)) for i in range(healthy)]
-    # Ours seldom trips on healthy text. The bare rule does, and so puts the audit itself to the test.
-    clean = generate(workers, BARE, exams)
-    results: dict[str, Any] = {
-        "healthy": {
-            "generations": healthy,
-            "failed": sum(g.tokens is None for g in clean.generations),
-            "stopped_by_the_published_rule": sum(g.trips(BARE) for g in clean.generations),
-            "paused_by_ours": sum(g.trips(OURS) for g in clean.generations),
-            "verdicts_if_every_published_trip_is_audited": clean.verdicts,
-            "largest_page_error": max((error for _, error in clean.errors), default=None),
-            "audit_tokens_per_prompt_token": clean.audit_share,
-        }
+def choose_victims(exams: Sequence[Exam], page_size: int, rng: random.Random) -> dict[int, range]:
+    """A random run of each prompt's whole pages, by the request's seed."""
+    victims = {}
+    for seed, exam in enumerate(exams):
+        num_pages = (len(exam.prompt) - 1) // page_size
+        start, stop = sorted(rng.sample(range(num_pages + 1), 2))
+        victims[seed] = range(start, stop)
+    return victims
+
+
+def _count(generations: Iterable[Generation], condition: Callable[[Generation], bool]) -> int:
+    return sum(1 for generation in generations if condition(generation))
+
+
+def _failed(generation: Generation) -> bool:
+    return generation.tokens is None
+
+
+def _trips_published_rule(generation: Generation) -> bool:
+    return generation.trips(PUBLISHED_RULES)
+
+
+def _trips_our_rule(generation: Generation) -> bool:
+    return generation.trips(OUR_RULES)
+
+
+def _is_shorter_than_window(generation: Generation) -> bool:
+    return generation.tally.tokens < OUR_RULES.window
+
+
+def summarize_healthy(clean: MonitorRun) -> dict[str, Any]:
+    return {
+        "generations": len(clean.generations),
+        "failed": _count(clean.generations, _failed),
+        "stopped_by_the_published_rule": _count(clean.generations, _trips_published_rule),
+        "paused_by_ours": _count(clean.generations, _trips_our_rule),
+        "verdicts_if_every_published_trip_is_audited": clean.verdicts,
+        "largest_page_error": max((audit.largest_error for audit in clean.audits), default=None),
+        "audit_tokens_per_prompt_token": clean.audit_share,
     }
+
+
+def summarize_damaged(corrupted: list[Variants], monitored: MonitorRun) -> dict[str, Any]:
+    unmonitored = [variants.unmonitored for variants in corrupted]
+    caught = [variants for variants in corrupted if variants.monitored.tries > 1]
+    repaired = [
+        variants for variants in caught if variants.monitored.tokens == variants.clean.tokens
+    ]
+    errors = [audit.largest_error for audit in monitored.audits if audit.verdict == "corrupt"]
+    return {
+        "damaged": len(monitored.generations),
+        "corrupted": len(corrupted),
+        "shorter_than_the_window": _count(unmonitored, _is_shorter_than_window),
+        "stopped_by_the_published_rule": _count(unmonitored, _trips_published_rule),
+        "caught": len(caught),
+        "retried_to_the_clean_answer": len(repaired),
+        "failed": _count((variants.monitored for variants in corrupted), _failed),
+        "verdicts": monitored.verdicts,
+        "smallest_error_of_a_corrupt_verdict": min(errors, default=None),
+        "audit_tokens_per_prompt_token": monitored.audit_share,
+    }
+
+
+def run(output: Path, num_healthy: int, num_damaged: int, options: SizeOptions) -> dict[str, Any]:
+    workers = compile_workers(WorkerConfig(BUNDLED, options=options))
+    prefill, _ = workers
+    exam_maker = Exams()
+    rng = random.Random(0)
+    exams = []
+    for number in range(num_healthy):
+        task = TASK_MIX[number % len(TASK_MIX)]
+        exams.append(exam_maker.make(task, number, rng.randint(140, 280)))
+
+    # Our rule seldom trips on healthy text. The published one does, so it also tests the audit.
+    clean = generate(workers, PUBLISHED_RULES, exams)
+    results = {"healthy": summarize_healthy(clean)}
     classes = {"healthy": clean.generations, "damaged, unharmed": []}
+
+    damaged_exams = exams[:num_damaged]
     for kind in get_args(Kind.__value__):
-        pages = [(len(exam.prompt) - 1) // workers[0].limits.page_size for exam in exams[:damaged]]
-        victims = {
-            i: range(*sorted(draw.sample(range(count + 1), 2))) for i, count in enumerate(pages)
-        }
-        passes = []
-        for rules in (SILENT, OURS):
-            with damaging(workers[0], kind, victims):
-                passes.append(generate(workers, rules, exams[:damaged]))
-        rows = list(
-            zip(clean.generations, passes[0].generations, passes[1].generations, strict=False)
-        )
-        classes["damaged, unharmed"] += [
-            bad for right, bad, _ in rows if bad.tokens == right.tokens
-        ]
-        rows = [row for row in rows if row[1].tokens != row[0].tokens]
-        caught = [watched.tokens == right.tokens for right, _, watched in rows if watched.tries > 1]
-        classes[kind] = [bad for _, bad, _ in rows]
-        results[kind] = {
-            "damaged": damaged,
-            "corrupted": len(rows),
-            "shorter_than_the_window": sum(bad.tally.tokens < OURS.window for bad in classes[kind]),
-            "stopped_by_the_published_rule": sum(bad.trips(BARE) for bad in classes[kind]),
-            "caught": len(caught),
-            "retried_to_the_clean_answer": sum(caught),
-            "failed": sum(watched.tokens is None for *_, watched in rows),
-            "verdicts": passes[1].verdicts,
-            "smallest_error_of_a_corrupt_verdict": min(
-                (e for v, e in passes[1].errors if v == "corrupt"), default=None
-            ),
-            "audit_tokens_per_prompt_token": passes[1].audit_share,
-        }
+        victims = choose_victims(damaged_exams, prefill.limits.page_size, rng)
+        with damaging(prefill, kind, victims):
+            unmonitored = generate(workers, NEVER_TRIP, damaged_exams)
+        with damaging(prefill, kind, victims):
+            monitored = generate(workers, OUR_RULES, damaged_exams)
+        by_exam = map(Variants, clean.generations, unmonitored.generations, monitored.generations)
+        corrupted = []
+        for variants in by_exam:
+            if variants.is_corrupted:
+                corrupted.append(variants)
+            else:
+                classes["damaged, unharmed"].append(variants.unmonitored)
+        classes[kind] = [variants.unmonitored for variants in corrupted]
+        results[kind] = summarize_damaged(corrupted, monitored)
     report.save(output, "monitor", results, plot(classes))
     return results
 
 
-def plot(classes: dict[str, list[Generation]]) -> Any:
+def plot(classes: dict[str, list[Generation]]) -> "Figure":
     figure = report.figure(2)
-    points, spread = figure.axes
-    for i, (name, generations) in enumerate(classes.items()):
-        tallies = [g.tally for g in generations if g.tally.proposed]
-        rates = [t.accept_rate for t in tallies]
-        lengths = [t.accept_length for t in tallies]
-        points.scatter(rates, lengths, s=9, alpha=0.5, label=f"{name} ({len(tallies)})")
+    scatter, distribution = figure.axes
+    for index, (name, generations) in enumerate(classes.items()):
+        tallies = [generation.tally for generation in generations if generation.tally.proposed]
+        rates = [tally.accept_rate for tally in tallies]
+        lengths = [tally.accept_length for tally in tallies]
+        scatter.scatter(rates, lengths, s=9, alpha=0.5, label=f"{name} ({len(tallies)})")
         if lengths:
-            spread.ecdf(lengths, color=f"C{i}")
-    points.axhline(OURS.min_accept_length, color="gray", linestyle=":")
-    points.axvline(OURS.max_accept_rate, color="gray", linestyle=":")
-    points.set(xlabel="accept rate", ylabel="accept length", title="Whole generations, 3 drafts")
-    points.legend()
-    spread.axvline(OURS.min_accept_length, color="gray", linestyle=":")
-    spread.set(xlabel="accept length", ylabel="share of the class at or below it")
+            distribution.ecdf(lengths, color=f"C{index}")
+    scatter.axhline(OUR_RULES.min_accept_length, color="gray", linestyle=":")
+    scatter.axvline(OUR_RULES.max_accept_rate, color="gray", linestyle=":")
+    scatter.set(xlabel="accept rate", ylabel="accept length", title="Whole generations, 3 drafts")
+    scatter.legend()
+    distribution.axvline(OUR_RULES.min_accept_length, color="gray", linestyle=":")
+    distribution.set(xlabel="accept length", ylabel="share of the class at or below it")
     return figure
 
 
 def main(output: Path) -> None:
-    results = (
-        run(output, 8, 4, few_programs(SizeOptions()))
-        if report.QUICK.value
-        else run(output, 1000, 100, SizeOptions())
-    )
+    if report.QUICK.value:
+        results = run(output, num_healthy=8, num_damaged=4, options=few_programs(SizeOptions()))
+    else:
+        results = run(output, num_healthy=1000, num_damaged=100, options=SizeOptions())
     print(json.dumps(results, indent=1))
 
 

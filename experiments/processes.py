@@ -12,20 +12,18 @@ from experiments.client import wait_until
 
 
 class Process:
-    """`python -m module --name=value ...`, with its output in `log`. Leaving the block kills it."""
+    """`python -m module --name=value ...`, with its output in `log`.
+
+    A flag whose value is a list is repeated. Leaving the `with` block kills the process.
+    """
 
     def __init__(self, module: str, log: Path, *, cwd: Path | None = None, **flags: Any) -> None:
         self.log = log
         self._cwd = cwd
-        repeated = {
-            name: value if isinstance(value, list) else [value] for name, value in flags.items()
-        }
-        self._command = [
-            sys.executable,
-            "-m",
-            module,
-            *(f"--{n}={v}" for n, values in repeated.items() for v in values),
-        ]
+        self._command = [sys.executable, "-m", module]
+        for name, setting in flags.items():
+            values = setting if isinstance(setting, list) else [setting]
+            self._command += [f"--{name}={value}" for value in values]
         self.start()
 
     def start(self) -> None:
@@ -39,16 +37,17 @@ class Process:
         return self.log.read_text(errors="replace")
 
     def ready(self, seconds: float = 600) -> str:
-        """Waits until it says that it is ready, and gives its URL, if it has one."""
+        """Waits until the process logs that it is ready, and returns its URL, if it has one."""
         wait_until(lambda: " is ready" in self.output or self.popen.poll() is not None, seconds)
-        if not (found := re.search(r" is ready(?: on (\S+))?", self.output)):
-            raise RuntimeError(
-                f"{' '.join(self._command)} ended with status {self.popen.returncode}:\n{self.output}"
-            )
-        return found[1]
+        match = re.search(r" is ready(?: on (\S+))?", self.output)
+        if match is None:
+            command = " ".join(self._command)
+            status = self.popen.returncode
+            raise RuntimeError(f"{command} ended with status {status}:\n{self.output}")
+        return match[1]
 
     def signal(self, number: int) -> None:
-        """To its whole group, as a terminal does."""
+        """Signals the whole process group, as a terminal does."""
         os.killpg(self.popen.pid, number)
 
     def __enter__(self) -> Self:

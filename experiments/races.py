@@ -1,13 +1,14 @@
-"""Z.ai's ablation: one load with neither fix, with each, and with both. Each reply is compared with its clean one.
+"""Z.ai's ablation: the same load with neither race fixed, with each fixed, and with both.
 
     python -m experiments.races
 
-The load is look-ups on the bundled model, from more clients than decode has room for, on more documents than prefill's
-pool holds. Copies between CPU devices are too quick to race, so two delays are injected, the same in every run.
+Every reply is compared with the reply to the same prompt from an idle server. The load is look-ups
+on the bundled model, from more clients than decode has room for, on more documents than prefill's
+pool holds. Copies between CPU devices are too quick to race, so two delays are injected, the same
+in every run.
 """
 
 import contextlib
-import functools
 import itertools
 import json
 import random
@@ -18,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import psutil
@@ -40,6 +41,11 @@ from serving.worker.base import WorkerConfig
 from serving.worker.decode import DecodeWorker
 from serving.worker.prefill import PrefillWorker
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+type Delays = dict[str, dict[str, float]]  # For each kind of copy, a "chance" and its "seconds".
+
 FIXES = {
     "neither fix": (NoAnswerNoGeneration, NoIndexWait),
     "abort fix": (Receiver, NoIndexWait),
@@ -53,35 +59,40 @@ CLIENTS = 20
 OPTIONS = SizeOptions(
     max_total_tokens=4096, chunked_prefill_size=256, hicache_ratio=2.5, max_running_requests=CLIENTS
 )
-TIMEOUT = 2
-MOST_TRIES = 20
+PREFILL_TIMEOUT = 2
+MAX_TRIES = 20
 DELAYS = {
-    "pull": {"chance": 0.005, "seconds": TIMEOUT + 0.5},
+    "pull": {"chance": 0.005, "seconds": PREFILL_TIMEOUT + 0.5},
     "index_keys_load": {"chance": 0.005, "seconds": 0.1},
 }
-type Delays = dict[str, dict[str, float]]
 
 
 @contextlib.contextmanager
 def slow_copies(prefill: PrefillWorker, decode: DecodeWorker, delays: Delays) -> Iterator[None]:
-    draw = random.Random(0)
+    """Delays some of decode's pulls, and some of prefill's loads of index keys."""
+    rng = random.Random(0)
     run = decode.executor.run
     fetch = prefill.executor.host_pool.fetch
 
-    def delay(name: str) -> float:
-        return delays[name]["seconds"] * (draw.random() < delays[name]["chance"])
+    def draw_delay(name: str) -> float:
+        if rng.random() < delays[name]["chance"]:
+            return delays[name]["seconds"]
+        return 0.0
 
     def slow_run(command: Command) -> Any:
         result = run(command)
-        late = Future[bool]()
-        if not (isinstance(command, Pull) and (seconds := delay("pull"))):
+        if not isinstance(command, Pull):
             return result
-        threading.Timer(seconds, lambda: late.set_result(result.result())).start()
-        return late
+        seconds = draw_delay("pull")
+        if seconds == 0:
+            return result
+        late_result = Future[bool]()
+        threading.Timer(seconds, lambda: late_result.set_result(result.result())).start()
+        return late_result
 
-    def slow_fetch(part: Part, *where: Any) -> Any:
-        time.sleep(delay("index_keys_load") if part.name == INDEX else 0)
-        return fetch(part, *where)
+    def slow_fetch(part: Part, *arguments: Any) -> Any:
+        time.sleep(draw_delay("index_keys_load") if part.name == INDEX else 0)
+        return fetch(part, *arguments)
 
     with (
         mock.patch.object(decode.executor, "run", slow_run),
@@ -91,111 +102,129 @@ def slow_copies(prefill: PrefillWorker, decode: DecodeWorker, delays: Delays) ->
 
 
 def answer(server: Deployment, exam: Exam) -> list[int] | None:
+    """None if the server refuses the request."""
     reply = server.complete(exam.prompt, len(exam.reply), logprobs=None)
     return reply.json()["choices"][0]["token_ids"] if reply.is_success else None
 
 
 def under_load(
-    server: Deployment, exams: Sequence[Exam], clean: Sequence[Any], requests: int
+    server: Deployment,
+    exams: Sequence[Exam],
+    clean_replies: Sequence[list[int] | None],
+    requests: int,
 ) -> dict[str, Any]:
-    memory: list[float] = []
+    resident_megabytes: list[float] = []
+    memory_interval = max(requests // 10, 1)
 
-    def one(number: int) -> list[str]:
-        """A client tries again when it is refused."""
-        if number % max(requests // 10, 1) == 0:
-            memory.append(round(psutil.Process().memory_info().rss / 2**20))
-        i = random.Random(number).randrange(len(exams))
-        for refusals in range(MOST_TRIES):
-            if (tokens := answer(server, exams[i])) is not None:
-                return ["refused"] * refusals + ["right" if tokens == clean[i] else "wrong"]
-            time.sleep(TIMEOUT / 4)
-        return ["refused"] * MOST_TRIES
+    def send(number: int) -> list[str]:
+        """The outcome of each try. Like a real client, it tries again when it is refused."""
+        if number % memory_interval == 0:
+            resident_megabytes.append(round(psutil.Process().memory_info().rss / 2**20))
+        index = random.Random(number).randrange(len(exams))
+        outcomes = []
+        for _ in range(MAX_TRIES):
+            tokens = answer(server, exams[index])
+            if tokens is not None:
+                outcomes.append("right" if tokens == clean_replies[index] else "wrong")
+                break
+            outcomes.append("refused")
+            time.sleep(PREFILL_TIMEOUT / 4)
+        return outcomes
 
-    def total(name: str, *roles: str) -> float:
-        return sum(server.metric(name, role) for role in roles)
+    def device_pages_in_use() -> float:
+        return sum(server.metric("kv_pages_in_use", role) for role in ("prefill", "decode"))
 
-    counts = Counter(itertools.chain(*concurrently(one, range(requests), CLIENTS)))
-    held = functools.partial(total, "kv_pages_in_use", "prefill", "decode")
+    def is_idle() -> bool:
+        return device_pages_in_use() == 0 and not server.decode.scheduler.receiver.staging.used
+
+    outcomes_by_request = concurrently(send, range(requests), CLIENTS)
+    counts = Counter(itertools.chain.from_iterable(outcomes_by_request))
+    # Pages that are still in use after this wait are reported as leaked.
     with contextlib.suppress(TimeoutError):
-        wait_until(lambda: not held() and not server.decode.scheduler.receiver.staging.used)
-    return {name: counts[name] for name in ("right", "wrong", "refused")} | {
-        "anomalies_in_10000": 1e4 * counts["wrong"] / max(counts["wrong"] + counts["right"], 1),
-        "leaked_pages": held() + total("kv_host_pages_in_use", "prefill"),
-        "compilations_after_ready": total("compilations_after_ready_total", "decode"),
-        "resident_megabytes": memory,
-        "attempts_aborted": total("num_aborted_requests_total", "decode"),
-        "preemptions": total("num_retracted_requests_total", "decode"),
-        "tokens_loaded_from_the_host": total("load_back_tokens_total", "prefill"),
-        "stale_writes_dropped": total("stale_writes_dropped_total", "decode"),
+        wait_until(is_idle)
+    answered = counts["right"] + counts["wrong"]
+    return {
+        "right": counts["right"],
+        "wrong": counts["wrong"],
+        "refused": counts["refused"],
+        "anomalies_in_10000": 1e4 * counts["wrong"] / max(answered, 1),
+        "leaked_pages": device_pages_in_use() + server.metric("kv_host_pages_in_use", "prefill"),
+        "compilations_after_ready": server.metric("compilations_after_ready_total", "decode"),
+        "resident_megabytes": resident_megabytes,
+        "attempts_aborted": server.metric("num_aborted_requests_total", "decode"),
+        "preemptions": server.metric("num_retracted_requests_total", "decode"),
+        "tokens_loaded_from_the_host": server.metric("load_back_tokens_total", "prefill"),
+        "stale_writes_dropped": server.metric("stale_writes_dropped_total", "decode"),
     }
 
 
 def run(output: Path, requests: int, quick: bool = False) -> dict[str, Any]:
-    maker = Exams()
+    exam_maker = Exams()
     questions = 1 if quick else QUESTIONS
-    exams = [
-        exam
-        for i in range(DOCUMENTS)
-        for exam in maker.on_one_document(i, DOCUMENT_TOKENS, questions)
-    ]
-    prefill, decode = compile_workers(
-        WorkerConfig(BUNDLED, "float32", few_programs(OPTIONS) if quick else OPTIONS)
-    )
+    exams: list[Exam] = []
+    for document in range(DOCUMENTS):
+        exams += exam_maker.on_one_document(document, DOCUMENT_TOKENS, questions)
+
+    options = few_programs(OPTIONS) if quick else OPTIONS
+    prefill, decode = compile_workers(WorkerConfig(BUNDLED, "float32", options))
     with Deployment(prefill, decode) as server:
         began = time.perf_counter()
-        clean = [answer(server, exam) for exam in exams]
-        seconds_a_request = (time.perf_counter() - began) / len(exams)
+        clean_replies = [answer(server, exam) for exam in exams]
+        seconds_per_request = (time.perf_counter() - began) / len(exams)
 
     if quick:
-        # Too few requests for aborts to race. Loads are late by half a request, so they race at any machine's speed.
+        # A quick run has too few requests for aborts to race, so it delays only loads. The delay
+        # is half of a request's time, so that loads race on a machine of any speed.
         delays = {
             "pull": {"chance": 0.0, "seconds": 0.0},
-            "index_keys_load": {"chance": 0.25, "seconds": seconds_a_request / 2},
+            "index_keys_load": {"chance": 0.25, "seconds": seconds_per_request / 2},
         }
     else:
         delays = DELAYS
-        decode.config = replace(decode.config, prefill_timeout=TIMEOUT)
+        decode.config = replace(decode.config, prefill_timeout=PREFILL_TIMEOUT)
     runs = {}
-    for name, (receiver, load) in FIXES.items():
+    for name, (receiver_type, load_type) in FIXES.items():
         with (
-            mock.patch.object(decode, "receiver_type", receiver),
-            mock.patch.object(prefill.executor, "load_type", load),
+            mock.patch.object(decode, "receiver_type", receiver_type),
+            mock.patch.object(prefill.executor, "load_type", load_type),
             slow_copies(prefill, decode, delays),
             Deployment(prefill, decode) as server,
         ):
-            runs[name] = under_load(server, exams, clean, requests)
+            runs[name] = under_load(server, exams, clean_replies, requests)
     results = {
         "machine": timing.machine(),
         "prefill_timeout": decode.config.prefill_timeout,
         "injected_delays": delays,
         "runs": runs,
     }
-
-    figure = report.figure(1)
-    (axes,) = figure.axes
-    names = [
-        f"{name}\n{run['wrong']} of {run['wrong'] + run['right']:,}" for name, run in runs.items()
-    ]
-    axes.bar_label(
-        axes.bar(names, [run["anomalies_in_10000"] for run in runs.values()]), fmt="%.0f"
-    )
-    axes.set(title="Under load, with slow copies injected", ylabel="wrong replies in 10,000")
-    report.save(output, "races", results, figure)
+    report.save(output, "races", results, plot(runs))
     return results
 
 
+def plot(runs: dict[str, dict[str, Any]]) -> "Figure":
+    figure = report.figure(1)
+    (axes,) = figure.axes
+    labels = []
+    for name, counts in runs.items():
+        answered = counts["wrong"] + counts["right"]
+        labels.append(f"{name}\n{counts['wrong']} of {answered:,}")
+    bars = axes.bar(labels, [counts["anomalies_in_10000"] for counts in runs.values()])
+    axes.bar_label(bars, fmt="%.0f")
+    axes.set(title="Under load, with slow copies injected", ylabel="wrong replies in 10,000")
+    return figure
+
+
 def main(output: Path) -> None:
-    results = (
-        run(output, 60, quick=True) if report.QUICK.value else run(output, flags.FLAGS.requests)
-    )
-    print(json.dumps(results, indent=1))
+    quick = report.QUICK.value
+    requests = 60 if quick else flags.FLAGS.requests
+    print(json.dumps(run(output, requests, quick), indent=1))
 
 
 if __name__ == "__main__":
     flags.DEFINE_integer(
         "requests",
         10_000,
-        "In each run. A thousand have too few aborts to be sure to show race 1.",
-        1,
+        "Requests in each run. A thousand have too few aborts to be sure to show race 1.",
+        lower_bound=1,
     )
     report.start(main)

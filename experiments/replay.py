@@ -31,10 +31,10 @@ MOST_AT_ONCE = 1024
 
 def send(
     client: Client, calls: Iterable[traces.Call], speed: float
-) -> tuple[list[timing.Times | str], float]:
+) -> tuple[list[timing.RequestTimes | str], float]:
     """Each call's times or its error, and the seconds that all took. A call never waits for an earlier one."""
 
-    def one(call: traces.Call) -> timing.Times | str:
+    def one(call: traces.Call) -> timing.RequestTimes | str:
         try:
             return timing.time_request(client, call.prompt, call.max_tokens)
         except (RuntimeError, httpx.HTTPError) as error:

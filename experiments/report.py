@@ -3,12 +3,15 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from absl import flags
 
 from glm_jax.errors import SetupError
 from serving import flags as common
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 OUTPUT_DIR = flags.DEFINE_string(
     "output_dir", "results", "Where to write the results, as JSON and a plot."
@@ -19,7 +22,7 @@ QUICK = flags.DEFINE_bool(
 
 
 def start(main: Callable[[Path], None]) -> None:
-    """Runs `main` with the output folder. It is made first, so that a long run is not lost to a bad path."""
+    """Runs `main` with the output folder, which is made first so a bad path wastes no long run."""
 
     def with_folder() -> None:
         folder = Path(OUTPUT_DIR.value).expanduser()
@@ -33,14 +36,14 @@ def start(main: Callable[[Path], None]) -> None:
     common.start(with_folder)
 
 
-def figure(panels: int) -> Any:
+def figure(panels: int) -> "Figure":
     from matplotlib.figure import Figure  # Slow to import.
 
-    made = Figure(figsize=(5 * panels, 3.8), layout="constrained")
-    made.subplots(1, panels)
-    return made
+    plot = Figure(figsize=(5 * panels, 3.8), layout="constrained")
+    plot.subplots(1, panels)
+    return plot
 
 
-def save(folder: Path, name: str, results: Any, plot: Any) -> None:
+def save(folder: Path, name: str, results: object, plot: "Figure") -> None:
     (folder / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
     plot.savefig(folder / f"{name}.png")

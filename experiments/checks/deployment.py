@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 import numpy as np
 
-from experiments.checks.finding import Finding, Outcome, attempt
+from experiments.checks.result import CheckResult, Outcome, attempt
 from experiments.client import Client
 from glm_jax.errors import SetupError
 from serving.scheduler.monitor import MonitorRules
@@ -31,7 +31,7 @@ TEST_MODEL_TOKENS = 2048  # Such a model is likely to be on a CPU.
 NO_LANGUAGE = "the tokenizer has no words, so this is a test model"
 
 
-def check(client: Client, model_path: str | None, longest: int) -> Iterator[Finding]:
+def check(client: Client, model_path: str | None, longest: int) -> Iterator[CheckResult]:
     """`model_path` may have an expected.json. No prompt is longer than about `longest` tokens."""
     try:
         checks = Checks(client, model_path, longest)
@@ -48,7 +48,7 @@ def check(client: Client, model_path: str | None, longest: int) -> Iterator[Find
         yield _timed(each)
 
 
-def _timed(each: Callable[[], Outcome]) -> Finding:
+def _timed(each: Callable[[], Outcome]) -> CheckResult:
     start = time.perf_counter()
     return replace(
         attempt(each.__name__.replace("_", " "), each), seconds=time.perf_counter() - start

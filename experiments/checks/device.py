@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from experiments.checks.finding import Finding, Outcome, attempt
+from experiments.checks.result import CheckResult, Outcome, attempt
 from experiments.chips import CHIPS
 from experiments.roofline import step_work
 from glm_jax.batch import Batch
@@ -93,7 +93,9 @@ def timed(call: Callable[[], Any], seconds: float) -> float:
         count *= 4
 
 
-def check(kernels: Kernels, config: Config, layout: PageLayout, scale: Scale) -> Iterator[Finding]:
+def check(
+    kernels: Kernels, config: Config, layout: PageLayout, scale: Scale
+) -> Iterator[CheckResult]:
     mesh = make_mesh(devices=jax.local_devices())
     rates = Rates.of_this_device(config)
     for label, trial in _trials(abstract_model(config, mesh), layout, scale):

@@ -16,7 +16,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     name: str
     verdict: Verdict
     detail: str
@@ -29,7 +29,7 @@ class Finding:
         return f"{self.verdict:11}{self.name}: {self.detail}{times}"
 
 
-def attempt(name: str, check: Callable[[], Outcome]) -> Finding:
+def attempt(name: str, check: Callable[[], Outcome]) -> CheckResult:
     """A check that raises has failed. The others still run, because time on a slice is scarce."""
     try:
         outcome = check()
@@ -38,4 +38,4 @@ def attempt(name: str, check: Callable[[], Outcome]) -> Finding:
     verdict: Verdict = (
         "not judged" if outcome.holds is None else "passed" if outcome.holds else "failed"
     )
-    return Finding(name, verdict, outcome.detail, outcome.seconds, outcome.roofline_seconds)
+    return CheckResult(name, verdict, outcome.detail, outcome.seconds, outcome.roofline_seconds)
