@@ -73,7 +73,7 @@ class ModelRunner:
 
         self.prefill: PrefillExecutor | None = None
         self.decode: DecodeExecutor | None = None
-        with refusing_overflow(self.sizes):
+        with refusing_overflow(self.sizes[roles[0]]):
             self._make_executors()
             self._warm_up()
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from glm_jax.batch import QUERY_TILE
+from glm_jax.forward import QUERY_TILE
 from kvstore.host_tier import HostTier
 from kvstore.lineage import Invalidations
 from kvstore.pool import DevicePool

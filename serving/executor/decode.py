@@ -1,26 +1,33 @@
 """Runs decode's commands."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.stages import Compiled, Lowered
 
-from glm_jax import decode
 from glm_jax.config import Config
+from glm_jax.decode import (
+    DecodeBatch,
+    DecodeOutputs,
+    RequestStates,
+    add_request_program,
+    decode_program,
+)
 from glm_jax.model import Glm
 from kvstore import parcels
+from kvstore.commit import target_pages
 from kvstore.paged import NOWHERE
-from kvstore.pool import DevicePool
-from kvstore.transfer import ParcelManifest, Transfer
+from kvstore.pool import Arrays, DevicePool, LayerArrays
 from serving.executor.base import settings_of, token_at
 from serving.executor.sizing import Sizes
-from serving.protocol.sampling import Token
+from serving.executor.transport import Importer
+from serving.protocol.sampling import Sampling, Token
 from serving.scheduler.commands import (
-    Command,
     Commit,
     Compare,
+    DecodeCommand,
     DecodeRow,
     DecodeStart,
     DecodeStep,
@@ -33,175 +40,155 @@ from sharding.mesh import BY_RANK, put
 
 class DecodeExecutor:
     def __init__(
-        self, model: Glm, mesh: Mesh, sizes: Sizes, vocabulary: int, transfer: Transfer
+        self, model: Glm, pool: DevicePool, sizes: Sizes, vocab_size: int, importer: Importer
     ) -> None:
         self.sizes = sizes
-        self.transfer = transfer
-        self.leaves = jax.tree.leaves(model)
-        self.pool = DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
+        self.pool = pool
+        self.importer = importer
+        self.program = decode_program(model, pool.mesh, vocab_size, sizes.layout, sizes.drafts)
+        self._add_request_program = add_request_program(pool.mesh)
         self._config = model.config
-        self.program = decode.decode_program(model, mesh, vocabulary, sizes.layout, sizes.drafts)
-        self._seat_program = decode.add_request_program(mesh)
-        self._seats = put(
-            empty_request_states(model.config, self.pool.ranks * sizes.buckets[-1]), mesh, BY_RANK
-        )
-        self._tables = np.zeros(
-            (self.pool.ranks, sizes.buckets[-1], sizes.context_pages), np.int32
-        )  # By seat.
-        self._staged: dict[int, list[jax.Array]] = {}
-        self._reader = ThreadPoolExecutor(1, "results")  # One thread, so that steps end in order.
+        self._weights = jax.tree.leaves(model)  # A list is much cheaper to pass than the module.
+
+        # Both are indexed by rank and request index.
+        requests_per_rank = sizes.buckets[-1]
+        states = empty_request_states(model.config, pool.ranks * requests_per_rank)
+        self._request_states = put(states, pool.mesh, BY_RANK)
+        self._page_tables = np.zeros((pool.ranks, requests_per_rank, sizes.context_pages), np.int32)
+
+        self._reader = ThreadPoolExecutor(1, "decode-results")  # One thread keeps ends in order.
+
+    def compile_steps(self, threads: ThreadPoolExecutor) -> list[Future[Compiled]]:
+        """Starts to compile the step of each size. It runs nothing on the mesh."""
+        return [threads.submit(self._lower(rows).compile) for rows in self.sizes.buckets]
 
     def warm_up(self) -> None:
-        with (
-            ThreadPoolExecutor() as threads
-        ):  # These are the slowest to compile, so they compile side by side.
-            for compiled in [
-                threads.submit(self._lower(rows).compile) for rows in self.sizes.buckets
-            ]:
-                compiled.result()
-        self._seat(
-            0, NOWHERE, DecodeStart(0, 0, empty_request_states(self._config, 1).states.tobytes())
-        )
+        no_state = empty_request_states(self._config, 1).states.tobytes()
+        self._add_request(0, NOWHERE, DecodeStart(token=0, position=0, state=no_state))
+        empty_step = DecodeStep(ranks=((),) * self.pool.ranks)
         for rows in self.sizes.buckets:
-            self._step(DecodeStep(((),) * self.pool.ranks), rows).result()
-        for size in parcels.SIZES:
-            self.pool.commit(0, [NOWHERE] * size, None)
-            if self.sizes.drafts:
-                jax.block_until_ready(self.pool.compare(0, [0] * size, None))
+            self._step(empty_step, rows).result()
+        for pages in parcels.SIZES:
+            placeholder = self.importer.placeholder(pages)
+            self._commit(0, [NOWHERE] * pages, placeholder)
+            if self.sizes.drafts:  # Only the monitor compares, and it needs drafts.
+                self._compare(0, [0] * pages, placeholder).result()
 
-    def run(self, command: Command) -> Any:
+    def run(self, command: DecodeCommand) -> object:
+        """Gives the command's result, or a `Future` of it."""
         match command:
-            case DecodeStep():
-                return self._step(command, self.sizes.bucket(max(map(len, command.ranks))))
+            case DecodeStep(ranks):
+                return self._step(command, self.sizes.bucket(max(map(len, ranks))))
             case Pull():
-                return self._pull(command)
-            case Commit():
-                layers = self._staged.pop(command.parcel, None)
-                return (
-                    self.pool.commit(command.rank, command.pages, layers) if command.pages else None
-                )
-            case Compare():
-                errors = self.pool.compare(
-                    command.rank, command.pages, self._staged.pop(command.parcel, None)
-                )
-                return self._reader.submit(_worst_layers, errors)
-        raise TypeError(f"a decode worker cannot run {type(command).__name__}")
+                return self.importer.pull(command)
+            case Commit(parcel, pages=()):
+                self.importer.drop(parcel)
+            case Commit(parcel, rank, pages):
+                self._commit(rank, pages, self.importer.take(parcel, rank, len(pages)))
+            case Compare(parcel, rank, pages):
+                return self._compare(rank, pages, self.importer.take(parcel, rank, len(pages)))
+        return None
 
-    def _lower(self, each: int) -> Any:
-        inputs = put(
-            decode_rows({}, self.pool.ranks * each, self.sizes.context_pages),
-            self.pool.mesh,
-            BY_RANK,
-        )
-        return self.program.lower(self.leaves, self.pool.arrays, self._seats, inputs)
+    def _lower(self, rows_per_rank: int) -> Lowered:
+        batch = decode_rows({}, self.pool.ranks * rows_per_rank, self.sizes.context_pages)
+        batch = put(batch, self.pool.mesh, BY_RANK)
+        return self.program.lower(self._weights, self.pool.arrays, self._request_states, batch)
 
-    def _step(self, step: DecodeStep, each: int) -> Future[list[list[StepResult]]]:
-        """Only starts the step, so that the next can be prepared and queued while the device runs this one."""
+    def _step(self, step: DecodeStep, rows_per_rank: int) -> Future[list[list[StepResult]]]:
+        """It only starts the step, so that the next is prepared while the device runs this one."""
         rows = {}
-        for rank, own in enumerate(step.ranks):
-            for i, row in enumerate(own):
-                table = self._tables[rank, row.request_index]
-                table[row.first_page : row.first_page + len(row.pages)] = row.pages
-                rows[rank * each + i] = row, table[: row.first_page + len(row.pages)]
+        for rank, rank_rows in enumerate(step.ranks):
+            for index, row in enumerate(rank_rows, start=rank * rows_per_rank):
+                rows[index] = (row, self._updated_page_table(rank, row))
                 if row.start:
-                    self._seat(rank, row.request_index, row.start)
-        inputs = put(
-            decode_rows(rows, self.pool.ranks * each, self.sizes.context_pages),
-            self.pool.mesh,
-            BY_RANK,
+                    self._add_request(rank, row.request_index, row.start)
+        batch = decode_rows(rows, self.pool.ranks * rows_per_rank, self.sizes.context_pages)
+        batch = put(batch, self.pool.mesh, BY_RANK)
+        self.pool.arrays, self._request_states, outputs = self.program(
+            self._weights, self.pool.arrays, self._request_states, batch
         )
-        self.pool.arrays, self._seats, results = self.program(
-            self.leaves, self.pool.arrays, self._seats, inputs
-        )
+        return self._reader.submit(_read_results, step, rows_per_rank, outputs)
 
-        def read() -> list[list[StepResult]]:
-            found = jax.device_get(results)
-            return [
-                [_verified(found, rank * each + i, row) for i, row in enumerate(own)]
-                for rank, own in enumerate(step.ranks)
-            ]
+    def _updated_page_table(self, rank: int, row: DecodeRow) -> np.ndarray:
+        """All of the request's pages: those from earlier steps, and the row's."""
+        table = self._page_tables[rank, row.request_index]
+        end = row.first_page + len(row.pages)
+        table[row.first_page : end] = row.pages
+        return table[:end]
 
-        return self._reader.submit(read)
+    def _add_request(self, rank: int, request_index: int, start: DecodeStart) -> None:
+        indices = np.full(self.pool.ranks, NOWHERE, np.int32)
+        indices[rank] = request_index
+        # Every rank is given the new state. The others have no index for it, and drop it.
+        new = empty_request_states(self._config, self.pool.ranks)
+        new.tokens[:] = start.token
+        new.positions[:] = start.position
+        new.states[:] = np.frombuffer(start.state, self._config.dtype)
+        arguments = put((indices, new), self.pool.mesh, BY_RANK)
+        self._request_states = self._add_request_program(self._request_states, *arguments)
 
-    def _seat(self, rank: int, request_index: int, start: DecodeStart) -> None:
-        places: Any = np.full(self.pool.ranks, NOWHERE, np.int32)
-        newcomers: Any = empty_request_states(self._config, self.pool.ranks)
-        places[rank] = request_index
-        newcomers.tokens[rank] = start.token
-        newcomers.positions[rank] = start.position
-        newcomers.states[rank] = np.frombuffer(start.state, newcomers.states.dtype)
-        self._seats = self._seat_program(
-            self._seats, *put((places, newcomers), self.pool.mesh, BY_RANK)
-        )
+    def _commit(self, rank: int, pages: Sequence[int], staged: LayerArrays) -> None:
+        targets = self._targets(rank, pages)
+        self.pool.arrays = self.importer.programs.commit(self.pool.arrays, targets, staged)
 
-    def _pull(self, pull: Pull) -> Future[bool] | bool:
-        layout = self.pool.layout
-        device = self.pool.staging_device(pull.rank)
-        labels = [label for source in pull.sources for label in source.layers]
-        layers = layout.layers
-        if sorted(labels) != list(range(len(layers))):
-            return False  # A page is one unit: every layer of every part, once.
-        if device.process_index != jax.process_index():
-            return True
-        manifests = {
-            source.address: ParcelManifest(
-                pull.parcel,
-                source.layers,
-                tuple(layout.block(layers[i][0], pull.pages) for i in source.layers),
-                tuple(layout.stored_dtype(layers[i][0]) for i in source.layers),
-            )
-            for source in pull.sources
-        }
-        arrived = Future[bool]()
+    def _compare(self, rank: int, pages: Sequence[int], staged: LayerArrays) -> Future[RowErrors]:
+        targets = self._targets(rank, pages)
+        errors = self.importer.programs.compare(self.pool.arrays, targets, staged)
+        return self._reader.submit(_read_errors, errors)
 
-        def stage(pulled: Future[list[jax.Array] | None]) -> None:
-            if error := pulled.exception():
-                arrived.set_exception(error)
-                return
-            if arrays := pulled.result():
-                self._staged[pull.parcel] = [arrays[i] for i in np.argsort(labels)]
-            arrived.set_result(bool(arrays))
-
-        self.transfer.pull(manifests, device, pull.seconds).add_done_callback(stage)
-        return arrived
+    def _targets(self, rank: int, pages: Sequence[int]) -> jax.Array:
+        return put(target_pages(self.pool.ranks, rank, pages), self.pool.mesh, BY_RANK)
 
 
-def empty_request_states(config: Config, count: int) -> decode.RequestStates:
-    arrays: Any = (
-        *np.zeros((2, count), np.int32),
-        np.zeros((count, config.hidden_size), config.dtype),
-    )
-    return decode.RequestStates(*arrays)
+def empty_request_states(config: Config, count: int) -> RequestStates:
+    """On the host."""
+    tokens = np.zeros(count, np.int32)
+    positions = np.zeros(count, np.int32)
+    states = np.zeros((count, config.hidden_size), config.dtype)
+    return RequestStates(tokens, positions, states)  # type: ignore[arg-type]
 
 
 def decode_rows(
     rows: dict[int, tuple[DecodeRow, np.ndarray]], count: int, context_pages: int
-) -> decode.DecodeBatch:
-    """On the host. `rows` has each row that is not padding, with its pages."""
-    seats = np.full(count, NOWHERE, np.int32)
-    ends = np.zeros(count, np.int32)
+) -> DecodeBatch:
+    """A batch of `count` rows, on the host. `rows` has those that are not padding, with pages."""
+    request_indices = np.full(count, NOWHERE, np.int32)
+    max_lengths = np.zeros(count, np.int32)
     tables = np.zeros((count, context_pages), np.int32)
-    for i, (row, pages) in rows.items():
-        seats[i] = row.request_index
-        ends[i] = row.end
-        tables[i, : len(pages)] = pages
-    settings = settings_of([rows[i][0].sampling if i in rows else None for i in range(count)])
-    return decode.DecodeBatch(seats, ends, tables, settings)  # type: ignore[arg-type]
+    sampling: list[Sampling | None] = [None] * count
+    for index, (row, pages) in rows.items():
+        request_indices[index] = row.request_index
+        max_lengths[index] = row.end
+        tables[index, : len(pages)] = pages
+        sampling[index] = row.sampling
+    return DecodeBatch(request_indices, max_lengths, tables, settings_of(sampling))  # type: ignore[arg-type]
 
 
-def _verified(found: decode.DecodeOutputs, i: int, row: DecodeRow) -> StepResult:
-    first = i * (1 + found.drafts.tokens.shape[1])
-    tokens = (
-        token_at(found.scores, first + j, row.sampling) for j in range(found.num_new_tokens[i])
-    )
-    drafts = (array[i, : found.num_proposed[i]].tolist() for array in found.drafts)
-    return StepResult(tuple(tokens), tuple(map(Token, *drafts)))
+def _read_results(
+    step: DecodeStep, rows_per_rank: int, outputs: DecodeOutputs
+) -> list[list[StepResult]]:
+    outputs = jax.device_get(outputs)
+    results = []
+    for rank, rows in enumerate(step.ranks):
+        numbered = enumerate(rows, start=rank * rows_per_rank)
+        results.append([_result_at(outputs, index, row.sampling) for index, row in numbered])
+    return results
 
 
-def _worst_layers(errors: dict[str, jax.Array]) -> RowErrors:
-    """Each part's last layer is the MTP layer."""
+def _result_at(outputs: DecodeOutputs, index: int, sampling: Sampling) -> StepResult:
+    samples_per_row = 1 + outputs.drafts.tokens.shape[1]
+    first = index * samples_per_row
+    kept = range(first, first + outputs.num_new_tokens[index])
+    tokens = tuple(token_at(outputs.scores, sample, sampling) for sample in kept)
+    proposed = outputs.num_proposed[index]
+    draft_ids = outputs.drafts.tokens[index, :proposed].tolist()
+    draft_logprobs = outputs.drafts.logprobs[index, :proposed].tolist()
+    return StepResult(tokens, tuple(map(Token, draft_ids, draft_logprobs)))
+
+
+def _read_errors(errors: Arrays) -> RowErrors:
+    """`errors` has [layers, rows] for each part. A part's last layer is the MTP layer."""
     parts = [np.asarray(part) for part in errors.values()]
-    model, drafts = (
-        np.concatenate([part[layers] for part in parts]) for layers in (slice(-1), slice(-1, None))
-    )
+    model = np.concatenate([part[:-1] for part in parts])
+    drafts = np.stack([part[-1] for part in parts])
     return RowErrors(model.max(0).tolist(), drafts.max(0).tolist())

@@ -2,135 +2,177 @@
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 
 import jax
-from jax.sharding import Mesh
+import numpy as np
 
+from glm_jax.cache import EncodedRows
 from glm_jax.model import Glm
-from glm_jax.prefill import PrefillPrograms, cached_layers
+from glm_jax.prefill import PrefillOutputs, PrefillPrograms, PrefillState, cached_layers
 from kvstore import parcels
 from kvstore.host_pool import HostPool, LayerwiseLoad
 from kvstore.host_tier import PageCopy
 from kvstore.layout import Part
 from kvstore.paged import NOWHERE
 from kvstore.pool import DevicePool
-from kvstore.transfer import Transfer
 from serving.executor.base import token_at
 from serving.executor.packing import pack, tiles_of
 from serving.executor.sizing import Sizes
+from serving.executor.transport import Exporter
 from serving.protocol.sampling import Token
-from serving.scheduler.commands import Command, Export, PrefillStep, Source, WriteBack
-
-LAYERS_AHEAD = (
-    2  # Of the device, while loading. A load's blocks stay in memory until their write has run.
+from serving.scheduler.commands import (
+    BeginPrefill,
+    Chunk,
+    EndPrefill,
+    Export,
+    PrefillCommand,
+    PrefillStep,
+    RunLayers,
+    Withdraw,
+    WriteBack,
 )
+from sharding.arithmetic import ceil_div
+
+# How far the host may run ahead of the device while it loads pages from the host tier. A load's
+# blocks take device memory until their write has run.
+LAYERS_AHEAD = 2
+
+
+@dataclass
+class StepInProgress:
+    step: PrefillStep
+    chunk_rows: list[np.ndarray]
+    load: LayerwiseLoad
+    state: PrefillState
+    next_layer: int = 0
+    # An output of each layer that may still be running, to wait on.
+    dispatched: deque[EncodedRows] = field(default_factory=deque)
 
 
 class PrefillExecutor:
+    """A step runs whole, or in slices with other commands between them. It is the same code."""
+
     load_type: type[LayerwiseLoad] = LayerwiseLoad
 
     def __init__(
-        self, model: Glm, mesh: Mesh, sizes: Sizes, vocabulary: int, transfer: Transfer
+        self, model: Glm, pool: DevicePool, sizes: Sizes, vocab_size: int, exporter: Exporter
     ) -> None:
-        config = model.config
-        layout = sizes.layout
         self.sizes = sizes
-        self.transfer = transfer
-        self.pool = DevicePool(layout, sizes.split, mesh, sizes.pages)
-        self.host_pool = HostPool(self.pool, sizes.host_pages)
-        self.programs = PrefillPrograms(model, mesh, sizes.split, vocabulary, layout)
+        self.pool = pool
+        self.exporter = exporter
+        self.host_pool = HostPool(pool, sizes.host_pages)
+        self.programs = PrefillPrograms(model, pool.mesh, sizes.split, vocab_size, sizes.layout)
         self.scratch = self.programs.new_scratch(sizes.scratch_pages)
-        # What each program is the first to read: `begin`, then each layer's.
-        numbered = [cached_layers(config, i) for i in range(config.num_hidden_layers + 1)]
-        self._reads = [
-            [(p, int(n[p.name])) for p in layout.parts if n[p.name] != NOWHERE] for n in numbered
+        self._in_progress: StepInProgress | None = None
+        self._reader = ThreadPoolExecutor(1, "prefill-results")  # One thread keeps ends in order.
+        # For each model layer, and one past the last, the layers of the cache that it reads.
+        self._cache_layers = [
+            self._cache_layers_of(number) for number in range(self.programs.num_layers + 1)
         ]
-        # Without LayerSplit every rank has every layer, and the ranks share the sending in the same way.
-        self._senders = [mesh.devices[layer % self.pool.ranks, 0] for _, layer in layout.layers]
-
-    def sources(self, addresses: Sequence[str]) -> tuple[Source, ...]:
-        """Given each process's transfer address, who sends which layers."""
-        sources = (
-            Source(address, self._sent_by(process)) for process, address in enumerate(addresses)
-        )
-        return tuple(source for source in sources if source.layers)
 
     def warm_up(self) -> None:
+        load = PageCopy(device=(NOWHERE,), host=(0,)) if self.sizes.host_pages else PageCopy()
         for tiles in self.sizes.buckets:
-            self._step(
-                PrefillStep(
-                    (), PageCopy((NOWHERE,), (0,)) if self.sizes.host_pages else PageCopy()
-                ),
-                tiles,
-            )
-        for size in parcels.SIZES:
-            self.pool.read([0] * size)
+            self._whole_step(PrefillStep((), load), tiles).result()
+        for pages in parcels.SIZES:
+            self.pool.read([0] * pages)
 
-    def run(self, command: Command) -> Any:
+    def run(self, command: PrefillCommand) -> object:
+        """Gives the command's result, or a `Future` of it."""
         match command:
             case PrefillStep():
-                return self._step(
-                    command,
-                    self.sizes.bucket(-(-sum(map(tiles_of, command.chunks)) // self.pool.ranks)),
-                )
-            case WriteBack():
-                return self.host_pool.write_back(command.copy)
+                return self._whole_step(command, self._tiles_for(command))
+            case BeginPrefill(step):
+                self._begin(step, self._tiles_for(step))
+            case RunLayers(count):
+                return self._reader.submit(_wait_for, self._run_layers(count))
+            case EndPrefill():
+                return self._end()
+            case WriteBack(copy):
+                return self.host_pool.write_back(copy)
             case Export():
-                return self._export(command)
-        raise TypeError(f"a prefill worker cannot run {type(command).__name__}")
+                self.exporter.export(command)
+            case Withdraw(parcel):
+                self.exporter.withdraw(parcel)
+        return None
 
-    def _step(self, step: PrefillStep, tiles: int) -> list[list[Token]]:
-        pool = self.pool
-        programs = self.programs
-        load = self.load_type(
-            self.host_pool, step.load, [*itertools.chain(*self._reads), *pool.layout.layers]
-        )
-        packed = pack(step.chunks, pool.ranks, tiles, self.sizes)
-        inputs = programs.put(packed.inputs)
+    def _tiles_for(self, step: PrefillStep) -> int:
+        """The smallest compiled size, in tiles on each rank, that holds the step."""
+        tiles = sum(tiles_of(chunk) for chunk in step.chunks)
+        return self.sizes.bucket(ceil_div(tiles, self.pool.ranks))
 
-        def await_loads(read: list[tuple[Part, int]]) -> None:
-            for part, layer in read:
-                load.await_layer(part, layer)
+    def _whole_step(self, step: PrefillStep, tiles: int) -> Future[list[list[Token]]]:
+        self._begin(step, tiles)
+        self._run_layers(self.programs.num_layers)
+        return self._end()
 
-        await_loads(self._reads[0])
-        state = programs.begin(pool.arrays, self.scratch, inputs)
-        dispatched: deque[Any] = deque()
-        for number in range(programs.num_layers):
-            await_loads(self._reads[number + 1])
-            pool.arrays, state = programs.layer(number, pool.arrays, state)
-            if step.load.host:
-                dispatched.append(state.new_rows)
-                if len(dispatched) > LAYERS_AHEAD:
-                    jax.block_until_ready(dispatched.popleft())
-        self.scratch = state.scratch
-        load.finish()
-        pool.arrays, outputs = programs.end(pool.arrays, state)
+    def _begin(self, step: PrefillStep, tiles: int) -> None:
+        # The load takes layers in the order in which they are read, and then those that are not.
+        order = [*itertools.chain(*self._cache_layers), *self.pool.layout.layers]
+        load = self.load_type(self.host_pool, step.load, order)
+        packed = pack(step.chunks, self.pool.ranks, tiles, self.sizes)
+        inputs = self.programs.put(packed.inputs)
+        self._await_load(load, 0)
+        state = self.programs.begin(self.pool.arrays, self.scratch, inputs)
+        self._in_progress = StepInProgress(step, packed.chunk_rows, load, state)
 
-        sampled, states, scored = jax.device_get(outputs)
-        results = []
-        for i, (chunk, at) in enumerate(zip(step.chunks, packed.chunk_rows, strict=True)):
-            samples = chunk.next_token is None
-            prompt = at[: len(at) - samples].tolist() if chunk.scores_prompt else []
-            results.append([token_at(scored, row, chunk.sampling) for row in prompt])
-            results[-1] += [
-                replace(token_at(sampled, i, chunk.sampling), state=states[i].tobytes())
-            ] * samples
-        return results
+    def _run_layers(self, count: int) -> EncodedRows:
+        """Dispatches the next layers, and gives an output of the last."""
+        current = self._in_progress
+        assert current
+        for number in range(current.next_layer, current.next_layer + count):
+            self._await_load(current.load, number + 1)  # A program fetches the next layer's pages.
+            self.pool.arrays, current.state = self.programs.layer(
+                number, self.pool.arrays, current.state
+            )
+            if current.step.load.host:
+                current.dispatched.append(current.state.new_rows)
+                if len(current.dispatched) > LAYERS_AHEAD:
+                    _wait_for(current.dispatched.popleft())
+        current.next_layer += count
+        return current.state.new_rows
 
-    def _export(self, export: Export) -> None:
-        parts = self.pool.read(export.pages)
-        layers = self.pool.layout.layers
-        arrays = []
-        labels = self._sent_by(jax.process_index())
-        for i in labels:
-            part, layer = layers[i]
-            shards = parts[part.name][self.pool.split.local_layer(layer)].addressable_shards
-            arrays.append(next(shard.data for shard in shards if shard.device == self._senders[i]))
-        if arrays:
-            self.transfer.offer(export.parcel, labels, arrays, export.seconds)
+    def _end(self) -> Future[list[list[Token]]]:
+        current = self._in_progress
+        assert current and current.next_layer == self.programs.num_layers
+        self._in_progress = None
+        self.scratch = current.state.scratch
+        current.load.finish()
+        self.pool.arrays, outputs = self.programs.end(self.pool.arrays, current.state)
+        return self._reader.submit(_read_tokens, current.step.chunks, current.chunk_rows, outputs)
 
-    def _sent_by(self, process: int) -> tuple[int, ...]:
-        return tuple(i for i, device in enumerate(self._senders) if device.process_index == process)
+    def _await_load(self, load: LayerwiseLoad, number: int) -> None:
+        """No program may read a layer's pages before they have come from the host tier."""
+        for part, layer in self._cache_layers[number]:
+            load.await_layer(part, layer)
+
+    def _cache_layers_of(self, number: int) -> list[tuple[Part, int]]:
+        layers = cached_layers(self.programs.config, number)
+        parts = self.pool.layout.parts
+        return [(part, layers[part.name]) for part in parts if layers[part.name] != NOWHERE]
+
+
+def _wait_for(rows: EncodedRows) -> None:
+    jax.block_until_ready(rows)
+
+
+def _read_tokens(
+    chunks: tuple[Chunk, ...], chunk_rows: list[np.ndarray], outputs: PrefillOutputs
+) -> list[list[Token]]:
+    """The result of a `PrefillStep`."""
+    outputs = jax.device_get(outputs)
+    results = []
+    for index, (chunk, rows) in enumerate(zip(chunks, chunk_rows, strict=True)):
+        ends_prompt = chunk.next_token is None
+        tokens = []
+        if chunk.scores_prompt:
+            scored_rows = rows[:-1] if ends_prompt else rows
+            for row in scored_rows.tolist():
+                tokens.append(token_at(outputs.prompt_scores, row, chunk.sampling))
+        if ends_prompt:
+            sampled = token_at(outputs.first_tokens, index, chunk.sampling)
+            tokens.append(replace(sampled, state=outputs.final_states[index].tobytes()))
+        results.append(tokens)
+    return results
