@@ -11,8 +11,8 @@ import numpy as np
 from experiments.tiny.exams import Exams
 from kvstore.host_tier import PageCopy
 from serving.protocol.sampling import Sampling
-from serving.scheduler.commands import Chunk, Command, PrefillStep
-from serving.worker.prefill import PrefillWorker
+from serving.scheduler.commands import AnyCommand, Chunk, PrefillStep
+from serving.engine.runner import ModelRunner
 
 type Kind = Literal["foreign", "zeroed", "stale"]
 type PageContents = dict[str, list[jax.Array]]  # By part, then by local layer.
@@ -23,7 +23,7 @@ STALE_SHIFT = 3  # How many pages away a stale page's rows come from.
 
 @contextlib.contextmanager
 def damaging(
-    prefill: PrefillWorker, kind: Kind, victims: Mapping[int, range], layers: slice = slice(None)
+    prefill: ModelRunner, kind: Kind, victims: Mapping[int, range], layers: slice = slice(None)
 ) -> Iterator[None]:
     """Overwrites `layers` of the victims' pages, right after prefill computes them.
 
@@ -31,12 +31,12 @@ def damaging(
     only once, so a retry is healthy.
 
     A foreign page has another request's rows for the same positions. A stale page has them for
-    other positions, as the slot's last owner would leave it. The worker must have the bundled
+    other positions, as the slot's last owner would leave it. The runner must have the bundled
     model, and must not be serving yet.
     """
-    pool = prefill.executor.pool
-    run = prefill.executor.run
-    page_size = prefill.limits.page_size
+    pool = prefill.pools["prefill"]
+    run = prefill.run
+    page_size = prefill.limits["prefill"].page_size
     pending = {(seed, index) for seed, indices in victims.items() for index in indices}
     wrong_pages = _wrong_pages(prefill, kind)
 
@@ -55,18 +55,18 @@ def damaging(
                 pending.remove(victim)
                 overwrite(chunk.pages[index], wrong_pages[index])
 
-    def run_and_damage(command: Command) -> Any:
+    def run_and_damage(command: AnyCommand) -> object:
         result = run(command)
         if isinstance(command, PrefillStep):
             for chunk in command.chunks:
                 damage_finished_pages(chunk)
         return result
 
-    with mock.patch.object(prefill.executor, "run", run_and_damage):
+    with mock.patch.object(prefill, "run", run_and_damage):
         yield
 
 
-def _wrong_pages(prefill: PrefillWorker, kind: Kind) -> list[PageContents]:
+def _wrong_pages(prefill: ModelRunner, kind: Kind) -> list[PageContents]:
     """What to write in place of a request's first page, its second, and so on."""
     donor_pages = _prefill_donor(prefill)
     match kind:
@@ -78,9 +78,9 @@ def _wrong_pages(prefill: PrefillWorker, kind: Kind) -> list[PageContents]:
             return jax.tree.map(jax.numpy.zeros_like, donor_pages)
 
 
-def _prefill_donor(prefill: PrefillWorker) -> list[PageContents]:
+def _prefill_donor(prefill: ModelRunner) -> list[PageContents]:
     """Computes the pages of an unrelated prompt, in the pool's first slots."""
-    page_size = prefill.limits.page_size
+    page_size = prefill.limits["prefill"].page_size
     tokens = tuple(Exams().make("copy", -1, 2 * DONOR_TOKENS).prompt)
     slots = tuple(range(DONOR_TOKENS // page_size))
     for slot in slots:
@@ -93,5 +93,5 @@ def _prefill_donor(prefill: PrefillWorker) -> list[PageContents]:
             sampling=Sampling(),
             next_token=tokens[end],
         )
-        prefill.executor.run(PrefillStep((chunk,), PageCopy()))
-    return [prefill.executor.pool.read([slot]) for slot in slots]
+        prefill.run(PrefillStep((chunk,), PageCopy()))
+    return [prefill.pools["prefill"].read([slot]) for slot in slots]

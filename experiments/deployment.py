@@ -1,14 +1,15 @@
-"""A gateway and two workers on a thread of this process, for whoever replaces a part or looks inside."""
+"""A whole server on a thread of this process, for whoever replaces a part or looks inside."""
 
 import asyncio
 import contextlib
 import functools
+import socket
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 from unittest import mock
 
 import jax
@@ -16,31 +17,68 @@ import jax
 from experiments.client import Client, wait_until
 from serving import http
 from serving.api.app import Gateway, GatewayConfig
+from serving.engine.config import EngineConfig
+from serving.engine.engine import Engine
+from serving.engine.runner import ModelRunner
 from serving.executor.sizing import SizeOptions
 from serving.metrics import Metrics
-from serving.scheduler.commands import Command, DecodeStep, StepResult
-from serving.worker.base import WorkerConfig
-from serving.worker.decode import DecodeWorker
-from serving.worker.prefill import PrefillWorker
+from serving.routing.local import LocalWorkers
+from serving.scheduler.commands import AnyCommand, DecodeStep, StepResult
+from serving.scheduler.interfaces import Clock
+from serving.scheduler.receiver import Receiver
+from serving.tasks import until_one_ends
+from serving.worker.server import WorkerServer
 from sharding.mesh import make_mesh
 
 
 class Deployment(Client):
-    """A context manager. Workers may be deployed again: they keep their programs, and start with an empty cache."""
+    """A context manager. Given one runner for both roles, it is a colocated server.
 
-    def __init__(self, prefill: PrefillWorker, decode: DecodeWorker) -> None:
-        self.prefill = prefill
-        self.decode = decode
+    A runner may be deployed again: it keeps its programs, and starts with an empty cache.
+    """
+
+    def __init__(
+        self,
+        prefill: ModelRunner,
+        decode: ModelRunner,
+        receiver_type: type[Receiver] = Receiver,
+        prefill_clock: Clock | None = None,
+    ) -> None:
+        assert prefill.prefill_executor and decode.decode_executor
+        self.prefill_executor = prefill.prefill_executor
+        self.decode_executor = decode.decode_executor
+        self.servers: list[WorkerServer] = []
         metrics = Metrics()
-        prefill.metrics = decode.metrics = metrics
-        self._sockets = [http.listen("127.0.0.1", 0, [], "") for _ in range(3)]
-        self.prefill_url, self.decode_url, url = (
-            http.url(*sock.getsockname()) for sock in self._sockets
-        )
-        config = GatewayConfig(prefill.config.model_path, (self.prefill_url,), (self.decode_url,))
-        self._parts: list[Any] = [prefill, decode, Gateway(config, metrics)]
+        public, url = _listen()
+        self._parts: list[Callable[[], Awaitable[None]]]
+        if prefill is decode:
+            engine = Engine(prefill, metrics, clock=prefill_clock, receiver_type=receiver_type)
+            self.engines = [engine]
+        else:
+            prefill_socket, self.prefill_url = _listen()
+            decode_socket, self.decode_url = _listen()
+            drain = GatewayConfig.drain_timeout
+            self.servers = [
+                WorkerServer(prefill, prefill_socket, [], metrics, drain, prefill_clock),
+                WorkerServer(decode, decode_socket, [], metrics, drain, None, receiver_type),
+            ]
+            self.engines = [server.engine for server in self.servers]
+        assert self.engines[0].prefill and self.engines[-1].decode
+        self.prefill = self.engines[0].prefill
+        self.decode = self.engines[-1].decode
+
+        model_path = prefill.config.model_path
+        if self.servers:
+            config = GatewayConfig(model_path, (self.prefill_url,), (self.decode_url,))
+            gateway = Gateway(config, metrics)
+            self._parts = [*(server.run for server in self.servers), lambda: gateway.run(public)]
+        else:
+            workers = LocalWorkers(self.prefill, self.decode)
+            gateway = Gateway(GatewayConfig(model_path, (), ()), metrics, workers)
+            self._parts = [lambda: engine.run(lambda: gateway.run(public))]
+
         self._stop = threading.Event()
-        self._failures = list[BaseException]()
+        self._failures: list[BaseException] = []
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), daemon=True)
         super().__init__(url)
 
@@ -66,49 +104,59 @@ class Deployment(Client):
 
     async def _run(self) -> None:
         self._loop = asyncio.get_running_loop()
-        parts = [part.run(sock) for part, sock in zip(self._parts, self._sockets, strict=True)]
+        parts = [part() for part in self._parts]
         try:
-            await http.until_one_ends(*parts, asyncio.to_thread(self._stop.wait))
+            await until_one_ends(*parts, asyncio.to_thread(self._stop.wait))
         except Exception as error:
             self._failures.append(error)
         self._stop.set()
-        for worker in (self.prefill, self.decode):
-            worker.commands.join()
-            # The stop may have overtaken a worker's own failure.
-            if not worker._failure.cancelled() and (failure := worker._failure.exception()):
-                self._failures.append(failure)
+        for engine in self.engines:
+            engine.join()
+            if engine.failure.error:  # The stop may have overtaken an engine's own failure.
+                self._failures.append(engine.failure.error)
+
+
+def _listen() -> tuple[socket.socket, str]:
+    sock = http.listen("127.0.0.1", 0, [], "")
+    return sock, http.url(*sock.getsockname())
 
 
 def few_programs(options: SizeOptions) -> SizeOptions:
-    """For a quick run, whose time goes on compiling a program for each size of chunk and of batch."""
+    """For a quick run, whose time goes on compiling a program for each size of chunk and batch."""
     return replace(options, chunked_prefill_size=64, max_running_requests=2)
 
 
-def compile_workers(config: WorkerConfig) -> tuple[PrefillWorker, DecodeWorker]:
-    """On the first device and the last."""
-    first, last = (make_mesh(devices=[jax.devices()[i]]) for i in (0, -1))
-    return PrefillWorker(config, first, Metrics()), DecodeWorker(config, last, Metrics())
+def compile_runners(config: EngineConfig) -> tuple[ModelRunner, ModelRunner]:
+    """Prefill's on the first device, and decode's on the last."""
+    devices = jax.devices()
+    prefill = ModelRunner(config, make_mesh(devices=devices[:1]), ["prefill"])
+    decode = ModelRunner(config, make_mesh(devices=devices[-1:]), ["decode"])
+    return prefill, decode
 
 
 @contextlib.contextmanager
-def recording(decode: DecodeWorker) -> Iterator[dict[int, list[tuple[int, StepResult]]]]:
-    """Each request's steps, by its seed, each with the position of the token that it started from."""
+def recording(decode: ModelRunner) -> Iterator[dict[int, list[tuple[int, StepResult]]]]:
+    """Each request's steps, by its seed, each with the position of the token that it started from.
+
+    Enter it before the runner is deployed.
+    """
     steps = defaultdict[int, list[tuple[int, StepResult]]](list)
-    run = decode.executor.run
-    positions: dict[tuple[int, int], int] = {}
+    positions: dict[tuple[int, int], int] = {}  # By rank and request index.
+    run = decode.run
 
-    def note(step: DecodeStep, results: Future[list[list[StepResult]]]) -> None:
-        for rank, (rows, own) in enumerate(zip(step.ranks, results.result(), strict=True)):
-            for row, verified in zip(rows, own, strict=True):
+    def record(step: DecodeStep, ended: Future[list[list[StepResult]]]) -> None:
+        for rank, (rows, results) in enumerate(zip(step.ranks, ended.result(), strict=True)):
+            for row, result in zip(rows, results, strict=True):
                 position = row.start.position if row.start else positions[rank, row.request_index]
-                positions[rank, row.request_index] = position + len(verified.tokens)
-                steps[row.sampling.seed].append((position, verified))
+                positions[rank, row.request_index] = position + len(result.tokens)
+                steps[row.sampling.seed].append((position, result))
 
-    def noting(command: Command) -> Any:
+    def run_and_record(command: AnyCommand) -> object:
         result = run(command)
         if isinstance(command, DecodeStep):
-            result.add_done_callback(functools.partial(note, command))
+            assert isinstance(result, Future)
+            result.add_done_callback(functools.partial(record, command))
         return result
 
-    with mock.patch.object(decode.executor, "run", noting):
+    with mock.patch.object(decode, "run", run_and_record):
         yield steps

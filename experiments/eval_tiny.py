@@ -15,11 +15,11 @@ from absl import flags
 
 from experiments import report, timing
 from experiments.client import Client, concurrently
-from experiments.deployment import Deployment, compile_workers, few_programs
+from experiments.deployment import Deployment, compile_runners, few_programs
 from experiments.tiny.exams import TASKS, Exam, Exams
 from glm_jax.checkpoint.files import BUNDLED
 from serving.executor.sizing import SizeOptions
-from serving.worker.base import WorkerConfig
+from serving.engine.config import EngineConfig
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -91,8 +91,8 @@ def run(output: Path, model: str, quick: bool) -> dict[str, Any]:
     speeds = {}
     grades = {}
     for drafts in (3, 0):
-        config = WorkerConfig(model, options=replace(options, speculative_num_steps=drafts))
-        with Deployment(*compile_workers(config)) as server:
+        config = EngineConfig(model, options=replace(options, speculative_num_steps=drafts))
+        with Deployment(*compile_runners(config)) as server:
             if drafts > 0:
                 grades = grade_tasks(server, exam_maker, questions)
             speeds[f"{drafts} drafts"] = decode_speeds(server, copy_exams)

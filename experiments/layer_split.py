@@ -24,9 +24,9 @@ from experiments.client import concurrently
 from experiments.deployment import Deployment, few_programs
 from serving.executor.sizing import SizeOptions
 from serving.metrics import Metrics
-from serving.worker.base import WorkerConfig
-from serving.worker.decode import DecodeWorker
-from serving.worker.prefill import PrefillWorker
+from serving.engine.config import EngineConfig
+from serving.engine.runner import ModelRunner
+from serving.engine.runner import ModelRunner
 from sharding.mesh import make_mesh
 
 if TYPE_CHECKING:
@@ -111,8 +111,8 @@ def measure(
 
 
 def compare(
-    prefills: dict[str, PrefillWorker],
-    decode: DecodeWorker,
+    prefills: dict[str, ModelRunner],
+    decode: ModelRunner,
     length: int,
     sessions: int,
     requests: int,
@@ -123,7 +123,7 @@ def compare(
     The workers take turns, because a shared machine's speed drifts.
     """
 
-    def measure_worker(prefill: PrefillWorker) -> dict[str, float]:
+    def measure_worker(prefill: ModelRunner) -> dict[str, float]:
         with Deployment(prefill, decode) as server:
             return measure(server, prefill.config.model_path, length // SCALE, sessions, requests)
 
@@ -157,21 +157,21 @@ def run(
     with tempfile.TemporaryDirectory() as model:
         random_checkpoint.write(random_checkpoint.spec_of("tiny", **LAYERS), Path(model))
         decode_mesh = make_mesh(devices=jax.devices()[CP_SIZE:])
-        decode = DecodeWorker(WorkerConfig(model, options=options), decode_mesh, Metrics())
+        decode = ModelRunner(EngineConfig(model, options=options), decode_mesh, ["decode"])
         for name, layer_split in (("replicated", False), ("split", True)):
             tokens = TOKENS_PER_DEVICE * CP_SIZE if layer_split else TOKENS_PER_DEVICE
             prefill_options = replace(options, max_total_tokens=tokens, layer_split=layer_split)
-            config = WorkerConfig(model, options=prefill_options)
-            prefills[name] = PrefillWorker(config, make_mesh(CP_SIZE), Metrics())
+            config = EngineConfig(model, options=prefill_options)
+            prefills[name] = ModelRunner(config, make_mesh(CP_SIZE), ["prefill"])
             budgets[name] = {
                 "tokens": tokens,
-                "bytes_per_device": prefills[name].executor.pool.bytes_per_device,
+                "bytes_per_device": prefills[name].pools["prefill"].bytes_per_device,
             }
 
         compare_at = functools.partial(compare, prefills, decode, requests=requests, rounds=rounds)
         workloads["host tier on"] = {length: compare_at(length, SESSIONS) for length in lengths}
         for prefill in prefills.values():
-            prefill.sizes = replace(prefill.sizes, host_pages=0)
+            prefill.sizes["prefill"] = replace(prefill.sizes["prefill"], host_pages=0)
         workloads["host tier off"] = {length: compare_at(length, SESSIONS) for length in lengths}
         workloads["nothing cached"] = {lengths[-1]: compare_at(lengths[-1], sessions=0)}
 

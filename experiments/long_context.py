@@ -11,6 +11,7 @@ import resource
 import statistics
 import tempfile
 import time
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,8 +26,8 @@ from serving.executor.sizing import SizeOptions
 from serving.metrics import Metrics
 from serving.protocol.sampling import Sampling
 from serving.scheduler.commands import DecodeRow, DecodeStart, DecodeStep
-from serving.worker.base import WorkerConfig
-from serving.worker.decode import DecodeWorker
+from serving.engine.config import EngineConfig
+from serving.engine.runner import ModelRunner
 from sharding.mesh import make_mesh
 
 if TYPE_CHECKING:
@@ -72,26 +73,28 @@ def time_decode_steps(model: str, contexts: tuple[int, ...]) -> dict[int, float]
     options = SizeOptions(
         context_length=max(contexts) + 2 * STEPS, max_running_requests=1, speculative_num_steps=0
     )
-    worker = DecodeWorker(WorkerConfig(model, options=options), make_mesh(), Metrics())
-    executor = worker.executor
-    pages = tuple(range(worker.sizes.context_pages))
+    runner = ModelRunner(EngineConfig(model, options=options), make_mesh(), ["decode"])
+    pool = runner.pools["decode"]
+    pages = tuple(range(runner.sizes["decode"].context_pages))
     rng = np.random.default_rng(0)
-    for name, array in executor.pool.arrays.items():
+    for name, array in pool.arrays.items():
         rows = rng.standard_normal(array.shape, np.float32).astype(array.dtype)
-        executor.pool.arrays[name] = jax.device_put(rows, array.sharding)
+        pool.arrays[name] = jax.device_put(rows, array.sharding)
 
     def time_step(context: int) -> float:
         start = DecodeStart(
-            token=int(rng.integers(worker.limits.vocab_size)),
+            token=int(rng.integers(runner.limits["decode"].vocab_size)),
             position=context,
-            state=empty_request_states(worker.model.config, 1).states.tobytes(),
+            state=empty_request_states(runner.model.config, 1).states.tobytes(),
         )
         row = DecodeRow(
             request_index=0, end=context + 2, sampling=Sampling(), pages=pages, start=start
         )
         step = DecodeStep(ranks=((row,),))
         began = time.perf_counter()
-        executor.run(step).result()
+        ended = runner.run(step)
+        assert isinstance(ended, Future)
+        ended.result()
         return time.perf_counter() - began
 
     # The contexts take turns, so that a drift in the machine's speed affects them alike.

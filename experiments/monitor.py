@@ -20,20 +20,20 @@ from unittest import mock
 from experiments import report
 from experiments.client import concurrently
 from experiments.damage import Kind, damaging
-from experiments.deployment import Deployment, compile_workers, few_programs, recording
+from experiments.deployment import Deployment, compile_runners, few_programs, recording
 from experiments.tiny.exams import Exam, Exams
 from glm_jax.checkpoint.files import BUNDLED
 from serving.executor.sizing import SizeOptions
 from serving.scheduler.commands import RowErrors, StepResult
 from serving.scheduler.monitor import AcceptanceWindow, MonitorRules, Tally
-from serving.worker.base import WorkerConfig
-from serving.worker.decode import DecodeWorker
-from serving.worker.prefill import PrefillWorker
+from serving.engine.config import EngineConfig
+from serving.engine.runner import ModelRunner
+from serving.engine.runner import ModelRunner
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-type Workers = tuple[PrefillWorker, DecodeWorker]
+type Runners = tuple[ModelRunner, ModelRunner]
 
 OUR_RULES = MonitorRules(audits_per_minute=1_000_000)
 PUBLISHED_RULES = replace(OUR_RULES, min_repetition=0)
@@ -85,7 +85,7 @@ class Variants(NamedTuple):
         return self.unmonitored.tokens != self.clean.tokens
 
 
-def generate(workers: Workers, rules: MonitorRules, exams: Sequence[Exam]) -> MonitorRun:
+def generate(runners: Runners, rules: MonitorRules, exams: Sequence[Exam]) -> MonitorRun:
     """An exam's index is its request's seed. Sampling is greedy, so the seed is only a label."""
 
     def ask(seed: int) -> list[int] | None:
@@ -94,11 +94,11 @@ def generate(workers: Workers, rules: MonitorRules, exams: Sequence[Exam]) -> Mo
         reply = server.complete(exam.prompt, max_tokens, ignore_eos=False, seed=seed)
         return reply.json()["choices"][0]["token_ids"] if reply.is_success else None
 
-    _, decode = workers
+    _, decode = runners
     decode.config = replace(decode.config, monitor=rules)
     with (
         recording(decode) as steps,
-        Deployment(*workers) as server,
+        Deployment(*runners) as server,
         _recording_audits(server) as audits,
     ):
         outputs = concurrently(ask, range(len(exams)), CLIENTS)
@@ -205,8 +205,8 @@ def summarize_damaged(corrupted: list[Variants], monitored: MonitorRun) -> dict[
 
 
 def run(output: Path, num_healthy: int, num_damaged: int, options: SizeOptions) -> dict[str, Any]:
-    workers = compile_workers(WorkerConfig(BUNDLED, options=options))
-    prefill, _ = workers
+    runners = compile_runners(EngineConfig(BUNDLED, options=options))
+    prefill, _ = runners
     exam_maker = Exams()
     rng = random.Random(0)
     exams = []
@@ -215,17 +215,17 @@ def run(output: Path, num_healthy: int, num_damaged: int, options: SizeOptions) 
         exams.append(exam_maker.make(task, number, rng.randint(140, 280)))
 
     # Our rule seldom trips on healthy text. The published one does, so it also tests the audit.
-    clean = generate(workers, PUBLISHED_RULES, exams)
+    clean = generate(runners, PUBLISHED_RULES, exams)
     results = {"healthy": summarize_healthy(clean)}
     classes = {"healthy": clean.generations, "damaged, unharmed": []}
 
     damaged_exams = exams[:num_damaged]
     for kind in get_args(Kind.__value__):
-        victims = choose_victims(damaged_exams, prefill.limits.page_size, rng)
+        victims = choose_victims(damaged_exams, prefill.limits["prefill"].page_size, rng)
         with damaging(prefill, kind, victims):
-            unmonitored = generate(workers, NEVER_TRIP, damaged_exams)
+            unmonitored = generate(runners, NEVER_TRIP, damaged_exams)
         with damaging(prefill, kind, victims):
-            monitored = generate(workers, OUR_RULES, damaged_exams)
+            monitored = generate(runners, OUR_RULES, damaged_exams)
         by_exam = map(Variants, clean.generations, unmonitored.generations, monitored.generations)
         corrupted = []
         for variants in by_exam:

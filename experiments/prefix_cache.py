@@ -17,9 +17,9 @@ import jax
 
 from experiments import report, timing
 from experiments.client import wait_until
-from experiments.deployment import Deployment, compile_workers
+from experiments.deployment import Deployment, compile_runners
 from serving.executor.sizing import SizeOptions
-from serving.worker.base import WorkerConfig
+from serving.engine.config import EngineConfig
 from sharding.arithmetic import ceil_div
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def measure(server: Deployment, model: str, length: int, trace: Path) -> dict[st
             "device": cold_seconds / tiers["device"]["first_token_seconds"],
             "host": cold_seconds / tiers["host"]["first_token_seconds"],
         },
-        "pages_sent_for_a_repeat": float(ceil_div(sent_tokens, server.decode.limits.page_size)),
+        "pages_sent_for_a_repeat": float(ceil_div(sent_tokens, server.decode.scheduler.limits.page_size)),
     }
 
 
@@ -134,9 +134,9 @@ def run(output: Path, quick: bool) -> dict[str, Any]:
         model = timing.checkpoint(Path(folder, "model"), quick)
         trace = Path(folder, "trace")
         options = SizeOptions(max_total_tokens=2 * length, speculative_num_steps=0)
-        with Deployment(*compile_workers(WorkerConfig(model, options=options))) as server:
+        with Deployment(*compile_runners(EngineConfig(model, options=options))) as server:
             measured = measure(server, model, length, trace)
-        loads, computes = read_trace(trace, server.prefill.model.config.num_hidden_layers)
+        loads, computes = read_trace(trace, server.prefill_executor.programs.num_layers)
     results = {
         "machine": timing.machine(),
         "prompt_tokens": length,

@@ -27,7 +27,7 @@ from absl import flags
 
 from experiments import report, timing
 from experiments.client import concurrently, wait_until
-from experiments.deployment import Deployment, compile_workers, few_programs
+from experiments.deployment import Deployment, compile_runners, few_programs
 from experiments.tiny.exams import Exam, Exams
 from experiments.unsafe import NoAnswerNoGeneration, NoIndexWait
 from glm_jax.checkpoint.files import BUNDLED
@@ -35,11 +35,11 @@ from glm_jax.config import INDEX
 from kvstore.host_pool import LayerwiseLoad
 from kvstore.layout import Part
 from serving.executor.sizing import SizeOptions
-from serving.scheduler.commands import Command, Pull
+from serving.scheduler.commands import AnyCommand, Pull
 from serving.scheduler.receiver import Receiver
-from serving.worker.base import WorkerConfig
-from serving.worker.decode import DecodeWorker
-from serving.worker.prefill import PrefillWorker
+from serving.engine.config import EngineConfig
+from serving.engine.runner import ModelRunner
+from serving.engine.runner import ModelRunner
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,24 +68,26 @@ DELAYS = {
 
 
 @contextlib.contextmanager
-def slow_copies(prefill: PrefillWorker, decode: DecodeWorker, delays: Delays) -> Iterator[None]:
+def slow_copies(prefill: ModelRunner, decode: ModelRunner, delays: Delays) -> Iterator[None]:
     """Delays some of decode's pulls, and some of prefill's loads of index keys."""
+    assert prefill.prefill_executor
     rng = random.Random(0)
-    run = decode.executor.run
-    fetch = prefill.executor.host_pool.fetch
+    run = decode.run
+    fetch = prefill.prefill_executor.host_pool.fetch
 
     def draw_delay(name: str) -> float:
         if rng.random() < delays[name]["chance"]:
             return delays[name]["seconds"]
         return 0.0
 
-    def slow_run(command: Command) -> Any:
+    def slow_run(command: AnyCommand) -> object:
         result = run(command)
         if not isinstance(command, Pull):
             return result
         seconds = draw_delay("pull")
         if seconds == 0:
             return result
+        assert isinstance(result, Future)
         late_result = Future[bool]()
         threading.Timer(seconds, lambda: late_result.set_result(result.result())).start()
         return late_result
@@ -95,8 +97,8 @@ def slow_copies(prefill: PrefillWorker, decode: DecodeWorker, delays: Delays) ->
         return fetch(part, *arguments)
 
     with (
-        mock.patch.object(decode.executor, "run", slow_run),
-        mock.patch.object(prefill.executor.host_pool, "fetch", slow_fetch),
+        mock.patch.object(decode, "run", slow_run),
+        mock.patch.object(prefill.prefill_executor.host_pool, "fetch", slow_fetch),
     ):
         yield
 
@@ -166,7 +168,7 @@ def run(output: Path, requests: int, quick: bool = False) -> dict[str, Any]:
         exams += exam_maker.on_one_document(document, DOCUMENT_TOKENS, questions)
 
     options = few_programs(OPTIONS) if quick else OPTIONS
-    prefill, decode = compile_workers(WorkerConfig(BUNDLED, "float32", options))
+    prefill, decode = compile_runners(EngineConfig(BUNDLED, "float32", options))
     with Deployment(prefill, decode) as server:
         began = time.perf_counter()
         clean_replies = [answer(server, exam) for exam in exams]
@@ -185,10 +187,9 @@ def run(output: Path, requests: int, quick: bool = False) -> dict[str, Any]:
     runs = {}
     for name, (receiver_type, load_type) in FIXES.items():
         with (
-            mock.patch.object(decode, "receiver_type", receiver_type),
-            mock.patch.object(prefill.executor, "load_type", load_type),
+            mock.patch.object(prefill.prefill_executor, "load_type", load_type),
             slow_copies(prefill, decode, delays),
-            Deployment(prefill, decode) as server,
+            Deployment(prefill, decode, receiver_type) as server,
         ):
             runs[name] = under_load(server, exams, clean_replies, requests)
     results = {

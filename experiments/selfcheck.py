@@ -25,7 +25,7 @@ from experiments.random_checkpoint import SPECS
 from glm_jax.checkpoint.load import read_config
 from glm_jax.kernels.choice import choose
 from serving import flags as common
-from serving.worker import launch
+from serving import launch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,7 +36,7 @@ COLOURS = {"passed": "C2", "failed": "C3", "not judged": "C7"}
 
 def check_device(quick: bool) -> tuple[str, Iterator[CheckResult]]:
     """What is being checked, and the checks, each of which runs when its result is asked for."""
-    worker = launch.worker_config((), "")
+    worker = launch.engine_config()
     local_device = jax.local_devices()[0]
     model_path = worker.model_path if common.MODEL_PATH.present else GLM5_FP8
     config = read_config(model_path, worker.dtype)

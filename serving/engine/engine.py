@@ -96,9 +96,9 @@ class Engine:
         parts = EngineParts(clock, executor, self._dispatcher.progress, self.scheduling)
         self.prefill: PrefillWorker | None = None
         self.decode: DecodeWorker | None = None
-        if runner.prefill:
+        if runner.prefill_executor:
             self.prefill = PrefillWorker(runner, parts, to_decode)
-        if runner.decode:
+        if runner.decode_executor:
             self.decode = DecodeWorker(runner, parts, to_prefill, receiver_type)
         self.workers = [worker for worker in (self.decode, self.prefill) if worker]
         for worker in self.workers:

@@ -71,19 +71,23 @@ class ModelRunner:
         self._fingerprint = self._compute_fingerprint()
         self.limits = {role: self._limits(self.sizes[role]) for role in roles}
 
-        self.prefill: PrefillExecutor | None = None
-        self.decode: DecodeExecutor | None = None
+        self.prefill_executor: PrefillExecutor | None = None
+        self.decode_executor: DecodeExecutor | None = None
         with refusing_overflow(self.sizes[roles[0]]):
+            self.pools = {
+                role: DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
+                for role, sizes in self.sizes.items()
+            }
             self._make_executors()
             self._warm_up()
 
     def run(self, command: AnyCommand) -> object:
         """Starts a command, and gives its result or a `Future` of it. Only one thread may call it."""
         if isinstance(command, DecodeStep | Pull | Commit | Compare):
-            assert self.decode
-            return self.decode.run(command)
-        assert self.prefill
-        return self.prefill.run(command)
+            assert self.decode_executor
+            return self.decode_executor.run(command)
+        assert self.prefill_executor
+        return self.prefill_executor.run(command)
 
     def info(self, role: Role) -> WorkerInfo:
         sizes = self.sizes[role]
@@ -126,10 +130,7 @@ class ModelRunner:
 
     def _make_executors(self) -> None:
         """The roles differ from one arrangement to the other only in their transport."""
-        pools = {
-            role: DevicePool(sizes.layout, sizes.split, self.mesh, sizes.pages)
-            for role, sizes in self.sizes.items()
-        }
+        pools = self.pools
         exporter: Exporter | None = None
         importer: Importer | None = None
         if self.roles == BOTH_ROLES:
@@ -144,11 +145,11 @@ class ModelRunner:
                 importer = SocketImporter(pools["decode"].layout, self.mesh, transfer)
 
         if exporter is not None:
-            self.prefill = PrefillExecutor(
+            self.prefill_executor = PrefillExecutor(
                 self.model, pools["prefill"], self.sizes["prefill"], self._vocab_size, exporter
             )
         if importer is not None:
-            self.decode = DecodeExecutor(
+            self.decode_executor = DecodeExecutor(
                 self.model, pools["decode"], self.sizes["decode"], self._vocab_size, importer
             )
 
@@ -159,10 +160,10 @@ class ModelRunner:
         Programs run on this thread alone, because all hosts must run them in the same order.
         """
         with ThreadPoolExecutor() as threads:
-            compiling = self.decode.compile_steps(threads) if self.decode else []
-            if self.prefill:
-                self.prefill.warm_up()
+            compiling = self.decode_executor.compile_steps(threads) if self.decode_executor else []
+            if self.prefill_executor:
+                self.prefill_executor.warm_up()
             for step in compiling:
                 step.result()
-        if self.decode:
-            self.decode.warm_up()
+        if self.decode_executor:
+            self.decode_executor.warm_up()

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from glm_jax.forward import QUERY_TILE
 from kvstore.host_tier import HostTier
 from kvstore.lineage import Invalidations
-from kvstore.pool import DevicePool
 from kvstore.prefix_tree import PrefixTree
 from kvstore.slots import Slots
 from serving.engine.compilations import Compilations
@@ -44,7 +43,6 @@ class Worker[Scheduler: (PrefillScheduler, DecodeScheduler)]:
         self,
         role: Role,
         scheduler: Scheduler,
-        pool: DevicePool,
         runner: ModelRunner,
         parts: EngineParts,
     ) -> None:
@@ -53,7 +51,7 @@ class Worker[Scheduler: (PrefillScheduler, DecodeScheduler)]:
         self._parts = parts
         self._info = runner.info(role)
         self._step_timeout = runner.config.step_timeout
-        self._pool_bytes = pool.bytes_per_device
+        self._pool_bytes = runner.pools[role].bytes_per_device
         self._compilations_when_ready = Compilations.total
 
     def mark_ready(self) -> None:
@@ -85,8 +83,8 @@ class Worker[Scheduler: (PrefillScheduler, DecodeScheduler)]:
 
 class PrefillWorker(Worker[PrefillScheduler]):
     def __init__(self, runner: ModelRunner, parts: EngineParts, link: Link[ToDecode]) -> None:
-        assert runner.prefill
-        pool = runner.prefill.pool
+        assert runner.prefill_executor
+        pool = runner.pools["prefill"]
         sizes = runner.sizes["prefill"]
         limits = runner.limits["prefill"]
         prefill_limits = PrefillLimits(
@@ -98,11 +96,11 @@ class PrefillWorker(Worker[PrefillScheduler]):
             room_timeout=runner.config.prefill_timeout,
         )
         host_tier = HostTier(PrefixTree(Slots(limits.pages), Invalidations()), sizes.host_pages)
-        sources = runner.prefill.exporter.sources
+        sources = runner.prefill_executor.exporter.sources
         scheduler = PrefillScheduler(
             limits, prefill_limits, host_tier, parts.clock, parts.executor, link, sources
         )
-        super().__init__("prefill", scheduler, pool, runner, parts)
+        super().__init__("prefill", scheduler, runner, parts)
         self._relied_on_until = 0.0
 
     async def await_prefill(self, room: int) -> PrefillResult:
@@ -141,8 +139,7 @@ class DecodeWorker(Worker[DecodeScheduler]):
     def __init__(
         self, runner: ModelRunner, parts: EngineParts, link: Link[ToPrefill], receiver_type: type[Receiver]
     ) -> None:
-        assert runner.decode
-        pool = runner.decode.pool
+        pool = runner.pools["decode"]
         sizes = runner.sizes["decode"]
         limits = runner.limits["decode"]
         decode_limits = DecodeLimits(
@@ -157,7 +154,7 @@ class DecodeWorker(Worker[DecodeScheduler]):
         scheduler = DecodeScheduler(
             limits, decode_limits, trees, parts.clock, parts.executor, link, receiver_type
         )
-        super().__init__("decode", scheduler, pool, runner, parts)
+        super().__init__("decode", scheduler, runner, parts)
         self._eos_tokens = runner.eos_tokens
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[list[EngineOutput]]:

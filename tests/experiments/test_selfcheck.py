@@ -117,7 +117,7 @@ def test_a_real_deployment_passes_what_can_be_judged_and_fails_with_other_weight
         def complete_and_damage(*arguments):
             reply = Client.complete(server, *arguments)
             wait_until(lambda: is_idle(server))
-            pool = server.prefill.executor.pool
+            pool = server.prefill_executor.pool
             pool.arrays["latent"] = -pool.arrays["latent"]
             return reply
 

@@ -35,7 +35,7 @@ from tests.glm_jax.checkpoints import (
 )
 from tests.mock_hub import MODEL_ID
 from tests.models import GLM5, GLM52, REFERENCE, ROOT, assert_matches, cases, write_variant
-from tests.serving.workers.harness import decode_worker, deploy, prefill_worker
+from tests.serving.workers.harness import decode_runner, deploy, prefill_runner
 
 VERSION_1 = REFERENCE / "converted-v1" / "checkpoint"
 
@@ -76,8 +76,8 @@ def test_it_restores_the_same_arrays_on_any_mesh_and_in_either_dtype(converted, 
 
 @pytest.mark.slow
 def test_converted_workers_give_the_reference_output_and_pair_with_unconverted_ones(converted):
-    workers = prefill_worker(Path(converted).as_uri()), decode_worker(converted)
-    for pair in (workers, (workers[0], decode_worker(GLM52))):
+    workers = prefill_runner(Path(converted).as_uri()), decode_runner(converted)
+    for pair in (workers, (workers[0], decode_runner(GLM52))):
         with deploy(*pair) as server:
             for case in cases(GLM52, longest=300).values():
                 assert_matches(server.complete(case["prompt"], 32), case)

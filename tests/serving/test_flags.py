@@ -9,7 +9,8 @@ from absl.testing import flagsaver
 from glm_jax.errors import SetupError
 from serving import flags as common
 from serving.executor.sizing import SizeOptions
-from serving.worker import launch
+from serving import launch  # noqa: F401 - it defines the engine's flags
+from serving.engine import devices
 
 FLOAT_FLAGS = [
     name for name in flags.FLAGS if isinstance(flags.FLAGS[name].parser, flags.FloatParser)
@@ -76,4 +77,4 @@ def test_a_page_size_given_from_python_has_the_same_limit():
 def test_an_absurd_mesh_is_refused_before_its_devices_are_made():
     flags.FLAGS.mark_as_parsed()
     with pytest.raises(SetupError, match="ask for 100001 devices; the limit is 1024"):
-        launch.devices(100000, None)
+        devices.start_devices(flags.FLAGS, 100000, None)

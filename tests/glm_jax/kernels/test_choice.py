@@ -14,8 +14,8 @@ from glm_jax.kernels import choice
 from glm_jax.kernels.tpu import gather
 from glm_jax.kernels.xla import XLA, XLA_ON_TPU, Kernels
 from serving.metrics import Metrics
-from serving.worker.base import WorkerConfig
-from serving.worker.decode import DecodeWorker
+from serving.engine.config import EngineConfig
+from serving.engine.runner import ModelRunner
 from sharding.mesh import make_mesh
 from tests.glm_jax.kernels.versions import GLM, PALLAS, slow
 from tests.models import GLM52, ROOT
@@ -73,12 +73,12 @@ def test_a_tpu_gets_pallas_unless_the_flag_or_the_widths_say_otherwise(chip, cap
 
 
 def test_a_worker_whose_kernel_does_not_compile_refuses_before_it_loads_weights(monkeypatch):
-    monkeypatch.setattr("serving.worker.base.choose", lambda *_: Faulty("compile"))
-    monkeypatch.delattr("serving.worker.base.load")
+    monkeypatch.setattr("serving.engine.runner.choose", lambda *_: Faulty("compile"))
+    monkeypatch.delattr("serving.engine.runner.load")
     with pytest.raises(
         SetupError, match=r"indexer kernel failed to compile.*shape cast.*--kernels=xla"
     ):
-        DecodeWorker(WorkerConfig(GLM52), make_mesh(), Metrics())
+        ModelRunner(EngineConfig(GLM52), make_mesh(), ["decode"])
 
 
 @pytest.mark.parametrize("fault", ["skip", pytest.param("nan", marks=slow)])

@@ -8,6 +8,7 @@ import pytest
 
 from glm_jax.checkpoint.load import load
 from kvstore.host_tier import PageCopy
+from kvstore.pool import DevicePool
 from serving.executor.decode import DecodeExecutor
 from serving.executor.prefill import PrefillExecutor
 from serving.executor.sizing import Machine, SizeOptions, size
@@ -28,20 +29,18 @@ def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens():
     options = SizeOptions(16, 128, 128, 48, 1, 0, speculative_num_steps=2)
     pages = (5, 1, 7, 0, 3)
     prompt = tuple(case["prompt"])
-    prefill, decode = (
-        kind(
-            model,
-            mesh,
-            size(role, model.config, 1, 1, options, Machine(1 << 34, needs_packed_rows=True)),
-            384,
-            None,
-        )
-        for role, kind in (("prefill", PrefillExecutor), ("decode", DecodeExecutor))
-    )
-    prefill.run(
-        PrefillStep((Chunk(prompt[:40], 0, pages[:3], Sampling(), prompt[40]),), PageCopy())
-    )
-    (tokens,) = prefill.run(PrefillStep((Chunk(prompt[40:], 40, pages, Sampling()),), PageCopy()))
+
+    def executor(kind, role):
+        sizes = size(role, model.config, 1, 1, options, Machine(1 << 34, needs_packed_rows=True))
+        pool = DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
+        return kind(model, pool, sizes, 384, None)
+
+    prefill = executor(PrefillExecutor, "prefill")
+    decode = executor(DecodeExecutor, "decode")
+    first_chunk = Chunk(prompt[:40], 0, pages[:3], Sampling(), prompt[40])
+    last_chunk = Chunk(prompt[40:], 40, pages, Sampling())
+    prefill.run(PrefillStep((first_chunk,), PageCopy())).result()
+    (tokens,) = prefill.run(PrefillStep((last_chunk,), PageCopy())).result()
     decode.pool.arrays = jax.block_until_ready(prefill.pool.arrays)
     start = DecodeStart(tokens[0].id, 65, tokens[0].state)
     drafts = {}

@@ -10,9 +10,9 @@ from serving.executor import sizing
 from serving.executor.decode import DecodeExecutor, decode_rows, empty_request_states
 from serving.executor.sizing import Machine, SizeOptions, host_memory, size
 from serving.metrics import Metrics
-from serving.worker.base import WorkerConfig
-from serving.worker.decode import DecodeWorker
-from serving.worker.prefill import PrefillWorker
+from serving.engine.config import EngineConfig
+from serving.engine.runner import ModelRunner
+from serving.engine.runner import ModelRunner
 from sharding.layer_split import LayerSplit
 from sharding.mesh import make_mesh
 from tests.glm_jax.checkpoints import copy_of, tensors_of, unquantized
@@ -39,7 +39,7 @@ def cgroup(tmp_path, monkeypatch):
 
 
 def start(kind, model, **options):
-    return kind(WorkerConfig(model, options=SizeOptions(**options)), make_mesh(), Metrics())
+    return ModelRunner(EngineConfig(model, options=SizeOptions(**options)), make_mesh(), [kind])
 
 
 @pytest.mark.parametrize(
@@ -83,24 +83,24 @@ def test_the_host_tier_with_all_its_parts_stays_within_the_hosts_memory(layer_sp
     ("kind", "limit", "options", "cause"),
     [
         (
-            PrefillWorker,
+            "prefill",
             256 * MB,
             {"hicache_ratio": 40},
             r"--hicache_ratio 40 needs 0.7 GB of host memory, .* 0.2 GB",
         ),
-        (PrefillWorker, 256 * MB, {"hicache_ratio": float("inf")}, "--hicache_ratio inf"),
-        (PrefillWorker, GB, {"max_total_tokens": 10**7}, r"needs \d+.\d GB a device .* has 1.0 GB"),
-        (DecodeWorker, MB, {}, "decode on a 1 x 1 mesh needs"),
-        (DecodeWorker, GB, {"max_running_requests": 10**5}, "GB to work on 100000 requests a step"),
-        (PrefillWorker, GB, {"chunked_prefill_size": 10**6}, "GB to work on 1000000 tokens a step"),
-        (DecodeWorker, GB, {"context_length": 10**6}, "more than the model's 202752"),
+        ("prefill", 256 * MB, {"hicache_ratio": float("inf")}, "--hicache_ratio inf"),
+        ("prefill", GB, {"max_total_tokens": 10**7}, r"needs \d+.\d GB a device .* has 1.0 GB"),
+        ("decode", MB, {}, "decode on a 1 x 1 mesh needs"),
+        ("decode", GB, {"max_running_requests": 10**5}, "GB to work on 100000 requests a step"),
+        ("prefill", GB, {"chunked_prefill_size": 10**6}, "GB to work on 1000000 tokens a step"),
+        ("decode", GB, {"context_length": 10**6}, "more than the model's 202752"),
         (
-            DecodeWorker,
+            "decode",
             GB,
             {"context_length": 200, "max_total_tokens": 128},
             "more than the 128 tokens",
         ),
-        (DecodeWorker, GB, {"max_total_tokens": 63}, "less than one page"),
+        ("decode", GB, {"max_total_tokens": 63}, "less than one page"),
     ],
 )
 def test_a_worker_that_cannot_fit_says_so_before_it_downloads_weights(
@@ -130,10 +130,11 @@ def test_weights_that_must_be_expanded_are_counted_before_they_are_loaded(
     cgroup("0::/", {"memory.max": memory})
     monkeypatch.setattr(jax, "device_put", None)
     with pytest.raises(SetupError, match="decode on a 1 x 1 mesh needs"):
-        start(DecodeWorker, model, **options)
+        start("decode", model, **options)
 
 
 def test_a_step_that_only_the_compiler_finds_too_large_is_refused_with_the_numbers(monkeypatch):
+    monkeypatch.setattr(DecodeExecutor, "compile_steps", lambda *_: [])
     monkeypatch.setattr(
         DecodeExecutor, "warm_up", lambda _: jax.numpy.zeros(2**60, "int8").block_until_ready()
     )
@@ -141,7 +142,7 @@ def test_a_step_that_only_the_compiler_finds_too_large_is_refused_with_the_numbe
         SetupError,
         match=r"a step of 16 at --context_length 32768 does not fit .*RESOURCE_EXHAUSTED",
     ):
-        start(DecodeWorker, GLM5)
+        start("decode", GLM5)
 
 
 @pytest.mark.slow

@@ -19,9 +19,9 @@ from kvstore.pool import DevicePool
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.sizing import SizeOptions
 from serving.metrics import Metrics
-from serving.worker.base import WorkerConfig
-from serving.worker.decode import DecodeWorker
-from serving.worker.prefill import PrefillWorker
+from serving.engine.config import EngineConfig
+from serving.engine.runner import ModelRunner
+from serving.engine.runner import ModelRunner
 from sharding.mesh import make_mesh
 from tests.models import GLM52, TOLERANCE, assert_matches, cases, random_prompt
 from tests.serving.workers.harness import cached_tokens, deploy, evict_device_tiers
@@ -33,21 +33,21 @@ V7X = CHIPS["v7x"]
 def as_on_a_tpu(monkeypatch):
     """Workers choose their kernels, and so their layout, as they would there."""
     monkeypatch.setattr(
-        "serving.worker.base.choose", lambda *arguments: choose(*arguments[:-1], "tpu")
+        "serving.engine.runner.choose", lambda *arguments: choose(*arguments[:-1], "tpu")
     )
 
 
-@pytest.mark.parametrize("kind", [PrefillWorker, DecodeWorker])
-def test_no_array_of_a_worker_is_made_on_another_device_first(kind, monkeypatch):
-    monkeypatch.setattr(kind.executor_type, "warm_up", lambda _: None)
+@pytest.mark.parametrize("roles", [["prefill"], ["decode"], ["prefill", "decode"]], ids="+".join)
+def test_no_array_of_a_runner_is_made_on_another_device_first(roles, monkeypatch):
+    monkeypatch.setattr(ModelRunner, "_warm_up", lambda _: None)
     mesh = make_mesh(2, 1, jax.devices()[8:])
+    config = EngineConfig(GLM52, options=SizeOptions(max_total_tokens=128))
     with jax.transfer_guard_device_to_device("disallow_explicit"):
-        worker = kind(
-            WorkerConfig(GLM52, options=SizeOptions(max_total_tokens=128)), mesh, Metrics()
-        )
-    for array in worker.executor.pool.arrays.values():
-        assert array.devices() == set(mesh.devices.flat)
-        assert not np.asarray(array).any()
+        runner = ModelRunner(config, mesh, roles)
+    for role in roles:
+        for array in runner.pools[role].arrays.values():
+            assert array.devices() == set(mesh.devices.flat)
+            assert not np.asarray(array).any()
 
 
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
@@ -120,11 +120,11 @@ def test_workers_in_a_tpus_layout_give_the_reference_output_cold_and_from_both_t
     options = SizeOptions(
         16, max_total_tokens=2048, chunked_prefill_size=32, max_running_requests=1
     )
-    config = WorkerConfig(GLM52, "float32", options, kernels="xla")
-    prefill = PrefillWorker(config, make_mesh(2), Metrics())
-    decode = DecodeWorker(config, make_mesh(devices=jax.devices()[8:]), Metrics())
-    for worker in (prefill, decode):
-        assert {array.shape[-1] for array in worker.executor.pool.arrays.values()} == {LANES}
+    config = EngineConfig(GLM52, "float32", options, kernels="xla")
+    prefill = ModelRunner(config, make_mesh(2), ["prefill"])
+    decode = ModelRunner(config, make_mesh(devices=jax.devices()[8:]), ["decode"])
+    for pool in (prefill.pools["prefill"], decode.pools["decode"]):
+        assert {array.shape[-1] for array in pool.arrays.values()} == {LANES}
 
     case = cases(GLM52)[300]
     with deploy(prefill, decode) as server:

@@ -4,8 +4,9 @@ import random
 import time
 
 from kvstore.host_pool import HostPool
-from serving.worker import launch
-from serving.worker.prefill import PrefillWorker
+from serving import launch
+from serving.worker.command import serve_worker
+from serving.engine.runner import ModelRunner
 
 
 def slowed(copy):
@@ -19,4 +20,4 @@ def slowed(copy):
 if __name__ == "__main__":
     HostPool.fetch = slowed(HostPool.fetch)
     HostPool.store = slowed(HostPool.store)
-    launch.start(lambda: launch.serve_worker(PrefillWorker, launch.CP_SIZE.value))
+    launch.start(lambda: serve_worker("prefill"))

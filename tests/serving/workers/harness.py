@@ -1,4 +1,4 @@
-"""Real workers in the test's process. Compiling one is slow, so they are kept and deployed again."""
+"""Real engines in the test's process. Compiling one is slow, so they are kept and deployed again."""
 
 import contextlib
 import copy
@@ -19,9 +19,9 @@ from experiments.deployment import Deployment
 from serving.executor.sizing import SizeOptions
 from serving.metrics import Metrics
 from serving.scheduler.handoff import Timing
-from serving.worker.base import WorkerConfig
-from serving.worker.decode import DecodeWorker
-from serving.worker.prefill import PrefillWorker
+from serving.engine.config import EngineConfig
+from serving.engine.runner import BOTH_ROLES, ModelRunner
+from serving.engine.runner import BOTH_ROLES, ModelRunner
 from sharding.mesh import make_mesh
 from tests.models import GLM52, TOLERANCE, assert_matches, cases
 
@@ -30,45 +30,56 @@ PAGE = 16
 PATIENT = Timing(silence=1e6, lease=1e6, offer=1e6, tombstone=1e6, hung_pull=1e6, command=1e6)
 
 
-@functools.lru_cache(
-    8
-)  # A compiled worker takes about 2,000 memory mappings, and Linux allows a process 65,530.
-def _worker(kind, model, shape, dtype, options):
+# A compiled runner takes about 2,000 memory mappings, and Linux allows a process 65,530.
+@functools.lru_cache(8)
+def _runner(roles, model, shape, dtype, options):
     gc.collect()
-    devices = jax.devices()[:8] if kind is PrefillWorker else jax.devices()[8:]
-    config = WorkerConfig(
+    # Programs are cached by device, so those of one device all use the first. Larger meshes of
+    # separate roles must not overlap, or their collectives could wait for each other.
+    apart = roles == ("decode",) and shape != (1, 1)
+    devices = jax.devices()[8:] if apart else jax.devices()
+    config = EngineConfig(
         model, dtype, options, prefill_timeout=1e6, step_timeout=1e6, timing=PATIENT
     )
-    return kind(config, make_mesh(*shape, devices), Metrics())
+    return ModelRunner(config, make_mesh(*shape, devices), roles)
 
 
-def prefill_worker(
-    model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, chunked_prefill_size=128, **options
-):
-    options = {"max_total_tokens": 2048, "chunked_prefill_size": chunked_prefill_size} | options
-    return copy.copy(_worker(PrefillWorker, model, mesh, dtype, SizeOptions(page_size, **options)))
+def runner(roles, model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, **options):
+    """A copy that a test may change. It shares its pools and programs with the others."""
+    defaults = {"max_total_tokens": 2048}
+    if "prefill" in roles:
+        defaults["chunked_prefill_size"] = 128
+    if "decode" in roles:
+        defaults["max_running_requests"] = 8
+    options = SizeOptions(page_size, **defaults | options)
+    return copy.copy(_runner(roles, model, mesh, dtype, options))
 
 
-def decode_worker(model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, **options):
-    options = {"max_total_tokens": 2048, "max_running_requests": 8} | options
-    return copy.copy(_worker(DecodeWorker, model, mesh, dtype, SizeOptions(page_size, **options)))
+prefill_runner = functools.partial(runner, ("prefill",))
+decode_runner = functools.partial(runner, ("decode",))
+colocated_runner = functools.partial(runner, BOTH_ROLES)
 
 
-def limited(worker, **limits):
-    """A worker whose scheduler has other limits, such as fewer pages than its pool."""
-    worker.limits = replace(worker.limits, **limits)
-    return worker
+def limited(runner, **limits):
+    """A runner whose schedulers get other limits, such as fewer pages than their pools have."""
+    runner.limits = {role: replace(old, **limits) for role, old in runner.limits.items()}
+    return runner
 
 
 @contextlib.contextmanager
-def deploy(prefill=None, decode=None):
-    """Every page starts as NaN, so a read of a row that nobody wrote shows. At the end nothing may be held."""
-    prefill = prefill or prefill_worker()
-    decode = decode or decode_worker()
-    spoil(prefill.executor.pool.arrays, decode.executor.pool.arrays, *prefill.executor.scratch)
-    for array in prefill.executor.host_pool._arrays.values():
+def deploy(prefill=None, decode=None, **options):
+    """A server on the two runners, or on a single colocated one.
+
+    Every page starts as NaN, so a read of a row that nobody wrote shows. At the end nothing may
+    be held.
+    """
+    prefill = prefill or prefill_runner()
+    decode = decode or (prefill if prefill.roles == BOTH_ROLES else decode_runner())
+    executor = prefill.prefill_executor
+    spoil(executor.pool.arrays, decode.pools["decode"].arrays, *executor.scratch)
+    for array in executor.host_pool._arrays.values():
         array.fill(not_a_number(array))
-    with Deployment(prefill, decode) as server:
+    with Deployment(prefill, decode, **options) as server:
         yield server
         wait_until(lambda: is_idle(server))
 
@@ -134,7 +145,7 @@ def evict_device_tiers(server):
     wait_until(lambda: is_idle(server))
     for tree in (server.prefill.scheduler.tree, *server.decode.scheduler.trees):
         server.on_loop(tree.flush)
-    spoil(server.prefill.executor.pool.arrays, server.decode.executor.pool.arrays)
+    spoil(server.prefill_executor.pool.arrays, server.decode_executor.pool.arrays)
 
 
 def not_a_number(array):
@@ -161,30 +172,19 @@ def hang_up_when(server, prompt, condition, stream=False):
     connection.close()
 
 
-class Wrapped:
-    """An executor with another `run`."""
-
-    def __init__(self, executor, run):
-        self._executor = executor
-        self.run = run
-
-    def __getattr__(self, name):
-        return getattr(self._executor, name)
-
-
 class Stall:
-    """Holds back a worker's copies of one kind, from now until `pass_new` or `resume`.
+    """Holds back a runner's copies of one kind, from now until `pass_new` or `resume`.
 
     It holds back their end or, with `before_it_reads`, all of them. Those then run on the thread that resumes them,
     so the worker must have nothing else to do.
     """
 
-    def __init__(self, worker, kind, before_it_reads=False):
+    def __init__(self, runner, kind, before_it_reads=False):
         self.commands = []
         self._held = []
         self._holding = True
         self._lock = threading.Lock()
-        run = worker.executor.run
+        run = runner.run
 
         def stalled(command):
             with self._lock:
@@ -195,7 +195,7 @@ class Stall:
                     return late
             return run(command)
 
-        worker.executor = Wrapped(worker.executor, stalled)
+        runner.run = stalled
 
     def pass_new(self):
         with self._lock:

@@ -17,7 +17,7 @@ from tests.serving.workers.harness import (
     Stall,
     as_case,
     cached_tokens,
-    decode_worker,
+    decode_runner,
     deploy,
     evict_device_tiers,
     is_idle,
@@ -129,7 +129,7 @@ def test_a_stream_has_the_whole_replys_text_and_usage(server):
 
 
 def test_the_context_can_be_filled_exactly_and_no_further():
-    with deploy(decode=limited(decode_worker(), pages=6, context_length=96)) as server:
+    with deploy(decode=limited(decode_runner(), pages=6, context_length=96)) as server:
         assert as_case(server.complete(CASE["prompt"], 1000))["tokens"] == CASE["tokens"][:31]
         assert server.complete([1] * 96, 0).status_code == 200
         for refusal in (
@@ -143,7 +143,7 @@ def test_the_context_can_be_filled_exactly_and_no_further():
 
 
 def test_a_cache_that_is_late_is_a_retryable_error():
-    decode = decode_worker()
+    decode = decode_runner()
     decode.config = replace(decode.config, prefill_timeout=0.5)
     stall = Stall(decode, Pull)
     with deploy(decode=decode) as server:
@@ -159,7 +159,7 @@ def test_a_cache_that_is_late_is_a_retryable_error():
 def test_logits_that_are_not_finite_give_no_token_and_the_retry_avoids_the_bad_pages(server, role):
     server.complete(CASE["prompt"], 1)
     wait_until(lambda: is_idle(server))
-    spoil(getattr(server, role).executor.pool.arrays)
+    spoil(getattr(server, f"{role}_executor").pool.arrays)
     assert as_case(server.complete(CASE["prompt"], 8))["tokens"] == CASE["tokens"][:8]
     assert [server.metric("num_requests_total", each) for each in ("gateway", "decode")] == [2, 3]
 
@@ -180,7 +180,7 @@ def test_a_host_page_that_overflows_leaves_both_workers_and_takes_no_other_keys_
     slots = list(server.prefill.scheduler.host.tree._by_key.values())
     cached_under(server, "another key")
     evict_device_tiers(server)
-    server.prefill.executor.host_pool._arrays[0, "latent"][5, slots[row // 16], row % 16, -1] = (
+    server.prefill_executor.host_pool._arrays[0, "latent"][5, slots[row // 16], row % 16, -1] = (
         np.inf
     )
     assert as_case(server.complete(CASE["prompt"], 32))["tokens"] == CASE["tokens"]

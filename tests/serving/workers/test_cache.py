@@ -17,13 +17,13 @@ from tests.serving.workers.harness import (
     Stall,
     as_case,
     cached_tokens,
-    decode_worker,
+    decode_runner,
     deploy,
     evict_device_tiers,
     hang_up_when,
     is_idle,
     limited,
-    prefill_worker,
+    prefill_runner,
     together,
 )
 
@@ -71,7 +71,7 @@ def test_a_page_that_comes_back_from_the_host_has_every_part():
         slots = list(server.decode.scheduler.trees[0]._by_key.values())
         return {
             name: np.asarray(array)[:, slots]
-            for name, array in server.decode.executor.pool.arrays.items()
+            for name, array in server.decode_executor.pool.arrays.items()
         }
 
     with deploy() as server:
@@ -86,7 +86,7 @@ def test_a_page_that_comes_back_from_the_host_has_every_part():
 
 def test_a_prefix_split_over_both_tiers_is_used_whole():
     case = CASES[1100]
-    with deploy(limited(prefill_worker(), pages=72), limited(decode_worker(), pages=72)) as server:
+    with deploy(limited(prefill_runner(), pages=72), limited(decode_runner(), pages=72)) as server:
         server.complete(case["prompt"], 1)
         server.complete(random_prompt(0, 500), 1)
         assert_matches(response := server.complete(case["prompt"], 32), case)
@@ -114,11 +114,11 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
 
 @pytest.mark.parametrize("copy", [WriteBack, Export])
 def test_pages_stay_pinned_while_a_copy_names_them(copy):
-    prefill = limited(prefill_worker(), pages=21)
+    prefill = limited(prefill_runner(), pages=21)
     stall = Stall(prefill, copy, before_it_reads=True)
     with deploy(prefill) as server:
         hang_up_when(
-            server, CASES[300]["prompt"], lambda: stall.commands and not prefill.scheduler._stepping
+            server, CASES[300]["prompt"], lambda: stall.commands and not server.prefill.scheduler._stepping
         )
         stall.pass_new()
 
@@ -138,7 +138,7 @@ def test_pages_stay_pinned_while_a_copy_names_them(copy):
 def test_a_full_pool_preempts_and_nothing_is_lost_or_repeated():
     prompts = [random_prompt(i, 40) for i in range(4)]
     expected = cold(*prompts, tokens=60, temperature=1, seed=7)
-    with deploy(decode=limited(decode_worker(), pages=18)) as server:
+    with deploy(decode=limited(decode_runner(), pages=18)) as server:
         responses = together(
             lambda prompt: server.complete(prompt, 60, temperature=1, seed=7), prompts
         )
@@ -185,7 +185,7 @@ def test_clients_that_hang_up_at_any_moment_leak_nothing(count):
                 server, prompt, lambda end=end: time.monotonic() > end, stream=choice.random() < 0.5
             )
 
-    with deploy(limited(prefill_worker(), pages=48), limited(decode_worker(), pages=48)) as server:
+    with deploy(limited(prefill_runner(), pages=48), limited(decode_runner(), pages=48)) as server:
         together(client, range(4))
         hang_up_when(
             server,
@@ -200,8 +200,8 @@ def test_clients_that_hang_up_at_any_moment_leak_nothing(count):
 def test_closed_connections_between_workers_are_opened_again():
     with deploy() as server:
         server.complete(CASES[20]["prompt"], 1)
-        for worker in (server.prefill, server.decode):
-            connections = worker._peers._client._transport._pool.connections
+        for worker in server.servers:
+            connections = worker.link._client._transport._pool.connections
             assert connections
             for connection in connections:
                 connection._connection._network_stream.get_extra_info("socket").shutdown(2)

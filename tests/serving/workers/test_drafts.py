@@ -16,10 +16,10 @@ from tests.serving.workers.harness import (
     as_case,
     assert_drafts_match,
     cached_tokens,
-    decode_worker,
+    decode_runner,
     deploy,
     limited,
-    prefill_worker,
+    prefill_runner,
     together,
 )
 
@@ -63,8 +63,8 @@ def test_the_plain_reference_agrees_with_transformers(model):
 def test_every_draft_step_matches_the_plain_reference(model, length):
     prompt = cases(model)[length]["prompt"]
     with (
-        recording(decode := decode_worker(model)) as steps,
-        deploy(prefill_worker(model), decode) as server,
+        recording(decode := decode_runner(model)) as steps,
+        deploy(prefill_runner(model), decode) as server,
     ):
         reply = server.complete(prompt, 32, seed=0)
     assert {len(step.tokens) > 1 for _, step in steps[0]} == {False, True} and len(
@@ -76,7 +76,7 @@ def test_every_draft_step_matches_the_plain_reference(model, length):
 def test_prompts_that_differ_just_after_a_page_draft_as_if_cold():
     first = random_prompt(0, 2 * PAGE + 1)
     second = [*first[:-1], first[-1] ^ 1]
-    with recording(decode := decode_worker()) as steps, deploy(decode=decode) as server:
+    with recording(decode := decode_runner()) as steps, deploy(decode=decode) as server:
         server.complete(first, 8, seed=1)
         reply = server.complete(second, 8, seed=0)
     assert cached_tokens(reply) == PAGE
@@ -85,7 +85,7 @@ def test_prompts_that_differ_just_after_a_page_draft_as_if_cold():
 
 def test_rejected_drafts_leave_nothing_in_the_pages_that_a_later_turn_finds():
     longer = CASES[65]["prompt"] + CASES[65]["tokens"] + [5]
-    with recording(decode := decode_worker()) as steps, deploy(decode=decode) as server:
+    with recording(decode := decode_runner()) as steps, deploy(decode=decode) as server:
         server.complete(CASES[65]["prompt"], 32, seed=1)
         reply = server.complete(longer, 8, seed=0)
         assert server.metric("kv_transfer_tokens_total", "decode") == 65 + 2
@@ -102,7 +102,7 @@ def test_a_request_that_is_preempted_beside_another_drafts_from_its_own_state(mo
             self._preempt(running[0])
 
     monkeypatch.setattr(DecodeScheduler, "_stepped", preempting)
-    with recording(decode := decode_worker()) as steps, deploy(decode=decode) as server:
+    with recording(decode := decode_runner()) as steps, deploy(decode=decode) as server:
         replies = together(lambda n: server.complete(CASES[n]["prompt"], 32, seed=n), [63, 65, 300])
         assert server.metric("num_retracted_requests_total", "decode") > 6
     for length, reply in zip([63, 65, 300], replies, strict=True):
@@ -121,8 +121,8 @@ def test_drafts_are_the_same_after_the_pools_have_turned_over_many_times(each):
             )
             server.complete(prompt, i % 7, temperature=i % 2, seed=9).raise_for_status()
 
-    decode = limited(decode_worker(), pages=40)
-    with recording(decode) as steps, deploy(limited(prefill_worker(), pages=40), decode) as server:
+    decode = limited(decode_runner(), pages=40)
+    with recording(decode) as steps, deploy(limited(prefill_runner(), pages=40), decode) as server:
         server.complete(CASES[300]["prompt"], 32, seed=0)
         together(others, range(8))
         server.complete(CASES[300]["prompt"], 32, seed=1)
@@ -148,13 +148,13 @@ def test_greedy_and_seeded_output_do_not_depend_on_the_number_of_drafts(counts):
     expected = None
     for drafts in counts:
         decode = (
-            decode_worker()
+            decode_runner()
             if drafts == 3
-            else decode_worker(speculative_num_steps=drafts, max_running_requests=2)
+            else decode_runner(speculative_num_steps=drafts, max_running_requests=2)
         )
         # Prefill runs the same programs for any number.
         with deploy(
-            limited(prefill_worker(), fingerprint=decode.limits.fingerprint), decode
+            limited(prefill_runner(), fingerprint=decode.limits["decode"].fingerprint), decode
         ) as server:
             replies = together(
                 lambda request: server.complete(request[0], 48, **request[1]), requests
@@ -203,7 +203,7 @@ def test_samples_follow_the_models_distribution():
 
 
 def test_a_stop_or_a_length_limit_inside_a_step_cuts_exactly_there():
-    with recording(decode := decode_worker()) as steps, deploy(decode=decode) as server:
+    with recording(decode := decode_runner()) as steps, deploy(decode=decode) as server:
         together(lambda n: server.complete(CASES[n]["prompt"], 32, seed=n), list(CASES))
         inside = [
             (length, position + 1 + i - length)
@@ -234,7 +234,7 @@ def test_a_stop_or_a_length_limit_inside_a_step_cuts_exactly_there():
 
 
 def test_usage_and_metrics_count_the_drafts():
-    with recording(decode := decode_worker()) as steps, deploy(decode=decode) as server:
+    with recording(decode := decode_runner()) as steps, deploy(decode=decode) as server:
         details = server.complete(CASES[300]["prompt"], 32, seed=0).json()["usage"][
             "completion_tokens_details"
         ]
@@ -251,4 +251,4 @@ def test_usage_and_metrics_count_the_drafts():
 
 def test_drafts_need_an_mtp_layer():
     with pytest.raises(SetupError, match="--speculative_num_steps 2 needs an MTP layer"):
-        decode_worker(ODD, speculative_num_steps=2)
+        decode_runner(ODD, speculative_num_steps=2)

@@ -15,18 +15,18 @@ from tests.models import GLM52, cases
 from tests.serving.workers.harness import (
     as_case,
     cached_tokens,
-    decode_worker,
+    decode_runner,
     deploy,
     evict_device_tiers,
-    prefill_worker,
+    prefill_runner,
 )
 
 
 @pytest.mark.slow
 def test_fp8_pages_give_one_answer_cold_and_from_both_tiers_under_layer_split():
     workers = (
-        prefill_worker(mesh=(2, 1), chunked_prefill_size=32, kv_cache_dtype="fp8"),
-        decode_worker(mesh=(1, 2), max_running_requests=1, kv_cache_dtype="fp8"),
+        prefill_runner(mesh=(2, 1), chunked_prefill_size=32, kv_cache_dtype="fp8"),
+        decode_runner(mesh=(1, 2), max_running_requests=1, kv_cache_dtype="fp8"),
     )
     case = cases(GLM52)[300]
     with deploy(*workers) as server:
@@ -47,14 +47,14 @@ def test_fp8_pages_give_one_answer_cold_and_from_both_tiers_under_layer_split():
             "logprobs"
         ][-32:]
         assert 1e-3 < np.median(np.abs(np.array(scored) - case["logprobs"])) < 0.1
-    plain = decode_worker()
+    plain = decode_runner()
     assert (
-        workers[0].limits.fingerprint == workers[1].limits.fingerprint != plain.limits.fingerprint
+        workers[0].limits["prefill"].fingerprint == workers[1].limits["decode"].fingerprint != plain.limits["decode"].fingerprint
     )
     assert (
-        workers[1].executor.pool.bytes_per_device
-        == workers[1].sizes.pool_bytes
-        < plain.sizes.pool_bytes / 2
+        workers[1].pools["decode"].bytes_per_device
+        == workers[1].sizes["decode"].pool_bytes
+        < plain.sizes["decode"].pool_bytes / 2
     )
 
 

@@ -15,11 +15,11 @@ from tests.serving.workers.harness import (
     PAGE,
     as_case,
     cached_tokens,
-    decode_worker,
+    decode_runner,
     deploy,
     evict_device_tiers,
     is_idle,
-    prefill_worker,
+    prefill_runner,
 )
 
 pytestmark = pytest.mark.slow
@@ -32,11 +32,11 @@ def exam():
 
 
 def workers(rules, prefill_mesh=(1, 1), decode_mesh=(1, 1), **options):
-    decode = decode_worker(
+    decode = decode_runner(
         BUNDLED, decode_mesh, "bfloat16", max_running_requests=decode_mesh[0], **options
     )
     decode.config = replace(decode.config, monitor=rules)
-    return prefill_worker(
+    return prefill_runner(
         BUNDLED, prefill_mesh, "bfloat16", chunked_prefill_size=32, **options
     ), decode
 
@@ -81,10 +81,10 @@ def test_damage_that_another_decode_worker_has_found_is_not_answered_from_again(
     prefill, decode = workers(MonitorRules(audits_per_minute=0))
     with damaging(prefill, "zeroed", {0: range(3, 6)}), deploy(prefill, decode) as server:
         assert not says(ask(server, exam), exam)
-        tree = prefill.scheduler.tree
+        tree = server.prefill.scheduler.tree
         (computation,) = tree.lineage(next(iter(tree._shared))).spans
         purge = Purge(1, (Invalidation(computation, 3, corrupt=True),))
-        server.on_loop(lambda: prefill.scheduler.receive(server.decode_url, purge))
+        server.on_loop(lambda: server.prefill.scheduler.receive(server.decode_url, purge))
         response = ask(server, exam)
         assert says(response, exam) and cached_tokens(response) == 3 * PAGE
         assert (

@@ -7,43 +7,44 @@ from dataclasses import replace
 from experiments.client import Client, wait_until
 from experiments.deployment import Deployment
 from serving.scheduler.commands import DecodeStep, PrefillStep
-from serving.worker import base
+from serving.engine.engine import SystemClock
+from serving.engine.workers import LINGER_SECONDS
 from tests.models import GLM52, assert_matches, cases
 from tests.serving.workers.harness import (
-    Wrapped,
-    decode_worker,
+    decode_runner,
     deploy,
     is_idle,
     limited,
-    prefill_worker,
+    prefill_runner,
 )
 
 
-class Clock:
-    """A worker's, which moves only when the test says."""
+class ManualClock(SystemClock):
+    """It moves only when the test says."""
 
-    def __init__(self, worker):
-        self.seconds = 0
-        worker.now = lambda: self.seconds
+    seconds = 0
+
+    def now(self):
+        return self.seconds
 
 
-def before_each(worker, kind, action):
-    run = worker.executor.run
+def before_each(runner, kind, action):
+    run = runner.run
 
     def delayed(command):
         if isinstance(command, kind):
             action()
         return run(command)
 
-    worker.executor = Wrapped(worker.executor, delayed)
+    runner.run = delayed
 
 
 def test_a_long_prefill_is_healthy_and_a_hung_step_is_not():
-    prefill = prefill_worker()
+    prefill = prefill_runner()
     healthy = []
     hanging = threading.Event()
     prefill.config = replace(prefill.config, step_timeout=60)
-    clock = Clock(prefill)
+    clock = ManualClock()
 
     def take_long():
         clock.seconds += 61 if hanging.is_set() else 59
@@ -51,7 +52,7 @@ def test_a_long_prefill_is_healthy_and_a_hung_step_is_not():
         wait_until(lambda: not hanging.is_set())
 
     before_each(prefill, PrefillStep, take_long)
-    with deploy(prefill) as server, ThreadPoolExecutor(1) as thread:
+    with deploy(prefill, prefill_clock=clock) as server, ThreadPoolExecutor(1) as thread:
         long = cases(GLM52)[300]
         short = cases(GLM52)[65]
         assert_matches(server.complete(long["prompt"], 2), long)
@@ -67,23 +68,23 @@ def test_a_long_prefill_is_healthy_and_a_hung_step_is_not():
 
 
 def test_a_draining_prefill_stays_for_the_requests_that_may_yet_be_preempted():
-    prefill = prefill_worker()
-    decode = limited(decode_worker(), pages=11)
+    prefill = prefill_runner()
+    decode = limited(decode_runner(), pages=11)
     moving = threading.Event()
-    clock = Clock(prefill)
+    clock = ManualClock()
 
     def both_are_generating():
-        return sum(not request.attempt for request in decode.scheduler.running[0]) == 2
+        return sum(not request.attempt for request in server.decode.scheduler.running[0]) == 2
 
     def after_the_next_poll():
-        clock.seconds += 0.9 * base.LINGER
-        wait_until(lambda: prefill._relied_on_until == clock.seconds + base.LINGER)
+        clock.seconds += 0.9 * LINGER_SECONDS
+        wait_until(lambda: server.prefill._relied_on_until == clock.seconds + LINGER_SECONDS)
 
     def has_stopped():
-        clock.seconds += base.LINGER
+        clock.seconds += LINGER_SECONDS
         return not server._thread.is_alive()
 
-    def step_when_moving(command, run=decode.executor.run):
+    def step_when_moving(command, run=decode.run):
         """The step's end is held back, and not its thread, on which the other request's pages have to land."""
         result = run(command)
         return (
@@ -93,19 +94,19 @@ def test_a_draining_prefill_stays_for_the_requests_that_may_yet_be_preempted():
         )
 
     held = ThreadPoolExecutor(1)
-    decode.executor = Wrapped(decode.executor, step_when_moving)
+    decode.run = step_when_moving
     both = [cases(GLM52)[length] for length in (63, 64)]
-    with Deployment(prefill, decode) as server, ThreadPoolExecutor(2) as threads:
+    with Deployment(prefill, decode, prefill_clock=clock) as server, ThreadPoolExecutor(2) as threads:
         replies = [threads.submit(server.complete, case["prompt"], 32) for case in both]
         wait_until(both_are_generating)
-        server.on_loop(prefill._leaving.set)
+        server.on_loop(server.engines[0].drain_requested.set)
         for _ in range(3):
             after_the_next_poll()
         assert "is draining" in server.complete([1], 1).text
         moving.set()
         for reply, case in zip(replies, both, strict=True):
             assert_matches(reply.result(), case)
-        assert decode.scheduler.stats()["num_retracted_requests_total"] and not server.metric(
+        assert server.decode.scheduler.stats()["num_retracted_requests_total"] and not server.metric(
             "num_retries_total", "gateway"
         )
         wait_until(has_stopped)

@@ -1,5 +1,5 @@
 from serving.scheduler.commands import Pull
-from serving.worker.progress import Progress
+from serving.engine.progress import Progress
 
 
 class Step: ...

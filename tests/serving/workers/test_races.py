@@ -21,32 +21,32 @@ from tests.serving.workers.harness import (
     Stall,
     as_case,
     cached_tokens,
-    decode_worker,
+    decode_runner,
     deploy,
     hang_up_when,
     limited,
-    prefill_worker,
+    prefill_runner,
 )
 
 CASE = cases(GLM52)[300]
 
 
+def lose_answers(link):
+    send = link.send
+    link.send = lambda peer, message: None if isinstance(message, Closed) else send(peer, message)
+
+
 def race_1(receiver, answer_is_lost):
     """A's copy stalls, A is aborted, and B wants the only slots there are. A's copy lands as late as it can."""
-    prefill = prefill_worker()
+    prefill = prefill_runner()
     pages = -(-332 // PAGE)
     decode = limited(
-        decode_worker(),
+        decode_runner(),
         pages=pages,
         timing=replace(PATIENT, lease=0.5) if answer_is_lost else PATIENT,
     )
-    decode.receiver_type = receiver
-    if answer_is_lost:
-        prefill.send = lambda peer, m: (
-            None if isinstance(m, Closed) else type(prefill).send(prefill, peer, m)
-        )
     stall = Stall(decode, Pull)
-    run = decode.executor.run
+    run = decode.run
     landed = threading.Event()
 
     def land_during_first_step(command):
@@ -55,8 +55,10 @@ def race_1(receiver, answer_is_lost):
             stall.resume()
         return run(command)
 
-    decode.executor.run = land_during_first_step
-    with deploy(prefill, decode) as server, ThreadPoolExecutor(1) as thread:
+    decode.run = land_during_first_step
+    with deploy(prefill, decode, receiver_type=receiver) as server, ThreadPoolExecutor(1) as thread:
+        if answer_is_lost:
+            lose_answers(server.servers[0].link)
 
         def all_of_a_is_under_way():
             return sum(command.pages for command in stall.commands) == 19
@@ -100,12 +102,12 @@ def test_without_its_guards_it_does(receiver, answer_is_lost):
 
 def race_2(load_type, slow_part):
     """A hit on the host tier, in slots that another prompt has just left, with one part slow to load."""
-    prefill = limited(prefill_worker(), pages=21)
+    prefill = limited(prefill_runner(), pages=21)
     with deploy(prefill) as server, pytest.MonkeyPatch.context() as patch:
         server.complete(CASE["prompt"], 1)
         server.complete(random_prompt(0, 21 * PAGE - 1), 1)
         server.on_loop(server.decode.scheduler.flush)
-        host_pool = prefill.executor.host_pool
+        host_pool = prefill.prefill_executor.host_pool
 
         class Held:
             """A copy that never ends before somebody waits for it."""
@@ -120,7 +122,7 @@ def race_2(load_type, slow_part):
             "submit",
             lambda f, *a: Held(*a) if a[0].name == slow_part else submit(f, *a),
         )
-        patch.setattr(prefill.executor, "load_type", load_type)
+        patch.setattr(prefill.prefill_executor, "load_type", load_type)
         response = server.complete(CASE["prompt"], 32)
         assert cached_tokens(response) == server.metric("load_back_tokens_total", "prefill") == 288
         return response

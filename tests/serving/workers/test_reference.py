@@ -10,10 +10,10 @@ from tests.models import GLM5, GLM52, ODD, cases
 from tests.serving.workers.harness import (
     assert_drafts_match,
     check_reference,
-    decode_worker,
+    decode_runner,
     deploy,
     evict_device_tiers,
-    prefill_worker,
+    prefill_runner,
     together,
 )
 
@@ -59,8 +59,8 @@ def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(
     is_shared = (model, decode, page) == (GLM52, (1, 1), 16)
     batch = {} if is_shared else {"max_running_requests": 2 * decode[0]}
     workers = (
-        prefill_worker(model, prefill, page_size=page, chunked_prefill_size=chunk, **options),
-        decode_worker(model, decode, page_size=page, **batch),
+        prefill_runner(model, prefill, page_size=page, chunked_prefill_size=chunk, **options),
+        decode_runner(model, decode, page_size=page, **batch),
     )
     reusable = [(length - 1) // page * page for length in cases(model, longest)]
 
@@ -105,8 +105,8 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(model):
         return np.abs(np.array(reply["logprobs"]["token_logprobs"]) - case["logprobs"])[same]
 
     workers = (
-        prefill_worker(model, dtype="bfloat16", chunked_prefill_size=16),
-        decode_worker(model, dtype="bfloat16", max_running_requests=2),
+        prefill_runner(model, dtype="bfloat16", chunked_prefill_size=16),
+        decode_runner(model, dtype="bfloat16", max_running_requests=2),
     )
     with deploy(*workers) as server:
         for measure in (errors, decoded_errors):
