@@ -13,15 +13,12 @@ class ErrorCode(enum.StrEnum):
     DRAINING = "draining"
 
 
-DRAINING = "this server is draining, and takes no new requests"
-
-
 class WorkerError(Exception):
     """A worker that cannot go on. The message is one line and names the cause."""
 
 
 class RequestError(Exception):
-    """A request that gets no result. 400 is the caller's to fix; 503 may succeed when sent again."""
+    """A request that gets no result. A 400 is the caller's to fix; a 503 may pass if resent."""
 
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
@@ -41,6 +38,11 @@ def unavailable(message: str) -> RequestError:
     return RequestError(503, message)
 
 
+def draining() -> RequestError:
+    message = "this server is draining, and takes no new requests"
+    return RequestError(503, message, ErrorCode.DRAINING)
+
+
 def internal() -> RequestError:
     return RequestError(500, "internal error")
 
@@ -54,7 +56,7 @@ def corrupt() -> RequestError:
 
 
 def no_cache(message: str) -> RequestError:
-    """Decode reports it, but the cause is more likely on prefill."""
+    """The decode worker reports this error, but its cause is more likely on prefill."""
     return RequestError(503, message, ErrorCode.NO_CACHE)
 
 

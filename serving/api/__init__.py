@@ -1,1 +1,1 @@
-"""The gateway: public APIs over one internal job and event stream, and the workers behind it."""
+"""The gateway's public APIs: each turns its request into jobs, and their deltas into its reply."""

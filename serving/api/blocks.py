@@ -10,11 +10,11 @@ from typing import Literal
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from serving import http
-from serving.api.job import Delta, Job
-from serving.api.service import Service
+from serving import streams
 from serving.api.tools import arguments_json
 from serving.errors import RequestError
+from serving.routing.job import Delta, Job
+from serving.routing.service import Service
 from serving.text.conversation import Call, Json
 
 type Kind = Literal["reasoning", "text", "call"]
@@ -71,8 +71,10 @@ class BlockReply(ABC):
 
     async def send(self, request: Request) -> Response:
         if self.job.delivery != "whole":
-            return await http.event_stream(request, self._events(), self.failed, named=True)
-        [self.latest] = await http.while_connected(request, self._service.complete_all([self.job]))
+            return await streams.named_event_stream(request, self._events(), self.failed)
+        [self.latest] = await streams.while_connected(
+            request, self._service.complete_all([self.job])
+        )
         list(self._add(self.latest))
         return JSONResponse(self.whole())
 

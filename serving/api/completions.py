@@ -7,34 +7,36 @@ from typing import Any
 from fastapi import Request, Response
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
-from glm_jax.limits import TOP_LOGPROBS
-from serving import http
-from serving.api.body import UNSUPPORTED, Items
-from serving.api.job import Delta, Job, Token
-from serving.api.openai import ChoiceOptions, Reply
-from serving.api.service import Service
+from serving import bodies
+from serving.api.body import UNSUPPORTED, Items, refusing_overlong
+from serving.api.caller import caller_of
+from serving.api.openai import ChoicesReply, ChoicesRequest, ChoiceWriter
 from serving.errors import invalid
-from serving.generate import TokenIds, check_scores
+from serving.protocol.limits import TokenIds, TopLogprobs, check_scores
+from serving.routing.job import Caller, Delta, Job, ScoredToken
+from serving.routing.service import Service
 from serving.text.conversation import Json
 from serving.text.detokenizer import Detokenizer
 from serving.text.vocabulary import Vocabulary
 
 
-class CompletionRequest(ChoiceOptions):
+class CompletionRequest(ChoicesRequest):
     unsupported = UNSUPPORTED | {"suffix": (), "prompt_embeds": ()}
 
     prompt: Items[str | TokenIds]
     max_tokens: int = Field(16, ge=0)
-    logprobs: int | None = Field(None, ge=0, le=TOP_LOGPROBS)
+    logprobs: TopLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
     @field_validator("prompt", mode="wrap")
     @classmethod
     def _as_a_list(cls, prompt: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        is_list_of_prompts = (
+            isinstance(prompt, list) and len(prompt) > 0 and isinstance(prompt[0], str | list)
+        )
         try:
-            return validate(prompt if several else [prompt])
+            return validate(prompt if is_list_of_prompts else [prompt])
         except ValidationError:
             raise ValueError("must be a text, a list of token ids, or a list of either") from None
 
@@ -45,36 +47,45 @@ class CompletionRequest(ChoiceOptions):
 
 
 async def complete(service: Service, request: Request) -> Response:
-    body = await http.parse(request, CompletionRequest)
-    vocabulary = service.model.vocabulary
-    prompts = await http.off_loop(_encode, vocabulary, body)
+    body = await bodies.parse(request, CompletionRequest)
+    writers = await bodies.off_loop(_writers, service, body, caller_of(request))
+    return await ChoicesReply(service, body, writers).send(request)
+
+
+def completion_jobs(service: Service, body: CompletionRequest, caller: Caller) -> list[Job]:
+    """Makes a job for each prompt. It tokenizes, so call it off the event loop."""
+    with refusing_overlong(service):
+        prompts = _encode(service.model.vocabulary, body)
     if not all(prompts):
         raise invalid("prompt is empty; send at least one token", "prompt")
     if body.logprobs is not None:
-        check_scores(
-            _scored_tokens(body, prompts, service.pool.context_length() or 0),
-            body.logprobs,
-            "logprobs",
-        )
-    echoes = await http.off_loop(_echoes, vocabulary, prompts) if body.echo else []
-    reply = _Completion(service, body, echoes)
-    sampling = body.sampling(service.model, body.max_tokens)
-    jobs = [
-        Job(
-            id=f"{request.state.id}-{index}",
-            key=request.state.key,
-            cache_salt=body.cache_salt,
-            prompt=prompt,
-            sampling=sampling,
-            stops=body.stop,
-            skip_special_tokens=body.skip_special_tokens,
-            top_logprobs=body.logprobs,
-            score_prompt=body.echo and body.logprobs is not None,
+        num_scored = _max_scored_tokens(body, prompts, service.pool.context_length() or 0)
+        check_scores(num_scored, body.logprobs, "logprobs")
+
+    jobs = []
+    for index, prompt in enumerate(prompts):
+        job_caller = Caller(f"{caller.id}-{index}", caller.key)  # Prompts belong to no session.
+        job = body.base_job(service.model, job_caller, prompt, body.max_tokens, body.logprobs or 0)
+        job = replace(
+            job,
+            scores_prompt=body.echo and body.logprobs is not None,
             delivery="tokens" if body.stream else "whole",
         )
-        for index, prompt in enumerate(prompts)
-    ]
-    return await reply.send(request, jobs)
+        jobs.append(job)
+    return jobs
+
+
+def completion_choice(
+    service: Service, body: CompletionRequest, job: Job, delta: Delta, index: int = 0
+) -> Json:
+    """The choice in a reply that is not streamed. `delta` is the job's whole output."""
+    return CompletionWriter(service.model.vocabulary, body, job, index).choice(delta)
+
+
+def _writers(service: Service, body: CompletionRequest, caller: Caller) -> list["CompletionWriter"]:
+    jobs = completion_jobs(service, body, caller)
+    vocabulary = service.model.vocabulary
+    return [CompletionWriter(vocabulary, body, job, index) for index, job in enumerate(jobs)]
 
 
 def _encode(vocabulary: Vocabulary, body: CompletionRequest) -> list[list[int]]:
@@ -83,67 +94,70 @@ def _encode(vocabulary: Vocabulary, body: CompletionRequest) -> list[list[int]]:
     return [next(encoded) if isinstance(prompt, str) else prompt for prompt in body.prompt]
 
 
-def _scored_tokens(body: CompletionRequest, prompts: list[list[int]], context_length: int) -> int:
-    """At most. A single prompt's output does not count: the context bounds it, as it does a chat's."""
-    echoed = sum(map(len, prompts)) if body.echo else 0
-    if len(prompts) == 1:
-        return echoed
-    return echoed + sum(
-        min(body.max_tokens, max(context_length - len(prompt), 0)) for prompt in prompts
-    )
-
-
-def _echoes(vocabulary: Vocabulary, prompts: list[list[int]]) -> list[tuple[str, list[int]]]:
-    """Each prompt's text, and where its tokens start in it."""
-    echoes = []
+def _max_scored_tokens(
+    body: CompletionRequest, prompts: list[list[int]], context_length: int
+) -> int:
+    num_tokens = 0
     for prompt in prompts:
-        detokenizer = Detokenizer(vocabulary, skip_special_tokens=False)
-        offsets = []
-        pieces = []
-        for token in prompt:
-            offsets.append(detokenizer.length)
-            pieces.append(detokenizer.push(token))
-        echoes.append(("".join(pieces) + detokenizer.flush(), offsets))
-    return echoes
+        if body.echo:
+            num_tokens += len(prompt)
+        # A single prompt's output does not count. The context bounds it, as it does a chat's.
+        if len(prompts) > 1:
+            room_in_context = max(context_length - len(prompt), 0)
+            num_tokens += min(body.max_tokens, room_in_context)
+    return num_tokens
 
 
-class _Completion(Reply):
+class CompletionWriter(ChoiceWriter):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
     def __init__(
-        self, service: Service, body: CompletionRequest, echoes: list[tuple[str, list[int]]]
+        self, vocabulary: Vocabulary, body: CompletionRequest, job: Job, index: int
     ) -> None:
-        super().__init__(service, body)
-        self._name = service.model.vocabulary.name
-        self._scored = body.logprobs is not None
-        self._echoes = echoes
+        super().__init__(body, job, index)
+        self._vocabulary = vocabulary
+        self._has_logprobs = body.logprobs is not None
+        self._echo = ""
+        self._echo_offsets: list[int] = []
+        if body.echo:
+            self._echo, self._echo_offsets = _detokenize(vocabulary, job.prompt)
 
-    def content(self, index: int, delta: Delta, first: bool) -> Json:
-        echo, offsets = self._echoes[index] if self._echoes else ("", [])
-        text = echo + delta.text if first else delta.text
-        if not self._scored:
+    def content(self, delta: Delta, is_first: bool) -> Json:
+        text = self._echo + delta.text if is_first else delta.text
+        if not self._has_logprobs:
             return {"text": text, "logprobs": None}
-        tokens = [
-            replace(token, offset=at)
-            for token, at in zip(delta.prompt_scores, offsets, strict=False)
-        ]
-        tokens += [replace(token, offset=len(echo) + token.offset) for token in delta.tokens]
+        tokens = []
+        for token, offset in zip(delta.prompt_scores, self._echo_offsets, strict=False):
+            tokens.append(replace(token, offset=offset))
+        for token in delta.tokens:
+            tokens.append(replace(token, offset=len(self._echo) + token.offset))
         return {"text": text, "logprobs": self._logprobs(tokens)}
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+    def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json:
         return {
-            "tokens": [self._name(token.id) for token in tokens],
+            "tokens": [self._vocabulary.name(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [self._top(token) for token in tokens],
+            "top_logprobs": [self._top_logprobs(token) for token in tokens],
             "text_offset": [token.offset for token in tokens],
         }
 
-    def _top(self, token: Token) -> dict[str, float] | None:
-        """The likeliest tokens and, as at OpenAI, the one that is there."""
+    def _top_logprobs(self, token: ScoredToken) -> dict[str, float] | None:
+        """The likeliest tokens and, as at OpenAI, the actual one."""
         if token.logprob is None:
             return None
-        return {
-            self._name(other): logprob for other, logprob in (*token.top, (token.id, token.logprob))
-        }
+        scores = [*token.top, (token.id, token.logprob)]
+        return {self._vocabulary.name(token_id): logprob for token_id, logprob in scores}
+
+
+def _detokenize(vocabulary: Vocabulary, prompt: list[int]) -> tuple[str, list[int]]:
+    """Returns the prompt's text, and where each token starts in it."""
+    detokenizer = Detokenizer(vocabulary, skip_special_tokens=False)
+    offsets = []
+    pieces = []
+    for token in prompt:
+        offsets.append(detokenizer.length)
+        pieces.append(detokenizer.push(token))
+    pieces.append(detokenizer.flush())
+    return "".join(pieces), offsets

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from serving import http
+from serving import bodies
 from serving.api.blocks import Block, BlockReply
-from serving.api.job import Delta
+from serving.api.caller import caller_of
 from serving.api.messages_request import MessagesRequest
-from serving.api.service import Service
 from serving.errors import RequestError
+from serving.routing.job import Delta
+from serving.routing.service import Service
 from serving.text.conversation import Json
 
 ERRORS = {
@@ -25,16 +26,16 @@ ERRORS = {
 
 
 async def create(service: Service, request: Request) -> Response:
-    body = await http.parse(request, MessagesRequest)
-    job = await body.job(service.model, request)
+    body = await bodies.parse(request, MessagesRequest)
+    job = await bodies.off_loop(body.job, service.model, caller_of(request))
     if body.tool_choice.disable_parallel_tool_use:
         job = dataclasses.replace(job, parallel_calls=False)
-    return await _Reply(service, job).send(request)
+    return await MessagesReply(service, job).send(request)
 
 
 async def count_tokens(service: Service, request: Request) -> Response:
-    body = await http.parse(request, MessagesRequest)
-    prompt, _ = await http.off_loop(body.encode, service.model)
+    body = await bodies.parse(request, MessagesRequest)
+    prompt, _ = await bodies.off_loop(body.encode, service.model)
     return JSONResponse({"input_tokens": len(prompt)})
 
 
@@ -43,7 +44,7 @@ def error_body(error: RequestError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": error.message}}
 
 
-class _Reply(BlockReply):
+class MessagesReply(BlockReply):
     def started(self) -> Iterator[Json]:
         yield {
             "type": "message_start",
@@ -100,7 +101,7 @@ class _Reply(BlockReply):
     def _stop_reason(self, last: Delta) -> str:
         assert last.finish
         if last.finish.reason == "length":
-            reached_limit = last.usage.completion_tokens >= self.job.sampling.max_new_tokens
+            reached_limit = last.usage.completion_tokens >= self.job.max_tokens
             return "max_tokens" if reached_limit else "model_context_window_exceeded"
         if last.calls:
             return "tool_use"

@@ -8,12 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from serving.api.body import ASK_FOR_A_FORMAT, UNSUPPORTED, Items, Stops
+from serving.api.body import ASK_FOR_A_FORMAT, UNSUPPORTED, Items, StopStrings
 from serving.api.content import Content, as_list, failed, read_content, read_fields, read_part
-from serving.api.messages_tools import InputTool
+from serving.api.messages_tools import AnthropicTool
 from serving.api.tools import read_arguments, tools_withdrawn
-from serving.api.turn import Thinking, Turn
-from serving.generate import Body
+from serving.api.turn import Thinking, TurnRequest
 from serving.text.conversation import (
     Call,
     Conversation,
@@ -26,6 +25,7 @@ from serving.text.conversation import (
     merge_assistant_turns,
     tools_declared_in,
 )
+from serving.validation import Body
 
 # Claude Code starts its system prompt with this line. It may differ in every request, and then nothing is cached.
 BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -68,7 +68,7 @@ def _read_result(block: Json) -> list[Part]:
 def _read_tool_change(block: Any) -> Part:
     match block:
         case {"type": "tool_addition", "tool": {"definition": definition}}:
-            added = InputTool.model_validate(definition)
+            added = AnthropicTool.model_validate(definition)
             return "" if added.hosted else added.tool()
         case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
             return Reference(name)
@@ -94,7 +94,7 @@ class OutputConfig(Body):
     effort: str | None = None
 
 
-class InputMessage(Body):
+class AnthropicMessage(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         Items[Annotated[Message | Part, PlainValidator(_read_block)]],
@@ -121,7 +121,7 @@ class ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class MessagesRequest(Turn):
+class MessagesRequest(TurnRequest):
     unsupported = UNSUPPORTED | {
         **dict.fromkeys(["output_format", "mcp_servers", "container", "compaction"], ()),
         "thread": ({"type": "create"},),
@@ -131,12 +131,12 @@ class MessagesRequest(Turn):
     )
 
     system: Content = []
-    messages: Items[InputMessage] = Field(min_length=1)
-    tools: Items[InputTool] = []
+    messages: Items[AnthropicMessage] = Field(min_length=1)
+    tools: Items[AnthropicTool] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
-    stop: Stops = Field([], validation_alias="stop_sequences")
+    stop: StopStrings = Field([], validation_alias="stop_sequences")
 
     def conversation(self) -> Conversation:
         messages = self._history()

@@ -87,7 +87,7 @@ CLIENT_TOOLS = {
 }
 
 
-class InputTool(TypedFunction):
+class AnthropicTool(TypedFunction):
     type: str = "custom"
     max_wait_seconds: int | None = None
 

@@ -8,13 +8,14 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from serving import http
+from serving import bodies
 from serving.api.blocks import Block, BlockReply
-from serving.api.job import Job
+from serving.api.caller import caller_of
 from serving.api.responses_request import ResponsesRequest
 from serving.api.responses_tools import call_item
-from serving.api.service import Service
 from serving.errors import RequestError
+from serving.routing.job import Job
+from serving.routing.service import Service
 from serving.text.conversation import Json, Tool
 
 # For the calls that have deltas: the subject of their events, and the field that the deltas add up to.
@@ -25,18 +26,18 @@ STREAMED = {
 
 
 async def create(service: Service, request: Request) -> Response:
-    body = await http.parse(request, ResponsesRequest)
-    job = await body.job(service.model, request)
-    return await _Reply(service, job, await http.off_loop(body.echo)).send(request)
+    body = await bodies.parse(request, ResponsesRequest)
+    job = await bodies.off_loop(body.job, service.model, caller_of(request))
+    return await ResponsesReply(service, job, await bodies.off_loop(body.echo)).send(request)
 
 
 async def count_tokens(service: Service, request: Request) -> Response:
-    body = await http.parse(request, ResponsesRequest)
-    prompt, _ = await http.off_loop(body.encode, service.model)
+    body = await bodies.parse(request, ResponsesRequest)
+    prompt, _ = await bodies.off_loop(body.encode, service.model)
     return JSONResponse({"object": "response.input_tokens", "input_tokens": len(prompt)})
 
 
-class _Reply(BlockReply):
+class ResponsesReply(BlockReply):
     def __init__(self, service: Service, job: Job, echo: Json) -> None:
         super().__init__(service, job)
         self._tools = {tool.name: tool for tool in job.tools}
@@ -47,7 +48,8 @@ class _Reply(BlockReply):
             "created_at": int(time.time()),
             "model": self.model,
             **echo,
-            **job.sampling.model_dump(include={"temperature", "top_p"}),
+            "temperature": job.sampling.temperature,
+            "top_p": job.sampling.top_p,
             "store": False,
             "status": "in_progress",
             "output": [],

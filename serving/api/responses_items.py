@@ -16,15 +16,15 @@ from serving.api.content import (
 )
 from serving.api.responses_tools import (
     CLIENT_TOOLS,
-    InputTool,
+    ResponsesTool,
     qualified,
     read_call_item,
     tools_for_model,
 )
 from serving.api.tools import read_arguments, tools_withdrawn
 from serving.api.turn import Reasoning
-from serving.generate import Body
 from serving.text.conversation import Call, Json, Message, Part, Passage, Reference
+from serving.validation import Body
 
 # Where the item of a hosted tool's call has its result.
 RESULT_FIELDS = ("results", "result", "outputs", "output", "error", "status")
@@ -48,7 +48,7 @@ class _MessageItem(Body):
 
 
 class _ToolsItem(Body):
-    tools: Items[InputTool] = []
+    tools: Items[ResponsesTool] = []
 
 
 class _ToolName(Body):
@@ -62,7 +62,7 @@ class _ToolName(Body):
 
 
 class _ToolEntry(Body):
-    definition: InputTool | None = None
+    definition: ResponsesTool | None = None
     reference: _ToolName | None = None
 
     def parts(self) -> list[Part]:

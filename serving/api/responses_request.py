@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 
 from serving.api.body import UNSUPPORTED, Items
 from serving.api.responses_items import Item, Text, read_item
-from serving.api.responses_tools import InputTool, tools_for_model
-from serving.api.turn import Turn
+from serving.api.responses_tools import ResponsesTool, tools_for_model
+from serving.api.turn import TurnRequest
 from serving.errors import invalid
 from serving.text.conversation import (
     Conversation,
@@ -23,7 +23,7 @@ from serving.text.conversation import (
 LOGPROBS = "message.output_text.logprobs"
 
 
-class ResponsesRequest(Turn):
+class ResponsesRequest(TurnRequest):
     unsupported = UNSUPPORTED | {
         **dict.fromkeys(["previous_response_id", "conversation", "prompt", "moderation"], ()),
         "background": (False,),
@@ -38,7 +38,7 @@ class ResponsesRequest(Turn):
             lambda text: [{"role": "user", "content": text}] if isinstance(text, str) else text
         ),
     ] = Field(min_length=1)
-    tools: Items[InputTool] = []
+    tools: Items[ResponsesTool] = []
     tool_choice: Literal["auto", "none"] = "auto"
     max_tokens: int = Field(sys.maxsize, ge=0, validation_alias="max_output_tokens")
     text: Text = Text()

@@ -73,11 +73,11 @@ CLIENT_TOOLS = {
 }
 
 
-class InputTool(TypedFunction):
+class ResponsesTool(TypedFunction):
     model_config = ConfigDict(extra="allow")  # The reply repeats each tool as it came.
 
     type: str = "function"
-    tools: "Items[InputTool]" = []  # Of a namespace.
+    tools: "Items[ResponsesTool]" = []  # Of a namespace.
     execution: str = "server"  # Who runs a tool that either side can.
     environment: Any = None
 
@@ -132,7 +132,7 @@ class InputTool(TypedFunction):
         )
 
 
-def tools_for_model(tools: Iterable[InputTool]) -> list[Tool]:
+def tools_for_model(tools: Iterable[ResponsesTool]) -> list[Tool]:
     return [each for tool in tools for each in tool.for_model()]
 
 

@@ -4,20 +4,22 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from serving import http
+from serving import bodies
 from serving.api.body import Items
-from serving.api.chat import CHAT_UNSUPPORTED, ChatRequest, InputMessage
-from serving.api.service import Service
+from serving.api.chat_request import CHAT_UNSUPPORTED, ChatMessage, ChatRequest
 from serving.errors import invalid
-from serving.generate import Body, TokenIds
+from serving.protocol.limits import TokenIds
+from serving.routing.model import ServedModel
+from serving.routing.service import Service
 from serving.text.vocabulary import Vocabulary
+from serving.validation import Body
 
 
 class TokenizeRequest(ChatRequest):
     unsupported = CHAT_UNSUPPORTED
 
     prompt: str | None = None
-    messages: Items[InputMessage] = Field(default_factory=list)
+    messages: Items[ChatMessage] = Field(default_factory=list)
     add_special_tokens: bool = True
 
 
@@ -27,29 +29,33 @@ class DetokenizeRequest(Body):
 
 
 async def tokenize(service: Service, request: Request) -> Response:
-    body = await http.parse(request, TokenizeRequest)
-    if (body.prompt is not None) == bool(body.messages):
+    body = await bodies.parse(request, TokenizeRequest)
+    has_prompt = body.prompt is not None
+    has_messages = bool(body.messages)
+    if has_prompt == has_messages:
         raise invalid("give either prompt or messages", "prompt")
-    if body.prompt is None:
-        tokens, _ = await http.off_loop(body.encode, service.model)
-    else:
-        [tokens] = await http.off_loop(
-            service.model.vocabulary.encode, [body.prompt], body.add_special_tokens
-        )
-    return JSONResponse(
-        {"tokens": tokens, "count": len(tokens), "max_model_len": service.pool.context_length()}
-    )
+    tokens = await bodies.off_loop(_encode, service.model, body)
+    context_length = service.pool.context_length()
+    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": context_length})
 
 
 async def detokenize(service: Service, request: Request) -> Response:
-    text = await http.off_loop(
-        _decode, service.model.vocabulary, await http.parse(request, DetokenizeRequest)
-    )
+    body = await bodies.parse(request, DetokenizeRequest)
+    text = await bodies.off_loop(_decode, service.model.vocabulary, body)
     return JSONResponse({"text": text, "prompt": text})
 
 
+def _encode(model: ServedModel, body: TokenizeRequest) -> list[int]:
+    if body.prompt is None:
+        tokens, _ = body.encode(model)
+    else:
+        [tokens] = model.vocabulary.encode([body.prompt], body.add_special_tokens)
+    return tokens
+
+
 def _decode(vocabulary: Vocabulary, body: DetokenizeRequest) -> str:
-    if unknown := [token for token in body.tokens if token not in vocabulary]:
-        raise invalid(f"tokens: {unknown[0]} is outside the vocabulary", "tokens")
+    for token in body.tokens:
+        if token not in vocabulary:
+            raise invalid(f"tokens: {token} is outside the vocabulary", "tokens")
     skipped = vocabulary.special if body.skip_special_tokens else frozenset()
     return vocabulary.decode(token for token in body.tokens if token not in skipped)

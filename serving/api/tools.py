@@ -7,9 +7,9 @@ from typing import Any
 import pydantic_core
 from pydantic import AliasChoices, Field
 
-from serving.generate import Body, refuse
 from serving.text.conversation import Call, Json, Passage, Tool
 from serving.text.json_text import replace_half_pairs
+from serving.validation import Body, refuse
 
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}

@@ -3,23 +3,26 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from serving.protocol.limits import Count, Prompt, StopTokenSet
 from serving.protocol.sampling import Sampling, Token
 from serving.protocol.scores import ScoreBlock
 
 type Role = Literal["prefill", "decode"]
 type FinishReason = Literal["stop", "length"]
 
+LOCAL = "local"  # The address of a prefill worker in the decode worker's own process.
+
 
 @dataclass(frozen=True)
 class EngineRequest:
     """One sequence to generate, in token ids. It goes to a decode worker."""
 
-    prompt: tuple[int, ...]
-    max_tokens: int
+    prompt: Prompt
+    max_tokens: Count
     prefill: str  # The address of the prefill worker that is to compute the prompt.
     room: int  # A random id that pairs it with the call that waits on that worker.
     sampling: Sampling = field(default_factory=Sampling)
-    stop_tokens: frozenset[int] = frozenset()
+    stop_tokens: StopTokenSet = frozenset()
     salt: str = ""  # Requests share cached pages only under the same salt.
     scores_prompt: bool = False  # Whether it wants the prompt's log-probabilities.
     id: str = ""  # For logs.

@@ -10,7 +10,7 @@ import pytest
 from fastapi import Request
 
 from glm_jax.errors import SetupError
-from serving import http
+from serving import bodies, http, streams
 from serving.errors import unavailable
 from serving.metrics import Metrics
 
@@ -40,7 +40,8 @@ class Server:
 
         @self.app.post("/stream")
         async def stream(request: Request):
-            return await http.event_stream(request, self.events(await http.parse(request, Script)))
+            script = await bodies.parse(request, Script)
+            return await streams.event_stream(request, self.events(script))
 
     async def events(self, script):
         self.started.set()

@@ -1,23 +1,28 @@
-"""Workers that say what a test tells them to, on loopback, and a gateway in front of them."""
+"""Workers that say what a test tells them to, and a gateway in front of them, on loopback."""
 
 import asyncio
 import contextlib
+import itertools
 import json
 import math
 from pathlib import Path
 
 import httpx
-from fastapi import Request
 
 from glm_jax.checkpoint import files
 from serving import http
 from serving.api.app import Gateway, GatewayConfig
-from serving.generate import GenerateRequest
 from serving.intake import Intake
 from serving.metrics import Metrics
+from serving.protocol.messages import EngineOutput, PrefillResult, WorkerInfo
+from serving.protocol.sampling import Token
+from serving.protocol.scores import pack_scores
+from serving.routing.local import LocalWorkers
+from serving.worker.routes import add_decode_routes, add_prefill_routes
 from tests.models import SCRIPTED
 
 TOKENIZER = files.read_tokenizer(Path(SCRIPTED))
+TOKENIZER_DIGEST = files.tokenizer_digest(TOKENIZER)
 EOS = TOKENIZER.token_to_id("<|user|>")
 WORKER_KEY = "worker-key"
 PATIENCE = 60  # Seconds. It only ends a test that hangs: no test passes by being quick.
@@ -43,119 +48,157 @@ async def until(condition, seconds=PATIENCE):
             await asyncio.sleep(0.005)
 
 
+def logprob_of(token):
+    """It is exact in float32, in which a prompt's scores travel."""
+    return -token / 128
+
+
+def scored(token, num_alternatives):
+    top = tuple((other, logprob_of(other)) for other in range(num_alternatives))
+    return Token(token, logprob_of(token), top)
+
+
 class Worker:
-    """Emits `output`, `step` tokens an event. Token t has the log-probability -t / 100."""
+    """Implements `PrefillApi` and `DecodeApi`. Every request gets `output`, in steps."""
 
     def __init__(self, role, context_length=256):
         self.role = role
-        self.info = {
+        self.settings = {
             "disaggregation_mode": role,
-            "context_length": context_length,
+            "model_path": SCRIPTED,
             "fingerprint": "same",
+            "tokenizer": TOKENIZER_DIGEST,
+            "dtype": "float32",
+            "kv_cache_dtype": "auto",
+            "kernels": "reference",
+            "speculative_num_steps": 0,
+            "page_size": 16,
+            "context_length": context_length,
+            "max_total_tokens": context_length,
+            "host_cache_tokens": 0,
+            "ranks": 2,
+            "tp_size": 1,
         }
-        self.info["tokenizer"] = files.tokenizer_digest(TOKENIZER)
+        # What it does.
         self.output = [*ids("Hello"), EOS]
-        self.step = 1
+        self.step = 1  # Tokens in each step.
         self.cached = 1
-        self.hold_at = None
+        self.drafts = False  # Whether every token of a step but the last counts as a draft.
+        self.hold_at = None  # Before the step with this number, it waits for `release`.
         self.release = asyncio.Event()
-        self.error = None  # Waits, then fails, before that event.
-        self.drafts = False
+        self.error = None  # It raises this after that wait, for the next `failures` requests.
+        self.failures = 0
         self.stalls_for = None  # A prefill worker whose pages never come.
-        self.health_delays = []
-        self.frozen = False
+        self.health_error = None
+        self.hung_health_checks = 0  # So many of the next health checks never end.
+        self.frozen = False  # No health check ends.
+        # What it saw.
         self.requests = []
+        self.rooms = []
         self.open = 0
         self.flushes = 0
+        self.flushed = None
         self.polls = 0
-        self.port = 0
-        self.intake = Intake()
         self.relied_on = False
-        self.app = http.make_app([WORKER_KEY], Metrics(), self.intake)
-        self.app.get("/health")(self._health)
-        self.app.get("/server_info")(self._server_info)
-        self.app.post("/flush_cache")(self._flush)
-        self.app.post("/generate")(self._generate)
+
+        self.intake = Intake()
+        self.port = 0
+        self.url = None
+        self._stopping = asyncio.Event()
 
     def start(self):
+        """Serves the real routes on loopback. After `stop`, it uses the same port again."""
+        app = http.make_app([WORKER_KEY], Metrics(), self.intake)
+        add_routes = add_prefill_routes if self.role == "prefill" else add_decode_routes
+        add_routes(app, self, self.intake)
         sock = http.listen("127.0.0.1", self.port, [], "")
         self.port = sock.getsockname()[1]
-        self.task = asyncio.create_task(http.serve(self.app, sock))
-        return http.url("127.0.0.1", self.port)
+        self.url = http.url("127.0.0.1", self.port)
+        self._stopping.clear()
+        self._server = asyncio.create_task(http.serve(app, sock))
 
     async def stop(self):
-        self.task.cancel()
-        await asyncio.wait([self.task])
+        self._stopping.set()
+        self._server.cancel()
+        await asyncio.wait([self._server])
 
     def say(self, text):
         self.output = [*ids(text), EOS]
 
-    def fail_at(self, event, error, times=math.inf):
-        self.hold_at = event
+    def fail_at(self, step, error, times=math.inf):
+        self.hold_at = step
         self.error = error
         self.failures = times
         self.release.set()
 
-    async def _health(self, request: Request):
-        self.intake.check_open()
-        await request.body()
-        delay = 100 if self.frozen else self.health_delays.pop() if self.health_delays else 0
-        await http.while_connected(request, asyncio.sleep(delay))
-
-    async def _server_info(self, relied_on: bool = False):
-        self.polls = self.polls + 1
+    async def info(self, relied_on=False):
+        self.polls += 1
         self.relied_on = relied_on
-        return self.info
+        return WorkerInfo(**self.settings)
 
-    async def _flush(self, namespace: str | None = None):
+    async def check_health(self):
+        if self.health_error:
+            raise self.health_error
+        if self.hung_health_checks:
+            self.hung_health_checks -= 1
+            await self._stopping.wait()
+        if self.frozen:
+            await self._stopping.wait()
+
+    async def flush_cache(self, namespace=None):
         self.flushes += 1
         self.flushed = namespace
 
-    async def _generate(self, request: Request):
-        self.requests.append(body := await http.parse(request, GenerateRequest))
-        return await http.event_stream(request, self._events(body))
+    async def await_prefill(self, room):
+        self.rooms.append(room)
+        with self._counted_as_open():
+            await self._hold_or_fail(0)
+        token = scored(self.output[0], 0) if self.output else None
+        return PrefillResult(token, self.cached)
 
-    async def _events(self, body):
-        output = self.output[: body.sampling_params.max_new_tokens]
-        stopped = output and output[-1] in (EOS, *body.sampling_params.stop_token_ids)
-        finish = {"type": "stop", "matched": output[-1]} if stopped else {"type": "length"}
-        starts = range(0, max(len(output), 1), self.step)
+    async def generate(self, request):
+        self.requests.append(request)
+        with self._counted_as_open():
+            async with contextlib.aclosing(self.outputs(request)) as outputs:
+                async for output in outputs:
+                    yield [output]
+
+    async def outputs(self, request):
+        if self.stalls_for and request.prefill == self.stalls_for.url:
+            await asyncio.Event().wait()
+        token_ids = self.output[: request.max_tokens]
+        has_stopped = bool(token_ids) and token_ids[-1] in (EOS, *request.stop_tokens)
+        finish = "stop" if has_stopped else "length"
+        num_alternatives = request.sampling.top_logprobs
+        steps = list(itertools.batched(token_ids, self.step)) or [()]
+        for number, step in enumerate(steps):
+            await self._hold_or_fail(number)
+            prompt_scores = []
+            if request.scores_prompt and number == 0:
+                prompt_scores = [scored(token, num_alternatives) for token in request.prompt[1:]]
+            yield EngineOutput(
+                tokens=tuple(scored(token, num_alternatives) for token in step),
+                finish=finish if number == len(steps) - 1 else None,
+                cached_tokens=self.cached,
+                prompt=tuple(pack_scores(prompt_scores)),
+                accepted=len(step) - 1 if self.drafts else 0,
+            )
+
+    async def _hold_or_fail(self, step_number):
+        if step_number != self.hold_at:
+            return
+        await self.release.wait()
+        if self.error and self.failures:
+            self.failures -= 1
+            raise self.error
+
+    @contextlib.contextmanager
+    def _counted_as_open(self):
         self.open += 1
         try:
-            if self.stalls_for and body.bootstrap_port == self.stalls_for.port:
-                await asyncio.Event().wait()
-            for number, start in enumerate(starts):
-                if number == self.hold_at:
-                    await self.release.wait()
-                    if self.error and self.failures:
-                        self.failures -= 1
-                        raise self.error
-                new = output[start : start + self.step]
-                meta = {
-                    "cached_tokens": self.cached,
-                    "finish_reason": finish if start == starts[-1] else None,
-                }
-                if self.drafts:  # Every token of an event but its last.
-                    drafted = [place < len(new) - 1 for place in range(len(new))]
-                    meta |= {
-                        "output_drafted": drafted,
-                        "accepted_prediction_tokens": start + len(new) - number - 1,
-                    }
-                if body.return_logprob:
-                    meta |= _scores("output", new, body.top_logprobs_num)
-                    if body.logprob_start_len == 0 and number == 0:
-                        meta |= _scores("input", body.input_ids, body.top_logprobs_num)
-                yield {"output_ids": new, "meta_info": meta}
+            yield
         finally:
             self.open -= 1
-
-
-def _scores(side, tokens, top):
-    scores = [[-token / 100, token, None] for token in tokens]
-    tops = [[[-other / 100, other, None] for other in range(top)] for _ in tokens]
-    if side == "input":
-        scores[0][0] = tops[0] = None
-    return {f"{side}_token_logprobs": scores} | ({f"{side}_top_logprobs": tops} if top else {})
 
 
 def _has_answered(worker):
@@ -174,7 +217,7 @@ class Deployment:
     @property
     def prompt(self):
         """The latest that decode got."""
-        return text_of(self.decode.requests[-1].input_ids)
+        return text_of(self.decode.requests[-1].prompt)
 
     async def complete(self, **body):
         return await self.client.post("/v1/completions", json={"prompt": "Hi", **body})
@@ -187,9 +230,10 @@ class Deployment:
     async def health(self, status, saying="", seconds=PATIENCE):
         """Waits for that reply from /health."""
         async with asyncio.timeout(seconds):
-            while (
-                reply := await self.client.get("/health")
-            ).status_code != status or saying not in reply.text:  # noqa: ASYNC110
+            while True:
+                reply = await self.client.get("/health")
+                if reply.status_code == status and saying in reply.text:
+                    return
                 await asyncio.sleep(0.01)
 
     async def first_token(self, jobs=1):
@@ -208,15 +252,17 @@ class Deployment:
 
 
 @contextlib.asynccontextmanager
-async def deploy(*workers, ready=True, port=0, **config):
+async def deploy(*workers, ready=True, local=False, port=0, **config):
+    """With `local`, the gateway calls one prefill and one decode worker directly."""
     workers = workers or (Worker("prefill"), Worker("decode"))
-    urls = [worker.start() for worker in workers]
+    servers = () if local else workers
+    for worker in servers:
+        worker.start()
     config = {"model_path": SCRIPTED, "worker_key": WORKER_KEY, **config}
     for role in ("prefill", "decode"):
-        config[role] = tuple(
-            url for url, worker in zip(urls, workers, strict=True) if worker.role == role
-        )
-    gateway = Gateway(GatewayConfig(**config), Metrics())
+        config[role] = tuple(worker.url for worker in servers if worker.role == role)
+    local_workers = LocalWorkers(*workers) if local else None
+    gateway = Gateway(GatewayConfig(**config), Metrics(), local_workers)
     sock = http.listen("127.0.0.1", port, [], "")
     task = asyncio.create_task(gateway.run(sock))
     await asyncio.sleep(0)
@@ -236,4 +282,4 @@ async def deploy(*workers, ready=True, port=0, **config):
             yield deployment
     finally:
         task.cancel()
-        await asyncio.gather(asyncio.wait([task]), *(worker.stop() for worker in workers))
+        await asyncio.gather(asyncio.wait([task]), *(worker.stop() for worker in servers))

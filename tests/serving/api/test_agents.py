@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from serving.api import service
 from serving.errors import unavailable
+from serving.routing import service
 from tests.models import ROOT, shared
 from tests.serving.api.scripted import Worker, deploy, text_of
 
@@ -84,12 +84,12 @@ class Script(Worker):
         self.replies = ["A doomed thought. " * 4, *replies]
         self.step = 4
 
-    async def _events(self, body):
+    async def outputs(self, request):
         self.say(self.replies[len(self.requests) - 1])
         self.fail_at(8, unavailable("the cache was corrupt"), times=len(self.requests) == 1)
-        async for event in super()._events(body):
+        async for output in super().outputs(request):
             await asyncio.sleep(3 * service.KEEP_ALIVE)
-            yield event
+            yield output
 
 
 def spell(tool, arguments):
@@ -128,7 +128,7 @@ async def main(agent, model):
     ):
         assert "It is done." in await run(f"{command} '{TASK}'")
         assert "You are welcome." in await run(f"{command} {resume} Thanks")
-    failed, *prompts = (text_of(request.input_ids) for request in decode.requests)
+    failed, *prompts = (text_of(request.prompt) for request in decode.requests)
     assert prompts[0] == failed and TASK in failed and len(prompts) == len(replies)
     for number, (earlier, later) in enumerate(itertools.pairwise(prompts)):
         assert later.startswith(earlier + replies[number]), (

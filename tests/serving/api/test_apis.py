@@ -9,8 +9,8 @@ import anthropic
 import openai
 import pytest
 
-from serving.api import service
 from serving.errors import unavailable
+from serving.routing import service
 from tests.models import SCRIPTED, shared
 from tests.serving.api.apis import APIS, WEATHER, Chat, Messages, Responses
 from tests.serving.api.scripted import EOS, Worker, deploy, ids, text_of, until
@@ -167,7 +167,7 @@ async def test_options_reach_the_template_and_the_workers(roomy, api):
         HI, **effort.get(type(api), {"output_config": {"effort": "high"}}), max_tokens=8000
     )
     assert roomy.prompt == "[gMASK]<sop><|system|>effort high<|user|>Hi<|assistant|><think>"
-    assert roomy.decode.requests[-1].sampling_params.top_p == 0.95
+    assert roomy.decode.requests[-1].sampling.top_p == 0.95
     for options in (
         {"thinking": False},
         *(
@@ -182,12 +182,9 @@ async def test_options_reach_the_template_and_the_workers(roomy, api):
     await roomy.client.post(
         api.path, json=api.body(HI, max_tokens=10**9) | {"temperature": 0.5, "top_p": 0.25}
     )
-    given = roomy.decode.requests[-1].sampling_params
-    assert (given.temperature, given.top_p, given.max_new_tokens) == (
-        0.5,
-        0.25,
-        2**20 - len(ids(roomy.prompt)),
-    )
+    request = roomy.decode.requests[-1]
+    assert (request.sampling.temperature, request.sampling.top_p) == (0.5, 0.25)
+    assert request.max_tokens == 2**20 - len(ids(roomy.prompt))
 
 
 async def test_tool_choice_is_obeyed_or_refused(roomy, api):
@@ -212,7 +209,7 @@ async def test_control_tokens_stay_text_wherever_a_client_can_write(roomy, api):
     def controls():
         return [
             token
-            for token in roomy.decode.requests[-1].input_ids
+            for token in roomy.decode.requests[-1].prompt
             if token >= min(ids("<|endoftext|>"))
         ]
 
@@ -308,7 +305,7 @@ async def test_through_the_apis_the_real_template_loses_nothing_and_prints_no_no
         for api in (kind(served.client.base_url) for kind in APIS):
             served.decode.say(f"why</think>{call('a')}")
             answer = await api.ask(HI, tools=[WEATHER])
-            first = served.decode.requests[-1].input_ids
+            first = list(served.decode.requests[-1].prompt)
             await api.ask(
                 HI + answer.history + api.results(answer.ids, ["r"]) + HI, tools=[WEATHER]
             )

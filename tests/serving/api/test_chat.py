@@ -1,6 +1,6 @@
 import pytest
 
-from tests.serving.api.scripted import EOS, TOKENIZER, events_of, ids
+from tests.serving.api.scripted import EOS, TOKENIZER, events_of, ids, logprob_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 
@@ -50,15 +50,13 @@ async def test_messages_are_normalised_before_the_template(served):
     expected = (
         "[gMASK]<sop><|system|>D<|assistant|><think>R</think><|user|><|user|><|assistant|><think>"
     )
-    assert TOKENIZER.decode(kept.input_ids, skip_special_tokens=False) == expected
-    assert TOKENIZER.decode(cleared.input_ids, skip_special_tokens=False) == expected.replace(
-        "R", ""
-    )
-    assert kept.input_ids.count(EOS) == 1
-    assert kept.sampling_params.max_new_tokens == 256 - len(kept.input_ids)
+    assert TOKENIZER.decode(kept.prompt, skip_special_tokens=False) == expected
+    assert TOKENIZER.decode(cleared.prompt, skip_special_tokens=False) == expected.replace("R", "")
+    assert kept.prompt.count(EOS) == 1
+    assert kept.max_tokens == 256 - len(kept.prompt)
     assert (await served.client.post("/tokenize", json={"messages": messages})).json()[
         "tokens"
-    ] == kept.input_ids
+    ] == list(kept.prompt)
 
 
 async def test_log_probabilities_cover_every_token(served):
@@ -66,7 +64,9 @@ async def test_log_probabilities_cover_every_token(served):
     body = (await served.chat(logprobs=True, top_logprobs=2, return_token_ids=True)).json()
     [choice] = body["choices"]
     scores = choice["logprobs"]["content"]
-    assert [score["logprob"] for score in scores] == [-token / 100 for token in choice["token_ids"]]
+    assert [score["logprob"] for score in scores] == [
+        logprob_of(token) for token in choice["token_ids"]
+    ]
     assert (scores[0]["bytes"], [other["token"] for other in scores[0]["top_logprobs"]]) == (
         [97],
         ["!", '"'],

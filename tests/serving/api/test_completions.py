@@ -2,7 +2,17 @@ import random
 
 import pytest
 
-from tests.serving.api.scripted import EOS, TOKENIZER, Worker, deploy, events_of, ids, until
+from serving.protocol.sampling import Sampling
+from tests.serving.api.scripted import (
+    EOS,
+    TOKENIZER,
+    Worker,
+    deploy,
+    events_of,
+    ids,
+    logprob_of,
+    until,
+)
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 
@@ -15,25 +25,33 @@ async def test_a_completion_has_its_text_tokens_and_usage(served):
         "stop",
         [*ids("Hello"), EOS],
     )
-    assert choice["logprobs"]["token_logprobs"] == [-token / 100 for token in choice["token_ids"]]
+    assert choice["logprobs"]["token_logprobs"] == [
+        logprob_of(token) for token in choice["token_ids"]
+    ]
     assert (body["model"], body["usage"]["total_tokens"]) == ("scripted", 8)
     assert body["usage"]["prompt_tokens_details"] == {"cached_tokens": 1}
 
 
-async def test_both_workers_get_the_same_job(served):
+async def test_decode_gets_the_request_and_prefill_only_its_room(served):
     served.decode.output = ids("a b c d e f g h i j")
     await served.complete(seed=7, top_k=5, stop_token_ids=[3], ignore_eos=True, temperature=None)
     await served.complete(temperature=0, top_p=1)
-    await until(lambda: len(served.prefill.requests) == 2)
+    await until(lambda: len(served.prefill.rooms) == 2)
     first, second = served.decode.requests
-    assert served.prefill.requests == [first, second]
-    assert first.sampling_params.model_dump() == {
-        "max_new_tokens": 16, "temperature": 1.0, "top_p": 0.95, "top_k": 5, "sampling_seed": 7,
-        "stop_token_ids": [3], "ignore_eos": True,
-    }  # fmt: skip
-    assert (second.sampling_params.temperature, second.sampling_params.top_p) == (0, 1)
-    assert (first.bootstrap_host, first.bootstrap_port) == ("127.0.0.1", served.prefill.port)
-    assert first.stream and first.incremental and first.bootstrap_room != second.bootstrap_room
+    assert served.prefill.rooms == [first.room, second.room]
+    assert first.room != second.room
+    assert first.sampling == Sampling(temperature=1.0, top_p=0.95, top_k=5, seed=7)
+    assert (first.max_tokens, first.stop_tokens, first.ignore_eos) == (16, {3}, True)
+    assert (second.sampling.temperature, second.sampling.top_p) == (0, 1)
+    assert first.prefill == served.prefill.url
+
+
+async def test_each_prompt_without_a_seed_gets_one_of_its_own(served):
+    await served.complete(prompt=["a", "a"])
+    await served.complete(seed=-1)
+    first, second, wrapped = (request.sampling.seed for request in served.decode.requests)
+    assert first != second
+    assert wrapped == 2**64 - 1
 
 
 async def test_streamed_equals_whole_on_random_bytes(served):
@@ -101,15 +119,15 @@ async def test_prompts_are_scored_as_evaluation_harnesses_ask(served):
             TOKENIZER.decode(prompt),
             "length",
         )
-        assert scores["token_logprobs"] == [None, *(-token / 100 for token in prompt[1:])]
-        assert scores["top_logprobs"][:2] == [None, {"!": 0, "bytes:\\xe6": -prompt[1] / 100}]
+        assert scores["token_logprobs"] == [None, *map(logprob_of, prompt[1:])]
+        assert scores["top_logprobs"][:2] == [None, {"!": 0, "bytes:\\xe6": logprob_of(prompt[1])}]
         assert scores["text_offset"] == [0, 1, 1, 1, 2]
     assert (body["usage"]["prompt_tokens"], body["usage"]["completion_tokens"]) == (200, 0)
 
 
 async def test_the_smaller_context_limits_prompt_and_output():
     prefill = Worker("prefill")
-    prefill.info["context_length"] = 10
+    prefill.settings["context_length"] = 10
     async with deploy(prefill, Worker("decode")) as served:
         refused = await served.complete(prompt=[[1], [1] * 10], stream=True)
         assert refused.status_code == 400
@@ -122,7 +140,7 @@ async def test_the_smaller_context_limits_prompt_and_output():
         )
         await served.complete(prompt=[1] * 10, max_tokens=0)
         await served.complete(prompt=[1] * 9, max_tokens=10**30)
-        assert [request.sampling_params.max_new_tokens for request in served.decode.requests] == [
+        assert [request.max_tokens for request in served.decode.requests] == [
             0,
             1,
         ]

@@ -153,7 +153,7 @@ async def test_a_cache_salt_parts_the_cache_within_the_key_in_every_api(served):
         await served.complete(cache_salt=salt)
         for kind in APIS:
             await kind(served.client.base_url).ask(HI, cache_salt=salt)
-        assert {request.cache_salt for request in served.decode.requests[-4:]} == {
+        assert {request.salt for request in served.decode.requests[-4:]} == {
             f"{digest('')}/{digest(salt)}"
         }
     assert (await served.complete(cache_salt="a" * 1025)).json()["error"]["param"] == "cache_salt"

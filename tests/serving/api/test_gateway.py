@@ -8,8 +8,8 @@ import pytest
 from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.errors import SetupError
 from serving.api.app import Gateway, GatewayConfig
-from serving.api.model import read_model
 from serving.metrics import Metrics
+from serving.routing.model import read_model
 from tests.serving.api.scripted import EOS, WORKER_KEY, deploy, ids
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
@@ -46,7 +46,7 @@ async def test_each_key_has_its_own_cache_salt():
         assert (await served.complete()).status_code == 401
         for served.client.headers["x-api-key"] in ("key-a", "key-b", "key-a"):
             await served.complete()
-        a, b, again = (request.cache_salt for request in served.decode.requests)
+        a, b, again = (request.salt for request in served.decode.requests)
         assert a == again != b and "key-a" not in a
 
 
@@ -67,7 +67,7 @@ def test_a_missing_or_malformed_url_is_a_setup_error(urls):
 
 async def test_the_command_says_when_it_is_ready_and_stops_on_a_signal(served):
     for worker in served.workers:
-        worker.info["tokenizer"] = read_model(BUNDLED).tokenizer
+        worker.settings["tokenizer"] = read_model(BUNDLED).tokenizer
     urls = [
         f"--{role}=http://127.0.0.1:{getattr(served, role).port}" for role in ("prefill", "decode")
     ]

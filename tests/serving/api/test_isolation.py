@@ -8,10 +8,10 @@ import threading
 import pytest
 
 from glm_jax.errors import SetupError
-from serving import connections, http
+from serving import bodies, connections, http
 from serving.api import completions
 from serving.api.app import Gateway, GatewayConfig
-from serving.api.turn import Turn
+from serving.api.turn import TurnRequest
 from serving.metrics import Metrics
 from tests.models import SCRIPTED
 from tests.serving.api.scripted import deploy, events_of, ids, until
@@ -33,7 +33,7 @@ async def test_a_caller_flushes_the_namespace_of_its_own_salts_and_the_admin_flu
             for salt in ("", "x/y"):
                 body = {"prompt": "Hi", "cache_salt": salt}
                 await served.client.post("/v1/completions", json=body, headers=http.bearer(key))
-                assert served.decode.requests[-1].cache_salt.partition("/")[0] == namespaces[-1]
+                assert served.decode.requests[-1].salt.partition("/")[0] == namespaces[-1]
         assert len({None, *namespaces}) == 3
         assert await flushed_by(served, "root") is None
         assert (await served.client.post("/flush_cache")).status_code == 401
@@ -84,14 +84,14 @@ async def test_an_output_limit_that_the_context_cuts_does_not_count_in_full(serv
 async def test_writing_a_long_prompts_scores_holds_up_no_other_request(roomy, monkeypatch, stream):
     began = threading.Event()
     other_is_done = threading.Event()
-    write = completions._Completion._logprobs
+    write = completions.CompletionWriter._logprobs
 
     def slow(self, tokens):
         began.set()
         assert threading.current_thread() is not threading.main_thread() and other_is_done.wait(60)
         return write(self, tokens)
 
-    monkeypatch.setattr(completions._Completion, "_logprobs", slow)
+    monkeypatch.setattr(completions.CompletionWriter, "_logprobs", slow)
     prompt = ids("a\u2028" * 200)
     scoring = asyncio.create_task(
         roomy.complete(prompt=prompt, echo=True, logprobs=2, max_tokens=0, stream=stream)
@@ -116,8 +116,8 @@ async def test_a_huge_list_of_stop_tokens_is_refused_and_the_longest_is_served(s
 async def test_large_bodies_keep_no_small_one_waiting(roomy, monkeypatch):
     arrived = []
     small_is_done = threading.Event()
-    read = http._read
-    encode = Turn.encode
+    read = bodies._read
+    encode = TurnRequest.encode
 
     async def counted(request):
         arrived.append(body := await read(request))
@@ -127,9 +127,9 @@ async def test_large_bodies_keep_no_small_one_waiting(roomy, monkeypatch):
         assert self.max_tokens != 1 or small_is_done.wait(120)
         return encode(self, model)
 
-    monkeypatch.setattr(http, "_read", counted)
-    monkeypatch.setattr(Turn, "encode", slow_if_large)
-    padding = "x" * http.LARGE_BODY_BYTES
+    monkeypatch.setattr(bodies, "_read", counted)
+    monkeypatch.setattr(TurnRequest, "encode", slow_if_large)
+    padding = "x" * bodies.LARGE_BODY_BYTES
     large = [asyncio.create_task(roomy.chat(max_tokens=1, padding=padding)) for _ in range(8)]
     await until(lambda: len(arrived) == len(large))
     for _ in range(3):  # By the last, every large one has asked for a thread.

@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from glm_jax.checkpoint.files import BUNDLED
-from serving import http
-from serving.api import retries
+from serving import bodies
+from serving.routing import retries
 from serving.text import vocabulary
 from serving.text.vocabulary import Vocabulary
 from tests.serving.api.apis import APIS, Messages
@@ -48,7 +48,7 @@ async def test_bad_bodies_are_refused_in_each_apis_shape_while_a_stream_goes_on(
     await until(lambda: roomy.decode.open)
     roomy.decode.hold_at = None
     for api in APIS:
-        bodies = [
+        cases = [
             *(
                 (400, "", body)
                 for body in (b"", b"{", b"[]", b"{}", b"\xff", b'{"messages": 1, "input": 1}')
@@ -59,10 +59,10 @@ async def test_bad_bodies_are_refused_in_each_apis_shape_while_a_stream_goes_on(
                 "recursion limit",
                 json.dumps(api.body(HI, [{"name": "f", "parameters": nested(201)}])),
             ),
-            (413, "commas", b"[" + b"[]," * http.BODY_VALUES + b"1]"),
+            (413, "commas", b"[" + b"[]," * bodies.BODY_VALUES + b"1]"),
             (413, "32 MiB", endless()),
         ]
-        for status, saying, body in bodies:
+        for status, saying, body in cases:
             assert_refused(await roomy.client.post(api.path, content=body), api, status, saying)
         deep = await roomy.client.post(
             api.path, json=api.body(HI, [{"name": "f", "parameters": nested(190)}])
@@ -105,11 +105,11 @@ async def test_workers_with_another_tokenizer_get_no_jobs():
         assert (await served.complete()).status_code == 503 and not served.decode.requests
 
 
-@pytest.mark.parametrize(("length", "status"), [(http.BODY_BYTES + 1, b"413"), (10, b"408")])
+@pytest.mark.parametrize(("length", "status"), [(bodies.BODY_BYTES + 1, b"413"), (10, b"408")])
 async def test_a_body_that_is_too_large_or_late_is_not_waited_for(
     served, monkeypatch, length, status
 ):
-    monkeypatch.setattr(http, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(bodies, "BODY_SECONDS", 0.05)
     reader, writer = await asyncio.open_connection("127.0.0.1", served.client.base_url.port)
     writer.write(b"POST /v1/messages HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % length)
     assert status in await reader.readline()
@@ -161,7 +161,7 @@ async def test_no_api_serves_without_a_key_and_keys_share_no_salt():
             assert_refused(await served.client.post(api.path, json=api.body(HI)), api, 401)
             for key in ("key-a", "key-b"):
                 await api(served.client.base_url, key).ask(HI, cache_salt="chosen")
-        salts = [request.cache_salt for request in served.decode.requests]
+        salts = [request.salt for request in served.decode.requests]
         assert salts == salts[:2] * 3 and len({*salts, "chosen"}) == 3
 
 
@@ -187,8 +187,8 @@ async def test_one_id_runs_through_every_log_and_prompts_stay_out(served, caplog
     caplog.set_level(logging.INFO, "serving")
     body = {"messages": [{"role": "user", "content": "a secret"}]}
     response = await served.client.post("/v1/messages", json=body, headers={"x-request-id": "mine"})
-    await until(lambda: sum("/generate" in line for line in caplog.messages) == 2)
-    assert response.headers["request-id"] == served.decode.requests[0].rid == "mine"
+    await until(lambda: sum("/engine/" in line for line in caplog.messages) == 2)
+    assert response.headers["request-id"] == served.decode.requests[0].id == "mine"
     assert len(caplog.messages) == 4 and all(line.startswith("[mine] ") for line in caplog.messages)
     body["chat_template_kwargs"] = {"a secret": 1}
     refused = await served.client.post(

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from glm_jax.errors import SetupError
-from serving.api.model import read_model
+from serving.routing.model import read_model
 from tests.models import SCRIPTED, shared
 from tests.serving.api.apis import WEATHER, Chat, Messages, Responses, checked
 from tests.serving.api.scripted import ids
@@ -106,7 +106,7 @@ async def test_a_stop_token_of_the_requests_in_the_middle_of_a_call_gives_no_cal
 def defaults_with(folder, config):
     shutil.copy(f"{SCRIPTED}/tokenizer.json", folder)
     (folder / "generation_config.json").write_text(json.dumps(config))
-    return read_model(str(folder)).sampling_defaults
+    return read_model(str(folder)).sampling_defaults.model_dump(exclude_unset=True)
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ async def test_tools_may_come_as_an_input_item(roomy):
         input=[{"type": "additional_tools", "tools": tools}, {"role": "user", "content": "Hi"}],
     )
     first, second = roomy.decode.requests
-    assert first.input_ids == second.input_ids
+    assert first.prompt == second.prompt
 
 
 async def test_the_sdks_stream_helper_follows_reasoning_and_text(served):

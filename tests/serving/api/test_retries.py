@@ -1,7 +1,7 @@
 import pytest
 
-from serving.api import retries
 from serving.errors import corrupt, invalid, no_cache, not_finite, unavailable
+from serving.routing import retries
 from tests.serving.api.scripted import Worker, deploy, events_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
@@ -16,7 +16,7 @@ async def test_a_whole_reply_starts_again_however_far_it_had_got(served):
         served.decode.output,
     )
     assert body["usage"]["completion_tokens"] == len(served.decode.output)
-    assert len({request.bootstrap_room for request in served.decode.requests}) == 3
+    assert len({request.room for request in served.decode.requests}) == 3
     assert (
         await served.metric("num_requests_total"),
         await served.metric("num_aborted_requests_total"),
@@ -68,7 +68,7 @@ async def test_a_retry_replaces_the_worker_that_failed_and_keeps_the_other(role)
             workers["decode"][0].stalls_for = workers["prefill"][0]
         assert (await served.complete(prompt=[1] * 64)).json()["choices"][0]["text"] == "Hello"
         last = [worker.requests[-1] for worker in workers["decode"] if worker.requests][-1]
-        assert last.bootstrap_port == workers["prefill"][role == "prefill"].port
+        assert last.prefill == workers["prefill"][1 if role == "prefill" else 0].url
         assert bool(workers["decode"][1].requests) == (role == "decode")
 
 
@@ -78,8 +78,8 @@ async def test_a_cache_that_does_not_arrive_sends_the_job_to_another_prefill_wor
     async with deploy(*prefills, *decodes) as served:
         decodes[0].fail_at(0, no_cache("the cache could not be fetched"), times=1)
         assert (await served.complete(prompt=[1] * 64)).status_code == 200
-        assert [request.bootstrap_port for request in decodes[0].requests] == [
-            worker.port for worker in prefills
+        assert [request.prefill for request in decodes[0].requests] == [
+            worker.url for worker in prefills
         ]
 
 

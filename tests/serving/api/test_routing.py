@@ -3,33 +3,32 @@ from collections import Counter
 
 import pytest
 
-from serving.api import affinity
-from serving.api.job import Job
-from serving.api.pool import SLACK, Pool
-from serving.api.worker import ServerInfo, Worker
-from serving.generate import SamplingParams
+from serving.protocol.messages import WorkerInfo
+from serving.routing import affinity
+from serving.routing.job import Caller, Job
+from serving.routing.pool import SLACK, WorkerPool
+from serving.routing.worker import WorkerHandle
 from tests.serving.api import scripted
 from tests.serving.api.apis import APIS
 
 SYSTEM = list(range(500))
 
 
+def usable_worker(role):
+    worker = WorkerHandle(None, role, name=role, address="", tokenizer="")
+    worker.info = WorkerInfo(**scripted.Worker(role, context_length=10**6).settings)
+    return worker
+
+
 @pytest.fixture
 def pool():
-    workers = [
-        Worker(role, f"http://127.0.0.1:{port}", None, 1, "")
-        for role in ("prefill", "decode")
-        for port in (1, 2, 3)
-    ]
-    for worker in workers:
-        worker.info = ServerInfo(
-            disaggregation_mode=worker.role, context_length=10**6, fingerprint="same", tokenizer=""
-        )
-    return Pool(workers)
+    prefill = [usable_worker("prefill") for _ in range(3)]
+    decode = [usable_worker("decode") for _ in range(3)]
+    return WorkerPool(prefill, decode)
 
 
 def route(pool, prompt, key="", session="", **fields):
-    job = Job("id", key, prompt, SamplingParams.model_validate({}), session, **fields)
+    job = Job(Caller("id", key, session), prompt, max_tokens=128, **fields)
     return pool.pick(job, pool.fitting(job))
 
 

@@ -167,7 +167,7 @@ async def test_every_tool_is_declared_or_refused_by_name_unless_its_maker_hosts_
             )
             continue
         assert response.status_code == 200, (tool, response.text)
-        prompt = text_of(roomy.decode.requests[-1].input_ids)
+        prompt = text_of(roomy.decode.requests[-1].prompt)
         assert ('"name"' in prompt) != is_hosted(tool), tool
         if not is_hosted(tool):
             assert [text for text in texts(tool) if text not in prompt] == []

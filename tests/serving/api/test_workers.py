@@ -4,8 +4,8 @@ import logging
 
 import pytest
 
-from serving.api.tasks import Tasks
 from serving.errors import invalid, unavailable
+from serving.tasks import Tasks
 from tests.serving.api.scripted import Worker, deploy, events_of, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
@@ -93,7 +93,7 @@ async def test_a_worker_that_dies_fails_its_streams_and_rejoins_as_what_it_now_i
     assert "broke off" in events_of(await request)[-1]["error"]["message"]
     await served.health(503, "not reachable")
     served.decode.hold_at = None
-    served.decode.info["context_length"] = 4
+    served.decode.settings["context_length"] = 4
     served.decode.start()
     await served.health(200)
     assert (await served.complete()).json()["choices"][0]["text"] == "He"
@@ -124,7 +124,7 @@ async def test_a_frozen_worker_ends_its_requests_and_is_used_again_when_it_thaws
 
 async def test_one_slow_health_reply_refuses_nothing():
     async with deploy(worker_timeout=1) as served:
-        served.decode.health_delays = [100]
+        served.decode.hung_health_checks = 1
         polled = served.decode.polls
         while served.decode.polls < polled + 12:  # Ten polls take as long as the worker's timeout.
             assert (await served.client.get("/health")).status_code == 200
@@ -132,9 +132,9 @@ async def test_one_slow_health_reply_refuses_nothing():
 
 async def test_health_names_why_workers_do_not_pair():
     async with deploy(worker_timeout=1) as served:
-        served.decode.info["fingerprint"] = "other"
+        served.decode.settings["fingerprint"] = "other"
         await served.health(503, "fingerprints differ")
-        served.decode.info["disaggregation_mode"] = "prefill"
+        served.decode.settings["disaggregation_mode"] = "prefill"
         await served.health(503, "is a prefill worker")
         assert (await served.complete()).status_code == 503
     async with deploy(worker_key="wrong", ready=False) as served:
@@ -143,7 +143,7 @@ async def test_health_names_why_workers_do_not_pair():
 
 async def test_many_streams_run_at_once_spread_over_the_workers_that_match():
     prefill, *decodes = Worker("prefill"), Worker("decode"), Worker("decode"), Worker("decode")
-    decodes[0].info["fingerprint"] = "other"
+    decodes[0].settings["fingerprint"] = "other"
     async with deploy(prefill, *decodes) as served:
         for decode in decodes:
             decode.hold_at = 1
