@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Literal
 from unittest import mock
 
 import jax
@@ -10,9 +10,9 @@ import numpy as np
 
 from experiments.tiny.exams import Exams
 from kvstore.host_tier import PageCopy
-from serving.protocol.sampling import Sampling
-from serving.scheduler.commands import AnyCommand, Chunk, PrefillStep
 from serving.engine.runner import ModelRunner
+from serving.protocol.sampling import Sampling
+from serving.scheduler.commands import AnyCommand, BeginPrefill, Chunk, EndPrefill, PrefillStep
 
 type Kind = Literal["foreign", "zeroed", "stale"]
 type PageContents = dict[str, list[jax.Array]]  # By part, then by local layer.
@@ -39,6 +39,7 @@ def damaging(
     page_size = prefill.limits["prefill"].page_size
     pending = {(seed, index) for seed, indices in victims.items() for index in indices}
     wrong_pages = _wrong_pages(prefill, kind)
+    chunks: list[Chunk] = []  # Of the latest step.
 
     def overwrite(slot: int, page: PageContents) -> None:
         slots = np.array([slot], np.int32)
@@ -58,7 +59,11 @@ def damaging(
     def run_and_damage(command: AnyCommand) -> object:
         result = run(command)
         if isinstance(command, PrefillStep):
-            for chunk in command.chunks:
+            chunks[:] = command.chunks
+        elif isinstance(command, BeginPrefill):
+            chunks[:] = command.step.chunks
+        if isinstance(command, PrefillStep | EndPrefill):
+            for chunk in chunks:
                 damage_finished_pages(chunk)
         return result
 

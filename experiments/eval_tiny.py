@@ -18,8 +18,8 @@ from experiments.client import Client, concurrently
 from experiments.deployment import Deployment, compile_runners, few_programs
 from experiments.tiny.exams import TASKS, Exam, Exams
 from glm_jax.checkpoint.files import BUNDLED
-from serving.executor.sizing import SizeOptions
 from serving.engine.config import EngineConfig
+from serving.executor.sizing import SizeOptions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -22,11 +22,9 @@ from experiments.capacity import Slice, glm52_fp8, plan_role
 from experiments.chips import CHIPS
 from experiments.client import concurrently
 from experiments.deployment import Deployment, few_programs
-from serving.executor.sizing import SizeOptions
-from serving.metrics import Metrics
 from serving.engine.config import EngineConfig
 from serving.engine.runner import ModelRunner
-from serving.engine.runner import ModelRunner
+from serving.executor.sizing import SizeOptions
 from sharding.mesh import make_mesh
 
 if TYPE_CHECKING:

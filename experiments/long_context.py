@@ -21,13 +21,12 @@ import numpy as np
 from experiments import random_checkpoint, report, timing
 from experiments.client import Client
 from experiments.processes import Process
-from serving.executor.decode import empty_request_states
-from serving.executor.sizing import SizeOptions
-from serving.metrics import Metrics
-from serving.protocol.sampling import Sampling
-from serving.scheduler.commands import DecodeRow, DecodeStart, DecodeStep
 from serving.engine.config import EngineConfig
 from serving.engine.runner import ModelRunner
+from serving.executor.decode import empty_request_states
+from serving.executor.sizing import SizeOptions
+from serving.protocol.sampling import Sampling
+from serving.scheduler.commands import DecodeRow, DecodeStart, DecodeStep
 from sharding.mesh import make_mesh
 
 if TYPE_CHECKING:

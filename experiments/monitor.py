@@ -23,12 +23,11 @@ from experiments.damage import Kind, damaging
 from experiments.deployment import Deployment, compile_runners, few_programs, recording
 from experiments.tiny.exams import Exam, Exams
 from glm_jax.checkpoint.files import BUNDLED
+from serving.engine.config import EngineConfig
+from serving.engine.runner import ModelRunner
 from serving.executor.sizing import SizeOptions
 from serving.scheduler.commands import RowErrors, StepResult
 from serving.scheduler.monitor import AcceptanceWindow, MonitorRules, Tally
-from serving.engine.config import EngineConfig
-from serving.engine.runner import ModelRunner
-from serving.engine.runner import ModelRunner
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -18,8 +18,8 @@ import jax
 from experiments import report, timing
 from experiments.client import wait_until
 from experiments.deployment import Deployment, compile_runners
-from serving.executor.sizing import SizeOptions
 from serving.engine.config import EngineConfig
+from serving.executor.sizing import SizeOptions
 from sharding.arithmetic import ceil_div
 
 if TYPE_CHECKING:
@@ -85,7 +85,9 @@ def measure(server: Deployment, model: str, length: int, trace: Path) -> dict[st
             "device": cold_seconds / tiers["device"]["first_token_seconds"],
             "host": cold_seconds / tiers["host"]["first_token_seconds"],
         },
-        "pages_sent_for_a_repeat": float(ceil_div(sent_tokens, server.decode.scheduler.limits.page_size)),
+        "pages_sent_for_a_repeat": float(
+            ceil_div(sent_tokens, server.decode.scheduler.limits.page_size)
+        ),
     }
 
 

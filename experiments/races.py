@@ -34,12 +34,11 @@ from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.config import INDEX
 from kvstore.host_pool import LayerwiseLoad
 from kvstore.layout import Part
+from serving.engine.config import EngineConfig
+from serving.engine.runner import ModelRunner
 from serving.executor.sizing import SizeOptions
 from serving.scheduler.commands import AnyCommand, Pull
 from serving.scheduler.receiver import Receiver
-from serving.engine.config import EngineConfig
-from serving.engine.runner import ModelRunner
-from serving.engine.runner import ModelRunner
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,16 +1,18 @@
 """The engine's flags. The commands define them globally, and `LLM` for itself alone."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 
 import platformdirs
 from absl import flags
 
 from glm_jax.config import DTYPES
+from glm_jax.errors import SetupError, one_line
 from glm_jax.kernels.choice import CHOICES
 from glm_jax.limits import MOST_DRAFTS
 from serving.engine.config import EngineConfig
 from serving.executor.sizing import LARGEST_PAGE, SizeOptions
-from serving.flag_limits import LONGEST_TIMEOUT
+from serving.flag_limits import LONGEST_TIMEOUT, check_numbers
 from serving.scheduler.monitor import MonitorRules
 
 MOST_DEVICES = 1024  # In one command's meshes. A mesh divides the experts, and GLM-5 has 256.
@@ -24,10 +26,33 @@ def define_flags(values: flags.FlagValues) -> None:
     _define_limit_flags(values)
 
 
+def flags_from_keywords(keywords: Mapping[str, object]) -> flags.FlagValues:
+    """The flags of a colocated engine, read as a command line is. None stands for the default.
+
+    They are not absl's global flags, so the caller's program may define flags of the same names.
+    """
+    values = flags.FlagValues()
+    define_flags(values)
+    values.set_default("colocate", True)
+    for name, value in keywords.items():
+        if name not in values:
+            raise TypeError(f"{name} is not a flag of the engine")
+        try:
+            if value is not None:
+                values[name].parse(str(value))
+        except flags.Error as error:
+            raise SetupError(one_line(error)) from None
+    values.mark_as_parsed()
+    check_numbers(values)
+    if not values.colocate:
+        raise SetupError("colocate is off, but from Python both roles always share one mesh")
+    return values
+
+
 def engine_config(model_path: str, values: flags.FlagValues) -> EngineConfig:
     """What the flags say. The caller adds what depends on the host."""
-    options = {field.name: values[field.name].value for field in fields(SizeOptions)}
-    rules = {field.name: values[f"monitor_{field.name}"].value for field in fields(MonitorRules)}
+    options = {field.name: getattr(values, field.name) for field in fields(SizeOptions)}
+    rules = {field.name: getattr(values, f"monitor_{field.name}") for field in fields(MonitorRules)}
     return EngineConfig(
         model_path=model_path,
         dtype=values.dtype,
@@ -94,14 +119,17 @@ def _define_size_flags(values: flags.FlagValues) -> None:
         flag_values=values,
     )
     flags.DEFINE_bool(
-        "layer_split", True, "Partition prefill's cache by layer, instead of replicating it.", values
+        "layer_split",
+        True,
+        "Partition prefill's cache by layer, instead of replicating it.",
+        values,
     )
 
 
 def _define_monitor_flags(values: flags.FlagValues) -> None:
     def define_number(name: str, text: str, least: float, most: float | None = None) -> None:
         default = getattr(MonitorRules, name)
-        define = flags.DEFINE_integer if isinstance(default, int) else flags.DEFINE_float
+        define: Callable[..., object] = flags.DEFINE_integer if isinstance(default, int) else flags.DEFINE_float
         define(f"monitor_{name}", default, text, least, most, values)
 
     define_number("window", "The latest tokens, over which the monitor judges a request.", 1)

@@ -95,7 +95,7 @@ class Followers:
         if self.count:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._socket = socket.create_server((host, 0), family=family)
-            exchange([host, self._socket.getsockname()[1], self._secret])
+            exchange([host, str(self._socket.getsockname()[1]), self._secret])
 
     async def accept(self) -> None:
         """Returns once every follower has connected."""
@@ -159,7 +159,8 @@ class Leader:
 
     def __init__(self, node_rank: int) -> None:
         self._node_rank = node_rank
-        self._host, self._port, self._secret = next(filter(None, exchange(None)))
+        announcements = exchange(list[str]())
+        self._host, self._port, self._secret = next(filter(None, announcements))
 
     async def connect(self) -> None:
         try:

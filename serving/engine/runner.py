@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 from jax.sharding import Mesh
 
 from glm_jax.checkpoint.digest import digest
@@ -110,6 +111,16 @@ class ModelRunner:
             tp_size=tp_size,
         )
 
+    def free_memory(self) -> None:
+        """Deletes the weights and the pools now. JAX's caches would keep them for longer."""
+        arrays: list[object] = [self.model, [pool.arrays for pool in self.pools.values()]]
+        if self.prefill_executor:
+            arrays.append(self.prefill_executor.scratch)
+        for array in jax.tree.leaves(arrays):
+            array.delete()
+        self.prefill_executor = None
+        self.decode_executor = None
+
     def _compute_fingerprint(self) -> str:
         """It covers everything that two workers must agree on to exchange pages."""
         sizes = self.sizes[self.roles[0]]
@@ -144,11 +155,11 @@ class ModelRunner:
             else:
                 importer = SocketImporter(pools["decode"].layout, self.mesh, transfer)
 
-        if exporter is not None:
+        if exporter:
             self.prefill_executor = PrefillExecutor(
                 self.model, pools["prefill"], self.sizes["prefill"], self._vocab_size, exporter
             )
-        if importer is not None:
+        if importer:
             self.decode_executor = DecodeExecutor(
                 self.model, pools["decode"], self.sizes["decode"], self._vocab_size, importer
             )

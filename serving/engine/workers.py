@@ -137,7 +137,11 @@ class PrefillWorker(Worker[PrefillScheduler]):
 
 class DecodeWorker(Worker[DecodeScheduler]):
     def __init__(
-        self, runner: ModelRunner, parts: EngineParts, link: Link[ToPrefill], receiver_type: type[Receiver]
+        self,
+        runner: ModelRunner,
+        parts: EngineParts,
+        link: Link[ToPrefill],
+        receiver_type: type[Receiver],
     ) -> None:
         pool = runner.pools["decode"]
         sizes = runner.sizes["decode"]

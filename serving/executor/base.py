@@ -15,7 +15,9 @@ def settings_of(rows: Sequence[Sampling | None]) -> SamplingArrays:
     """On the host. None is a row of padding."""
     options = [row or Sampling() for row in rows]
     arrays = {
-        "temperature": np.array([min(row.temperature, LARGEST_FLOAT32) for row in options], np.float32),
+        "temperature": np.array(
+            [min(row.temperature, LARGEST_FLOAT32) for row in options], np.float32
+        ),
         "top_p": np.array([row.top_p for row in options], np.float32),
         "top_k": np.array([min(row.top_k, LARGEST_INT32) for row in options], np.int32),
         "seed": np.array([divmod(row.seed % 2**64, 2**32) for row in options], np.uint32),

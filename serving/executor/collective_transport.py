@@ -21,8 +21,8 @@ class CollectiveTransport:
         self._exported: dict[int, LayerArrays] = {}
         self._staged: dict[int, LayerArrays] = {}
 
-    def __len__(self) -> int:
-        """The parcels that it holds."""
+    @property
+    def num_parcels(self) -> int:
         return len(self._exported) + len(self._staged)
 
     def export(self, command: Export) -> None:

@@ -151,7 +151,7 @@ class PrefillExecutor:
     def _cache_layers_of(self, number: int) -> list[tuple[Part, int]]:
         layers = cached_layers(self.programs.config, number)
         parts = self.pool.layout.parts
-        return [(part, layers[part.name]) for part in parts if layers[part.name] != NOWHERE]
+        return [(part, int(layers[part.name])) for part in parts if layers[part.name] != NOWHERE]
 
 
 def _wait_for(rows: EncodedRows) -> None:

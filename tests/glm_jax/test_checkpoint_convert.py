@@ -13,6 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
 from fsspec.implementations.memory import MemoryFileSystem
+from serving.api.model import read_model
 
 from glm_jax import convert as converter
 from glm_jax.checkpoint.digest import digest
@@ -20,7 +21,6 @@ from glm_jax.checkpoint.files import MANIFEST, metadata_folder, store_of
 from glm_jax.checkpoint.load import load
 from glm_jax.convert import convert
 from glm_jax.errors import SetupError
-from serving.api.model import read_model
 from sharding.mesh import make_mesh
 from tests.glm_jax.checkpoints import (
     assert_holds,

@@ -8,9 +8,9 @@ from absl.testing import flagsaver
 
 from glm_jax.errors import SetupError
 from serving import flags as common
-from serving.executor.sizing import SizeOptions
 from serving import launch  # noqa: F401 - it defines the engine's flags
 from serving.engine import devices
+from serving.executor.sizing import SizeOptions
 
 FLOAT_FLAGS = [
     name for name in flags.FLAGS if isinstance(flags.FLAGS[name].parser, flags.FloatParser)

@@ -13,7 +13,6 @@ from glm_jax.errors import SetupError
 from glm_jax.kernels import choice
 from glm_jax.kernels.tpu import gather
 from glm_jax.kernels.xla import XLA, XLA_ON_TPU, Kernels
-from serving.metrics import Metrics
 from serving.engine.config import EngineConfig
 from serving.engine.runner import ModelRunner
 from sharding.mesh import make_mesh

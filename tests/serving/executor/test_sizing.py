@@ -6,13 +6,11 @@ from glm_jax.decode import decode_program
 from glm_jax.errors import SetupError
 from kvstore.host_pool import HostPool
 from kvstore.pool import DevicePool
+from serving.engine.config import EngineConfig
+from serving.engine.runner import ModelRunner
 from serving.executor import sizing
 from serving.executor.decode import DecodeExecutor, decode_rows, empty_request_states
 from serving.executor.sizing import Machine, SizeOptions, host_memory, size
-from serving.metrics import Metrics
-from serving.engine.config import EngineConfig
-from serving.engine.runner import ModelRunner
-from serving.engine.runner import ModelRunner
 from sharding.layer_split import LayerSplit
 from sharding.mesh import make_mesh
 from tests.glm_jax.checkpoints import copy_of, tensors_of, unquantized

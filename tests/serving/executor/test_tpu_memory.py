@@ -16,12 +16,10 @@ from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model
 from kvstore.packed_rows import LANES, SUBLANES
 from kvstore.pool import DevicePool
-from serving.executor.decode import decode_rows, empty_request_states
-from serving.executor.sizing import SizeOptions
-from serving.metrics import Metrics
 from serving.engine.config import EngineConfig
 from serving.engine.runner import ModelRunner
-from serving.engine.runner import ModelRunner
+from serving.executor.decode import decode_rows, empty_request_states
+from serving.executor.sizing import SizeOptions
 from sharding.mesh import make_mesh
 from tests.models import GLM52, TOLERANCE, assert_matches, cases, random_prompt
 from tests.serving.workers.harness import cached_tokens, deploy, evict_device_tiers

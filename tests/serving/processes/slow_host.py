@@ -1,12 +1,14 @@
-"""A prefill host whose copies to and from the host tier take random, long times."""
+"""A host whose copies to and from the host tier take random, long times."""
 
 import random
 import time
 
+from absl.flags import FLAGS
+
 from kvstore.host_pool import HostPool
 from serving import launch
+from serving.__main__ import serve_colocated
 from serving.worker.command import serve_worker
-from serving.engine.runner import ModelRunner
 
 
 def slowed(copy):
@@ -17,7 +19,14 @@ def slowed(copy):
     return slow
 
 
+def main():
+    if FLAGS.colocate:
+        serve_colocated()
+    else:
+        serve_worker("prefill")
+
+
 if __name__ == "__main__":
     HostPool.fetch = slowed(HostPool.fetch)
     HostPool.store = slowed(HostPool.store)
-    launch.start(lambda: serve_worker("prefill"))
+    launch.start(main)

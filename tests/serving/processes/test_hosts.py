@@ -79,6 +79,38 @@ def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(
 
 
 @pytest.mark.parametrize(
+    ("model", "mesh"),
+    [
+        pytest.param(GLM52, {"cp_size": 2}, id="glm52-2x1", marks=slow),
+        pytest.param(GLM5, {"dp_size": 2, "tp_size": 2}, id="glm5-2x2", marks=soak),
+    ],
+)
+def test_colocated_on_two_hosts_the_reference_matches_cold_and_from_both_tiers(launch, model, mesh):
+    modules = ["serving", "tests.serving.processes.slow_host"]
+    leader, follower = two_hosts(launch, modules, model_path=model, colocate=True, **mesh)
+    client = Client(leader.ready())
+    reusable = [(length - 1) // 16 * 16 for length in cases(model, LONGEST)]
+
+    assert not any(check_reference(client, model, batched=True, longest=LONGEST))
+    assert check_reference(client, model, batched=True, longest=LONGEST) == reusable
+    assert client.metric("load_back_tokens_total", "prefill") == 0
+
+    wait_until(lambda: not client.metric("kv_pages_in_use", "prefill"))
+    client.complete(random_prompt(0, 632), 1).raise_for_status()  # It takes all of prefill's pages.
+    assert check_reference(client, model, batched=True, longest=LONGEST) == reusable
+    assert client.metric("load_back_tokens_total", "prefill") == sum(reusable)
+    assert client.metric("compilations_after_ready_total", "decode") == 0
+
+    stream = client.stream([1], 200)
+    next(stream)
+    follower.signal(signal.SIGTERM)  # The leader drains: the stream still ends well.
+    *_, last = stream
+    assert last["usage"]["completion_tokens"] == 200
+    assert leader.popen.wait(PATIENCE) == 0
+    follower.popen.wait(PATIENCE)
+
+
+@pytest.mark.parametrize(
     ("role", "lost", "number"),
     [
         pytest.param("decode", 1, signal.SIGKILL, marks=slow),

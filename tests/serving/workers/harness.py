@@ -16,12 +16,10 @@ import numpy as np
 
 from experiments.client import concurrently, wait_until
 from experiments.deployment import Deployment
-from serving.executor.sizing import SizeOptions
-from serving.metrics import Metrics
-from serving.scheduler.handoff import Timing
 from serving.engine.config import EngineConfig
 from serving.engine.runner import BOTH_ROLES, ModelRunner
-from serving.engine.runner import BOTH_ROLES, ModelRunner
+from serving.executor.sizing import SizeOptions
+from serving.scheduler.handoff import Timing
 from sharding.mesh import make_mesh
 from tests.models import GLM52, TOLERANCE, assert_matches, cases
 

@@ -118,7 +118,9 @@ def test_pages_stay_pinned_while_a_copy_names_them(copy):
     stall = Stall(prefill, copy, before_it_reads=True)
     with deploy(prefill) as server:
         hang_up_when(
-            server, CASES[300]["prompt"], lambda: stall.commands and not server.prefill.scheduler._stepping
+            server,
+            CASES[300]["prompt"],
+            lambda: stall.commands and not server.prefill.scheduler._stepping,
         )
         stall.pass_new()
 

@@ -24,12 +24,12 @@ from tests.serving.workers.harness import (
 
 @pytest.mark.slow
 def test_fp8_pages_give_one_answer_cold_and_from_both_tiers_under_layer_split():
-    workers = (
+    runners = (
         prefill_runner(mesh=(2, 1), chunked_prefill_size=32, kv_cache_dtype="fp8"),
         decode_runner(mesh=(1, 2), max_running_requests=1, kv_cache_dtype="fp8"),
     )
     case = cases(GLM52)[300]
-    with deploy(*workers) as server:
+    with deploy(*runners) as server:
         cold = as_case(server.complete(case["prompt"], 8))
         warm = server.complete(case["prompt"], 8)
         evict_device_tiers(server)
@@ -49,11 +49,13 @@ def test_fp8_pages_give_one_answer_cold_and_from_both_tiers_under_layer_split():
         assert 1e-3 < np.median(np.abs(np.array(scored) - case["logprobs"])) < 0.1
     plain = decode_runner()
     assert (
-        workers[0].limits["prefill"].fingerprint == workers[1].limits["decode"].fingerprint != plain.limits["decode"].fingerprint
+        runners[0].limits["prefill"].fingerprint
+        == runners[1].limits["decode"].fingerprint
+        != plain.limits["decode"].fingerprint
     )
     assert (
-        workers[1].pools["decode"].bytes_per_device
-        == workers[1].sizes["decode"].pool_bytes
+        runners[1].pools["decode"].bytes_per_device
+        == runners[1].sizes["decode"].pool_bytes
         < plain.sizes["decode"].pool_bytes / 2
     )
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from experiments.client import Client, wait_until
 from experiments.deployment import Deployment
-from serving.scheduler.commands import DecodeStep, PrefillStep
 from serving.engine.engine import SystemClock
 from serving.engine.workers import LINGER_SECONDS
+from serving.scheduler.commands import DecodeStep, PrefillStep
 from tests.models import GLM52, assert_matches, cases
 from tests.serving.workers.harness import (
     decode_runner,
@@ -96,7 +96,10 @@ def test_a_draining_prefill_stays_for_the_requests_that_may_yet_be_preempted():
     held = ThreadPoolExecutor(1)
     decode.run = step_when_moving
     both = [cases(GLM52)[length] for length in (63, 64)]
-    with Deployment(prefill, decode, prefill_clock=clock) as server, ThreadPoolExecutor(2) as threads:
+    with (
+        Deployment(prefill, decode, prefill_clock=clock) as server,
+        ThreadPoolExecutor(2) as threads,
+    ):
         replies = [threads.submit(server.complete, case["prompt"], 32) for case in both]
         wait_until(both_are_generating)
         server.on_loop(server.engines[0].drain_requested.set)
@@ -106,7 +109,7 @@ def test_a_draining_prefill_stays_for_the_requests_that_may_yet_be_preempted():
         moving.set()
         for reply, case in zip(replies, both, strict=True):
             assert_matches(reply.result(), case)
-        assert server.decode.scheduler.stats()["num_retracted_requests_total"] and not server.metric(
-            "num_retries_total", "gateway"
-        )
+        assert server.decode.scheduler.stats()[
+            "num_retracted_requests_total"
+        ] and not server.metric("num_retries_total", "gateway")
         wait_until(has_stopped)

@@ -10,6 +10,7 @@ from tests.models import GLM5, GLM52, ODD, cases
 from tests.serving.workers.harness import (
     assert_drafts_match,
     check_reference,
+    colocated_runner,
     decode_runner,
     deploy,
     evict_device_tiers,
@@ -22,15 +23,13 @@ soak = pytest.mark.soak
 
 
 def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **options):
-    name = "-".join(
-        [
-            model.rpartition("/")[2],
-            "{}x{}-{}x{}".format(*prefill, *decode),
-            f"page{page}-chunk{chunk}",
-        ]
-    )
-    values = model, prefill, decode, page, chunk, longest, options
-    return pytest.param(*values, marks=marks, id=name + "-replicated" * bool(options))
+    """`prefill` and `decode` are mesh shapes. With no `decode`, both roles share the first mesh."""
+    meshes = ["{}x{}".format(*prefill), "{}x{}".format(*decode) if decode else "colocated"]
+    name = [model.rpartition("/")[2], *meshes, f"page{page}", f"chunk{chunk}"]
+    if options:
+        name.append("replicated")
+    values = (model, prefill, decode, page, chunk, longest, options)
+    return pytest.param(*values, marks=marks, id="-".join(name))
 
 
 # Each setting compiles its own workers. CI has every kind of mesh, page and chunk once; the soak has more mixtures.
@@ -41,7 +40,15 @@ def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **o
         setting(GLM52, (8, 1), (1, 1), 16, 128, slow, longest=300),
         setting(GLM52, (2, 1), (1, 1), 16, 32, slow, longest=300, layer_split=False),
         setting(GLM52, (1, 1), (1, 1), 1, 16, slow, longest=65),
-        setting(GLM5, (4, 1), (2, 2), 64, 50, slow),
+        setting(GLM52, (1, 1), None, 16, 128, slow),
+        setting(GLM52, (4, 1), None, 16, 64, slow, longest=300),
+        setting(GLM5, (2, 2), None, 64, 30, slow, longest=300),
+        setting(GLM5, (1, 1), None, 64, 128, soak),
+        setting(GLM5, (4, 1), None, 16, 128, soak),
+        setting(GLM52, (2, 2), None, 64, 256, soak),
+        setting(GLM52, (2, 1), None, 16, 32, soak, layer_split=False),
+        setting(ODD, (3, 2), None, 7, 23, soak),
+        setting(GLM5, (4, 1), (2, 2), 64, 50, soak),
         setting(ODD, (2, 3), (3, 1), 7, 23, slow),
         setting(GLM5, (1, 1), (1, 1), 5, 13, soak),
         setting(GLM5, (1, 1), (1, 1), 64, 2048, soak),
@@ -55,13 +62,18 @@ def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **o
 def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(
     model, prefill, decode, page, chunk, longest, options
 ):
-    # Every size of batch is one more program. The workers that other tests share have them all.
-    is_shared = (model, decode, page) == (GLM52, (1, 1), 16)
-    batch = {} if is_shared else {"max_running_requests": 2 * decode[0]}
-    workers = (
-        prefill_runner(model, prefill, page_size=page, chunked_prefill_size=chunk, **options),
-        decode_runner(model, decode, page_size=page, **batch),
-    )
+    # Every size of batch is one more program. The runners that other tests share have them all.
+    decode_mesh = decode or prefill
+    is_shared = (model, decode_mesh, page) == (GLM52, (1, 1), 16)
+    batch = {} if is_shared else {"max_running_requests": 2 * decode_mesh[0]}
+    options = options | {"page_size": page, "chunked_prefill_size": chunk}
+    if decode:
+        runners = (
+            prefill_runner(model, prefill, **options),
+            decode_runner(model, decode, page_size=page, **batch),
+        )
+    else:
+        runners = (colocated_runner(model, prefill, **options, **batch),) * 2
     reusable = [(length - 1) // page * page for length in cases(model, longest)]
 
     def check(batched):
@@ -72,7 +84,7 @@ def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(
                 assert_drafts_match(steps[length], case)
         return cached
 
-    with recording(workers[1]) as steps, deploy(*workers) as server:
+    with recording(runners[1]) as steps, deploy(*runners) as server:
         assert not any(check(batched=False))
         server.http.post("/flush_cache").raise_for_status()
         assert not any(check(batched=True))
@@ -104,11 +116,11 @@ def test_bfloat16_is_within_twice_the_error_of_transformers(model):
         same = np.cumprod(np.equal(reply["token_ids"], case["tokens"])) == 1
         return np.abs(np.array(reply["logprobs"]["token_logprobs"]) - case["logprobs"])[same]
 
-    workers = (
+    runners = (
         prefill_runner(model, dtype="bfloat16", chunked_prefill_size=16),
         decode_runner(model, dtype="bfloat16", max_running_requests=2),
     )
-    with deploy(*workers) as server:
+    with deploy(*runners) as server:
         for measure in (errors, decoded_errors):
             median = np.median(np.concatenate(together(measure, list(cases(model).values()))))
             assert median <= 2 * 0.03

@@ -1,5 +1,5 @@
-from serving.scheduler.commands import Pull
 from serving.engine.progress import Progress
+from serving.scheduler.commands import Pull
 
 
 class Step: ...

@@ -1,0 +1,229 @@
+"""Generation from Python: the server's own engine, in the caller's process, with no HTTP.
+
+with LLM("zai-org/GLM-5.2-FP8", context_length=32768) as llm:
+    results = llm.generate(["def fibonacci(n):"], max_tokens=64, temperature=0)
+    print(results[0].text)
+"""
+
+import asyncio
+import contextlib
+import numbers
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn, Self
+
+import jax
+from pydantic import AliasChoices
+from tqdm import tqdm
+
+from glm_jax.checkpoint.files import BUNDLED
+from serving.api.chat import chat_choice, chat_job
+from serving.api.chat_request import ChatRequest
+from serving.api.completions import CompletionRequest, completion_choice, completion_jobs
+from serving.api.openai import usage_json
+from serving.engine.background import BackgroundEngine
+from serving.engine.devices import colocated_setup
+from serving.engine.engine import Engine, FollowerEngine
+from serving.engine.flags import flags_from_keywords
+from serving.engine.runner import BOTH_ROLES, ModelRunner
+from serving.errors import RequestError
+from serving.flag_limits import LONGEST_TIMEOUT
+from serving.metrics import Metrics
+from serving.routing.job import Caller, Delta, Job
+from serving.routing.local import LocalWorkers, local_service
+from serving.routing.service import Service
+from serving.text.conversation import Json
+from serving.validation import Body, validate_dict
+
+type Prompt = str | Sequence[int]
+type Messages = Sequence[Mapping[str, object]]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The result for one prompt or conversation. The dicts have the forms of OpenAI's API."""
+
+    text: str  # Of a chat: the answer, without its reasoning and its tool calls.
+    token_ids: list[int]  # All that were generated, a final stop token included.
+    prompt_token_ids: list[int]
+    finish_reason: str  # "stop", "length" or "tool_calls".
+    usage: Json
+    logprobs: Json | None  # If they were asked for.
+    reasoning: str = ""
+    tool_calls: Sequence[Json] = ()
+    message: Json | None = None  # Of a chat: the reply, to append to the conversation.
+
+
+class LLM:
+    """Both roles on one mesh, with one copy of the weights. Close it to free the devices' memory.
+
+    The keywords are the server's flags. A bad setting raises `SetupError`, and a bad request
+    `RequestError`, before anything is generated.
+
+    On several hosts, run the same program on each. Only host 0 returns from this constructor: the
+    others compute for it until it closes, and then exit.
+    """
+
+    def __init__(self, model_path: str | os.PathLike[str] = BUNDLED, **flags: object) -> None:
+        model_path = os.fspath(model_path)
+        # A long list of prompts is no overload, so by default none of them times out.
+        values = flags_from_keywords({"prefill_timeout": LONGEST_TIMEOUT, **flags})
+        was_distributed = jax.distributed.is_initialized()
+        config, mesh = colocated_setup(model_path, values)
+        runner = ModelRunner(config, mesh, BOTH_ROLES)
+        if config.node_rank != 0:
+            _follow(runner)
+
+        metrics = Metrics()
+        engine = Engine(runner, metrics)
+        assert engine.prefill and engine.decode
+        background = BackgroundEngine(engine)
+        leaves_hosts = mesh.is_multi_process and not was_distributed
+        self._close = weakref.finalize(self, _close, background, runner, leaves_hosts)
+        self._background = background
+        workers = LocalWorkers(engine.prefill, engine.decode)
+        self._service = background.call(local_service(model_path, workers, metrics))
+        self._limits = runner.limits["decode"]
+        # Enough to fill the batch, with as many again being prefilled or waiting for a place.
+        self._jobs_at_once = min(2 * runner.sizes["decode"].step, config.max_queued_requests)
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], *, use_tqdm: bool = True, **options: object
+    ) -> list[Completion]:
+        """Completes each prompt, a text or token ids. The options are those of /v1/completions."""
+        _check_option_names(options, CompletionRequest, "prompt")
+
+        def prepare(prompt: object, caller: Caller) -> _PreparedJob:
+            body = validate_dict({**options, "prompt": [prompt]}, CompletionRequest)
+            [job] = completion_jobs(self._service, body, caller)
+            return _PreparedJob(
+                job, lambda delta: completion_choice(self._service, body, job, delta)
+            )
+
+        items = [prompts] if isinstance(prompts, str) else list(prompts)
+        is_one_prompt = bool(items) and isinstance(items[0], numbers.Integral)
+        return self._run(prepare, [items] if is_one_prompt else items, "prompts", use_tqdm)
+
+    def chat(
+        self,
+        conversations: Messages | Iterable[Messages],
+        *,
+        use_tqdm: bool = True,
+        **options: object,
+    ) -> list[Completion]:
+        """Answers each conversation. The options are those of /v1/chat/completions."""
+        _check_option_names(options, ChatRequest, "messages")
+
+        def prepare(messages: object, caller: Caller) -> _PreparedJob:
+            body = validate_dict({**options, "messages": messages}, ChatRequest)
+            job = chat_job(self._service, body, caller)
+            return _PreparedJob(job, lambda delta: chat_choice(self._service, body, job, delta))
+
+        items = list(conversations)
+        is_one_conversation = bool(items) and isinstance(items[0], Mapping)
+        return self._run(
+            prepare, [items] if is_one_conversation else items, "conversations", use_tqdm
+        )
+
+    def flush_cache(self) -> None:
+        """Forgets every cached prefix."""
+        self._background.call(self._service.pool.flush_cache(None))
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self,
+        prepare: Callable[[object, Caller], "_PreparedJob"],
+        items: Sequence[object],
+        name: str,
+        use_tqdm: bool,
+    ) -> list[Completion]:
+        """Checks every item before it generates for any."""
+        prepared = []
+        for index, item in enumerate(items):
+            try:
+                prepared.append(prepare(item, Caller(f"llm-{index}")))
+                self._check_fits(prepared[-1].job)
+            except RequestError as error:
+                error.add_note(f"in {name}[{index}]")
+                raise
+        jobs = [item.job for item in prepared]
+        with tqdm(total=len(jobs), desc="Generating", unit="prompt", disable=not use_tqdm) as bar:
+            deltas = self._background.call(_generate(self._service, jobs, self._jobs_at_once, bar))
+        return [item.completion(deltas[index]) for index, item in enumerate(prepared)]
+
+    def _check_fits(self, job: Job) -> None:
+        self._service.pool.fitting(job)
+        self._limits.check_vocabulary(job.prompt)
+
+
+@dataclass(frozen=True)
+class _PreparedJob:
+    job: Job
+    choice_of: Callable[[Delta], Json]  # Writes the job's output as the API would.
+
+    def completion(self, delta: Delta) -> Completion:
+        choice = self.choice_of(delta)
+        message = choice.get("message")
+        return Completion(
+            text=delta.text if message else choice["text"],
+            token_ids=[token.id for token in delta.tokens],
+            prompt_token_ids=self.job.prompt,
+            finish_reason=choice["finish_reason"],
+            usage=usage_json([delta.usage]),
+            logprobs=choice["logprobs"],
+            reasoning=delta.reasoning,
+            tool_calls=message.get("tool_calls", []) if message else [],
+            message=message,
+        )
+
+
+async def _generate(
+    service: Service, jobs: Sequence[Job], jobs_at_once: int, bar: "tqdm[NoReturn]"
+) -> dict[int, Delta]:
+    """Each job's whole output, by its index."""
+    deltas = {}
+    tokens = 0
+    async with contextlib.aclosing(service.stream_all(jobs, jobs_at_once=jobs_at_once)) as stream:
+        async for index, delta in stream:
+            assert delta
+            deltas[index] = delta
+            tokens += delta.usage.completion_tokens
+            bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
+            bar.update()
+    return deltas
+
+
+def _check_option_names(options: Mapping[str, object], kind: type[Body], given_apart: str) -> None:
+    """Over HTTP an unknown field is ignored. In Python it is more likely a typing mistake."""
+    known = {"model", *kind.model_fields, *kind.unsupported}
+    for field in kind.model_fields.values():
+        if isinstance(field.validation_alias, AliasChoices):
+            known.update(map(str, field.validation_alias.choices))
+    known -= {given_apart, "stream", "stream_options"}
+    for name in options:
+        if name not in known:
+            raise TypeError(f"{name} is not an option of this call")
+
+
+def _follow(runner: ModelRunner) -> NoReturn:
+    engine = FollowerEngine(runner)
+    asyncio.run(engine.run())
+    engine.join()
+    raise SystemExit(0)
+
+
+def _close(background: BackgroundEngine, runner: ModelRunner, leaves_hosts: bool) -> None:
+    background.close()
+    runner.free_memory()
+    if leaves_hosts:
+        jax.distributed.shutdown()  # The other hosts wait for this as they exit.

@@ -1,0 +1,159 @@
+"""Generation from Python."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from glm_jax.errors import SetupError
+from serving.engine.runner import ModelRunner
+from serving.errors import RequestError, WorkerError
+from serving.llm import LLM
+from tests.models import GLM5, GLM52, ROOT, TOLERANCE, cases
+from tests.ports import free_port
+from tests.serving.workers.harness import together
+
+# The sizes of the harness's runners, whose programs are then in the compilation cache.
+SIZES = {
+    "dtype": "float32",
+    "page_size": 16,
+    "max_total_tokens": 2048,
+    "chunked_prefill_size": 128,
+    "max_running_requests": 8,
+}
+GREEDY = {"max_tokens": 32, "temperature": 0, "ignore_eos": True}
+slow = pytest.mark.slow
+soak = pytest.mark.soak
+
+
+def assert_reference(llm, model):
+    expected = list(cases(model).values())
+    results = llm.generate([case["prompt"] for case in expected], logprobs=0, **GREEDY)
+    assert [result.token_ids for result in results] == [case["tokens"] for case in expected]
+    for result, case in zip(results, expected, strict=True):
+        logprobs = result.logprobs["token_logprobs"]
+        np.testing.assert_allclose(logprobs, case["logprobs"], rtol=0, atol=TOLERANCE)
+    return [result.usage["prompt_tokens_details"]["cached_tokens"] for result in results]
+
+
+def refuse_sockets(monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise AssertionError("it used a socket")
+
+    for method in ("bind", "connect"):
+        monkeypatch.setattr(socket.socket, method, refuse)
+    monkeypatch.setattr("serving.engine.runner.Transfer", refuse)
+
+
+@slow
+def test_one_llm_from_its_start_to_its_failure(monkeypatch, capsys):
+    """It is one test because each `LLM` traces all of its programs."""
+    refuse_sockets(monkeypatch)
+    case = cases(GLM52)[20]
+    broken = []
+    run = ModelRunner.run
+    monkeypatch.setattr(ModelRunner, "run", lambda *both: 1 / 0 if broken else run(*both))
+    with LLM(GLM52, **SIZES) as llm:
+        assert not any(assert_reference(llm, GLM52))
+        assert re.search(r"Generating: 100%.* tokens", capsys.readouterr().err)
+        assert assert_reference(llm, GLM52) == [(n - 1) // 16 * 16 for n in cases(GLM52)]
+        llm.flush_cache()
+        assert not any(assert_reference(llm, GLM52))
+
+        # One prompt or several, in any of the forms that callers hold them in.
+        prompt = case["prompt"]
+        for prompts in (prompt, tuple(prompt), np.array(prompt), np.array([prompt]), iter([prompt])):
+            [result] = llm.generate(prompts, **GREEDY)
+            assert result.token_ids == case["tokens"]
+        assert llm.generate([]) == []
+        [text] = llm.generate("some text", **GREEDY)
+        assert llm.generate([text.prompt_token_ids], **GREEDY)[0].text == text.text != ""
+
+        # More prompts than may run or wait, and callers on several threads.
+        assert len(llm.generate([[1, 2]] * 1100, max_tokens=1)) == 1100
+        for [result] in together(lambda _: llm.generate([prompt], **GREEDY), range(3)):
+            assert result.token_ids == case["tokens"]
+
+        for prompts, options, cause in [
+            ([prompt, [1] * 3000], {}, r"(?s)prompt is too long: 3000 tokens.*prompts\[1\]"),
+            ([prompt, [1, 9999]], {}, r"(?s)9999 is outside the vocabulary.*prompts\[1\]"),
+            ([prompt, ""], {}, r"(?s)prompt is empty.*prompts\[1\]"),
+            ([prompt], {"temperature": -1}, "temperature must be"),
+            ([prompt], {"n": 2}, "n is not supported"),
+        ]:
+            with pytest.raises(RequestError, match=cause):
+                llm.generate(prompts, **options)
+        with pytest.raises(TypeError, match="max_token is not an option"):
+            llm.generate([prompt], max_token=3)
+
+        broken.append(True)
+        for _ in range(2):
+            with pytest.raises(WorkerError, match="the engine has failed: division by zero"):
+                llm.generate([prompt])
+
+
+@soak
+@pytest.mark.parametrize(("model", "mesh"), [(GLM5, {}), (GLM52, {"dp_size": 2, "tp_size": 2})])
+def test_the_reference_matches_on_other_models_and_meshes(model, mesh):
+    with LLM(model, **SIZES, **mesh) as llm:
+        assert_reference(llm, model)
+
+
+@slow
+def test_the_manuals_example_chats_and_calls_a_tool(capsys):
+    manual = (ROOT / "docs" / "library.md").read_text()
+    example, printed = re.search(r"(?s)```python\n(.*?)```\s+It prints:\s+```\n(.*?)```", manual).groups()
+    few_programs = "LLM(chunked_prefill_size=32, max_running_requests=1, "
+    names = {}
+    exec(example.replace("LLM(", few_programs), names)
+    assert capsys.readouterr().out == printed
+    with pytest.raises(WorkerError, match="the engine is closed"):
+        names["llm"].generate("Hi")
+
+
+@soak
+def test_the_same_program_runs_on_two_hosts():
+    case = cases(GLM52)[300]
+    flags = SIZES | {"dp_size": 2, "nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"}
+    program = f"""
+import sys
+from serving.llm import LLM
+with LLM({GLM52!r}, node_rank=sys.argv[1], **{flags}) as llm:
+    print("tokens", llm.generate([{case["prompt"]}], **{GREEDY})[0].token_ids)
+"""
+
+    def host(rank):
+        return subprocess.check_output([sys.executable, "-c", program, rank], cwd=ROOT, text=True)
+
+    leader, follower = together(host, "01")
+    assert f"tokens {json.dumps(case['tokens'])}" in leader
+    assert "tokens" not in follower
+
+
+@pytest.mark.parametrize(
+    ("flags", "error", "cause"),
+    [
+        ({"page_size": 0}, SetupError, r"--page_size=0.*\[1, 4096\]"),
+        ({"dtype": "int8"}, SetupError, "--dtype=int8"),
+        ({"hicache_ratio": float("nan")}, SetupError, "must be a finite number"),
+        ({"cp_size": 2, "dp_size": 4}, SetupError, "colocated roles share one mesh"),
+        ({"dp_size": 32}, SetupError, "needs 32 devices, and there are 16"),
+        ({"colocate": False}, SetupError, "always share one mesh"),
+        ({"context_lenght": 5}, TypeError, "context_lenght is not a flag"),
+    ],
+)
+def test_a_bad_setting_names_its_cause(flags, error, cause):
+    with pytest.raises(error, match=cause):
+        LLM(GLM52, **flags)
+
+
+def test_importing_it_defines_no_flag_that_the_callers_program_might_have():
+    program = (
+        "import serving.llm; from absl import flags; "
+        "assert not {'model_path', 'port', 'dtype'} & set(flags.FLAGS)"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
