@@ -1,4 +1,7 @@
-"""A reply that is a list of blocks, as in the Responses and Messages APIs: reasoning, then text, then each call."""
+"""A reply that is a list of blocks, as in the Responses and Messages APIs.
+
+The blocks are the reasoning, then the text, then one for each tool call.
+"""
 
 import contextlib
 import uuid
@@ -17,96 +20,113 @@ from serving.routing.job import Delta, Job
 from serving.routing.service import Service
 from serving.text.conversation import Call, Json
 
-type Kind = Literal["reasoning", "text", "call"]
+type BlockKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass
-class Block:
+class ReplyBlock:
     index: int
-    kind: Kind
+    kind: BlockKind
     call: Call | None = None
     pieces: list[str] = field(default_factory=list)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def text(self) -> str:
-        """A call's is its arguments, as JSON."""
+        """For a tool call, it is the arguments as JSON."""
         return "".join(self.pieces)
 
 
 class BlockReply(ABC):
-    """A subclass words the events. A whole reply is what the stream would have added up to."""
+    """Runs a job and sends its reply, streamed or whole. A subclass has one API's wording."""
 
     def __init__(self, service: Service, job: Job) -> None:
         self.id = uuid.uuid4().hex
-        self.model = service.model.name
+        self.model_name = service.model.name
         self.job = job
-        self.blocks: list[Block] = []
-        self.latest: Delta | None = None
+        self.blocks: list[ReplyBlock] = []
+        self.latest_delta: Delta | None = None
         self._service = service
 
     @abstractmethod
-    def started(self) -> Iterator[Json]: ...
+    def start_events(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def waiting(self) -> Json: ...
+    def keep_alive_event(self) -> Json: ...
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterator[Json]: ...
+    def block_start_events(self, block: ReplyBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def grew(self, block: Block, text: str) -> Iterator[Json]: ...
+    def block_delta_events(self, block: ReplyBlock, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterator[Json]: ...
+    def block_end_events(self, block: ReplyBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def ended(self) -> Iterator[Json]: ...
+    def end_events(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def failed(self, error: RequestError) -> Json: ...
+    def failure_event(self, error: RequestError) -> Json: ...
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Json:
+        """The reply so far, as it is sent when it is not streamed."""
 
     async def send(self, request: Request) -> Response:
         if self.job.delivery != "whole":
-            return await streams.named_event_stream(request, self._events(), self.failed)
-        [self.latest] = await streams.while_connected(
-            request, self._service.complete_all([self.job])
-        )
-        list(self._add(self.latest))
+            return await streams.named_event_stream(request, self._events(), self.failure_event)
+        [delta] = await streams.while_connected(request, self._service.complete_all([self.job]))
+        self.latest_delta = delta
+        self._add(delta)
         return JSONResponse(self.whole())
 
     async def _events(self) -> AsyncGenerator[Json]:
-        start = self.started()  # Not run before the first delta, or the first wait, has come.
-        async with contextlib.aclosing(
-            self._service.stream_all([self.job], keep_alive=True)
-        ) as deltas:
+        # The stream starts only with the first delta or keep-alive. So an early failure is still
+        # an HTTP status, and the first event can say how many tokens were cached.
+        has_started = False
+        deltas = self._service.stream_all([self.job], keep_alive=True)
+        async with contextlib.aclosing(deltas):
             async for _, delta in deltas:
-                self.latest = delta or self.latest
-                for event in [*start, *(self._add(delta) if delta else [self.waiting()])]:
+                if delta:
+                    self.latest_delta = delta
+                events: list[Json] = []
+                if not has_started:
+                    has_started = True
+                    events += self.start_events()
+                if delta:
+                    events += self._add(delta)
+                else:
+                    events.append(self.keep_alive_event())
+                for event in events:
                     yield event
 
-    def _add(self, delta: Delta) -> Iterator[Json]:
-        yield from self._write("reasoning", delta.reasoning)
-        yield from self._write("text", delta.text)
+    def _add(self, delta: Delta) -> list[Json]:
+        """Adds the delta to the blocks, and returns the events that tell a client of it."""
+        events = self._append("reasoning", delta.reasoning)
+        events += self._append("text", delta.text)
         for call in delta.calls:
-            yield from self._write("call", arguments_json(call), call)
+            events += self._append("call", arguments_json(call), call)
         if delta.finish:
-            yield from self._close()
-            yield from self.ended()
+            events += self._end_last_block()
+            events += self.end_events()
+        return events
 
-    def _write(self, kind: Kind, text: str, call: Call | None = None) -> Iterator[Json]:
+    def _append(self, kind: BlockKind, text: str, call: Call | None = None) -> list[Json]:
         if not text:
-            return
-        if call or not self.blocks or self.blocks[-1].kind != kind:
-            yield from self._close()
-            self.blocks.append(Block(len(self.blocks), kind, call))
-            yield from self.opened(self.blocks[-1])
-        self.blocks[-1].pieces.append(text)
-        yield from self.grew(self.blocks[-1], text)
+            return []
+        events: list[Json] = []
+        extends_last_block = call is None and self.blocks and self.blocks[-1].kind == kind
+        if not extends_last_block:
+            events += self._end_last_block()
+            self.blocks.append(ReplyBlock(len(self.blocks), kind, call))
+            events += self.block_start_events(self.blocks[-1])
+        block = self.blocks[-1]
+        block.pieces.append(text)
+        events += self.block_delta_events(block, text)
+        return events
 
-    def _close(self) -> Iterator[Json]:
-        if self.blocks:
-            yield from self.closed(self.blocks[-1])
+    def _end_last_block(self) -> list[Json]:
+        if not self.blocks:
+            return []
+        return list(self.block_end_events(self.blocks[-1]))

@@ -105,7 +105,7 @@ class GenerationRequest(Body):
 
 @contextlib.contextmanager
 def refusing_overlong(service: Service) -> Iterator[None]:
-    """The tokenizer gives up on a text that no context could hold. This makes that the usual 400."""
+    """The tokenizer gives up on a text that no context could hold. That becomes the usual 400."""
     try:
         yield
     except Overlong as error:

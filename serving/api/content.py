@@ -1,6 +1,7 @@
 """The parts of a message, in any of the APIs, as text.
 
-What the model cannot read becomes a note. It stays in the client's history, so a refusal would never end.
+A part that the model cannot read, such as an image, becomes a note that says so. It is not refused,
+because it stays in the client's history, and every later request would be refused too.
 """
 
 import json
@@ -19,9 +20,8 @@ _MEDIA = re.compile(
 _OPAQUE = re.compile(
     r"encrypted_.*|signature|fingerprint|cache_control|citations|annotations|logprobs|caller"
 )
-_HANDLE = re.compile(
-    r"id|.*_ids?"
-)  # On a record these are the API's own. Deeper inside it they are data.
+# At the top of a record, these fields are the API's own ids. Deeper inside it they are data.
+_HANDLE = re.compile(r"id|.*_ids?")
 _LONG_BASE64 = re.compile(r"[A-Za-z0-9+/]{64,}={0,2}")
 _SCHEMAS = ("input_schema", "parameters")
 
@@ -34,7 +34,7 @@ def read_content(content: Any) -> list[Part]:
     if content is None:
         return []
     if isinstance(content, list) and any(isinstance(part, int | float | list) for part in content):
-        return [read_part(content)]  # Data, and not a list of parts.
+        return [read_part(content)]  # This list is data, not a list of parts.
     return [read_part(part) for part in as_list(content)]
 
 
@@ -43,7 +43,8 @@ def read_text(content: Any) -> str:
 
 
 def read_part(part: Any) -> Part:
-    if (known := _read_known_part(part)) is not None:
+    known = _read_known_part(part)
+    if known is not None:
         return known
     match part:
         case {"type": str(kind)} if not kind.endswith("text"):
@@ -53,9 +54,8 @@ def read_part(part: Any) -> Part:
             return Passage(f"[{kind[:64]}]\n{fields}")
         case {"type": str()}:
             raise ValueError('a part must look like {"type": "text", "text": "..."}')
-    return json.dumps(
-        part, ensure_ascii=False
-    )  # Such as a tool's result that the client did not serialize.
+    # It is plain data, such as a tool's result that the client did not serialize.
+    return json.dumps(part, ensure_ascii=False)
 
 
 def read_fields(record: Json) -> str:
@@ -64,12 +64,15 @@ def read_fields(record: Json) -> str:
 
 
 def readable_fields(record: Json) -> Json:
-    return {
-        name: value
-        for name, value in record.items()
-        if value is not None and name != "type" and (name, value) != ("status", "completed")
-        if not (_OPAQUE.fullmatch(name) or _HANDLE.fullmatch(name))
-    }
+    return {name: value for name, value in record.items() if _is_readable(name, value)}
+
+
+def _is_readable(name: str, value: Any) -> bool:
+    if value is None or name == "type":
+        return False
+    if name == "status" and value == "completed":
+        return False
+    return not (_OPAQUE.fullmatch(name) or _HANDLE.fullmatch(name))
 
 
 def failed(result: list[Part]) -> list[Part]:
@@ -77,7 +80,8 @@ def failed(result: list[Part]) -> list[Part]:
 
 
 def omitted(kind: str) -> str:
-    return f"[{kind[:64].removeprefix('input_').removesuffix('_url')} omitted: this model reads only text]"
+    name = kind[:64].removeprefix("input_").removesuffix("_url")
+    return f"[{name} omitted: this model reads only text]"
 
 
 def _read_known_part(part: Any) -> Part | None:
@@ -86,30 +90,33 @@ def _read_known_part(part: Any) -> Part | None:
             return text
         case {"type": str(kind), "text": str() | None as text} if kind.endswith("text"):
             return text or ""
-        case {"type": "tool_reference", "tool_name": str(name)} | {
-            "type": "tool_reference",
-            "name": str(name),
-        }:
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return Reference(name)
+        case {"type": "tool_reference", "name": str(name)}:
             return Reference(name)
         case {"type": "document"}:
-            return _passage(
-                part, ["title", "context"], _read_source(part.get("source")) or omitted("document")
-            )
+            document = _read_source(part.get("source")) or omitted("document")
+            return _passage(part, ["title", "context"], document)
         case {"type": "search_result"}:
             return _passage(part, ["title", "source"], _read_blocks(part.get("content")))
-        case {"type": "file", "file": dict(file)} | ({"type": "input_file"} as file):
-            data = file.get("file_data")
-            text = read_file_data(data) if isinstance(data, str) else None
-            return _passage(
-                file, ["filename", "file_url"], omitted("file") if text is None else text
-            )
-        case {
-            "file_type": "image" | "pdf" as kind
-        }:  # What Anthropic's hosted editor shows of a binary file.
+        case {"type": "file", "file": dict(file)}:
+            return _read_file(file)
+        case {"type": "input_file"}:
+            return _read_file(part)
+        case {"file_type": "image" | "pdf" as kind}:
+            # This is what Anthropic's hosted editor shows of a binary file.
             return omitted(kind)
         case {"type": str(kind)} if _MEDIA.fullmatch(kind):
             return omitted(kind)
     return None
+
+
+def _read_file(file: Json) -> Passage:
+    data = file.get("file_data")
+    text = read_file_data(data) if isinstance(data, str) else None
+    if text is None:
+        text = omitted("file")
+    return _passage(file, ["filename", "file_url"], text)
 
 
 def _read_source(source: Any) -> str | None:
@@ -124,7 +131,7 @@ def _read_source(source: Any) -> str | None:
 
 
 def _read_blocks(content: Any) -> str:
-    """In a document or a search result, each block is a piece of its own."""
+    """In a document or a search result, each block starts a new line."""
     return "\n".join(read_text(block) for block in as_list(content))
 
 
@@ -147,18 +154,24 @@ def _add_lines(lines: list[str], label: str, value: Any) -> None:
     elif isinstance(value, list):
         for item in value:
             _add_lines(lines, label, item)
-    elif isinstance(value, dict) and (known := _read_known_part(value)) is not None:
-        lines.append(PartWriter().join([known]))
     elif isinstance(value, dict):
-        for name, item in value.items():
-            if not _OPAQUE.fullmatch(name):
-                _add_lines(lines, name[:64], item)
+        _add_record_lines(lines, value)
     elif label.endswith("url") and str(value).startswith("data:"):
         lines.append(read_file_data(value) or omitted(label))
     elif label in ("data", "blob") and isinstance(value, str) and _LONG_BASE64.fullmatch(value):
         lines.append(read_base64(value, "") or omitted(label))
     else:
         lines.append(f"{label}: {value}")
+
+
+def _add_record_lines(lines: list[str], record: Json) -> None:
+    known = _read_known_part(record)
+    if known is not None:
+        lines.append(PartWriter().join([known]))
+        return
+    for name, value in record.items():
+        if not _OPAQUE.fullmatch(name):
+            _add_lines(lines, name[:64], value)
 
 
 Content = Annotated[list[Part], PlainValidator(read_content)]

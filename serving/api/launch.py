@@ -14,25 +14,26 @@ MAX_CONCURRENT = flags.DEFINE_integer(
     "max_concurrent_requests",
     GatewayConfig.max_concurrent_requests,
     "Requests at once; more get a 503.",
-    1,
+    lower_bound=1,
 )
 MAX_RETRIES = flags.DEFINE_integer(
     "max_retries",
     GatewayConfig.max_retries,
     "How often a request that has sent nothing may be run again.",
-    0,
+    lower_bound=0,
 )
 
 
 def gateway_config(
     prefill: tuple[str, ...], decode: tuple[str, ...], worker_key: str | None
 ) -> GatewayConfig:
+    admin_key = ADMIN_API_KEY.value or os.environ.get("GLM_JAX_ADMIN_API_KEY")
     return GatewayConfig(
         model_path=common.MODEL_PATH.value,
         prefill=prefill,
         decode=decode,
         api_keys=tuple(common.api_keys()),
-        admin_key=ADMIN_API_KEY.value or os.environ.get("GLM_JAX_ADMIN_API_KEY") or None,
+        admin_key=admin_key or None,
         worker_key=worker_key,
         max_retries=MAX_RETRIES.value,
         max_concurrent_requests=MAX_CONCURRENT.value,

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
 from serving import bodies
-from serving.api.blocks import Block, BlockReply
+from serving.api.blocks import BlockReply, ReplyBlock
 from serving.api.caller import caller_of
 from serving.api.messages_request import MessagesRequest
 from serving.errors import RequestError
@@ -17,7 +17,7 @@ from serving.routing.job import Delta
 from serving.routing.service import Service
 from serving.text.conversation import Json
 
-ERRORS = {
+ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
     413: "request_too_large",
@@ -40,21 +40,20 @@ async def count_tokens(service: Service, request: Request) -> Response:
 
 
 def error_body(error: RequestError) -> Json:
-    kind = ERRORS.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    default_kind = "invalid_request_error" if error.status < 500 else "api_error"
+    kind = ERROR_TYPES.get(error.status, default_kind)
     return {"type": "error", "error": {"type": kind, "message": error.message}}
 
 
 class MessagesReply(BlockReply):
-    def started(self) -> Iterator[Json]:
-        yield {
-            "type": "message_start",
-            "message": self.whole() | {"stop_reason": None, "stop_sequence": None},
-        }
+    def start_events(self) -> Iterator[Json]:
+        message = self.whole() | {"stop_reason": None, "stop_sequence": None}
+        yield {"type": "message_start", "message": message}
 
-    def waiting(self) -> Json:
+    def keep_alive_event(self) -> Json:
         return {"type": "ping"}
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def block_start_events(self, block: ReplyBlock) -> Iterator[Json]:
         empty = _content(block)
         if block.call:
             empty["input"] = {}
@@ -62,40 +61,46 @@ class MessagesReply(BlockReply):
             empty["signature"] = ""
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
-    def grew(self, block: Block, text: str) -> Iterator[Json]:
-        delta = {
-            "reasoning": {"type": "thinking_delta", "thinking": text},
-            "text": {"type": "text_delta", "text": text},
-            "call": {"type": "input_json_delta", "partial_json": text},
-        }[block.kind]
+    def block_delta_events(self, block: ReplyBlock, text: str) -> Iterator[Json]:
+        match block.kind:
+            case "reasoning":
+                delta = {"type": "thinking_delta", "thinking": text}
+            case "text":
+                delta = {"type": "text_delta", "text": text}
+            case "call":
+                delta = {"type": "input_json_delta", "partial_json": text}
         yield {"type": "content_block_delta", "index": block.index, "delta": delta}
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def block_end_events(self, block: ReplyBlock) -> Iterator[Json]:
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": _signature(block)}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
-    def ended(self) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+    def end_events(self) -> Iterator[Json]:
+        yield {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
-    def failed(self, error: RequestError) -> Json:
+    def failure_event(self, error: RequestError) -> Json:
         return error_body(error)
 
     def whole(self) -> Json:
-        head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
-        return head | {
-            "content": [*map(_content, self.blocks)],
-            **self._stop(),
+        return {
+            "id": f"msg_{self.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model_name,
+            "content": [_content(block) for block in self.blocks],
+            **self._stop_fields(),
             "usage": self._usage(),
         }
 
-    def _stop(self) -> Json:
-        if not (self.latest and self.latest.finish):
+    def _stop_fields(self) -> Json:
+        delta = self.latest_delta
+        if delta is None or delta.finish is None:
             return {}
-        reason = self._stop_reason(self.latest)
-        sequence = self.latest.finish.matched if reason == "stop_sequence" else None
+        reason = self._stop_reason(delta)
+        sequence = delta.finish.matched if reason == "stop_sequence" else None
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _stop_reason(self, last: Delta) -> str:
@@ -108,21 +113,21 @@ class MessagesReply(BlockReply):
         return "stop_sequence" if isinstance(last.finish.matched, str) else "end_turn"
 
     def _usage(self) -> Json:
-        """Here the cached tokens are not among the input tokens. Before the first delta, none is known to be cached."""
-        cached, output = (
-            (self.latest.usage.cached_tokens, self.latest.usage.completion_tokens)
-            if self.latest
-            else (0, 0)
-        )
+        """In this API, the input tokens do not include the cached ones."""
+        cached_tokens = 0  # It is unknown until the first delta.
+        output_tokens = 0
+        if self.latest_delta:
+            cached_tokens = self.latest_delta.usage.cached_tokens
+            output_tokens = self.latest_delta.usage.completion_tokens
         return {
-            "input_tokens": len(self.job.prompt) - cached,
-            "cache_read_input_tokens": cached,
+            "input_tokens": len(self.job.prompt) - cached_tokens,
+            "cache_read_input_tokens": cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": output,
+            "output_tokens": output_tokens,
         }
 
 
-def _content(block: Block) -> Json:
+def _content(block: ReplyBlock) -> Json:
     if block.call:
         return {
             "type": "tool_use",
@@ -135,6 +140,6 @@ def _content(block: Block) -> Json:
     return {"type": "text", "text": block.text}
 
 
-def _signature(block: Block) -> str:
-    """Nothing checks it, but LiteLLM drops a thinking block that has none from the history."""
+def _signature(block: ReplyBlock) -> str:
+    """Nothing checks a signature, but LiteLLM drops a thinking block without one from history."""
     return base64.b64encode(hashlib.sha256(block.text.encode()).digest()).decode()

@@ -1,7 +1,6 @@
 """A request of Anthropic's Messages API, read into a conversation."""
 
 import dataclasses
-import itertools
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -27,24 +26,25 @@ from serving.text.conversation import (
 )
 from serving.validation import Body
 
-# Claude Code starts its system prompt with this line. It may differ in every request, and then nothing is cached.
+# Claude Code starts its system prompt with this line. It is removed, because it may differ in every
+# request, and then no prefix would ever be found in the cache.
 BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 def _read_block(block: Any) -> Message | Part:
-    """Content, or a message for what is more than that. A hosted tool's call and result read like any other's."""
+    """Most blocks are content. Reasoning, a tool call and a tool result each become a message.
+
+    The calls and results of tools that Anthropic hosts are read like those of any other tool.
+    """
     match block:
         case {"type": "thinking"} if isinstance(block.get("thinking"), str | None):
             return Message("assistant", reasoning=block.get("thinking") or "")
         case {"type": "redacted_thinking" | "fallback"}:
             return ""
-        case {"type": "tool_use" | "server_tool_use" | "mcp_tool_use", "id": str(id)}:
-            name = ".".join(
-                str(block[field]) for field in ("server_name", "name") if block.get(field)
-            )
-            return Message("assistant", calls=[Call(name, read_arguments(block.get("input")), id)])
-        case {"type": str(kind), "tool_use_id": str(id)} if kind.endswith("tool_result"):
-            return Message("tool", _read_result(block), answers=id)
+        case {"type": "tool_use" | "server_tool_use" | "mcp_tool_use", "id": str(call_id)}:
+            return Message("assistant", calls=[_read_call(block, call_id)])
+        case {"type": str(kind), "tool_use_id": str(call_id)} if kind.endswith("tool_result"):
+            return Message("tool", _read_result(block), answers=call_id)
         case {"type": "thinking" | "tool_use" | "tool_result" as kind}:
             raise ValueError(f"a {kind} block lacks a field, or has one of the wrong type")
         case {"type": "tool_addition" | "tool_removal"}:
@@ -54,6 +54,11 @@ def _read_block(block: Any) -> Message | Part:
         case {"type": "mcp_tool_listing"}:
             return Message("system", [read_fields(block)])
     return read_part(block)
+
+
+def _read_call(block: Json, call_id: str) -> Call:
+    names = [str(block[field]) for field in ("server_name", "name") if block.get(field)]
+    return Call(".".join(names), read_arguments(block.get("input")), call_id)
 
 
 def _read_result(block: Json) -> list[Part]:
@@ -69,22 +74,25 @@ def _read_tool_change(block: Any) -> Part:
     match block:
         case {"type": "tool_addition", "tool": {"definition": definition}}:
             added = AnthropicTool.model_validate(definition)
-            return "" if added.hosted else added.tool()
+            return "" if added.is_hosted else added.tool()
         case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
             return Reference(name)
         case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
             return tools_withdrawn([name])
-    return ""  # It is about a tool that Anthropic would have hosted.
+    return ""  # The change is to a tool that Anthropic would have hosted.
 
 
 def _read_compaction(block: Json) -> Message | Part:
-    if not block.get("content"):  # One that failed.
+    if not block.get("content"):  # The compaction failed.
         return ""
-    changes = block.get("tool_changes")
     parts = [Passage("A summary of the conversation so far:"), *read_content(block["content"])]
-    return Message(
-        "user", [*parts, *map(_read_tool_change, changes if isinstance(changes, list) else [])]
-    )
+    changes = block.get("tool_changes")
+    if isinstance(changes, list):
+        parts += [_read_tool_change(change) for change in changes]
+    return Message("user", parts)
+
+
+ContentBlock = Annotated[Message | Part, PlainValidator(_read_block)]
 
 
 class OutputConfig(Body):
@@ -96,24 +104,30 @@ class OutputConfig(Body):
 
 class AnthropicMessage(Body):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[
-        Items[Annotated[Message | Part, PlainValidator(_read_block)]],
-        BeforeValidator(as_list),
-    ] = []
+    content: Annotated[Items[ContentBlock], BeforeValidator(as_list)] = []
     clear_at: str = "never"
     output_config: OutputConfig = OutputConfig()
 
     def messages(self, user_follows: bool) -> Iterator[Message]:
+        """`user_follows` says whether a later message in the request is the user's."""
         blocks = self.content or [""]
         if self.clear_at == "next_user_message" and user_follows:
             blocks = [block for block in blocks if isinstance(block, Tool | Reference)]
-        if self.output_config.effort and not any(blocks):
+        only_sets_effort = self.output_config.effort and not any(blocks)
+        if only_sets_effort:
             return
-        for is_message, group in itertools.groupby(
-            blocks, lambda block: isinstance(block, Message)
-        ):
-            run: list[Any] = list(group)
-            yield from run if is_message else [Message(self.role, run)]
+        # Consecutive parts form one message. A block that is a message already stands alone.
+        parts: list[Part] = []
+        for block in blocks:
+            if not isinstance(block, Message):
+                parts.append(block)
+                continue
+            if parts:
+                yield Message(self.role, parts)
+                parts = []
+            yield block
+        if parts:
+            yield Message(self.role, parts)
 
 
 class ToolChoice(Body):
@@ -126,9 +140,8 @@ class MessagesRequest(TurnRequest):
         **dict.fromkeys(["output_format", "mcp_servers", "container", "compaction"], ()),
         "thread": ({"type": "create"},),
     }
-    shows_unwanted_reasoning = (
-        False  # Programs that did not ask for thinking read `content[0].text`.
-    )
+    # Programs that did not ask for thinking expect the answer in `content[0].text`.
+    shows_unwanted_reasoning = False
 
     system: Content = []
     messages: Items[AnthropicMessage] = Field(min_length=1)
@@ -140,37 +153,36 @@ class MessagesRequest(TurnRequest):
 
     def conversation(self) -> Conversation:
         messages = self._history()
-        efforts = [
-            self.output_config.effort,
-            *(message.output_config.effort for message in self.messages),
-        ]
-        # In this API a last message of the assistant's is the beginning of the reply.
-        continues = bool(messages) and messages[-1].role == "assistant"
-        options = {
-            "reasoning_effort": next(filter(None, reversed(efforts)), None),
-            "add_generation_prompt": not continues,
-        }
-        tools = (
-            []
-            if self.tool_choice.type == "none"
-            else [*self._tools(), *tools_declared_in(messages)]
-        )
+        # In this API, a last message from the assistant is the beginning of the reply.
+        continues_reply = bool(messages) and messages[-1].role == "assistant"
+        options = {"reasoning_effort": self._effort(), "add_generation_prompt": not continues_reply}
+        tools = []
+        if self.tool_choice.type != "none":
+            tools = [*self._tools(), *tools_declared_in(messages)]
         return Conversation(messages, tools, options)
+
+    def _effort(self) -> str | None:
+        """The latest message that sets an effort overrides the request's."""
+        for message in reversed(self.messages):
+            if message.output_config.effort:
+                return message.output_config.effort
+        return self.output_config.effort or None
 
     def _history(self) -> list[Message]:
         system = [BILLING.sub("", part) if isinstance(part, str) else part for part in self.system]
-        messages = [Message("system", system)] if any(system) else []
-        last_user = max(
-            (index for index, given in enumerate(self.messages) if given.role == "user"), default=-1
-        )
-        for index, given in enumerate(self.messages):
-            messages += given.messages(user_follows=index < last_user)
-        return merge_assistant_turns(messages)
+        history = [Message("system", system)] if any(system) else []
+        last_user_index = -1
+        for index, message in enumerate(self.messages):
+            if message.role == "user":
+                last_user_index = index
+        for index, message in enumerate(self.messages):
+            history += message.messages(user_follows=index < last_user_index)
+        return merge_assistant_turns(history)
 
     def _tools(self) -> list[Tool]:
-        tools = [tool.tool() for tool in self.tools if not tool.hosted]
-        if any(
-            tool.type.startswith("tool_search") for tool in self.tools
-        ):  # Hosted, so nothing would find them.
+        tools = [tool.tool() for tool in self.tools if not tool.is_hosted]
+        # Anthropic would host the search for deferred tools. Here nothing could find them.
+        relies_on_hosted_search = any(tool.type.startswith("tool_search") for tool in self.tools)
+        if relies_on_hosted_search:
             return [dataclasses.replace(tool, deferred=False) for tool in tools]
         return tools

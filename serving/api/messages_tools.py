@@ -1,4 +1,7 @@
-"""The tools of Anthropic's API. Those that Anthropic defines come with no schema, so the model gets ours."""
+"""The tools of Anthropic's API.
+
+A request names a tool that Anthropic defines only by its type, so its schema is supplied here.
+"""
 
 from typing import Self
 
@@ -7,7 +10,8 @@ from pydantic import model_validator
 from serving.api.tools import INTEGER, STRING, TypedFunction, object_schema
 from serving.text.conversation import Json, Tool
 
-# The starts of their types, which end in a date.
+# Tools that Anthropic runs itself, and that are left out of the prompt. These are the prefixes of
+# their types, which end in a date.
 HOSTED = ("web_search", "web_fetch", "code_execution", "advisor", "tool_search", "mcp_toolset")
 
 _LINES = {
@@ -16,7 +20,8 @@ _LINES = {
     "description": "The first and last line, from 1. -1 is the file's end.",
 }
 _EDITING = (
-    "view shows the file or folder at path, or only the lines in view_range. create writes file_text to path. "
+    "view shows the file or folder at path, or only the lines in view_range. "
+    "create writes file_text to path. "
     "str_replace swaps old_str, which must occur exactly once, for new_str. "
     "insert puts {text} after line insert_line, where 0 is the top."
 )
@@ -36,7 +41,8 @@ _FILE_FIELDS: dict[str, Json] = {
 }
 _BASH = Tool(
     "bash",
-    "Runs a command in a bash session, which keeps its state between calls. With restart, begins a new session.",
+    "Runs a command in a bash session, which keeps its state between calls. "
+    "With restart, begins a new session.",
     object_schema([], command=STRING, restart={"type": "boolean"}),
 )
 _EDITOR = Tool(
@@ -58,7 +64,8 @@ _EDITOR_WITHOUT_UNDO = Tool(
 )
 _MEMORY = Tool(
     "memory",
-    "Keeps notes from one conversation to the next, as files under /memories. Look there before you start a task. "
+    "Keeps notes from one conversation to the next, as files under /memories. "
+    "Look there before you start a task. "
     + _EDITING.format(text="insert_text")
     + " delete removes path. rename moves old_path to new_path.",
     object_schema(
@@ -72,10 +79,11 @@ _MEMORY = Tool(
 )
 _WAIT = Tool(
     "wait",
-    "Pauses until a call that is still running has its result, or until timeout_seconds have passed.",
+    "Pauses until a call that is still running has its result, "
+    "or until timeout_seconds have passed.",
     object_schema([], timeout_seconds=INTEGER),
 )
-# By the start of the type. The first that fits counts.
+# Tools that the client runs, by the prefix of their type. The first that matches counts.
 CLIENT_TOOLS = {
     "bash_": _BASH,
     "text_editor_20241022": _EDITOR_WITH_UNDO,
@@ -93,29 +101,30 @@ class AnthropicTool(TypedFunction):
 
     @model_validator(mode="after")
     def _can_be_served(self) -> Self:
-        if not (self.hosted or self._defined()):
+        if not (self.is_hosted or self._predefined()):
             self.check_is_function("custom", "function")
         return self
 
     @property
-    def hosted(self) -> bool:
+    def is_hosted(self) -> bool:
         return self.type.startswith(HOSTED)
 
     def tool(self) -> Tool:
-        defined = self._defined()
-        if defined is None:
+        predefined = self._predefined()
+        if predefined is None:
             return super().tool()
-        description = defined.description
+        description = predefined.description
         if self.max_wait_seconds:
             description += f" A wait lasts at most {self.max_wait_seconds} seconds."
         return Tool(
-            self.name or defined.name,
+            self.name or predefined.name,
             self.describe(description),
-            defined.parameters,
+            predefined.parameters,
             self.defer_loading,
         )
 
-    def _defined(self) -> Tool | None:
-        return next(
-            (tool for start, tool in CLIENT_TOOLS.items() if self.type.startswith(start)), None
-        )
+    def _predefined(self) -> Tool | None:
+        for prefix, tool in CLIENT_TOOLS.items():
+            if self.type.startswith(prefix):
+                return tool
+        return None

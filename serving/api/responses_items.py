@@ -28,16 +28,18 @@ from serving.validation import Body
 
 # Where the item of a hosted tool's call has its result.
 RESULT_FIELDS = ("results", "result", "outputs", "output", "error", "status")
+REFERABLE_TYPES = ("function", "custom", "namespace", *CLIENT_TOOLS)
+ALL_WITHDRAWN = "All earlier tools are withdrawn. Call only those that are declared from here on."
 
 
 @dataclass(frozen=True)
-class Item:
+class InputItem:
     messages: list[Message] = field(default_factory=list)
-    effort: str | None = None  # From here on.
+    effort: str | None = None  # The reasoning effort from this item on.
     asks_for_compaction: bool = False
 
 
-class Text(Body):
+class TextOptions(Body):
     unsupported = {"format": ({"type": "text"},)}
     alternatives = {"format": ASK_FOR_A_FORMAT}
 
@@ -67,13 +69,8 @@ class _ToolEntry(Body):
 
     def parts(self) -> list[Part]:
         if self.definition:
-            return [*self.definition.for_model()]
-        if self.reference and self.reference.type in (
-            "function",
-            "custom",
-            "namespace",
-            *CLIENT_TOOLS,
-        ):
+            return list(self.definition.for_model())
+        if self.reference and self.reference.type in REFERABLE_TYPES:
             return [Reference(self.reference.for_model)]
         return []
 
@@ -84,79 +81,85 @@ class _ToolUpdate(Body):
     replace: Items[_ToolEntry] | None = None
 
     def parts(self) -> list[Part]:
-        """The change is told in place, so that the prompt before it stays cached."""
+        """Describes the change where it happens, so that the prompt before it stays cached."""
         parts: list[Part] = []
         if self.replace is not None:
-            parts.append(
-                Passage(
-                    "All earlier tools are withdrawn. Call only those that are declared from here on."
-                )
-            )
+            parts.append(Passage(ALL_WITHDRAWN))
         if self.remove:
             parts.append(tools_withdrawn([name.for_model for name in self.remove]))
-        return parts + [
-            part for entry in [*(self.replace or []), *self.add] for part in entry.parts()
-        ]
+        added = [*(self.replace or []), *self.add]
+        for entry in added:
+            parts += entry.parts()
+        return parts
 
 
 class _ConfigurationUpdate(Body):
     reasoning: Reasoning = Reasoning()
-    text: Text = Text()
+    text: TextOptions = TextOptions()
     tools: _ToolUpdate = _ToolUpdate()
 
 
-def read_item(item: Any) -> Item:
+def read_item(item: Any) -> InputItem:
     if not isinstance(item, dict):
         raise ValueError("Input should be an object")
-    # A reference is the one item besides a message that may leave out its type.
-    kind = item.get("type") or (
-        "item_reference" if readable_fields(item) == {} and "id" in item else "message"
-    )
+    kind = item.get("type") or _implied_type(item)
     match kind:
         case "message":
             message = _MessageItem.model_validate(item)
-            return Item([Message(message.role, message.content)])
+            return InputItem([Message(message.role, message.content)])
         case "reasoning":
-            summary = "\n\n".join(
-                read_text(paragraph) for paragraph in as_list(item.get("summary"))
-            )
-            return Item([Message("assistant", reasoning=read_text(item.get("content")) or summary)])
+            return InputItem([Message("assistant", reasoning=_read_reasoning(item))])
         case "additional_tools":
-            return Item(_system_message(_read_tools(item)))
+            return InputItem(_system_message(_read_tools(item)))
         case "configuration_update":
             update = _ConfigurationUpdate.model_validate(item)
-            return Item(_system_message(update.tools.parts()), update.reasoning.effort)
+            return InputItem(_system_message(update.tools.parts()), update.reasoning.effort)
         case "compaction_trigger":
-            return Item(asks_for_compaction=True)
+            return InputItem(asks_for_compaction=True)
         case "item_reference":
             raise ValueError(
                 "item_reference is not supported, since nothing is stored; send the item itself"
             )
         case str() if kind.endswith("_call") or kind == "program":
-            return Item(_read_call(kind, item))
+            return InputItem(_read_call(kind, item))
         case str() if kind.endswith("_output"):
-            return Item([Message("tool", _read_output(kind, item), answers=_call_id(item))])
-    return Item([Message("user", [read_part({"type": kind} | readable_fields(item))])])
+            return InputItem([Message("tool", _read_output(kind, item), answers=_call_id(item))])
+    # An item of any other type is shown to the model as it is, in a message from the user.
+    part = read_part({"type": kind} | readable_fields(item))
+    return InputItem([Message("user", [part])])
+
+
+def _implied_type(item: Json) -> str:
+    """Only a message and a reference may leave out their type."""
+    has_only_an_id = "id" in item and not readable_fields(item)
+    return "item_reference" if has_only_an_id else "message"
+
+
+def _read_reasoning(item: Json) -> str:
+    """The reasoning itself if the item has it, and otherwise its summary."""
+    paragraphs = [read_text(paragraph) for paragraph in as_list(item.get("summary"))]
+    return read_text(item.get("content")) or "\n\n".join(paragraphs)
 
 
 def _read_call(kind: str, item: Json) -> list[Message]:
-    id = _call_id(item)
-    if call := read_call_item(item, id):
+    call_id = _call_id(item)
+    if call := read_call_item(item, call_id):
         return [Message("assistant", calls=[call])]
 
-    # A tool that this server does not offer. If its item has no `call_id`, no other item has its result.
+    # The call is to a tool that this server does not offer, and the item may hold its result too.
     arguments = readable_fields(item)
     results = {name: arguments.pop(name) for name in RESULT_FIELDS if name in arguments}
-    tool = qualified(
-        str(arguments.pop("server_label", "")),
-        str(arguments.pop("name", kind.removesuffix("_call"))),
-    )
-    written = read_arguments(arguments.pop("arguments", None))
-    messages = [Message("assistant", calls=[Call(tool, arguments | written, id)])]
+    server = str(arguments.pop("server_label", ""))
+    tool_name = str(arguments.pop("name", kind.removesuffix("_call")))
+    written_arguments = read_arguments(arguments.pop("arguments", None))
+    call = Call(qualified(server, tool_name), arguments | written_arguments, call_id)
+    messages = [Message("assistant", calls=[call])]
     if kind == "image_generation_call" and results.get("result"):
         results["result"] = omitted("image")
-    if "call_id" not in item or results.keys() - {"status"}:
-        messages.append(Message("tool", [read_fields(results)], answers=id))
+    # Only an item with a `call_id` can have its result in another item.
+    has_result = "call_id" not in item or bool(results.keys() - {"status"})
+    if has_result:
+        messages.append(Message("tool", [read_fields(results)], answers=call_id))
     return messages
 
 
@@ -169,7 +172,7 @@ def _read_output(kind: str, item: Json) -> list[Part]:
 
 
 def _read_tools(item: Json) -> list[Part]:
-    return [*tools_for_model(_ToolsItem.model_validate(item).tools)]
+    return list(tools_for_model(_ToolsItem.model_validate(item).tools))
 
 
 def _system_message(parts: list[Part]) -> list[Message]:

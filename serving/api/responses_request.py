@@ -1,13 +1,16 @@
-"""A request of the Responses API, read into a conversation. Nothing is stored, so each brings its whole history."""
+"""A request of the Responses API, read into a conversation.
+
+Nothing is stored, so each request brings its whole history.
+"""
 
 import sys
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 
 from serving.api.body import UNSUPPORTED, Items
-from serving.api.responses_items import Item, Text, read_item
+from serving.api.responses_items import InputItem, TextOptions, read_item
 from serving.api.responses_tools import ResponsesTool, tools_for_model
 from serving.api.turn import TurnRequest
 from serving.errors import invalid
@@ -23,6 +26,15 @@ from serving.text.conversation import (
 LOGPROBS = "message.output_text.logprobs"
 
 
+def _text_as_items(value: Any) -> Any:
+    if isinstance(value, str):
+        return [{"role": "user", "content": value}]
+    return value
+
+
+ParsedItem = Annotated[InputItem, PlainValidator(read_item)]
+
+
 class ResponsesRequest(TurnRequest):
     unsupported = UNSUPPORTED | {
         **dict.fromkeys(["previous_response_id", "conversation", "prompt", "moderation"], ()),
@@ -32,16 +44,11 @@ class ResponsesRequest(TurnRequest):
     }
 
     instructions: str = ""
-    input: Annotated[
-        Items[Annotated[Item, PlainValidator(read_item)]],
-        BeforeValidator(
-            lambda text: [{"role": "user", "content": text}] if isinstance(text, str) else text
-        ),
-    ] = Field(min_length=1)
+    input: Annotated[Items[ParsedItem], BeforeValidator(_text_as_items)] = Field(min_length=1)
     tools: Items[ResponsesTool] = []
     tool_choice: Literal["auto", "none"] = "auto"
     max_tokens: int = Field(sys.maxsize, ge=0, validation_alias="max_output_tokens")
-    text: Text = Text()
+    text: TextOptions = TextOptions()
     include: Items[str] = []
     metadata: Json = {}
 
@@ -50,57 +57,66 @@ class ResponsesRequest(TurnRequest):
     def _no_logprobs(cls, include: list[str]) -> list[str]:
         if LOGPROBS in include:
             raise ValueError(
-                f"{LOGPROBS} is not supported; leave it out, or use logprobs in /v1/chat/completions"
+                f"{LOGPROBS} is not supported; "
+                "leave it out, or use logprobs in /v1/chat/completions"
             )
         return include
 
     @field_validator("input")
     @classmethod
-    def _no_compaction(cls, items: list[Item]) -> list[Item]:
+    def _no_compaction(cls, items: list[InputItem]) -> list[InputItem]:
         if items and items[-1].asks_for_compaction:
             raise ValueError("compaction_trigger is not supported; ask for a summary in a message")
         return items
 
     def conversation(self) -> Conversation:
-        messages = [Message("system", [self.instructions])] if self.instructions else []
-        first_tools = tools_for_model(self.tools)
-        replied = False
-        for message in (message for item in self.input for message in item.messages):
-            replied = replied or message.role == "assistant"
-            added = [part for part in message.content if isinstance(part, Tool)]
-            if (
-                message.role == "system"
-                and not replied
-                and added
-                and len(added) == len(message.content)
-            ):
-                first_tools += (
-                    added  # No earlier prompt is there to extend, so they can join its head.
-                )
-            else:
-                messages.append(message)
-        tools = (
-            []
-            if self.tool_choice == "none"
-            else [*_head_tools(first_tools), *tools_declared_in(messages)]
-        )
-        effort = next((item.effort for item in reversed(self.input) if item.effort), None)
-        return Conversation(merge_assistant_turns(messages), tools, {"reasoning_effort": effort})
+        messages, opening_tools = self._history()
+        tools = []
+        if self.tool_choice != "none":
+            head_tools = _head_tools([*tools_for_model(self.tools), *opening_tools])
+            tools = [*head_tools, *tools_declared_in(messages)]
+        options = {"reasoning_effort": self._latest_effort()}
+        return Conversation(merge_assistant_turns(messages), tools, options)
 
-    def echo(self) -> Json:
+    def _history(self) -> tuple[list[Message], list[Tool]]:
+        """Returns the messages, and apart from them the tools added before the first reply.
+
+        No earlier prompt exists that this one should extend, so those tools can go in its head.
+        """
+        messages = [Message("system", [self.instructions])] if self.instructions else []
+        opening_tools: list[Tool] = []
+        has_replied = False
+        for item in self.input:
+            for message in item.messages:
+                if message.role == "assistant":
+                    has_replied = True
+                tools = [part for part in message.content if isinstance(part, Tool)]
+                has_only_tools = bool(tools) and len(tools) == len(message.content)
+                if message.role == "system" and has_only_tools and not has_replied:
+                    opening_tools += tools
+                else:
+                    messages.append(message)
+        return messages, opening_tools
+
+    def _latest_effort(self) -> str | None:
+        for item in reversed(self.input):
+            if item.effort:
+                return item.effort
+        return None
+
+    def echoed_options(self) -> Json:
         """The options that a response repeats."""
+        unchanged = {"tool_choice", "parallel_tool_calls", "metadata"}
         return {
             "instructions": self.instructions or None,
             "tools": [tool.echo() for tool in self.tools],
             "max_output_tokens": None if self.max_tokens == sys.maxsize else self.max_tokens,
-            **self.model_dump(
-                mode="json", include={"tool_choice", "parallel_tool_calls", "metadata"}
-            ),
+            **self.model_dump(mode="json", include=unchanged),
         }
 
 
 def _head_tools(tools: list[Tool]) -> list[Tool]:
-    """The last of each name. None is deferred unless the client has a search that can find it."""
+    """Keeps the last tool of each name. A tool stays deferred only if a search can find it."""
     by_name: dict[str, Tool] = {}
     for tool in tools:
         if by_name.get(tool.name, tool).kind != tool.kind:

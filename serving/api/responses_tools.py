@@ -20,7 +20,8 @@ from serving.api.tools import (
 )
 from serving.text.conversation import Call, Json, Tool
 
-# The starts of their types, some of which end in a date.
+# Tools that OpenAI runs itself, and that are left out of the prompt. These are the prefixes of
+# their types, some of which end in a date.
 HOSTED = (
     "web_search",
     "file_search",
@@ -30,20 +31,23 @@ HOSTED = (
     "clock",
     "programmatic_tool_calling",
 )
-MAX_NAMESPACE = 256  # Characters. Each member's name repeats them.
+MAX_NAMESPACE = 256  # Characters in its name, which every member's name repeats.
 
-# The tools that OpenAI defines and a client runs. They come with no schema, so the model gets ours.
+# Tools that OpenAI defines and that the client runs. A request names one only by its type, so its
+# schema is supplied here.
 CLIENT_TOOLS = {
     "shell": Tool(
         "shell",
-        "Runs command lines in a shell, one after another, and gives the output and exit code of each.",
+        "Runs command lines in a shell, one after another, "
+        "and gives the output and exit code of each.",
         object_schema(
             ["commands"], commands=STRINGS, max_output_length=INTEGER, timeout_ms=INTEGER
         ),
     ),
     "local_shell": Tool(
         "local_shell",
-        'Runs a program and gives its output. command is the program and its arguments, as in ["bash", "-c", "ls"].',
+        "Runs a program and gives its output. "
+        'command is the program and its arguments, as in ["bash", "-c", "ls"].',
         object_schema(
             ["command"],
             command=STRINGS,
@@ -54,9 +58,11 @@ CLIENT_TOOLS = {
     ),
     "apply_patch": Tool(
         "apply_patch",
-        "Creates, changes or deletes one file. For create_file, diff is the file's lines, each after a +. "
-        "For update_file it is hunks: a line @@, then lines that start with a space if they stay, - if they go "
-        "and + if they are new. Give enough lines that stay to find the place, and no line numbers or file headers. "
+        "Creates, changes or deletes one file. "
+        "For create_file, diff is the file's lines, each after a +. "
+        "For update_file it is hunks: a line @@, "
+        "then lines that start with a space if they stay, - if they go and + if they are new. "
+        "Give enough lines that stay to find the place, and no line numbers or file headers. "
         "delete_file takes no diff.",
         object_schema(
             ["type", "path"],
@@ -78,19 +84,19 @@ class ResponsesTool(TypedFunction):
 
     type: str = "function"
     tools: "Items[ResponsesTool]" = []  # Of a namespace.
-    execution: str = "server"  # Who runs a tool that either side can.
+    execution: str = "server"  # Who runs the tool, if either side could.
     environment: Any = None
 
     @model_validator(mode="after")
     def _can_be_served(self) -> Self:
-        if not (self.hosted or self.type in CLIENT_TOOLS):
+        if not (self.is_hosted or self.type in CLIENT_TOOLS):
             self.check_is_function("function", "custom", "namespace")
         if self.type == "namespace" and len(self.name) > MAX_NAMESPACE:
             raise ValueError(f"a namespace's name may have at most {MAX_NAMESPACE} characters")
         return self
 
     @property
-    def hosted(self) -> bool:
+    def is_hosted(self) -> bool:
         match self.type, self.environment:
             case "tool_search" | "video_read", _:
                 return self.execution == "server"
@@ -99,7 +105,7 @@ class ResponsesTool(TypedFunction):
         return self.type.startswith(HOSTED)
 
     def for_model(self, namespace: str = "") -> list[Tool]:
-        if self.hosted:
+        if self.is_hosted:
             return []
         if self.type == "namespace":
             return self._members()
@@ -113,11 +119,10 @@ class ResponsesTool(TypedFunction):
 
     def _members(self) -> list[Tool]:
         """A namespace has no declaration, so its description goes with its first tool's."""
-        members = [tool for member in self.tools for tool in member.for_model(self.name)]
+        members = tools_for_model(self.tools, self.name)
         if members and self.description:
-            description = (
-                f"About the {self.name} tools: {self.description}\n\n{members[0].description}"
-            )
+            introduction = f"About the {self.name} tools: {self.description}"
+            description = f"{introduction}\n\n{members[0].description}"
             members[0] = replace(members[0], description=description.rstrip())
         return members
 
@@ -126,14 +131,17 @@ class ResponsesTool(TypedFunction):
         description = self.description or default.description
         match self.environment:
             case {"skills": [_, *_] as skills}:
-                description += f"\n\nSkills, each with instructions at its path:\n{read_fields({'skills': skills})}"
-        return Tool(
-            default.name, description, self.parameters or default.parameters, kind=self.type
-        )
+                listing = read_fields({"skills": skills})
+                description += f"\n\nSkills, each with instructions at its path:\n{listing}"
+        parameters = self.parameters or default.parameters
+        return Tool(default.name, description, parameters, kind=self.type)
 
 
-def tools_for_model(tools: Iterable[ResponsesTool]) -> list[Tool]:
-    return [each for tool in tools for each in tool.for_model()]
+def tools_for_model(tools: Iterable[ResponsesTool], namespace: str = "") -> list[Tool]:
+    declared: list[Tool] = []
+    for tool in tools:
+        declared += tool.for_model(namespace)
+    return declared
 
 
 def qualified(namespace: str, name: str) -> str:
@@ -173,7 +181,10 @@ class _DeleteFile(_Action):
 
 
 def call_item(call: Call, tool: Tool) -> Json:
-    """The output item, less its ids. Arguments that a tool's own item cannot hold go out in a `function_call`."""
+    """The call's output item, without its ids.
+
+    If a tool's own kind of item cannot hold the arguments, they are sent in a `function_call`.
+    """
     arguments = call.arguments
     match tool.kind, arguments:
         case "shell", {"commands": str(command)}:
@@ -181,10 +192,8 @@ def call_item(call: Call, tool: Tool) -> Json:
         case "shell", _ if _fits(_Shell, arguments):
             return {"type": "shell_call", "action": arguments}
         case "local_shell", _ if _fits(_LocalShell, arguments):
-            return {
-                "type": "local_shell_call",
-                "action": {"type": "exec", **arguments, "env": arguments.get("env", {})},
-            }
+            action = {"type": "exec", **arguments, "env": arguments.get("env", {})}
+            return {"type": "local_shell_call", "action": action}
         case "apply_patch", _ if _fits(_WriteFile, arguments) or _fits(_DeleteFile, arguments):
             return {"type": "apply_patch_call", "operation": arguments}
         case "tool_search", _:
@@ -197,23 +206,23 @@ def call_item(call: Call, tool: Tool) -> Json:
     return {"type": "function_call", **names, "arguments": arguments_json(call)}
 
 
-def read_call_item(item: Json, id: str) -> Call | None:
-    """The reverse of `call_item`. None for any other item."""
+def read_call_item(item: Json, call_id: str) -> Call | None:
+    """The reverse of `call_item`. Returns None for an item that it would not have made."""
     name = qualified(str(item.get("namespace") or ""), str(item.get("name") or ""))
     match item.get("type"):
         case "function_call":
-            return Call(name, read_arguments(item.get("arguments")), id)
+            return Call(name, read_arguments(item.get("arguments")), call_id)
         case "custom_tool_call":
-            return Call(name, {"input": item.get("input") or ""}, id)
+            return Call(name, {"input": item.get("input") or ""}, call_id)
         case "tool_search_call":
-            return Call("tool_search", read_arguments(item.get("arguments")), id)
+            return Call("tool_search", read_arguments(item.get("arguments")), call_id)
         case "shell_call" | "local_shell_call" | "apply_patch_call" as kind:
-            given = read_arguments(item.get("action") or item.get("operation"))
-            # Less what the item's form added to the model's arguments.
-            arguments = {key: value for key, value in given.items() if value not in (None, {})}
+            action = read_arguments(item.get("action") or item.get("operation"))
+            # Drops the defaults that the item's form added to what the model wrote.
+            arguments = {key: value for key, value in action.items() if value not in (None, {})}
             if kind == "local_shell_call":
                 arguments.pop("type", None)
-            return Call(kind.removesuffix("_call"), arguments, id)
+            return Call(kind.removesuffix("_call"), arguments, call_id)
     return None
 
 

@@ -33,7 +33,7 @@ class Function(Body):
         return Tool(self.name, self.describe(self.description), self.parameters, self.defer_loading)
 
     def custom_tool(self) -> Tool:
-        """OpenAI's custom tool takes free text. The model knows that as its one argument."""
+        """OpenAI's custom tool takes free text, which the model sees as its only argument."""
         parameters = object_schema(["input"], input=STRING)
         return Tool(
             self.name,
@@ -44,18 +44,19 @@ class Function(Body):
         )
 
     def describe(self, description: str) -> str:
-        """With what a declaration has no field for. A grammar is only shown, since decoding cannot enforce it."""
+        """Appends to the description whatever a tool's declaration has no field for.
+
+        A grammar is only shown to the model, because decoding cannot enforce it.
+        """
         grammar = self.format.get("grammar", self.format)
         if isinstance(grammar, dict) and grammar.get("definition"):
             description += f"\n\nThe input's grammar:\n{grammar['definition']}"
         if self.input_examples:
-            description += (
-                f"\n\nExamples of input:\n{json.dumps(self.input_examples, ensure_ascii=False)}"
-            )
+            examples = json.dumps(self.input_examples, ensure_ascii=False)
+            description += f"\n\nExamples of input:\n{examples}"
         if self.output_schema:
-            description += (
-                f"\n\nThe output's schema:\n{json.dumps(self.output_schema, ensure_ascii=False)}"
-            )
+            schema = json.dumps(self.output_schema, ensure_ascii=False)
+            description += f"\n\nThe output's schema:\n{schema}"
         return description
 
 
@@ -66,9 +67,16 @@ class TypedFunction(Function):
     type: str
 
     def check_is_function(self, *function_types: str) -> None:
-        """For a tool that is neither hosted nor known by its type. The client runs it, so it must not be dropped."""
-        if self.type not in function_types and not (self.name and self.parameters):
-            advice = f"this server cannot offer the model a {self.type:.64} tool, so declare it as a function with a schema"
+        """Checks a tool that is neither hosted nor predefined.
+
+        The client expects to run it, so a tool that cannot be declared is refused, not dropped.
+        """
+        has_schema = self.name and self.parameters
+        if self.type not in function_types and not has_schema:
+            advice = (
+                f"this server cannot offer the model a {self.type:.64} tool, "
+                "so declare it as a function with a schema"
+            )
             raise refuse("type", advice)
         if not self.name:
             raise ValueError("a tool needs a name")
@@ -79,11 +87,15 @@ def tools_withdrawn(names: list[str]) -> Passage:
 
 
 def read_arguments(arguments: Any) -> Json:
-    """Of a past call. What is no JSON object is shown as the one argument, so that the model sees what it wrote."""
+    """Reads the arguments of a past call.
+
+    Anything but a JSON object becomes a single argument, so that the model sees what it wrote.
+    """
     value = arguments
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):
-            value = pydantic_core.from_json(replace_half_pairs(arguments.encode()).strip() or b"{}")
+            text = replace_half_pairs(arguments.encode()).strip()
+            value = pydantic_core.from_json(text or b"{}")
     if value is None:
         return {}
     return value if isinstance(value, dict) else {"arguments": arguments}
@@ -94,6 +106,12 @@ def arguments_json(call: Call) -> str:
 
 
 def custom_input(call: Call) -> str:
-    """Any other arguments go as JSON, so that the client's complaint shows the model its mistake."""
+    """The free text of a call to a custom tool.
+
+    If the model wrote any other arguments, all are sent as JSON. The client's complaint then shows
+    the model its mistake.
+    """
     text = call.arguments.get("input")
-    return text if isinstance(text, str) and len(call.arguments) == 1 else arguments_json(call)
+    if isinstance(text, str) and len(call.arguments) == 1:
+        return text
+    return arguments_json(call)

@@ -4,27 +4,29 @@ from typing import Any, get_args
 
 from pydantic import ConfigDict, TypeAdapter
 
+# Log-probabilities may be infinite, and some messages hold raw bytes.
+_CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
+
 
 class Codec:
     def __init__(self, *unions: Any) -> None:
-        """`union` is a `type` alias of the dataclasses that may be sent."""
-        config = ConfigDict(
-            ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
-        )
-        # An adapter takes a config only for a type that cannot have its own, hence the tuple.
-        self._adapters = {
-            kind.__name__.encode(): TypeAdapter[Any](tuple[kind], config=config)  # type: ignore[valid-type]
-            for union in unions
-            for kind in get_args(union.__value__)
-        }
+        """Each union is a `type` alias of dataclasses that may be sent."""
+        self._adapters: dict[bytes, TypeAdapter[Any]] = {}
+        for union in unions:
+            for kind in get_args(union.__value__):
+                # Pydantic refuses a config for a dataclass, but accepts one for a tuple around it.
+                wrapped: Any = tuple[kind]  # type: ignore[valid-type]
+                self._adapters[kind.__name__.encode()] = TypeAdapter(wrapped, config=_CONFIG)
 
-    def encode(self, value: Any) -> bytes:
-        name = type(value).__name__.encode()
-        return b"%s %s\n" % (name, self._adapters[name].dump_json((value,)))
+    def encode(self, message: Any) -> bytes:
+        name = type(message).__name__.encode()
+        body = self._adapters[name].dump_json((message,))
+        return b"%s %s\n" % (name, body)
 
     def decode(self, line: bytes) -> Any:
         """Raises `ValueError` for anything but a valid line."""
         name, _, body = line.partition(b" ")
         if name not in self._adapters:
             raise ValueError("not a known kind of message")
-        return self._adapters[name].validate_json(body)[0]
+        (message,) = self._adapters[name].validate_json(body)
+        return message

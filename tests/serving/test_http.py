@@ -119,10 +119,8 @@ async def test_refusals_have_one_shape():
         assert (await server.client.get("/nowhere")).json()["error"]["message"] == "Not Found"
         for body in (b"", b"{", b"[]", b"\xff", b'{"events": "x"}', b"[" * 10_000):
             response = await server.client.post("/stream", content=body)
-            assert (response.status_code, response.json()["error"]["type"]) == (
-                400,
-                "invalid_request_error",
-            )
+            assert response.status_code == 400
+            assert response.json()["error"]["type"] == "invalid_request_error"
 
 
 async def test_a_failure_before_the_first_event_is_a_status():
@@ -166,9 +164,8 @@ async def test_stopping_aborts_even_a_request_that_arrives_meanwhile(caplog):
                 b'POST /stream HTTP/1.1\r\nhost: x\r\ncontent-length: 15\r\n\r\n{"then":"hang"}'
             )
             await asyncio.wait([server.task])
-    assert (
-        not caplog.records
-    )  # Uvicorn logs an error for a request that it has to wait for and cancel.
+    # Uvicorn logs an error for a request that it has to wait for and cancel.
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

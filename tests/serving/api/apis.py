@@ -1,4 +1,4 @@
-"""One conversation in the words of each API, and each API's reply read back through its official SDK."""
+"""One conversation in each API's words, and each API's reply read through its official SDK."""
 
 import json
 from dataclasses import dataclass, field

@@ -1,4 +1,7 @@
-"""Claude Code, Codex and OpenCode, set up as docs/agents.md says, in a network namespace with only loopback."""
+"""Claude Code, Codex and OpenCode, set up as docs/agents.md says.
+
+Each runs in a network namespace that has only loopback.
+"""
 
 import asyncio
 import itertools
@@ -45,7 +48,8 @@ SETTINGS = {"sh": "settings.sh", "toml": ".codex/config.toml", "json": "opencode
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", AGENTS)
 def test_an_agent_retries_runs_a_tool_and_extends_its_prompt(agent, tmp_path):
-    if not (folder := os.environ.get("AGENTS_PATH")):
+    folder = os.environ.get("AGENTS_PATH")
+    if not folder:
         pytest.skip("needs AGENTS_PATH, a folder with claude, codex and opencode")
     home = tmp_path / "home"
     model = tmp_path / "model"
@@ -77,7 +81,7 @@ def test_an_agent_retries_runs_a_tool_and_extends_its_prompt(agent, tmp_path):
 
 
 class Script(Worker):
-    """Fails during its first thought, and then gives the replies in turn, each after a wait that needs keep-alives."""
+    """Fails during its first thought, then gives the replies in turn, slowly enough for pings."""
 
     def __init__(self, replies):
         super().__init__("decode", 2**20)
@@ -86,7 +90,8 @@ class Script(Worker):
 
     async def outputs(self, request):
         self.say(self.replies[len(self.requests) - 1])
-        self.fail_at(8, unavailable("the cache was corrupt"), times=len(self.requests) == 1)
+        num_failures = 1 if len(self.requests) == 1 else 0
+        self.fail_at(8, unavailable("the cache was corrupt"), times=num_failures)
         async for output in super().outputs(request):
             await asyncio.sleep(3 * service.KEEP_ALIVE)
             yield output
@@ -129,12 +134,15 @@ async def main(agent, model):
         assert "It is done." in await run(f"{command} '{TASK}'")
         assert "You are welcome." in await run(f"{command} {resume} Thanks")
     failed, *prompts = (text_of(request.prompt) for request in decode.requests)
-    assert prompts[0] == failed and TASK in failed and len(prompts) == len(replies)
+    assert prompts[0] == failed
+    assert TASK in failed
+    assert len(prompts) == len(replies)
     for number, (earlier, later) in enumerate(itertools.pairwise(prompts)):
         assert later.startswith(earlier + replies[number]), (
             f"prompt {number + 1} does not extend the last"
         )
-    assert "probe-42" in prompts[-1] and "doomed" not in prompts[-1]
+    assert "probe-42" in prompts[-1]
+    assert "doomed" not in prompts[-1]
     assert agent != "claude" or '<tool_response><tools>\n{"name": "NotebookEdit"' in prompts[1]
 
 

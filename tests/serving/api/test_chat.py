@@ -27,7 +27,7 @@ async def test_reasoning_is_split_from_content_streamed_and_whole(served):
             chunk["choices"][0] for chunk in events_of(await served.chat(**options, stream=True))
         ]
         texts = (
-            "".join(c["delta"].get(name, "") for c in choices)
+            "".join(choice["delta"].get(name, "") for choice in choices)
             for name in ("reasoning_content", "content")
         )
         assert (*texts, choices[-1]["finish_reason"]) == expected
@@ -54,9 +54,8 @@ async def test_messages_are_normalised_before_the_template(served):
     assert TOKENIZER.decode(cleared.prompt, skip_special_tokens=False) == expected.replace("R", "")
     assert kept.prompt.count(EOS) == 1
     assert kept.max_tokens == 256 - len(kept.prompt)
-    assert (await served.client.post("/tokenize", json={"messages": messages})).json()[
-        "tokens"
-    ] == list(kept.prompt)
+    tokenized = await served.client.post("/tokenize", json={"messages": messages})
+    assert tokenized.json()["tokens"] == list(kept.prompt)
 
 
 async def test_log_probabilities_cover_every_token(served):
@@ -67,17 +66,10 @@ async def test_log_probabilities_cover_every_token(served):
     assert [score["logprob"] for score in scores] == [
         logprob_of(token) for token in choice["token_ids"]
     ]
-    assert (scores[0]["bytes"], [other["token"] for other in scores[0]["top_logprobs"]]) == (
-        [97],
-        ["!", '"'],
-    )
-    assert (
-        body["usage"]["completion_tokens"],
-        body["usage"]["completion_tokens_details"]["reasoning_tokens"],
-    ) == (
-        4,
-        2,
-    )
+    assert scores[0]["bytes"] == [97]
+    assert [other["token"] for other in scores[0]["top_logprobs"]] == ["!", '"']
+    assert body["usage"]["completion_tokens"] == 4
+    assert body["usage"]["completion_tokens_details"]["reasoning_tokens"] == 2
 
 
 async def test_what_chat_cannot_do_is_a_400_that_names_it(served):

@@ -20,11 +20,9 @@ pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
 async def test_a_completion_has_its_text_tokens_and_usage(served):
     body = (await served.complete(return_token_ids=True, logprobs=0, max_tokens=6)).json()
     [choice] = body["choices"]
-    assert (choice["text"], choice["finish_reason"], choice["token_ids"]) == (
-        "Hello",
-        "stop",
-        [*ids("Hello"), EOS],
-    )
+    assert choice["text"] == "Hello"
+    assert choice["finish_reason"] == "stop"
+    assert choice["token_ids"] == [*ids("Hello"), EOS]
     assert choice["logprobs"]["token_logprobs"] == [
         logprob_of(token) for token in choice["token_ids"]
     ]
@@ -66,14 +64,12 @@ async def test_streamed_equals_whole_on_random_bytes(served):
         )
         choices = [chunk["choices"][0] for chunk in chunks]
         assert "".join(choice["text"] for choice in choices) == expected["text"]
-        assert [token for choice in choices for token in choice["token_ids"]] == expected[
-            "token_ids"
-        ]
+        token_ids = [token for choice in choices for token in choice["token_ids"]]
+        assert token_ids == expected["token_ids"]
         for name, values in expected["logprobs"].items():
             assert [value for choice in choices for value in choice["logprobs"][name]] == values
-        assert [choice["finish_reason"] for choice in choices] == [None] * (len(choices) - 1) + [
-            "length"
-        ]
+        finish_reasons = [choice["finish_reason"] for choice in choices]
+        assert finish_reasons == [None] * (len(choices) - 1) + ["length"]
         assert (last["choices"], last["usage"]) == ([], whole["usage"])
 
 
@@ -82,11 +78,9 @@ async def test_a_stop_string_cuts_everything_at_its_last_token(served):
     for served.decode.step in (1, 4, 100):
         body = (await served.complete(stop="END", logprobs=0, return_token_ids=True)).json()
         [choice] = body["choices"]
-        assert (choice["text"], choice["finish_reason"], choice["matched_stop"]) == (
-            "an ",
-            "stop",
-            "END",
-        )
+        assert choice["text"] == "an "
+        assert choice["finish_reason"] == "stop"
+        assert choice["matched_stop"] == "END"
         assert choice["token_ids"] == ids("an END")
         assert len(choice["logprobs"]["tokens"]) == body["usage"]["completion_tokens"] == 6
 
@@ -96,10 +90,8 @@ async def test_drafts_past_a_stop_string_are_not_counted(served):
     served.decode.step = 4
     served.decode.drafts = True
     usage = (await served.complete(stop="4")).json()["usage"]
-    assert (
-        usage["completion_tokens"],
-        usage["completion_tokens_details"]["accepted_prediction_tokens"],
-    ) == (5, 4)
+    assert usage["completion_tokens"] == 5
+    assert usage["completion_tokens_details"]["accepted_prediction_tokens"] == 4
 
 
 async def test_a_stop_string_closes_decodes_connection(served):
@@ -114,11 +106,9 @@ async def test_prompts_are_scored_as_evaluation_harnesses_ask(served):
     body = (await served.complete(prompt=prompts, echo=True, logprobs=1, max_tokens=0)).json()
     for index, (choice, prompt) in enumerate(zip(body["choices"], prompts, strict=True)):
         scores = choice["logprobs"]
-        assert (choice["index"], choice["text"], choice["finish_reason"]) == (
-            index,
-            TOKENIZER.decode(prompt),
-            "length",
-        )
+        assert choice["index"] == index
+        assert choice["text"] == TOKENIZER.decode(prompt)
+        assert choice["finish_reason"] == "length"
         assert scores["token_logprobs"] == [None, *map(logprob_of, prompt[1:])]
         assert scores["top_logprobs"][:2] == [None, {"!": 0, "bytes:\\xe6": logprob_of(prompt[1])}]
         assert scores["text_offset"] == [0, 1, 1, 1, 2]
@@ -149,17 +139,25 @@ async def test_the_smaller_context_limits_prompt_and_output():
 async def test_a_bad_or_unsupported_option_is_a_400_that_names_it(served):
     bad = {
         "prompt": [None, "", [], [[]], 5, [-1], [1.5], [True], [1, "a"], {"a": 1}, [2**40]],
-        "n": [2], "best_of": [2], "suffix": ["x"], "logit_bias": [{"1": 1}], "presence_penalty": [0.5, [[]]],
-        "max_tokens": [-1, "many"], "temperature": [-1, "nan"], "top_p": [2], "logprobs": [21], "seed": [2**70],
-        "stop": [5, [5], ["x"] * 65], "stream_options": [3], "response_format": [{"type": "json_object"}],
-    }  # fmt: skip
+        "n": [2],
+        "best_of": [2],
+        "suffix": ["x"],
+        "logit_bias": [{"1": 1}],
+        "presence_penalty": [0.5, [[]]],
+        "max_tokens": [-1, "many"],
+        "temperature": [-1, "nan"],
+        "top_p": [2],
+        "logprobs": [21],
+        "seed": [2**70],
+        "stop": [5, [5], ["x"] * 65],
+        "stream_options": [3],
+        "response_format": [{"type": "json_object"}],
+    }
     for name, values in bad.items():
         for value in values:
             response = await served.complete(**{name: value})
-            assert response.status_code == 400 and name in response.json()["error"]["message"], (
-                name,
-                value,
-            )
+            assert response.status_code == 400, (name, value)
+            assert name in response.json()["error"]["message"], (name, value)
     neutral = await served.complete(
         n=1, best_of=1, presence_penalty=0.0, logit_bias={}, stop=None, user="u", model="x"
     )

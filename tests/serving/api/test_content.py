@@ -186,11 +186,9 @@ async def test_a_system_message_of_anthropics_changes_tools_and_effort_in_place(
         {"role": "system", "content": changes},
     ]
     second = await prompt_for(roomy, history, tools=tools)
-    assert (
-        second.startswith(first)
-        and '{"name": "new"}' in second
-        and "do not call them: old" in second
-    )
+    assert second.startswith(first)
+    assert '{"name": "new"}' in second
+    assert "do not call them: old" in second
 
     brief = {
         "role": "system",
@@ -198,7 +196,8 @@ async def test_a_system_message_of_anthropics_changes_tools_and_effort_in_place(
         "clear_at": "next_user_message",
         "output_config": {"effort": "low"},
     }
-    assert "Brief" in await prompt_for(roomy, [*HI, brief]) and "effort low" in roomy.prompt
+    assert "Brief" in await prompt_for(roomy, [*HI, brief])
+    assert "effort low" in roomy.prompt
     assert "Brief" not in await prompt_for(roomy, [*HI, brief, *HI])
 
 
@@ -220,4 +219,5 @@ async def test_references_cannot_multiply_a_tool_without_bound(served):
     tools = [{"name": "big", "description": "x" * 2**20, "defer_loading": True}]
     history = Messages.results(["id"], [[{"type": "tool_reference", "tool_name": "big"}] * 40])
     response = await served.client.post("/v1/messages", json={"messages": history, "tools": tools})
-    assert response.status_code == 400 and "refer to" in response.text
+    assert response.status_code == 400
+    assert "refer to" in response.text

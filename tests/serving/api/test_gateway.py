@@ -32,10 +32,16 @@ async def test_models_tokenize_and_flush(served):
 
 async def test_metrics_start_at_zero_and_count(served):
     expected = {
-        "num_requests_total": 1, "num_aborted_requests_total": 0, "num_running_reqs": 0, "prompt_tokens_total": 2,
-        "cached_tokens_total": 1, "generation_tokens_total": 6, "time_to_first_token_seconds_count": 1,
-        "inter_token_latency_seconds_count": 5, "e2e_request_latency_seconds_count": 1,
-    }  # fmt: skip
+        "num_requests_total": 1,
+        "num_aborted_requests_total": 0,
+        "num_running_reqs": 0,
+        "prompt_tokens_total": 2,
+        "cached_tokens_total": 1,
+        "generation_tokens_total": 6,
+        "time_to_first_token_seconds_count": 1,
+        "inter_token_latency_seconds_count": 5,
+        "e2e_request_latency_seconds_count": 1,
+    }
     assert {await served.metric(name) for name in expected} == {0}
     await served.complete()
     assert {name: await served.metric(name) for name in expected} == expected
@@ -47,7 +53,8 @@ async def test_each_key_has_its_own_cache_salt():
         for served.client.headers["x-api-key"] in ("key-a", "key-b", "key-a"):
             await served.complete()
         a, b, again = (request.salt for request in served.decode.requests)
-        assert a == again != b and "key-a" not in a
+        assert a == again != b
+        assert "key-a" not in a
 
 
 @pytest.mark.parametrize(
@@ -79,16 +86,17 @@ async def test_the_command_says_when_it_is_ready_and_stops_on_a_signal(served):
     )
     try:
         line = (await process.stdout.readline()).decode()
-        assert line.startswith("glm-jax is ready on http://127.0.0.1:") and "toy" in line
+        assert line.startswith("glm-jax is ready on http://127.0.0.1:")
+        assert "toy" in line
         served.client.base_url = line.split()[4]
         served.decode.output = []
-        id = (await served.chat(messages=[{"role": "user", "content": "a secret"}])).headers[
-            "x-request-id"
-        ]
+        response = await served.chat(messages=[{"role": "user", "content": "a secret"}])
+        request_id = response.headers["x-request-id"]
     finally:
         process.send_signal(signal.SIGTERM)
-        rest = await process.communicate()
-    *lines, last = rest[1].decode().splitlines()
+        stdout, stderr = await process.communicate()
+    *lines, last = stderr.decode().splitlines()
     assert "draining" in last
-    assert (process.returncode, rest[0], len(lines)) == (0, b"", 2)
-    assert all(f"[{id}]" in line and "secret" not in line for line in lines) and " 200 " in lines[1]
+    assert (process.returncode, stdout, len(lines)) == (0, b"", 2)
+    assert all(f"[{request_id}]" in line and "secret" not in line for line in lines)
+    assert " 200 " in lines[1]

@@ -52,7 +52,8 @@ async def test_a_past_call_is_shown_as_it_was_written_however_broken(roomy, api)
 
 async def test_a_deep_value_of_the_models_can_be_sent_back(roomy):
     api = Messages(roomy.client.base_url)
-    output = f"<tool_call>get_weather<arg_key>a</arg_key><arg_value>{'[' * 198}{']' * 198}</arg_value></tool_call>"
+    value = "[" * 198 + "]" * 198
+    output = f"<tool_call>get_weather<arg_key>a</arg_key><arg_value>{value}</arg_value></tool_call>"
     roomy.decode.say(output)
     roomy.decode.step = 1000
     answer = await api.ask(HI, tools=[WEATHER], thinking=False)

@@ -45,7 +45,8 @@ async def test_with_no_keys_anyone_flushes_all_and_with_only_the_admins_others_a
     assert await flushed_by(served, "any") is None
     async with deploy(admin_key="root") as guarded:
         assert (await guarded.complete()).status_code == 200
-        assert await flushed_by(guarded, "any") and await flushed_by(guarded, "root") is None
+        assert await flushed_by(guarded, "any")
+        assert await flushed_by(guarded, "root") is None
 
 
 def test_a_callers_key_cannot_be_the_admins():
@@ -66,10 +67,9 @@ def test_a_callers_key_cannot_be_the_admins():
 async def test_too_many_log_probabilities_are_refused_before_any_work(roomy, body):
     response = await roomy.complete(**body, logprobs=20)
     error = response.json()["error"]
-    assert (response.status_code, error["param"]) == (
-        400,
-        "logprobs",
-    ) and "may have 1,000,000" in error["message"]
+    assert response.status_code == 400
+    assert error["param"] == "logprobs"
+    assert "may have 1,000,000" in error["message"]
     assert not roomy.decode.requests
 
 
@@ -88,7 +88,8 @@ async def test_writing_a_long_prompts_scores_holds_up_no_other_request(roomy, mo
 
     def slow(self, tokens):
         began.set()
-        assert threading.current_thread() is not threading.main_thread() and other_is_done.wait(60)
+        assert threading.current_thread() is not threading.main_thread()
+        assert other_is_done.wait(60)
         return write(self, tokens)
 
     monkeypatch.setattr(completions.CompletionWriter, "_logprobs", slow)
@@ -101,9 +102,8 @@ async def test_writing_a_long_prompts_scores_holds_up_no_other_request(roomy, mo
     other_is_done.set()
     response = await scoring
     (choice,) = (events_of(response)[0] if stream else response.json())["choices"]
-    assert choice["text"] == "a\u2028" * 200 and len(choice["logprobs"]["token_logprobs"]) == len(
-        prompt
-    )
+    assert choice["text"] == "a\u2028" * 200
+    assert len(choice["logprobs"]["token_logprobs"]) == len(prompt)
     assert response.text.isascii() or not stream
 
 
@@ -120,7 +120,8 @@ async def test_large_bodies_keep_no_small_one_waiting(roomy, monkeypatch):
     encode = TurnRequest.encode
 
     async def counted(request):
-        arrived.append(body := await read(request))
+        body = await read(request)
+        arrived.append(body)
         return body
 
     def slow_if_large(self, model):
@@ -149,7 +150,8 @@ async def test_more_control_tokens_than_any_context_holds_are_refused_before_the
 async def test_a_slow_readers_progress_is_not_hidden_in_the_kernels_buffer(served):
     await served.complete()
     sockets = [
-        each.transport.get_extra_info("socket") for each in served.gateway._intake.connections
+        connection.transport.get_extra_info("socket")
+        for connection in served.gateway._intake.connections
     ]
     assert {sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT) for sock in sockets} == {
         http.UNSENT_BYTES

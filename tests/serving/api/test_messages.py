@@ -29,11 +29,9 @@ async def test_usage_leaves_the_cached_tokens_out_from_the_first_event_on(roomy)
     )
     for usage in (start["message"]["usage"], end["usage"]):
         assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (40, 960)
-    assert (start["message"]["content"], start["message"]["stop_reason"], stop["type"]) == (
-        [],
-        None,
-        "message_stop",
-    )
+    assert start["message"]["content"] == []
+    assert start["message"]["stop_reason"] is None
+    assert stop["type"] == "message_stop"
 
 
 async def test_a_stop_sequence_stops_only_the_answer_and_is_reported(served):
@@ -84,10 +82,8 @@ async def test_a_deferred_tool_is_declared_where_it_is_found_and_not_in_the_head
         "n": 1
     }
     declared = '<tools>\n{"name": "late", "parameters": {"properties": {"n": {}}}}\n</tools>'
-    assert (
-        roomy.prompt.startswith(prompt)
-        and f"<tool_response>{declared}</tool_response>" in roomy.prompt
-    )
+    assert roomy.prompt.startswith(prompt)
+    assert f"<tool_response>{declared}</tool_response>" in roomy.prompt
     await post(roomy, tools=[*tools, {"type": "tool_search_tool_regex", "name": "hosted"}])
     assert "late" in roomy.prompt
 
@@ -110,9 +106,8 @@ async def test_unknown_blocks_become_a_note_and_text_documents_are_read(roomy):
 
 async def test_a_last_message_of_the_assistants_is_continued(served):
     reply = (await post(served, messages=[*HI, {"role": "assistant", "content": "So"}])).json()
-    assert served.prompt.endswith("<think></think>So") and reply["content"] == [
-        {"type": "text", "text": "Hello"}
-    ]
+    assert served.prompt.endswith("<think></think>So")
+    assert reply["content"] == [{"type": "text", "text": "Hello"}]
 
 
 async def test_tokens_are_counted_without_a_worker(served):

@@ -93,16 +93,15 @@ async def test_requests_are_counted_while_no_worker_can_serve(served):
     await served.decode.stop()
     await served.health(503)
     assert (await served.complete(prompt=["a", "b"])).status_code == 503
-    assert (
-        await served.metric("num_requests_total"),
-        await served.metric("num_aborted_requests_total"),
-    ) == (2, 2)
+    assert await served.metric("num_requests_total") == 2
+    assert await served.metric("num_aborted_requests_total") == 2
 
 
 async def test_workers_with_another_tokenizer_get_no_jobs():
     async with deploy(ready=False, model_path=BUNDLED) as served:
         await served.health(503, "has another tokenizer than the gateway's --model_path")
-        assert (await served.complete()).status_code == 503 and not served.decode.requests
+        assert (await served.complete()).status_code == 503
+        assert not served.decode.requests
 
 
 @pytest.mark.parametrize(("length", "status"), [(bodies.BODY_BYTES + 1, b"413"), (10, b"408")])
@@ -162,7 +161,8 @@ async def test_no_api_serves_without_a_key_and_keys_share_no_salt():
             for key in ("key-a", "key-b"):
                 await api(served.client.base_url, key).ask(HI, cache_salt="chosen")
         salts = [request.salt for request in served.decode.requests]
-        assert salts == salts[:2] * 3 and len({*salts, "chosen"}) == 3
+        assert salts == salts[:2] * 3
+        assert len({*salts, "chosen"}) == 3
 
 
 async def test_requests_beyond_the_limit_are_refused_at_once():
@@ -189,12 +189,15 @@ async def test_one_id_runs_through_every_log_and_prompts_stay_out(served, caplog
     response = await served.client.post("/v1/messages", json=body, headers={"x-request-id": "mine"})
     await until(lambda: sum("/engine/" in line for line in caplog.messages) == 2)
     assert response.headers["request-id"] == served.decode.requests[0].id == "mine"
-    assert len(caplog.messages) == 4 and all(line.startswith("[mine] ") for line in caplog.messages)
+    assert len(caplog.messages) == 4
+    assert all(line.startswith("[mine] ") for line in caplog.messages)
     body["chat_template_kwargs"] = {"a secret": 1}
     refused = await served.client.post(
         "/v1/messages", json=body, headers={"x-request-id": "] forged"}
     )
-    assert "secret" in refused.text and "secret" not in caplog.text and "forged" not in caplog.text
+    assert "secret" in refused.text
+    assert "secret" not in caplog.text
+    assert "forged" not in caplog.text
     assert f"[{refused.headers['x-request-id']}] " in caplog.messages[-1]
 
 
@@ -249,24 +252,23 @@ async def test_a_draining_worker_keeps_its_jobs_and_new_ones_go_elsewhere_for_fr
         leaving.hold_at = 1
         old = asyncio.create_task(served.complete(prompt=[1] * 64))
         await until(lambda: leaving.open)
-        leaving.intake.check_open = bool  # Until a job has been refused, polls learn nothing.
+        # Hides the drain from the polls, so that the gateway learns of it from a refused job.
+        leaving.intake.check_open = lambda: None
         drain = asyncio.create_task(leaving.intake.drain(60))
         assert (await served.complete(prompt=[1] * 65)).status_code == 200
         assert (leaving.intake.refused, len(staying.requests)) == (1, 1)
         del leaving.intake.check_open
         polled = prefill.polls
-        await until(
-            lambda: prefill.polls > polled + 11
-        )  # Ten polls take as long as the worker's timeout.
+        # Ten polls take as long as the worker's timeout.
+        await until(lambda: prefill.polls > polled + 11)
         assert (
             'usable_workers{role="gateway",worker_role="decode"} 1.0'
             in (await served.client.get("/metrics")).text
         )
-        assert prefill.relied_on and not drain.done()
+        assert prefill.relied_on
+        assert not drain.done()
         leaving.release.set()
-        assert (
-            (await old).json()["choices"][0]["text"] == "Hello"
-            and await drain
-            and len(staying.requests) == 1
-        )
+        assert (await old).json()["choices"][0]["text"] == "Hello"
+        assert await drain
+        assert len(staying.requests) == 1
         await until(lambda: not prefill.relied_on)

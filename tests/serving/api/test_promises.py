@@ -86,7 +86,8 @@ async def test_a_refusal_names_its_field_and_what_to_send_instead(served):
     for api, options, param, advice in cases:
         error = (await served.client.post(api.path, json=api.body(HI) | options)).json()["error"]
         assert error.get("param") == param and advice in error["message"], error
-        assert "Value error" not in error["message"] and "body" not in error["message"]
+        assert "Value error" not in error["message"]
+        assert "body" not in error["message"]
 
 
 async def test_a_stop_token_of_the_requests_in_the_middle_of_a_call_gives_no_call(roomy):

@@ -17,8 +17,8 @@ async def test_namespaced_and_custom_tools_can_be_called_and_hosted_ones_are_ign
         {"type": "web_search"},
     ]
     output = (
-        "</think><tool_call>sky.get_weather<arg_key>city</arg_key><arg_value>5</arg_value></tool_call>"
-        "<tool_call>patch<arg_key>input</arg_key><arg_value>{}</arg_value></tool_call>"
+        "</think><tool_call>sky.get_weather<arg_key>city</arg_key><arg_value>5</arg_value>"
+        "</tool_call><tool_call>patch<arg_key>input</arg_key><arg_value>{}</arg_value></tool_call>"
     )
     roomy.decode.say(output)
     async with Responses(roomy.client.base_url).client() as client:
@@ -26,13 +26,13 @@ async def test_namespaced_and_custom_tools_can_be_called_and_hosted_ones_are_ign
         weather, patch = [checked(event) async for event in events][-1].response.output
         async with client.responses.stream(model="any", input="Hi", tools=tools) as helper:
             assert len((await helper.get_final_response()).output) == 2
-    assert (weather.namespace, weather.name, weather.arguments) == (
-        "sky",
-        "get_weather",
-        '{"city": "5"}',
-    )
+    assert weather.namespace == "sky"
+    assert weather.name == "get_weather"
+    assert weather.arguments == '{"city": "5"}'
     assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", "{}")
-    assert "web_search" not in (first := roomy.prompt) and '"sky.get_weather"' in first
+    first = roomy.prompt
+    assert "web_search" not in first
+    assert '"sky.get_weather"' in first
     result = {
         "type": "custom_tool_call_output",
         "call_id": patch.call_id,
@@ -58,7 +58,8 @@ async def test_a_custom_tools_grammar_reaches_the_model_and_a_misnamed_input_is_
         "</think><tool_call>patch<arg_key>text</arg_key><arg_value>@@</arg_value></tool_call>"
     )
     (call,) = (await post(roomy, tools=[tool])).json()["output"]
-    assert "start: hunk+" in roomy.prompt and call["input"] == '{"text": "@@"}'
+    assert "start: hunk+" in roomy.prompt
+    assert call["input"] == '{"text": "@@"}'
 
 
 async def test_tools_may_come_as_an_input_item(roomy):
@@ -81,9 +82,8 @@ async def test_the_sdks_stream_helper_follows_reasoning_and_text(served):
         snapshots = [
             event.snapshot async for event in helper if event.type == "response.output_text.delta"
         ]
-    assert snapshots[-1] == "Hello" and served.prompt.startswith(
-        "[gMASK]<sop><|system|>S<|user|>Hi"
-    )
+    assert snapshots[-1] == "Hello"
+    assert served.prompt.startswith("[gMASK]<sop><|system|>S<|user|>Hi")
 
 
 async def test_a_summary_stands_in_for_reasoning_and_unreadable_items_become_a_note(served):

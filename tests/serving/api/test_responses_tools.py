@@ -31,9 +31,8 @@ async def ask(served, history, tools, output):
         events = await client.responses.create(model="any", input=history, tools=tools, stream=True)
         [done] = [checked(event) async for event in events][-1].response.output
     ids = {"id", "call_id"}
-    assert streamed.type == whole.type and done.model_dump(exclude=ids) == whole.model_dump(
-        exclude=ids
-    )
+    assert streamed.type == whole.type
+    assert done.model_dump(exclude=ids) == whole.model_dump(exclude=ids)
     return whole.model_dump()
 
 
@@ -79,11 +78,9 @@ async def test_arguments_that_a_tools_item_cannot_hold_are_repaired_or_passed_on
         "ls"
     ]
     item = await ask(roomy, HI, tools, call("shell", cmd="ls"))
-    assert (item["type"], item["name"], item["arguments"]) == (
-        "function_call",
-        "shell",
-        '{"cmd": "ls"}',
-    )
+    assert item["type"] == "function_call"
+    assert item["name"] == "shell"
+    assert item["arguments"] == '{"cmd": "ls"}'
 
 
 async def test_a_clients_tool_search_is_declared_and_what_it_finds_is_declared_in_place(roomy):
@@ -97,12 +94,11 @@ async def test_a_clients_tool_search_is_declared_and_what_it_finds_is_declared_i
     output = call("tool_search", query="5")
     search = await ask(roomy, HI, tools, output)
     first = roomy.prompt
-    assert (search["type"], search["execution"], search["arguments"]) == (
-        "tool_search_call",
-        "client",
-        {"query": "5"},
-    )
-    assert "Finds." in first and "get_weather" not in first
+    assert search["type"] == "tool_search_call"
+    assert search["execution"] == "client"
+    assert search["arguments"] == {"query": "5"}
+    assert "Finds." in first
+    assert "get_weather" not in first
 
     found = {
         "type": "tool_search_output",
@@ -111,11 +107,9 @@ async def test_a_clients_tool_search_is_declared_and_what_it_finds_is_declared_i
         "tools": [sky],
     }
     item = await ask(roomy, [*HI, search, found], tools[:1], call("sky.get_weather", city="5"))
-    assert (item["namespace"], item["name"], item["arguments"]) == (
-        "sky",
-        "get_weather",
-        '{"city": "5"}',
-    )
+    assert item["namespace"] == "sky"
+    assert item["name"] == "get_weather"
+    assert item["arguments"] == '{"city": "5"}'
     assert roomy.prompt.startswith(
         f'{first}{output}<|observation|><tool_response><tools>\n{{"name": "sky.get_weather"'
     )
@@ -132,10 +126,8 @@ async def test_tools_that_come_later_keep_the_prompts_head(roomy):
         {"type": "configuration_update", "tools": {"replace": [{"definition": FUNCTION}]}},
     ):
         item = await ask(roomy, [*REPLIED, change, *HI], tools, call("get_weather", city="5"))
-        assert (
-            roomy.prompt.startswith(f"{first}</think>A<|system|>")
-            and WEATHER["description"] in roomy.prompt
-        )
+        assert roomy.prompt.startswith(f"{first}</think>A<|system|>")
+        assert WEATHER["description"] in roomy.prompt
         assert item["arguments"] == '{"city": "5"}'
 
 
@@ -148,7 +140,8 @@ async def test_a_configuration_update_is_applied_or_refused(roomy):
         return await roomy.client.post("/v1/responses", json=body)
 
     await post(reasoning={"effort": "high"})
-    assert "effort high" in roomy.prompt and roomy.prompt.count("<|user|>") == 2
+    assert "effort high" in roomy.prompt
+    assert roomy.prompt.count("<|user|>") == 2
     await post(tools={"remove": [{"type": "function", "name": "old"}]})
     assert "do not call them: old" in roomy.prompt
     refused = await post(text={"format": {"type": "json_schema"}})

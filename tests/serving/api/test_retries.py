@@ -11,21 +11,18 @@ CORRUPT = unavailable("the cache was corrupt")
 async def test_a_whole_reply_starts_again_however_far_it_had_got(served):
     served.decode.fail_at(4, CORRUPT, times=2)
     body = (await served.complete(return_token_ids=True)).json()
-    assert (body["choices"][0]["text"], body["choices"][0]["token_ids"]) == (
-        "Hello",
-        served.decode.output,
-    )
+    assert body["choices"][0]["text"] == "Hello"
+    assert body["choices"][0]["token_ids"] == served.decode.output
     assert body["usage"]["completion_tokens"] == len(served.decode.output)
     assert len({request.room for request in served.decode.requests}) == 3
-    assert (
-        await served.metric("num_requests_total"),
-        await served.metric("num_aborted_requests_total"),
-    ) == (1, 0)
+    assert await served.metric("num_requests_total") == 1
+    assert await served.metric("num_aborted_requests_total") == 0
     assert await served.metric("num_retries_total") == 2
 
 
 async def test_a_stream_starts_again_only_while_it_has_shown_nothing():
-    prefill, *decodes = Worker("prefill"), Worker("decode"), Worker("decode")
+    prefill = Worker("prefill")
+    decodes = [Worker("decode"), Worker("decode")]
     async with deploy(prefill, *decodes) as served:
         for decode in decodes:
             decode.say("</think>Hello")
@@ -36,14 +33,12 @@ async def test_a_stream_starts_again_only_while_it_has_shown_nothing():
         )
         decodes[0].fail_at(2, CORRUPT)
         _, last = events_of(await served.chat(stream=True))
-        assert (last["error"]["message"], [len(decode.requests) for decode in decodes]) == (
-            CORRUPT.message,
-            [2, 1],
-        )
+        assert last["error"]["message"] == CORRUPT.message
+        assert [len(decode.requests) for decode in decodes] == [2, 1]
 
 
 @pytest.mark.parametrize(
-    ("at", "error", "status", "tries"),
+    ("step", "error", "status", "tries"),
     [
         (2, CORRUPT, 503, 3),
         (0, not_finite(), 503, 3),
@@ -53,9 +48,9 @@ async def test_a_stream_starts_again_only_while_it_has_shown_nothing():
     ],
 )
 async def test_the_same_workers_are_asked_again_only_if_that_may_help(
-    served, at, error, status, tries
+    served, step, error, status, tries
 ):
-    served.decode.fail_at(at, error)
+    served.decode.fail_at(step, error)
     assert ((await served.complete()).status_code, len(served.decode.requests)) == (status, tries)
 
 

@@ -37,13 +37,8 @@ def test_conversations_with_one_system_prompt_spread_and_each_stays_with_its_cac
     homes = [route(pool, prompt) for prompt in prompts]
     assert set(Counter(worker for home in homes for worker in home.workers).values()) == {4}
     for number in random.Random(0).choices(range(12), k=60):
-        prompts[number][-1:] = [
-            3,
-            4,
-            5,
-            1,
-            2,
-        ]  # The token that opened the reply need not come back.
+        # The token that opened the reply need not come back.
+        prompts[number][-1:] = [3, 4, 5, 1, 2]
         assert route(pool, prompts[number]) == homes[number]
 
 
@@ -70,12 +65,14 @@ def test_a_conversation_leaves_only_the_worker_that_is_overloaded_or_lost_and_st
     assert route(pool, SYSTEM) == home
     home.decode.dependents.add(SLACK)
     moved = route(pool, [*SYSTEM, 1])
-    assert moved.prefill == home.prefill and moved.decode != home.decode
+    assert moved.prefill == home.prefill
+    assert moved.decode != home.decode
     home.decode.dependents.clear()
     assert route(pool, [*SYSTEM, 1, 2]) == moved
     moved.prefill.info = None
     last = route(pool, [*SYSTEM, 1, 2])
-    assert last.prefill != moved.prefill and last.decode == moved.decode
+    assert last.prefill != moved.prefill
+    assert last.decode == moved.decode
 
 
 def test_only_the_latest_conversations_are_remembered(pool, monkeypatch):

@@ -1,4 +1,4 @@
-"""Walks the official SDKs' request types, so that a block, an item or a tool that the gateway loses fails a test."""
+"""Walks the official SDKs' request types, to find any block, item or tool that gets lost."""
 
 import collections.abc
 import itertools
@@ -26,13 +26,14 @@ RESPONSES = [
 ]
 # Fields that hold no text for the model: handles, ciphertext, media, and settings of hosted tools.
 NOT_FOR_THE_MODEL = re.compile(
-    r"(^|\.)(id|\w+_ids?|encrypted_\w+|signature|fingerprint|cache_control|citations|annotations|logprobs|caller|agent"
-    r"|image_url|audio_url|audio|input_audio|file_data|environment|toolset_name|media_type|format|model|trigger)(\.|$)"
+    r"(^|\.)(id|\w+_ids?|encrypted_\w+|signature|fingerprint|cache_control"
+    r"|citations|annotations|logprobs|caller|agent|image_url|audio_url|audio|input_audio"
+    r"|file_data|environment|toolset_name|media_type|format|model|trigger)(\.|$)"
 )
 MEDIA = re.compile(r"image|base64|audio|video_reference|screenshot|redacted_thinking")
 HOSTED = re.compile(
-    r"web_(search|fetch)|code_(execution|interpreter)|advisor|tool_search_tool|mcp|file_search|image_generation|clock"
-    r"|programmatic_tool_calling"
+    r"web_(search|fetch)|code_(execution|interpreter)|advisor|tool_search_tool|mcp"
+    r"|file_search|image_generation|clock|programmatic_tool_calling"
 )
 
 
@@ -41,7 +42,7 @@ def fields(kind):
 
 
 def samples(kind, path=""):
-    """Values of a type, in which every member of every union occurs. A string names its own field."""
+    """Values of a type, in which every member of every union occurs. A string names its field."""
     origin = typing.get_origin(kind)
     arguments = typing.get_args(kind)
     if origin in (typing.Required, typing.NotRequired, typing.Annotated):
@@ -55,8 +56,8 @@ def samples(kind, path=""):
     if typing_extensions.is_typeddict(kind):
         # A definition of a tool has its own test, and filters are a recursive type.
         skipped = ["filters"] if path.startswith("tools") else ["filters", "definition"]
-        wanted = {name: each for name, each in fields(kind).items() if name not in skipped}
-        columns = {name: samples(each, f"{path}.{name}") for name, each in wanted.items()}
+        wanted = {name: hint for name, hint in fields(kind).items() if name not in skipped}
+        columns = {name: samples(hint, f"{path}.{name}") for name, hint in wanted.items()}
         columns = {name: values for name, values in columns.items() if values}
         rows = range(max(map(len, columns.values()), default=1))
         return [
@@ -113,7 +114,9 @@ async def assert_all_text_arrives(served, path, field, cases):
 
 @pytest.mark.parametrize("module", MESSAGES, ids=["stable", "beta"])
 async def test_the_text_of_every_anthropic_block_reaches_the_model(roomy, module):
-    messages = [each for each in request_samples(module, "messages") if each["role"] != "user"]
+    messages = [
+        sample for sample in request_samples(module, "messages") if sample["role"] != "user"
+    ]
     cases = [(without(message, "clear_at"),) * 2 for message in messages]
     await assert_all_text_arrives(roomy, "/v1/messages", "messages", cases)
 
@@ -159,12 +162,10 @@ async def test_every_tool_is_declared_or_refused_by_name_unless_its_maker_hosts_
     assert tools
     for tool in tools:
         response = await roomy.client.post(path, json={field: [HI], "tools": [tool]})
-        if re.match("computer|browser|video", tool["type"]) and not is_hosted(
-            tool
-        ):  # They answer in images.
-            assert (
-                response.status_code == 400 and tool["type"] in response.json()["error"]["message"]
-            )
+        answers_in_images = re.match("computer|browser|video", tool["type"])
+        if answers_in_images and not is_hosted(tool):
+            assert response.status_code == 400
+            assert tool["type"] in response.json()["error"]["message"]
             continue
         assert response.status_code == 200, (tool, response.text)
         prompt = text_of(roomy.decode.requests[-1].prompt)

@@ -91,7 +91,8 @@ async def test_a_bad_typed_body_is_a_400_that_names_its_field(served):
         assert response.status_code == 400, fields
         assert name in response.json()["error"]["param"]
     assert (await call(served.prefill, wire.PREFILL_PATH, {})).status_code == 400
-    assert not served.decode.requests and not served.prefill.rooms
+    assert not served.decode.requests
+    assert not served.prefill.rooms
     assert (await call(served.decode, wire.GENERATE_PATH, TYPED)).status_code == 200
 
 

@@ -23,15 +23,14 @@ async def test_a_hang_up_closes_both_connections(served):
                 await served.first_token(started)
             request.cancel()
             await until(lambda: served.decode.open == served.prefill.open == 0)
-    assert (
-        await served.metric("num_running_reqs"),
-        await served.metric("num_aborted_requests_total"),
-    ) == (0, 8)
+    assert await served.metric("num_running_reqs") == 0
+    assert await served.metric("num_aborted_requests_total") == 8
 
 
 async def test_hang_ups_at_any_moment_leak_nothing(served, caplog):
     caplog.set_level(logging.INFO, "serving")
-    served.prefill.hold_at = served.decode.hold_at = 0
+    served.prefill.hold_at = 0
+    served.decode.hold_at = 0
     for moment in range(40):
         _, writer = await asyncio.open_connection("127.0.0.1", served.client.base_url.port)
         writer.write(
@@ -61,10 +60,9 @@ async def test_prefills_failure_counts_only_before_decodes_first_event(served):
     served.decode.hold_at = 0
     served.prefill.fail_at(0, unavailable("queue is full"))
     response = await served.complete(stream=True)
-    assert (response.status_code, response.headers["retry-after"]) == (
-        503,
-        "1",
-    ) and "queue is full" in response.text
+    assert response.status_code == 503
+    assert response.headers["retry-after"] == "1"
+    assert "queue is full" in response.text
     await until(lambda: not served.decode.open)
 
     served.decode.hold_at = 1
@@ -111,10 +109,12 @@ async def test_a_restart_between_two_requests_goes_unnoticed():
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 async def test_a_frozen_worker_ends_its_requests_and_is_used_again_when_it_thaws(role):
     async with deploy(worker_timeout=0.5) as served:
-        served.prefill.hold_at = served.decode.hold_at = 0
+        served.prefill.hold_at = 0
+        served.decode.hold_at = 0
         getattr(served, role).frozen = True
         response = await served.complete()
-        assert response.status_code == 503 and f"the {role} worker" in response.text
+        assert response.status_code == 503
+        assert f"the {role} worker" in response.text
         await served.health(503, "has not answered")
         getattr(served, role).frozen = False
         served.decode.hold_at = None
@@ -142,7 +142,8 @@ async def test_health_names_why_workers_do_not_pair():
 
 
 async def test_many_streams_run_at_once_spread_over_the_workers_that_match():
-    prefill, *decodes = Worker("prefill"), Worker("decode"), Worker("decode"), Worker("decode")
+    prefill = Worker("prefill")
+    decodes = [Worker("decode") for _ in range(3)]
     decodes[0].settings["fingerprint"] = "other"
     async with deploy(prefill, *decodes) as served:
         for decode in decodes:
