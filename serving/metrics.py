@@ -9,10 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 PREFIX = "glm_jax:"
 SERIES = {
     "num_running_reqs": "Requests in progress.",
-    "num_queue_reqs": "Requests waiting for pages or a seat.",
+    "num_queue_reqs": "Requests waiting for pages or for a place in the batch.",
     "num_requests_total": "Requests received.",
     "num_aborted_requests_total": "Requests that failed or were cancelled.",
-    "num_refused_requests_total": "Requests turned away by the limit on those in progress, or by a drain.",
+    "num_refused_requests_total": "Requests refused by the concurrency limit, or by a drain.",
     "num_retries_total": "Jobs run again, unseen by their clients.",
     "malformed_tool_calls_total": "Tool calls that could not be read, and were sent as text.",
     "num_usable_workers": "Workers that get new jobs.",
@@ -38,18 +38,18 @@ SERIES = {
     "monitor_audit_tokens_total": "Tokens prefilled again for audits.",
     "compilations_after_ready_total": "Programs compiled after the worker reported ready.",
 }
-# Such a series is reported as a value for each set of labels.
+# A source reports each of these series as a mapping from its labels' values to a number.
 LABELS = {"monitor_trips_total": ("rule", "verdict"), "num_usable_workers": ("worker_role",)}
 LATENCIES = {
     "time_to_first_token_seconds": "From a request's arrival to its first token.",
     "inter_token_latency_seconds": "From one token to the next.",
     "e2e_request_latency_seconds": "From a request's arrival to its end.",
 }
-BUCKETS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2, 5)]
+BUCKETS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500]
 
 
 class Metrics:
-    """Each role adds a function that reports its values of `SERIES`; it is called at every scrape."""
+    """Each role adds a function to `sources`. Every scrape calls it for its values of `SERIES`."""
 
     def __init__(self) -> None:
         self.sources: dict[str, Callable[[], Mapping[str, Any]]] = {}
@@ -64,13 +64,17 @@ class Metrics:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
         for role, source in self.sources.items():
             for name, value in source().items():
-                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                families.setdefault(
-                    name, kind(PREFIX + name, SERIES[name], labels=["role", *LABELS.get(name, ())])
-                )
-                for labels, each in value.items() if name in LABELS else [((), value)]:
-                    families[name].add_metric([role, *labels], each)
+                if name not in families:
+                    families[name] = _make_family(name)
+                values_by_labels = value if name in LABELS else {(): value}
+                for labels, number in values_by_labels.items():
+                    families[name].add_metric([role, *labels], number)
         return iter(families.values())
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+
+def _make_family(name: str) -> CounterMetricFamily | GaugeMetricFamily:
+    family_type = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return family_type(PREFIX + name, SERIES[name], labels=["role", *LABELS.get(name, ())])

@@ -1,1 +1,1 @@
-"""Between text and token ids: the chat template, detokenizing, stop strings, reasoning and tool calls."""
+"""Between text and token ids: chat templates, detokenizing, stop strings, reasoning, tool calls."""

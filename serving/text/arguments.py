@@ -1,4 +1,8 @@
-"""The types of a call's arguments. GLM writes a string as it is and any other value as JSON, so the schema decides."""
+"""The types of a tool call's arguments.
+
+GLM writes a string without quotes and any other value as JSON. So `5` may be a number or a string,
+and the tool's JSON schema has to decide. Schemas come from clients, and may be malformed.
+"""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +13,7 @@ import pydantic_core
 from serving.text.conversation import Json
 from serving.text.json_text import MAX_ARGUMENT_DEPTH, nesting_depth
 
-TYPES = {
+SCHEMA_TYPES = {
     str: "string",
     bool: "boolean",
     int: "integer",
@@ -20,99 +24,112 @@ TYPES = {
 
 
 def parameter_names(parameters: Json) -> set[str]:
-    return {
-        name
-        for schema in _branches([parameters], parameters)
-        for name in _object(schema.get("properties"))
-    }
+    """The names that any branch of the schema declares."""
+    names: set[str] = set()
+    for schema in _branches([parameters], parameters):
+        names.update(_as_object(schema.get("properties")))
+    return names
 
 
 def required_names(parameters: Json) -> set[str]:
-    """Those that any branch of the schema requires."""
-    listed = (
-        name
-        for schema in _branches([parameters], parameters)
-        for name in _list(schema.get("required"))
-    )
-    return {name for name in listed if isinstance(name, str)}
+    """The names that any branch of the schema requires."""
+    names: set[str] = set()
+    for schema in _branches([parameters], parameters):
+        names.update(name for name in _as_list(schema.get("required")) if isinstance(name, str))
+    return names
 
 
 def read_json_value(text: str) -> Any:
-    """A ValueError unless it is JSON that every client can read, and can send back inside a request."""
+    """Raises ValueError unless every client can read the value, and send it back in a request."""
     value = pydantic_core.from_json(text)
-    json.dumps(value, allow_nan=False)
+    json.dumps(value, allow_nan=False)  # Refuses NaN and the infinities.
     if nesting_depth(text.encode()) > MAX_ARGUMENT_DEPTH:
         raise ValueError("nested too deeply")
     return value
 
 
 def read_argument(parameters: Json, name: str, text: str) -> Any:
-    """The value that `text` stands for. What is no JSON of a fitting type stays text, byte for byte."""
+    """The value that `text` stands for. Unless it is JSON of a fitting type, that is `text`."""
     try:
         value = read_json_value(text)
     except ValueError:
         return text
     if isinstance(value, str):
         return text
-    owners = list(_branches([parameters], parameters))
-    own = [
-        properties[name]
-        for owner in owners
-        if name in (properties := _object(owner.get("properties")))
-    ]
-    schemas = list(
-        _branches(own or [owner.get("additionalProperties") for owner in owners], parameters)
-    )
-    listed = [option for schema in schemas for option in _options(schema)]
-    types = [
-        *map(_type_of, listed),
-        *(kind for schema in schemas for kind in _list(schema.get("type"))),
-    ]
-    if "string" not in types:
+
+    enum_values = []
+    allowed_types = []
+    for schema in _argument_schemas(parameters, name):
+        enum_values += _enum_values(schema)
+        allowed_types += _as_list(schema.get("type"))
+    allowed_types += [_schema_type(option) for option in enum_values]
+    if "string" not in allowed_types:
         return value
-    fits = _type_of(value) in types or (_type_of(value) == "integer" and "number" in types)
-    return value if fits and text not in listed and text == text.strip() else text
+
+    # The schema allows a string, so the text stays one unless it is clearly something else.
+    if text in enum_values or text != text.strip():
+        return text
+    value_type = _schema_type(value)
+    if value_type in allowed_types or (value_type == "integer" and "number" in allowed_types):
+        return value
+    return text
+
+
+def _argument_schemas(parameters: Json, name: str) -> Iterator[Json]:
+    """Every schema for the argument: its own, or if it has none, those for additional ones."""
+    declared = []
+    additional = []
+    for branch in _branches([parameters], parameters):
+        properties = _as_object(branch.get("properties"))
+        if name in properties:
+            declared.append(properties[name])
+        additional.append(branch.get("additionalProperties"))
+    return _branches(declared or additional, parameters)
 
 
 def _branches(schemas: list[Any], root: Json) -> Iterator[Json]:
     """The schemas and all that they combine or refer to, each once: references may form a cycle."""
-    waiting = list(schemas)
+    pending = list(schemas)
     seen = set()
-    while waiting:
-        if isinstance(schema := waiting.pop(), dict) and id(schema) not in seen:
-            seen.add(id(schema))
-            yield schema
-            waiting += [
-                branch for word in ("anyOf", "oneOf", "allOf") for branch in _list(schema.get(word))
-            ]
-            waiting.append(_resolve(schema.get("$ref"), root))
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        yield schema
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            pending += _as_list(schema.get(keyword))
+        pending.append(_resolve(schema.get("$ref"), root))
 
 
 def _resolve(reference: Any, root: Json) -> Any:
+    """What a JSON pointer such as `#/$defs/name` points to in `root`, or None."""
     if not (isinstance(reference, str) and reference.startswith("#")):
         return None
-    found: Any = root
-    for step in reference.split("/")[1:]:
-        children = (
-            {str(index): item for index, item in enumerate(found)}
-            if isinstance(found, list)
-            else _object(found)
-        )
-        found = children.get(step.replace("~1", "/").replace("~0", "~"))
-    return found
+    node: Any = root
+    for segment in reference.split("/")[1:]:
+        if isinstance(node, list):
+            children = {str(index): item for index, item in enumerate(node)}
+        else:
+            children = _as_object(node)
+        key = segment.replace("~1", "/").replace("~0", "~")
+        node = children.get(key)
+    return node
 
 
-def _options(schema: Json) -> list[Any]:
-    return [schema["const"]] if "const" in schema else _list(schema.get("enum"))
+def _enum_values(schema: Json) -> list[Any]:
+    return [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
 
 
-def _type_of(value: Any) -> str:
-    return TYPES.get(type(value), "null")
+def _schema_type(value: Any) -> str:
+    return SCHEMA_TYPES.get(type(value), "null")
 
 
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
-def _object(value: Any) -> Json:
+def _as_object(value: Any) -> Json:
     return value if isinstance(value, dict) else {}

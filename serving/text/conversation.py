@@ -1,4 +1,7 @@
-"""A conversation in the one form that every API is read into, so that equivalent requests give the same prompt."""
+"""The one form of a conversation that every API's request is read into.
+
+Equivalent requests therefore give the same prompt, whichever API they came through.
+"""
 
 import itertools
 import json
@@ -11,7 +14,8 @@ from serving.errors import invalid
 
 type Json = dict[str, Any]
 
-# A short reference can repeat a long declaration. This many characters are beyond every context.
+# A short reference can repeat a long declaration, so their total is limited. No context holds
+# this many characters.
 MAX_DECLARED = 32 << 20
 
 
@@ -20,12 +24,11 @@ class Tool:
     name: str  # As the model sees it, so with its namespace.
     description: str = ""
     parameters: Json = field(default_factory=dict)  # A JSON schema.
-    deferred: bool = (
-        False  # Declared only where a message has it, so that loading it keeps the prompt's head.
-    )
-    kind: str = (
-        "function"  # Its type in the client's API, which decides the form in which a call goes out.
-    )
+    # A deferred tool is declared in the message that loads it, not at the start of the prompt.
+    # Loading it then leaves the cached prefix unchanged.
+    deferred: bool = False
+    # Its type in the client's API, which decides the form in which a call is sent to the client.
+    kind: str = "function"
     namespace: str = ""
 
     def declaration(self) -> Json:
@@ -42,14 +45,14 @@ class Call:
 
 @dataclass(frozen=True)
 class Reference:
-    """Stands for the declaration of one of the conversation's tools, or for those of a namespace."""
+    """Stands for the declaration of one of the conversation's tools, or of a namespace's tools."""
 
     tool: str
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A text of its own, such as a document. Blank lines set it apart from the parts beside it."""
+    """A separate text, such as a document. Blank lines set it apart from the parts beside it."""
 
     text: str
 
@@ -63,8 +66,8 @@ class Message:
     content: Sequence[Part] = ()
     reasoning: str = ""
     calls: Sequence[Call] = ()
-    answers: str = ""  # A tool message's: the id of its call.
-    author: str = ""  # Tells apart those who share a role.
+    answers: str = ""  # In a tool message, the id of the call that it answers.
+    author: str = ""  # Tells apart speakers who share a role.
 
 
 @dataclass(frozen=True)
@@ -74,43 +77,63 @@ class Conversation:
     options: Json = field(default_factory=dict)  # The template's other variables.
 
     def variables(self) -> Json:
-        """What the template is given. Earlier reasoning stays by default, so that each prompt extends the last."""
+        """The variables to render the template with.
+
+        Earlier turns keep their reasoning by default, so that each prompt extends the last one.
+        """
         variables = {"enable_thinking": True, "clear_thinking": False} | self.options
         writer = PartWriter(self.tools)
+        messages = _in_call_order(_without_empty_tries(self.messages))
         variables["messages"] = [
             _for_template(message, writer.join(message.content), variables["enable_thinking"])
-            for message in _in_call_order(_without_failed_tries(self.messages))
+            for message in messages
         ]
-        # If all are deferred, no tool could find the others, and the template would not say how to call one.
-        head = [tool for tool in self.tools if not tool.deferred] or self.tools
-        if head:
+        upfront_tools = [tool for tool in self.tools if not tool.deferred]
+        if not upfront_tools:
+            # No tool could load the deferred ones, and the template would not say how to call one.
+            upfront_tools = list(self.tools)
+        if upfront_tools:
             variables["tools"] = [
-                {"type": "function", "function": tool.declaration()} for tool in head
+                {"type": "function", "function": tool.declaration()} for tool in upfront_tools
             ]
         return variables
 
 
 def tools_declared_in(messages: Iterable[Message]) -> list[Tool]:
-    parts = (part for message in messages for part in message.content)
-    return [replace(part, deferred=True) for part in parts if isinstance(part, Tool)]
+    tools = []
+    for message in messages:
+        for part in message.content:
+            if isinstance(part, Tool):
+                tools.append(replace(part, deferred=True))
+    return tools
 
 
 def merge_assistant_turns(messages: Iterable[Message]) -> list[Message]:
-    """Joins the pieces of each assistant turn, for the APIs that send reasoning, text and calls one by one."""
+    """Joins each assistant turn, for APIs that send its reasoning, text and calls separately."""
     turns: list[Message] = []
     for role, group in itertools.groupby(messages, lambda message: message.role):
-        pieces = list(group)
         if role == "assistant":
-            content = [part for piece in pieces for part in piece.content]
-            reasoning = "".join(piece.reasoning for piece in pieces)
-            calls = [call for piece in pieces for call in piece.calls]
-            pieces = [Message(role, content, reasoning, calls)]
-        turns += pieces
+            turns.append(_merge_pieces(list(group)))
+        else:
+            turns += group
     return turns
 
 
+def _merge_pieces(pieces: Sequence[Message]) -> Message:
+    content: list[Part] = []
+    calls: list[Call] = []
+    for piece in pieces:
+        content += piece.content
+        calls += piece.calls
+    reasoning = "".join(piece.reasoning for piece in pieces)
+    return Message("assistant", content, reasoning, calls)
+
+
 class PartWriter:
-    """Parts are joined here, not by the template, so that two cannot spell a control token between them."""
+    """Joins a message's parts into one text.
+
+    If the template joined them, two harmless parts could spell a control token between them.
+    """
 
     def __init__(self, tools: Iterable[Tool] = ()) -> None:
         self._by_name = {tool.name: tool for tool in tools}
@@ -118,7 +141,7 @@ class PartWriter:
         for tool in self._by_name.values():
             if tool.namespace:
                 self._by_namespace[tool.namespace].append(tool)
-        self._declared = 0  # Characters.
+        self._declared_characters = 0
 
     def join(self, parts: Iterable[Part]) -> str:
         paragraphs = []
@@ -132,21 +155,25 @@ class PartWriter:
     def _join_inline(self, parts: Iterable[Part]) -> str:
         pieces = []
         for is_text, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
-            text = "".join(map(self._spell, run))
+            text = "".join(map(self._text_of, run))
             pieces.append(text if is_text else f"<tools>\n{text}</tools>")
         return "".join(pieces)
 
-    def _spell(self, part: Part) -> str:
+    def _text_of(self, part: Part) -> str:
         match part:
             case str(text) | Passage(text):
                 return text
             case Reference(name) if name in self._by_name:
-                return self._spell(self._by_name[name])
+                return self._declare(self._by_name[name])
             case Reference(name):
-                return "".join(map(self._spell, self._by_namespace.get(name, [Tool(name)])))
-        line = json.dumps(part.declaration(), ensure_ascii=False) + "\n"
-        self._declared += len(line)
-        if self._declared > MAX_DECLARED:
+                tools = self._by_namespace.get(name, [Tool(name)])
+                return "".join(map(self._declare, tools))
+        return self._declare(part)
+
+    def _declare(self, tool: Tool) -> str:
+        line = json.dumps(tool.declaration(), ensure_ascii=False) + "\n"
+        self._declared_characters += len(line)
+        if self._declared_characters > MAX_DECLARED:
             raise invalid(
                 f"the tools that the messages refer to take more than {MAX_DECLARED:,} characters"
             )
@@ -154,31 +181,35 @@ class PartWriter:
 
 
 class _EmptyThought(str):
-    """Empty, yet true. GLM-5's template writes the `<think>` that opened a turn only if its reasoning is true."""
+    """An empty string that is truthy.
+
+    GLM-5's template writes the `<think>` that opened a turn only if the turn's reasoning is truthy.
+    """
 
     def __bool__(self) -> bool:
         return True
 
 
-def _without_failed_tries(messages: Sequence[Message]) -> list[Message]:
-    """OpenCode keeps an empty reply before the one that it got by asking again."""
-    return [
-        message
-        for message, after in itertools.zip_longest(messages, messages[1:])
-        if not (after and message.role == after.role == "assistant")
-        or any([*message.content, message.reasoning, *message.calls])
-    ]
+def _without_empty_tries(messages: Sequence[Message]) -> list[Message]:
+    """When OpenCode gets an empty reply it asks again, and keeps both replies in its history."""
+    kept = []
+    for message, following in itertools.zip_longest(messages, messages[1:]):
+        is_retried = following is not None and message.role == following.role == "assistant"
+        is_empty = not (any(message.content) or message.reasoning or message.calls)
+        if not (is_retried and is_empty):
+            kept.append(message)
+    return kept
 
 
 def _in_call_order(messages: Sequence[Message]) -> Iterator[Message]:
-    """The prompt has no call ids, so only its place says which call a result answers."""
-    places: dict[str, int] = {}
+    """Sorts tool results by their calls. A prompt has no call ids, so only order pairs them."""
+    call_indices: dict[str, int] = {}
     for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
         run = list(group)
         if not are_results:
-            places = {call.id: place for place, call in enumerate(run[-1].calls)}
-        elif all(result.answers in places for result in run):
-            run.sort(key=lambda result: places[result.answers])
+            call_indices = {call.id: index for index, call in enumerate(run[-1].calls)}
+        elif all(result.answers in call_indices for result in run):
+            run.sort(key=lambda result: call_indices[result.answers])
         yield from run
 
 
@@ -188,39 +219,41 @@ def _for_template(message: Message, text: str, thinking: bool) -> Json:
         reasoning = message.reasoning
         if not reasoning:
             reasoning, text = _split_reasoning(text, thinking)
-        # With thinking off, GLM-5.1 opened the turn with no `<think>`, and would write one for an empty string.
-        if reasoning or thinking:
-            fields["reasoning_content"] = reasoning or _EmptyThought()
         if reasoning:
-            fields["thinking"] = (
-                reasoning  # As transformers does, for templates that read this name.
-            )
+            fields["reasoning_content"] = reasoning
+            fields["thinking"] = reasoning  # As transformers does: some templates read this name.
+        elif thinking:
+            # With thinking off, the field is left out. GLM-5.1 opened such a turn with no
+            # `<think>`, and its template would write one for an empty string.
+            fields["reasoning_content"] = _EmptyThought()
     fields["content"] = f"{message.author}: {text}" if message.author and text else text
     if message.calls:
-        fields["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments},
-            }
-            for call in message.calls
-        ]
+        fields["tool_calls"] = [_call_for_template(call) for call in message.calls]
     if message.answers:
         fields["tool_call_id"] = message.answers
     return fields
 
 
+def _call_for_template(call: Call) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
 def _split_reasoning(text: str, thinking: bool) -> tuple[str, str]:
-    """Some clients keep a turn's reasoning in its text, between tags. An answer that only mentions them stays whole."""
+    """The reasoning and the answer, for clients that keep both in a turn's text, with the tags.
+
+    An answer that only mentions the tags stays whole.
+    """
     before, closing_tag, answer = text.partition("</think>")
+    if not closing_tag:
+        return "", text
     lead, opening_tag, reasoning = before.partition("<think>")
-    if closing_tag and opening_tag and not lead.strip():
-        return reasoning, answer
-    is_mentioned = before.endswith(" ") or any(
-        before.endswith(quote) and answer.startswith(quote) for quote in "`'\""
-    )
-    if (
-        closing_tag and not opening_tag and thinking and not is_mentioned
-    ):  # The opening tag was in the prompt.
+    if opening_tag:
+        starts_with_tag = not lead.strip()
+        return (reasoning, answer) if starts_with_tag else ("", text)
+    # With thinking on, the opening tag was in the prompt, and so is not in the turn's text.
+    is_quoted = any(before.endswith(quote) and answer.startswith(quote) for quote in "`'\"")
+    is_mentioned = is_quoted or before.endswith(" ")
+    if thinking and not is_mentioned:
         return before, answer
     return "", text

@@ -6,13 +6,16 @@ from serving.text.vocabulary import Vocabulary
 
 
 class Detokenizer:
-    """Works on bytes, so it holds back only an unfinished character, and a real U+FFFD is text like any other."""
+    """Holds back only the bytes of an unfinished character.
+
+    It works on bytes, so a real U+FFFD in the output is not mistaken for an unfinished character.
+    """
 
     def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
         self._vocabulary = vocabulary
         self._skipped = vocabulary.special if skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self.length = 0  # Characters given out so far.
+        self.length = 0  # Characters returned so far.
 
     def push(self, token: int, keep_special: bool = False) -> str:
         if token in self._skipped and not keep_special:

@@ -22,22 +22,21 @@ def make_sandbox() -> jinja2.Environment:
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's tokens for training. In a prompt it stands for its body."""
+    """`{% generation %}` marks the assistant's tokens for training. Here it renders its body."""
 
     tags = {"generation"}  # noqa: RUF012 - Jinja declares it as an instance variable.
 
     def parse(self, parser: Parser) -> nodes.Node:
         tag = next(parser.stream)
-        return nodes.Scope(
-            parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=tag.lineno
-        )
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=tag.lineno)
 
 
 def _to_json(
     value: Any,
     ensure_ascii: bool = False,
     indent: int | None = None,
-    separators: Any = None,
+    separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own filter, it neither escapes HTML nor sorts keys."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopStrings:
-    """Passes text on, except for what may still become a stop string, and ends it before the first one."""
+    """Ends a text before its first stop string. It holds back what may still become one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
@@ -15,17 +15,20 @@ class StopStrings:
         if self.matched:
             return ""
         text = self._held + piece
-        # The stop that is complete first wins, so the result does not depend on how the text is split.
-        if found := [
-            (start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0
-        ]:
-            end, start = min(found)
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        if matches:
+            # The match that ends first wins, so the result is the same however the text is split.
+            end, start = min(matches)
             self.matched = text[start:end]
             self._held = ""
             return text[:start]
-        safe = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        safe_end = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe_end:]
+        return text[:safe_end]
 
     def flush(self) -> str:
         held = self._held
@@ -34,10 +37,11 @@ class StopStrings:
 
 
 def _partial_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    start = max(0, len(text) - len(stop))
-    while (start := text.find(stop[0], start)) >= 0:
+    """The start of the longest suffix of `text` that is a prefix of `stop`, or `len(text)`."""
+    earliest = max(0, len(text) - len(stop))
+    start = text.find(stop[0], earliest)
+    while start >= 0:
         if stop.startswith(text[start:]):
             return start
-        start += 1
+        start = text.find(stop[0], start + 1)
     return len(text)

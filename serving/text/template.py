@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,11 @@ LOW_EFFORTS = ("minimal", "low", "medium", "high")  # From the lowest up.
 
 
 class ChatTemplate:
-    """Only the template can write a control token.
+    """Renders messages so that only the template itself can write a control token.
 
-    A spelling inside a message is swapped for a placeholder while the template runs, and comes back as plain text.
-    `tool_source` is for the checkpoints that have a second template, for conversations with tools.
+    Where a message spells a control token, the spelling is swapped for a placeholder while the
+    template runs, and comes back as plain text. `tool_source` is the second template that some
+    checkpoints have, for conversations with tools.
     """
 
     def __init__(
@@ -44,80 +45,97 @@ class ChatTemplate:
             raise SetupError(
                 f"the chat template is not valid, at line {error.lineno}: {error.message}"
             ) from error
-        self.takes_tools = "tools" in jinja2.meta.find_undeclared_variables(
-            sandbox.parse(tool_source)
-        )
+        variable_names = jinja2.meta.find_undeclared_variables(sandbox.parse(tool_source))
+        self.takes_tools = "tools" in variable_names
         self._vocabulary = vocabulary
-        # Digits pass unchanged through every filter, and no message can guess these.
-        self._mark = str(10**40 + secrets.randbelow(10**40))
-        self._placeholder = re.compile(rf"{self._mark}(\d{{10}})")
+        # A placeholder is this prefix and then the token's id. Digits pass unchanged through every
+        # Jinja filter, and no message can guess these.
+        self._placeholder_prefix = str(10**40 + secrets.randbelow(10**40))
+        self._placeholder_pattern = re.compile(rf"{self._placeholder_prefix}(\d{{10}})")
 
     def encode(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        variables = self._hide(
-            {**defaults, **options, "messages": list(messages)}, itertools.count(1)
-        )
+        variables = {**defaults, **options, "messages": list(messages)}
+        variables = self._hide_control_tokens(variables)
         template = self._tool_template if variables["tools"] else self._template
         try:
             rendered = template.render(variables)
-        except (
-            Exception
-        ) as error:  # A template is a program: a message that it did not expect can raise anything.
+        except Exception as error:
+            # A template is a program, so a message that it did not expect can raise anything.
             raise invalid(f"the chat template cannot render these messages: {error}") from error
-        parts = self._vocabulary.control_pattern.split(rendered)
-        prompt, *texts = self._vocabulary.encode_plain([self._reveal(text) for text in parts[::2]])
-        for control, text in zip(parts[1::2], texts, strict=True):
-            prompt += [self._vocabulary.control[control], *text]
-        return prompt
+        return self._tokenize(rendered)
 
     @functools.cached_property
     def always_thinks(self) -> bool:
-        """As GLM-5.3's does, which ignores `enable_thinking`."""
+        """Whether the template ignores `enable_thinking`, as GLM-5.3's does."""
         return opens_reasoning(self._vocabulary, self._probe(enable_thinking=False))
 
     @functools.cached_property
     def lowest_effort(self) -> str | None:
-        """The lowest level that the template knows. GLM's read one that they do not know as their highest."""
-        unknown = self._probe(reasoning_effort="no such level")
-        known = (
-            level
-            for level in LOW_EFFORTS
-            if self._probe(reasoning_effort=level) not in ([], unknown)
-        )
-        return next(known, None)
+        """The lowest `reasoning_effort` that the template knows.
+
+        GLM's templates treat a level that they do not know as their highest.
+        """
+        unknown_level_prompt = self._probe(reasoning_effort="no such level")
+        for level in LOW_EFFORTS:
+            prompt = self._probe(reasoning_effort=level)
+            if prompt and prompt != unknown_level_prompt:
+                return level
+        return None
 
     def _probe(self, **options: Any) -> list[int]:
-        """The prompt of a short conversation, or an empty one if the template refuses the options."""
+        """The prompt of a short conversation. It is empty if the template refuses the options."""
+        options = {"enable_thinking": True} | options
         try:
-            return self.encode(
-                [{"role": "user", "content": "Hi"}], **{"enable_thinking": True} | options
-            )
+            return self.encode([{"role": "user", "content": "Hi"}], **options)
         except RequestError:
             return []
 
-    def _hide(self, value: Any, counter: Iterator[int]) -> Any:
-        """`counter` counts the placeholders, which are far longer than what they stand for."""
+    def _tokenize(self, rendered: str) -> list[int]:
+        # The pieces alternate: text, a control token, text, and so on.
+        pieces = self._vocabulary.control_pattern.split(rendered)
+        texts = [self._restore_spellings(text) for text in pieces[::2]]
+        prompt, *later_texts = self._vocabulary.encode_plain(texts)
+        for control, text_tokens in zip(pieces[1::2], later_texts, strict=True):
+            prompt.append(self._vocabulary.control[control])
+            prompt += text_tokens
+        return prompt
+
+    def _hide_control_tokens(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """A copy of `variables` with a placeholder for each control token's spelling."""
+        # Placeholders are far longer than what they stand for, so their number is limited.
+        counter = itertools.count(1)
 
         def placeholder(match: re.Match[str]) -> str:
             count = next(counter)
             if count > MOST_TOKENS:
                 raise Overlong(count)
-            return f"{self._mark}{self._vocabulary.control[match[0]]:010}"
+            return f"{self._placeholder_prefix}{self._vocabulary.control[match[0]]:010}"
 
-        if isinstance(value, str) and value != "":
-            return self._vocabulary.control_pattern.sub(placeholder, value)
-        if isinstance(value, Mapping):
-            return {
-                self._hide(name, counter): self._hide(item, counter) for name, item in value.items()
-            }
-        return [self._hide(item, counter) for item in value] if isinstance(value, list) else value
+        def hide(value: Any) -> Any:
+            # An empty string is returned as it is, since it may be the truthy `_EmptyThought`.
+            if isinstance(value, str) and value != "":
+                return self._vocabulary.control_pattern.sub(placeholder, value)
+            if isinstance(value, Mapping):
+                return {hide(name): hide(item) for name, item in value.items()}
+            if isinstance(value, list):
+                return [hide(item) for item in value]
+            return value
 
-    def _reveal(self, text: str) -> str:
-        return self._placeholder.sub(lambda match: self._vocabulary.name(int(match[1])), text)
+        return hide(variables)
+
+    def _restore_spellings(self, text: str) -> str:
+        def spelling(match: re.Match[str]) -> str:
+            return self._vocabulary.name(int(match[1]))
+
+        return self._placeholder_pattern.sub(spelling, text)
 
 
 def read_template(folder: Path, vocabulary: Vocabulary) -> ChatTemplate | None:
-    """From where transformers looks: the template files, or else tokenizer_config.json. A base model has none."""
+    """Looks where transformers does: in the template files, and then in tokenizer_config.json.
+
+    A base model has no template, and gives None.
+    """
     config = _read_optional(folder / "tokenizer_config.json")
     sources = _sources_in_files(folder) or _sources_in_config(config.get("chat_template"))
     source = sources.get("default") or sources.get("tool_use")
@@ -140,8 +158,8 @@ def _sources_in_files(folder: Path) -> dict[str, str]:
 
 
 def _sources_in_config(entry: Any) -> dict[str, str]:
-    if isinstance(entry, list) and all(isinstance(each, dict) for each in entry):
-        entry = {str(each.get("name")): each.get("template") for each in entry}
+    if isinstance(entry, list) and all(isinstance(item, dict) for item in entry):
+        entry = {str(item.get("name")): item.get("template") for item in entry}
     sources = entry if isinstance(entry, dict) else {"default": entry or ""}
     if not all(isinstance(source, str) for source in sources.values()):
         raise SetupError(
@@ -157,11 +175,13 @@ def _named_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     tokens = {name: token for name, token in config.items() if name.endswith("_token")}
     if isinstance(config.get("extra_special_tokens"), dict):
         tokens |= config["extra_special_tokens"]
-    return {
-        name: token.get("content", "") if isinstance(token, dict) else token
-        for name, token in tokens.items()
-        if isinstance(token, str | dict)
-    }
+    spellings = {}
+    for name, token in tokens.items():
+        if isinstance(token, dict):
+            spellings[name] = token.get("content", "")
+        elif isinstance(token, str):
+            spellings[name] = token
+    return spellings
 
 
 def _read_optional(file: Path) -> dict[str, Any]:

@@ -8,14 +8,15 @@ from tokenizers import Tokenizer, decoders
 
 from glm_jax.errors import SetupError
 
-# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on, in order.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {
-    0x100 + rank: byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+# Byte-level BPE spells a printable byte as itself. It spells the others, in order, as the
+# characters from U+0100 on.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = dict(enumerate(_UNPRINTABLE, start=0x100))
+_NEVER_MATCHES = "(?!)"
 
-MOST_TOKENS = 1_500_000
-SLICE = 100_000  # Beyond every GLM's context; characters.
+MOST_TOKENS = 1_500_000  # More than any GLM's context holds.
+SLICE = 100_000  # The characters of a huge text that are counted at a time.
 
 
 class Overlong(Exception):
@@ -26,7 +27,11 @@ class Overlong(Exception):
 
 
 class Vocabulary:
-    """Control tokens are all of the tokenizer's added tokens: `<think>` is one, though it is not special."""
+    """`control` has all of the tokenizer's added tokens, by their spelling.
+
+    `special` has only those that the tokenizer marks as special. `<think>` is a control token, but
+    not a special one.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not isinstance(tokenizer.decoder, decoders.ByteLevel):
@@ -34,6 +39,7 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
+        # The same tokenizer without its added tokens.
         self._plain = Tokenizer(tokenizer.model)
         self._plain.normalizer = tokenizer.normalizer
         self._plain.pre_tokenizer = tokenizer.pre_tokenizer
@@ -43,9 +49,10 @@ class Vocabulary:
         self.control: dict[str, int] = {
             added.content: token for token, added in self._added.items()
         }
-        longest_first = sorted(self.control, key=len, reverse=True)
         self.name = functools.lru_cache(tokenizer.get_vocab_size())(self._name)
-        self.control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        longest_first = sorted(self.control, key=len, reverse=True)
+        any_control_token = "|".join(map(re.escape, longest_first)) or _NEVER_MATCHES
+        self.control_pattern = re.compile(f"({any_control_token})")
 
     def __contains__(self, token: int) -> bool:
         return self._tokenizer.id_to_token(token) is not None
@@ -56,19 +63,24 @@ class Vocabulary:
 
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
         """A control token's spelling stays text. The texts are the parts of one prompt."""
-        return _encode(self._plain, texts, False)
+        return _encode(self._plain, texts, add_special_tokens=False)
 
     def to_bytes(self, token: int) -> bytes:
         """Empty for the rows that pad a model's embedding beyond its tokenizer."""
         if token in self._added:
             return self._added[token].content.encode()
-        return (self._tokenizer.id_to_token(token) or "").translate(_BYTE_OF).encode("latin-1")
+        spelling = self._tokenizer.id_to_token(token) or ""
+        return spelling.translate(_BYTE_OF).encode("latin-1")
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.to_bytes, tokens)).decode(errors="replace")
 
     def _name(self, token: int) -> str:
-        """A token's text. Parts of a character get OpenAI's `bytes:` form, so that they stay distinct as keys."""
+        """A token's text.
+
+        A token with only part of a character gets OpenAI's `bytes:` form, so that every token has
+        a different name.
+        """
         raw = self.to_bytes(token)
         try:
             return raw.decode()
@@ -77,17 +89,21 @@ class Vocabulary:
 
 
 def _encode(tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-    """Unlike `encode`, the batch call releases the GIL, so other streams go on."""
-    # Tokenizing takes some 200 bytes a token, so a huge text is first counted in slices.
+    # Tokenizing takes some 200 bytes of memory a token, so a huge text is first counted in slices.
     if sum(len(text.encode()) for text in texts) > MOST_TOKENS:
-        whole = "".join(texts)
-        count = 0
-        for end in range(SLICE, len(whole) + SLICE, SLICE):
-            if (
-                count := count + len(tokenizer.encode_batch_fast([whole[end - SLICE : end]])[0])
-            ) > MOST_TOKENS:
-                raise Overlong(count * len(whole) // min(end, len(whole)))
-    return [
-        each.ids
-        for each in tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-    ]
+        _check_length(tokenizer, "".join(texts))
+    # Unlike `Tokenizer.encode`, the batch call releases the GIL, so other streams go on.
+    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    return [encoding.ids for encoding in encodings]
+
+
+def _check_length(tokenizer: Tokenizer, text: str) -> None:
+    """Raises Overlong as soon as it has counted too many tokens."""
+    num_tokens = 0
+    for start in range(0, len(text), SLICE):
+        end = min(start + SLICE, len(text))
+        (encoding,) = tokenizer.encode_batch_fast([text[start:end]])
+        num_tokens += len(encoding)
+        if num_tokens > MOST_TOKENS:
+            estimated_total = num_tokens * len(text) // end
+            raise Overlong(estimated_total)
