@@ -1,12 +1,16 @@
-"""Write a random-weight checkpoint in the layout that GLM-5 has on the Hugging Face Hub.
+"""Writes a random-weight checkpoint in the layout that GLM-5 has on the Hugging Face Hub.
 
     python -m experiments.random_checkpoint --spec SPEC.json --output_dir DIR
 
-A spec is {"seed", "shards", "config"}, and perhaps a default "temperature"; its config overrides BASE.
-The weights are shaped so that mistakes show: no norm weight is 1, no bias is 0, the routing bias sits on a
-large offset as in the real model, and the MTP layer guesses right often enough to exercise both accept and reject.
+A spec has "seed", "shards" and "config", and perhaps a default "temperature". Its config overrides
+BASE. The weights are chosen so that mistakes show: no norm weight is 1, no bias is 0, the routing
+bias sits on a large offset as in the real model, and the MTP layer guesses right often enough to
+exercise both accepting and rejecting.
+
+The order of the random draws decides the weights, which the reference outputs depend on.
 """
 
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +20,8 @@ import ml_dtypes
 import numpy as np
 from absl import app, flags
 from safetensors.numpy import save_file
+
+from sharding.arithmetic import ceil_div
 
 type Json = dict[str, Any]
 type Tensors = Iterator[tuple[str, np.ndarray]]
@@ -32,27 +38,50 @@ ROLES = [
 ]
 STOPS = ["<|endoftext|>", "<|user|>", "<|observation|>"]
 TAGS = [
-    f"<{s}{n}>"
-    for n in ("think", "tool_call", "tool_response", "arg_key", "arg_value")
-    for s in ("", "/")
-]
+    "<think>", "</think>",
+    "<tool_call>", "</tool_call>",
+    "<tool_response>", "</tool_response>",
+    "<arg_key>", "</arg_key>",
+    "<arg_value>", "</arg_value>",
+]  # fmt: skip
 BASE = {
-    "architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "dtype": "bfloat16",
-    "attention_bias": False, "hidden_act": "silu", "rms_norm_eps": 1e-5, "tie_word_embeddings": False,
-    "rope_interleave": True, "indexer_rope_interleave": True, "max_position_embeddings": 202752,
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "dtype": "bfloat16",
+    "attention_bias": False,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "rope_interleave": True,
+    "indexer_rope_interleave": True,
+    "max_position_embeddings": 202752,
     "rope_parameters": {"rope_theta": 1000000, "rope_type": "default"},
-    "scoring_func": "sigmoid", "topk_method": "noaux_tc", "n_group": 1, "topk_group": 1,
-    "norm_topk_prob": True, "routed_scaling_factor": 2.5, "n_shared_experts": 1,
-    "first_k_dense_replace": 1, "num_nextn_predict_layers": 1,
-}  # fmt: skip
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 1,
+}
+UNQUANTISED = ("embed_tokens", "lm_head", "mlp.gate.weight", "weights_proj", "eh_proj")
+FP8_MAX = 448
 
 
 def byte_tokenizer(size: int) -> Json:
-    """The body of a tokenizer.json with exactly `size` ids: bytes, byte pairs as filler, GLM's control tokens."""
-    alphabet = [chr(c) for c in (*range(33, 127), *range(161, 173), *range(174, 324))]
-    pairs = [[a, b] for a in alphabet for b in alphabet][: size - 256 - len(ROLES) - len(TAGS)]
-    vocab = {token: i for i, token in enumerate(alphabet + [a + b for a, b in pairs])}
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    """The body of a tokenizer.json with exactly `size` ids.
+
+    They are the bytes, then pairs of bytes as filler, and then GLM's control tokens.
+    """
+    # The characters with which byte-level BPE spells the 256 bytes.
+    alphabet = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]
+    num_pairs = size - len(alphabet) - len(ROLES) - len(TAGS)
+    pairs = [list(pair) for pair in itertools.product(alphabet, repeat=2)][:num_pairs]
+    pieces = alphabet + ["".join(pair) for pair in pairs]
+    vocab = {piece: token for token, piece in enumerate(pieces)}
+    matched_exactly = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     byte_level = {
         "type": "ByteLevel",
         "add_prefix_space": False,
@@ -62,8 +91,8 @@ def byte_tokenizer(size: int) -> Json:
     return {
         "version": "1.0",
         "added_tokens": [
-            {"id": i, "content": token, "special": token in ROLES} | plain
-            for i, token in enumerate(ROLES + TAGS, len(vocab))
+            {"id": token, "content": spelling, "special": spelling in ROLES} | matched_exactly
+            for token, spelling in enumerate(ROLES + TAGS, len(vocab))
         ],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
@@ -71,95 +100,124 @@ def byte_tokenizer(size: int) -> Json:
     }
 
 
-def weights(c: Json, rng: np.random.Generator) -> Tensors:
-    """Yield (name, float32 array) for every tensor, the MTP layer included."""
-    d = c["hidden_size"]
-    heads = c["num_attention_heads"]
-    rope = c["qk_rope_head_dim"]
-    q_rank = c["q_lora_rank"]
-    kv_rank = c["kv_lora_rank"]
-    depth = c["num_hidden_layers"]
+def weights(config: Json, rng: np.random.Generator) -> Tensors:
+    """The name and float32 array of every tensor, including the MTP layer's."""
+    return _RandomWeights(config, rng).model()
 
-    def linear(rows: int, cols: int, gain: float = 1.0) -> np.ndarray:
-        return rng.standard_normal((rows, cols), np.float32) * np.float32(gain / cols**0.5)
 
-    def norm(size: int) -> np.ndarray:
-        return rng.uniform(0.85, 1.15, size).astype(np.float32)
+class _RandomWeights:
+    def __init__(self, config: Json, rng: np.random.Generator) -> None:
+        self._config = config
+        self._rng = rng
+        self._hidden = config["hidden_size"]
+        self._num_layers = config["num_hidden_layers"]
+        # The gain of a matrix that writes to the residual stream.
+        self._residual_gain = 0.4 / self._num_layers**0.5
 
-    def mlp(name: str, width: int, gain: float) -> Tensors:
-        yield f"{name}.gate_proj.weight", linear(width, d)
-        yield f"{name}.up_proj.weight", linear(width, d)
-        yield f"{name}.down_proj.weight", linear(d, width, gain)
+    def model(self) -> Tensors:
+        hidden = self._hidden
+        vocab_size = self._config["vocab_size"]
+        yield "model.embed_tokens.weight", self._linear(vocab_size, hidden, gain=hidden**0.5)
+        yield "lm_head.weight", self._linear(vocab_size, hidden, gain=3.0)
+        yield "model.norm.weight", self._norm(hidden)
+        for layer in range(self._num_layers + self._config["num_nextn_predict_layers"]):
+            yield from self._layer(layer)
 
-    residual = 0.4 / depth**0.5
-    yield "model.embed_tokens.weight", linear(c["vocab_size"], d, d**0.5)
-    yield "lm_head.weight", linear(c["vocab_size"], d, 3.0)
-    yield "model.norm.weight", norm(d)
-    for i in range(depth + c["num_nextn_predict_layers"]):
-        layer = f"model.layers.{i}"
-        attn = f"model.layers.{i}.self_attn"
-        yield f"{layer}.input_layernorm.weight", norm(d)
-        yield f"{layer}.post_attention_layernorm.weight", norm(d)
-        yield f"{attn}.q_a_proj.weight", linear(q_rank, d)
-        yield f"{attn}.q_a_layernorm.weight", norm(q_rank)
-        yield f"{attn}.q_b_proj.weight", linear(heads * (c["qk_nope_head_dim"] + rope), q_rank, 2.0)
-        yield f"{attn}.kv_a_proj_with_mqa.weight", linear(kv_rank + rope, d)
-        yield f"{attn}.kv_a_layernorm.weight", norm(kv_rank)
-        yield (
-            f"{attn}.kv_b_proj.weight",
-            linear(heads * (c["qk_nope_head_dim"] + c["v_head_dim"]), kv_rank),
-        )
-        yield f"{attn}.o_proj.weight", linear(d, heads * c["v_head_dim"], 2 * residual)
-        if i >= depth or c.get("indexer_types", ["full"] * depth)[i] == "full":
-            yield (
-                f"{attn}.indexer.wq_b.weight",
-                linear(c["index_n_heads"] * c["index_head_dim"], q_rank),
-            )
-            yield f"{attn}.indexer.wk.weight", linear(c["index_head_dim"], d)
-            yield f"{attn}.indexer.k_norm.weight", norm(c["index_head_dim"])
-            yield f"{attn}.indexer.k_norm.bias", norm(c["index_head_dim"]) - 1
-            yield f"{attn}.indexer.weights_proj.weight", linear(c["index_n_heads"], d)
-        if i < c["first_k_dense_replace"]:
-            yield from mlp(f"{layer}.mlp", c["intermediate_size"], residual)
+    def _layer(self, layer: int) -> Tensors:
+        config = self._config
+        prefix = f"model.layers.{layer}"
+        is_mtp = layer >= self._num_layers
+        indexer_types = config.get("indexer_types", ["full"] * self._num_layers)
+        yield f"{prefix}.input_layernorm.weight", self._norm(self._hidden)
+        yield f"{prefix}.post_attention_layernorm.weight", self._norm(self._hidden)
+        yield from self._attention(f"{prefix}.self_attn")
+        if is_mtp or indexer_types[layer] == "full":
+            yield from self._indexer(f"{prefix}.self_attn.indexer")
+        if layer < config["first_k_dense_replace"]:
+            yield from self._mlp(f"{prefix}.mlp", config["intermediate_size"], self._residual_gain)
         else:
-            experts = c["n_routed_experts"]
-            yield f"{layer}.mlp.gate.weight", linear(experts, d)
-            yield (
-                f"{layer}.mlp.gate.e_score_correction_bias",
-                np.asarray(rng.uniform(33.9, 34.1, experts), np.float32),
-            )
-            yield from mlp(
-                f"{layer}.mlp.shared_experts",
-                c["moe_intermediate_size"] * c["n_shared_experts"],
-                residual,
-            )
-            for e in range(experts):
-                yield from mlp(f"{layer}.mlp.experts.{e}", c["moe_intermediate_size"], residual / 2)
-        if i >= depth:
-            yield f"{layer}.enorm.weight", norm(d)
-            yield f"{layer}.hnorm.weight", norm(d)
-            yield (
-                f"{layer}.eh_proj.weight",
-                np.hstack([np.eye(d, dtype=np.float32), linear(d, d, 0.3)]),
-            )
-            yield f"{layer}.shared_head.norm.weight", norm(d)
+            yield from self._experts(f"{prefix}.mlp")
+        if is_mtp:
+            yield from self._mtp(prefix)
+
+    def _attention(self, prefix: str) -> Tensors:
+        config = self._config
+        hidden = self._hidden
+        heads = config["num_attention_heads"]
+        q_rank = config["q_lora_rank"]
+        kv_rank = config["kv_lora_rank"]
+        nope_dim = config["qk_nope_head_dim"]
+        rope_dim = config["qk_rope_head_dim"]
+        value_dim = config["v_head_dim"]
+        output_gain = 2 * self._residual_gain
+        yield f"{prefix}.q_a_proj.weight", self._linear(q_rank, hidden)
+        yield f"{prefix}.q_a_layernorm.weight", self._norm(q_rank)
+        yield f"{prefix}.q_b_proj.weight", self._linear(heads * (nope_dim + rope_dim), q_rank, 2.0)
+        yield f"{prefix}.kv_a_proj_with_mqa.weight", self._linear(kv_rank + rope_dim, hidden)
+        yield f"{prefix}.kv_a_layernorm.weight", self._norm(kv_rank)
+        yield f"{prefix}.kv_b_proj.weight", self._linear(heads * (nope_dim + value_dim), kv_rank)
+        yield f"{prefix}.o_proj.weight", self._linear(hidden, heads * value_dim, output_gain)
+
+    def _indexer(self, prefix: str) -> Tensors:
+        heads = self._config["index_n_heads"]
+        head_dim = self._config["index_head_dim"]
+        yield f"{prefix}.wq_b.weight", self._linear(heads * head_dim, self._config["q_lora_rank"])
+        yield f"{prefix}.wk.weight", self._linear(head_dim, self._hidden)
+        yield f"{prefix}.k_norm.weight", self._norm(head_dim)
+        yield f"{prefix}.k_norm.bias", self._norm(head_dim) - 1
+        yield f"{prefix}.weights_proj.weight", self._linear(heads, self._hidden)
+
+    def _experts(self, prefix: str) -> Tensors:
+        num_experts = self._config["n_routed_experts"]
+        width = self._config["moe_intermediate_size"]
+        shared_width = width * self._config["n_shared_experts"]
+        yield f"{prefix}.gate.weight", self._linear(num_experts, self._hidden)
+        routing_bias = self._rng.uniform(33.9, 34.1, num_experts)
+        yield f"{prefix}.gate.e_score_correction_bias", np.asarray(routing_bias, np.float32)
+        yield from self._mlp(f"{prefix}.shared_experts", shared_width, self._residual_gain)
+        for expert in range(num_experts):
+            yield from self._mlp(f"{prefix}.experts.{expert}", width, self._residual_gain / 2)
+
+    def _mlp(self, prefix: str, width: int, output_gain: float) -> Tensors:
+        yield f"{prefix}.gate_proj.weight", self._linear(width, self._hidden)
+        yield f"{prefix}.up_proj.weight", self._linear(width, self._hidden)
+        yield f"{prefix}.down_proj.weight", self._linear(self._hidden, width, output_gain)
+
+    def _mtp(self, prefix: str) -> Tensors:
+        hidden = self._hidden
+        yield f"{prefix}.enorm.weight", self._norm(hidden)
+        yield f"{prefix}.hnorm.weight", self._norm(hidden)
+        # The next token's embedding passes through unchanged, which makes many drafts right.
+        from_embedding = np.eye(hidden, dtype=np.float32)
+        from_state = self._linear(hidden, hidden, gain=0.3)
+        yield f"{prefix}.eh_proj.weight", np.hstack([from_embedding, from_state])
+        yield f"{prefix}.shared_head.norm.weight", self._norm(hidden)
+
+    def _linear(self, outputs: int, inputs: int, gain: float = 1.0) -> np.ndarray:
+        scale = np.float32(gain / inputs**0.5)
+        return self._rng.standard_normal((outputs, inputs), np.float32) * scale
+
+    def _norm(self, size: int) -> np.ndarray:
+        return self._rng.uniform(0.85, 1.15, size).astype(np.float32)
 
 
-def stored(name: str, w: np.ndarray, block: list[int] | None) -> dict[str, np.ndarray]:
-    """The tensor as the Hub stores it: bf16, or e4m3 with one scale a block; the routing bias in fp32."""
+def stored(name: str, weight: np.ndarray, block: list[int] | None) -> dict[str, np.ndarray]:
+    """The tensor as the Hub stores it.
+
+    That is bf16, or FP8 with a scale for each `block`. The routing bias stays in float32.
+    """
     if name.endswith("correction_bias"):
-        return {name: w}
-    unquantised = ("embed_tokens", "lm_head", "mlp.gate.weight", "weights_proj", "eh_proj")
-    if block is None or w.ndim == 1 or any(part in name for part in unquantised):
-        return {name: w.astype(ml_dtypes.bfloat16)}
-    (rows, cols) = w.shape
-    (bh, bw) = block
-    tiles = np.pad(np.abs(w), ((0, -rows % bh), (0, -cols % bw))).reshape(
-        -(-rows // bh), bh, -1, bw
-    )
-    scale = tiles.max(axis=(1, 3)) / np.float32(448)
-    quantised = w / scale.repeat(bh, 0).repeat(bw, 1)[:rows, :cols]
-    return {name: quantised.astype(ml_dtypes.float8_e4m3fn), f"{name}_scale_inv": scale}
+        return {name: weight}
+    if block is None or weight.ndim == 1 or any(part in name for part in UNQUANTISED):
+        return {name: weight.astype(ml_dtypes.bfloat16)}
+    rows, columns = weight.shape
+    block_rows, block_columns = block
+    padded = np.pad(np.abs(weight), ((0, -rows % block_rows), (0, -columns % block_columns)))
+    blocks = padded.reshape(ceil_div(rows, block_rows), block_rows, -1, block_columns)
+    scales = blocks.max(axis=(1, 3)) / np.float32(FP8_MAX)
+    element_scales = scales.repeat(block_rows, 0).repeat(block_columns, 1)[:rows, :columns]
+    quantised = (weight / element_scales).astype(ml_dtypes.float8_e4m3fn)
+    return {name: quantised, f"{name}_scale_inv": scales}
 
 
 def spec_of(name: str, **config: Any) -> Json:
@@ -168,57 +226,62 @@ def spec_of(name: str, **config: Any) -> Json:
     return spec | {"config": spec["config"] | config}
 
 
-def write(spec: Json, out: Path) -> None:
+def write(spec: Json, folder: Path) -> None:
     config = BASE | spec["config"]
-    save(
-        spec,
-        weights(config, np.random.default_rng(spec["seed"])),
-        byte_tokenizer(config["vocab_size"]),
-        out,
-    )
+    tensors = weights(config, np.random.default_rng(spec["seed"]))
+    save(spec, tensors, byte_tokenizer(config["vocab_size"]), folder)
 
 
-def save(spec: Json, named: Tensors, tokenizer: Json, out: Path) -> None:
-    out.mkdir(parents=True, exist_ok=True)
+def save(spec: Json, tensors: Tensors, tokenizer: Json, folder: Path) -> None:
+    """Writes a whole checkpoint from float32 tensors."""
+    folder.mkdir(parents=True, exist_ok=True)
     config = BASE | spec["config"]
-    stops = [t["id"] for t in tokenizer["added_tokens"] if t["content"] in STOPS]
+    stop_tokens = [added["id"] for added in tokenizer["added_tokens"] if added["content"] in STOPS]
     config |= {
-        "eos_token_id": stops,
-        "pad_token_id": stops[0],
+        "eos_token_id": stop_tokens,
+        "pad_token_id": stop_tokens[0],
         "num_key_value_heads": config["num_attention_heads"],
     }
     block = config.get("quantization_config", {}).get("weight_block_size")
-    tensors: dict[str, np.ndarray] = {}
-    for name, w in named:
-        tensors |= stored(name, w, block)
-    count = spec["shards"]
-    files = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-    where = {name: files[i * count // len(tensors)] for i, name in enumerate(sorted(tensors))}
-    for file in files:
-        save_file(
-            {n: t for n, t in tensors.items() if where[n] == file}, out / file, {"format": "pt"}
-        )
-    for file, body in {
+    stored_tensors: dict[str, np.ndarray] = {}
+    for name, weight in tensors:
+        stored_tensors |= stored(name, weight, block)
+    index = _save_shards(stored_tensors, spec["shards"], folder)
+    json_files = {
         "config.json": config,
         "tokenizer.json": tokenizer,
         "generation_config.json": {
-            "eos_token_id": stops,
+            "eos_token_id": stop_tokens,
             "temperature": spec.get("temperature", 1.0),
             "top_p": 0.95,
         },
-        "model.safetensors.index.json": {
-            "metadata": {"total_size": sum(t.nbytes for t in tensors.values())},
-            "weight_map": where,
-        },
-    }.items():
-        (out / file).write_text(json.dumps(body, indent=1) + "\n")
+        "model.safetensors.index.json": index,
+    }
+    for file, body in json_files.items():
+        (folder / file).write_text(json.dumps(body, indent=1) + "\n")
+
+
+def _save_shards(tensors: dict[str, np.ndarray], num_shards: int, folder: Path) -> Json:
+    """Writes the safetensors files, and returns their index."""
+    files = [f"model-{shard + 1:05}-of-{num_shards:05}.safetensors" for shard in range(num_shards)]
+    weight_map = {}
+    for position, name in enumerate(sorted(tensors)):
+        weight_map[name] = files[position * num_shards // len(tensors)]
+    for file in files:
+        contents = {name: tensor for name, tensor in tensors.items() if weight_map[name] == file}
+        save_file(contents, folder / file, {"format": "pt"})
+    total_size = sum(tensor.nbytes for tensor in tensors.values())
+    return {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+
+
+def main(_argv: list[str]) -> None:
+    spec = json.loads(Path(flags.FLAGS.spec).read_bytes())
+    write(spec, Path(flags.FLAGS.output_dir))
 
 
 if __name__ == "__main__":
-    SPEC = flags.DEFINE_string(
+    flags.DEFINE_string(
         "spec", str(SPECS / "bench.json"), "The spec. By default, the benchmark checkpoint's."
     )
-    OUTPUT_DIR = flags.DEFINE_string(
-        "output_dir", None, "Where to write the checkpoint.", required=True
-    )
-    app.run(lambda _: write(json.loads(Path(SPEC.value).read_bytes()), Path(OUTPUT_DIR.value)))
+    flags.DEFINE_string("output_dir", None, "Where to write the checkpoint.", required=True)
+    app.run(main)

@@ -1,8 +1,9 @@
-"""Train the bundled model from transcripts that are generated as it goes. About an hour on 2 cores.
+"""Trains the bundled model on transcripts that it generates. That takes about an hour on 2 cores.
 
     python -m experiments.train_tiny --output_dir DIR
 
-DIR/model is the result, in the Hub's layout. Run it again after an interruption, and it goes on from DIR/state.
+DIR/model is the result, in the Hub's layout. After an interruption, the same command resumes from
+DIR/state.
 """
 
 import ctypes
@@ -10,15 +11,16 @@ import functools
 import json
 import platform
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+from jax.sharding import Mesh
 from tqdm import tqdm
 
 from experiments import random_checkpoint, report
@@ -27,11 +29,22 @@ from experiments.tiny.network import EMBEDDING, Indexing, Network, Weights, from
 from glm_jax.config import Config
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, make_mesh, program
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+type TrainState = tuple[Weights, optax.OptState]
+# A row for each save: the step, and then the mean losses since the previous save.
+type History = list[list[float]]
+
 SPEC = random_checkpoint.spec_of("tiny")
 SETTINGS = random_checkpoint.BASE | SPEC["config"]
 CONFIG = Config.model_validate(SETTINGS)
-DEVICES = 2  # These matrices are too small for a CPU's threads to share, so each core takes half of a batch.
+# These matrices are too small for a CPU's threads to share, so each core takes half of a batch.
+DEVICES = 2
 SAVE_EVERY = 250
+WARMUP_STEPS = 50
+DRAFT_LOSS_WEIGHT = 0.2
+# The numbers of glibc's mallopt options.
 M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
 M_ARENA_MAX = -8
@@ -43,19 +56,22 @@ class Stage(NamedTuple):
     length: int
     indexing: Indexing
     drafts: int
-    rates: tuple[float, float]  # The learning rate's share at its first and last step.
-    sums: float = 1  # A sum teaches one token, where a copy teaches hundreds, so sums get a stage of their own.
+    rates: tuple[float, float]  # The share of the full learning rate at its first and last step.
+    # How often a turn is an addition. An addition teaches one token where a copy teaches hundreds,
+    # so additions get a stage of their own.
+    add_weight: float = 1
 
 
-# As GLM-5 was trained: dense attention first, then an indexer that imitates it, then both together on longer text.
+# As GLM-5 was trained: dense attention first, then an indexer that imitates it, and then both
+# together on longer text.
 STAGES = (
     Stage(3000, 16, 128, "off", 0, (1, 1)),
     Stage(1000, 8, 320, "learning", 1, (1, 0.7)),
     Stage(500, 4, 768, "on", 3, (0.6, 0.25)),
     Stage(200, 2, 2304, "on", 2, (0.25, 0.01)),
-    Stage(400, 12, 128, "on", 2, (0.2, 0.05), sums=20),
-    Stage(30, 2, 2304, "on", 2, (0.05, 0), sums=4),
-    Stage(360, 4, 512, "on", 2, (0.12, 0), sums=3),
+    Stage(400, 12, 128, "on", 2, (0.2, 0.05), add_weight=20),
+    Stage(30, 2, 2304, "on", 2, (0.05, 0), add_weight=4),
+    Stage(360, 4, 512, "on", 2, (0.12, 0), add_weight=3),
 )
 QUICK_STAGES = (Stage(8, 2, 128, "on", 1, (1, 1)),)
 
@@ -71,130 +87,169 @@ def initial_weights() -> Weights:
 
 
 def make_optimizer() -> optax.GradientTransformation:
-    def kind(name: str, weight: jax.Array) -> str:
+    def group_of(name: str, weight: jax.Array) -> str:
         if name == EMBEDDING:
             return "embedding"
-        return (
-            "matrix"
-            if weight.ndim == 2 and not name.endswith(("gate.weight", "weights_proj.weight"))
-            else "rest"
-        )
+        if weight.ndim == 2 and not name.endswith(("gate.weight", "weights_proj.weight")):
+            return "matrix"
+        return "rest"
+
+    def groups(weights: Weights) -> dict[str, str]:
+        return {name: group_of(name, weight) for name, weight in weights.items()}
 
     optimizers = {
         "matrix": optax.contrib.muon(0.012, beta=0.9, weight_decay=0.03),
         "embedding": optax.adam(0.02, b2=0.98),
         "rest": optax.adam(0.003, b2=0.98),
     }
-    return optax.partition(
-        optimizers, lambda weights: {name: kind(name, w) for name, w in weights.items()}
-    )
+    return optax.partition(optimizers, groups)
 
 
 def losses(weights: Weights, batch: Examples, stage: Stage) -> tuple[jax.Array, jax.Array]:
-    """What is minimised, and the cross-entropy of the model and of each draft step."""
+    """The loss to minimise, and the cross-entropy of the model and of each draft step."""
     network = Network(CONFIG, weights, jnp.asarray(batch.positions), stage.indexing)
-    each = []
+    entropies = []
     for ahead, logits in enumerate(network.logits(jnp.asarray(batch.tokens), stage.drafts), 1):
-        entropy = optax.softmax_cross_entropy_with_integer_labels(
-            logits[:, :-ahead], batch.tokens[:, ahead:]
-        )
-        counted = batch.spoken[:, ahead:]
-        each.append(jnp.sum(entropy * counted) / jnp.maximum(jax.lax.pmean(counted.sum(), DATA), 1))
-    return each[0] + 0.2 * sum(each[1:]) + network.side_loss(), jnp.stack(each)
+        labels = batch.tokens[:, ahead:]
+        by_token = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-ahead], labels)
+        loss_mask = batch.spoken[:, ahead:]
+        total = jnp.sum(by_token * loss_mask)
+        tokens_per_device = jax.lax.pmean(loss_mask.sum(), DATA)
+        entropies.append(total / jnp.maximum(tokens_per_device, 1))
+    model_entropy, *draft_entropies = entropies
+    loss = model_entropy + DRAFT_LOSS_WEIGHT * sum(draft_entropies) + network.side_loss()
+    return loss, jnp.stack(entropies)
 
 
-def train_step(stage: Stage, state: Any, batch: Examples, rate: jax.Array) -> tuple[Any, jax.Array]:
+def train_step(
+    stage: Stage, state: TrainState, batch: Examples, rate: jax.Array
+) -> tuple[TrainState, jax.Array]:
     weights, moments = state
-    gradients, each = jax.lax.pmean(jax.grad(losses, has_aux=True)(weights, batch, stage), DATA)
+    gradients, entropies = jax.grad(losses, has_aux=True)(weights, batch, stage)
+    gradients, entropies = jax.lax.pmean((gradients, entropies), DATA)
     updates, moments = make_optimizer().update(gradients, moments, weights)
-    return (
-        jax.tree.map(lambda weight, update: weight + rate * update, weights, updates),
-        moments,
-    ), each
+    weights = jax.tree.map(lambda weight, update: weight + rate * update, weights, updates)
+    return (weights, moments), entropies
 
 
-def train(folder: Path, stages: Sequence[Stage]) -> list[list[float]]:
-    """Writes folder/model. Gives a row for each save: the step, and the mean losses since the one before."""
+def run_stage(
+    stage: Stage,
+    steps_before: int,
+    steps_done: int,
+    state: TrainState,
+    transcripts: Transcripts,
+    mesh: Mesh,
+) -> Iterator[tuple[int, TrainState, jax.Array]]:
+    """Runs the stage's steps that come after `steps_done`. Earlier stages have `steps_before`.
+
+    It yields each step's number, state and losses. The next step donates that state.
+    """
+    inputs = (EVERYWHERE, BY_RANK, EVERYWHERE)
+    run_step = program(functools.partial(train_step, stage), mesh, inputs, EVERYWHERE, donate=[0])
+    context = SETTINGS["max_position_embeddings"]
+    batches = transcripts.batches(stage.steps, stage.batch, stage.length, context, stage.add_weight)
+    for index in range(max(steps_done - steps_before, 0), stage.steps):
+        step = steps_before + index + 1
+        warmup = min(step / WARMUP_STEPS, 1)
+        rate = np.interp(index, (0, stage.steps), stage.rates) * warmup
+        state, entropies = run_step(state, batches[index], np.float32(rate))
+        yield step, state, entropies
+
+
+def save_progress(
+    checkpoints: ocp.CheckpointManager, step: int, state: TrainState, history: History
+) -> None:
+    items = ocp.args.Composite(
+        state=ocp.args.StandardSave(state), history=ocp.args.JsonSave({"rows": history})
+    )
+    checkpoints.save(step, args=items)
+
+
+def restore_progress(
+    checkpoints: ocp.CheckpointManager, step: int, like: TrainState
+) -> tuple[TrainState, History]:
+    items = ocp.args.Composite(state=ocp.args.StandardRestore(like), history=ocp.args.JsonRestore())
+    restored = checkpoints.restore(step, args=items)
+    return restored["state"], restored["history"]["rows"]
+
+
+def train(folder: Path, stages: Sequence[Stage]) -> History:
+    """Writes folder/model. It resumes from folder/state, if that has a checkpoint."""
     tokenizer = make_tokenizer(CONFIG.vocab_size)
     weights = initial_weights()
     transcripts = Transcripts(tokenizer)
     mesh = make_mesh(min(DEVICES, jax.device_count()))
-    state = jax.device_put(
-        (weights, make_optimizer().init(weights)), jax.NamedSharding(mesh, EVERYWHERE)
-    )
-    history: list[list[float]] = []
+    state = (weights, make_optimizer().init(weights))
+    state = jax.device_put(state, jax.NamedSharding(mesh, EVERYWHERE))
+    history: History = []
     options = ocp.CheckpointManagerOptions(max_to_keep=2)
-    with ocp.CheckpointManager(folder.resolve() / "state", options=options) as saves:
-        if done := saves.latest_step() or 0:
-            wanted = ocp.args.Composite(
-                state=ocp.args.StandardRestore(state), history=ocp.args.JsonRestore()
-            )
-            saved = saves.restore(done, args=wanted)
-            state = saved["state"]
-            history = saved["history"]["rows"]
-        progress = tqdm(total=sum(stage.steps for stage in stages), initial=done, mininterval=5)
-        first = 0
-        recent = []
+    with ocp.CheckpointManager(folder.resolve() / "state", options=options) as checkpoints:
+        steps_done = checkpoints.latest_step() or 0
+        if steps_done > 0:
+            state, history = restore_progress(checkpoints, steps_done, like=state)
+        total_steps = sum(stage.steps for stage in stages)
+        progress = tqdm(total=total_steps, initial=steps_done, mininterval=5)
+        steps_before = 0
+        recent_losses = []
         for stage in stages:
-            inputs = (EVERYWHERE, BY_RANK, EVERYWHERE)
-            run = program(
-                functools.partial(train_step, stage), mesh, inputs, EVERYWHERE, donate=[0]
-            )
-            batches = transcripts.batches(
-                stage.steps,
-                stage.batch,
-                stage.length,
-                SETTINGS["max_position_embeddings"],
-                stage.sums,
-            )
-            for i in range(max(done - first, 0), stage.steps):
-                step = first + i + 1
-                rate = np.interp(i, (0, stage.steps), stage.rates) * min(step / 50, 1)
-                state, each = run(state, batches[i], np.float32(rate))
-                recent.append(each)
-                jax.block_until_ready(recent[-2:-1])  # The next batch is made while this step runs.
+            last_step = steps_before + stage.steps
+            steps = run_stage(stage, steps_before, steps_done, state, transcripts, mesh)
+            for step, state, entropies in steps:
+                recent_losses.append(entropies)
+                # Waiting only for the previous step lets the next batch be made during this one.
+                jax.block_until_ready(recent_losses[-2:-1])
                 progress.update()
-                if step % SAVE_EVERY == 0 or i + 1 == stage.steps:
-                    history.append([step, *np.mean(recent, 0).tolist()])
-                    progress.set_postfix(loss=np.round(history[-1][1:], 4))
-                    parts = {
-                        "state": ocp.args.StandardSave(state),
-                        "history": ocp.args.JsonSave({"rows": history}),
-                    }
-                    saves.save(step, args=ocp.args.Composite(**parts))
-                    recent.clear()
-            first += stage.steps
+                if step % SAVE_EVERY == 0 or step == last_step:
+                    mean_losses = np.mean(recent_losses, 0).tolist()
+                    recent_losses.clear()
+                    history.append([step, *mean_losses])
+                    progress.set_postfix(loss=np.round(mean_losses, 4))
+                    save_progress(checkpoints, step, state, history)
+            steps_before = last_step
         progress.close()
-    tensors = to_hub(state[0], CONFIG.n_routed_experts)
+    weights, _ = state
+    tensors = to_hub(weights, CONFIG.n_routed_experts)
     random_checkpoint.save(SPEC, tensors, json.loads(tokenizer.to_str()), folder / "model")
     shutil.copy(TEMPLATE, folder / "model")
     return history
 
 
 def keep_freed_memory() -> None:
-    """XLA allocates a step's scratch on every run. glibc would map it afresh each time, and fault in every page."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1, M_ARENA_MAX: 1}.items():
-            ctypes.CDLL(None).mallopt(option, value)
+    """XLA allocates a step's scratch memory on every run.
+
+    By default glibc would map it afresh each time, and every page of it would fault.
+    """
+    libc_name, _ = platform.libc_ver()
+    if libc_name == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(M_ARENA_MAX, 1)
 
 
-def run(folder: Path, quick: bool) -> None:
-    work = (
-        folder / "quick" if quick else folder
-    )  # So that neither kind of run resumes from the other.
-    history = train(work, QUICK_STAGES if quick else STAGES)
+def plot(history: History) -> "Figure":
     figure = report.figure(1)
     (axes,) = figure.axes
-    for i in range(1, max(map(len, history))):
-        steps, values = zip(*((row[0], row[i]) for row in history if len(row) > i), strict=True)
-        axes.semilogy(steps, values, label=f"draft {i - 1}" if i > 1 else "model")
+    # A row has a column for each draft step that its stage trains.
+    for column in range(1, max(map(len, history))):
+        rows = [row for row in history if len(row) > column]
+        label = "model" if column == 1 else f"draft {column - 1}"
+        axes.semilogy([row[0] for row in rows], [row[column] for row in rows], label=label)
     axes.set(xlabel="step", ylabel="cross-entropy")
     axes.legend()
-    report.save(folder, "train_tiny", history, figure)
-    print(f"The model is in {work / 'model'}")
+    return figure
+
+
+def main(output: Path) -> None:
+    quick = report.QUICK.value
+    # A quick run has its own folder, so that neither kind of run resumes from the other.
+    folder = output / "quick" if quick else output
+    history = train(folder, QUICK_STAGES if quick else STAGES)
+    report.save(output, "train_tiny", history, plot(history))
+    print(f"The model is in {folder / 'model'}")
 
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", DEVICES)
     keep_freed_memory()
-    report.start(lambda output: run(output, report.QUICK.value))
+    report.start(main)

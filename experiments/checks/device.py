@@ -1,4 +1,7 @@
-"""Each kernel against its reference on one device, then a few layers with random weights, timed beside the roofline."""
+"""Checks each kernel against its reference on one device, and then a few layers of random weights.
+
+Each is also timed, beside its roofline.
+"""
 
 import functools
 import time
@@ -11,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from experiments.checks.result import CheckResult, Outcome, attempt
+from experiments.checks.result import CheckResult, Outcome, run_check
 from experiments.chips import CHIPS
 from experiments.roofline import step_work
 from glm_jax.batch import Batch
@@ -28,25 +31,31 @@ from kvstore.layout import PageLayout
 from sharding.layer_split import LayerSplit
 from sharding.mesh import EVERYWHERE, make_mesh, program
 
-# Of a token's final state, at the median: rounding may flip single experts and keys, so the worst token says little.
+# The allowed relative error in a token's final state, at the median. Rounding may flip single
+# experts and keys, so the worst token says little.
 LAYERS_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05}
-RANKS = 16  # Whose tokens a device's experts see.
-LARGE_POOL = 1 << 19  # Tokens. Only compiled for, never allocated.
+RANKS = 16  # A device's experts see the tokens of this many ranks.
+VOCAB_SIZE = 256
+LARGE_POOL_TOKENS = 1 << 19  # Such a pool is only compiled for, and never allocated.
 
 
 @dataclass(frozen=True)
 class Scale:
+    """How large the checks are."""
+
     tiles: int
-    queries: tuple[int, ...]  # In a tile: decode's, decode's with drafts, prefill's.
+    queries: tuple[int, ...]  # In a tile: as in decode, in decode with drafts, and in prefill.
     contexts: tuple[float, ...]  # In units of index_topk.
     layers: int
     experts: int  # On the device.
-    seconds: float  # For each timing.
+    seconds: float  # The least that each timing lasts.
 
 
-ACCELERATOR = Scale(16, (1, 6, QUERY_TILE), (1, 2, 4, 16), 3, 16, 0.2)
-CPU = Scale(2, (1, QUERY_TILE), (2,), 2, 2, 0)
-QUICK = Scale(1, (2,), (1.1,), 2, 2, 0)
+ACCELERATOR = Scale(
+    tiles=16, queries=(1, 6, QUERY_TILE), contexts=(1, 2, 4, 16), layers=3, experts=16, seconds=0.2
+)
+CPU = Scale(tiles=2, queries=(1, QUERY_TILE), contexts=(2,), layers=2, experts=2, seconds=0)
+QUICK = Scale(tiles=1, queries=(2,), contexts=(1.1,), layers=2, experts=2, seconds=0)
 
 
 @dataclass(frozen=True)
@@ -61,35 +70,47 @@ class Rates:
         for chip in CHIPS.values():
             if device.device_kind == chip.device_kind:
                 return cls(chip.bf16_flops, chip.hbm_bandwidth)
-        width, size = (1024, 1 << 25) if device.platform == "cpu" else (8192, 1 << 28)
-        square = jnp.ones((width, width), config.dtype)
-        long = jnp.ones(size)
-        multiply = functools.partial(
-            jax.jit(functools.partial(einsum, "ti,oi->to")), square, square
-        )
-        negate = jax.jit(jnp.negative, donate_argnums=0)
+        is_cpu = device.platform == "cpu"
+        flops = _matmul_flops(1024 if is_cpu else 8192, config.dtype)
+        bandwidth = _copy_bandwidth(1 << 25 if is_cpu else 1 << 28)
+        return cls(flops, bandwidth)
 
-        def copy() -> jax.Array:
-            nonlocal long
-            return (long := negate(long))
-
-        jax.block_until_ready((multiply(), copy()))
-        return cls(2 * width**3 / timed(multiply, 0.1), 8 * size / timed(copy, 0.1))
-
-    def roofline(self, flops: float, size: float) -> float:
-        return max(flops / self.flops, size / self.bandwidth)
+    def roofline(self, flops: float, num_bytes: float) -> float:
+        return max(flops / self.flops, num_bytes / self.bandwidth)
 
 
-def timed(call: Callable[[], Any], seconds: float) -> float:
-    """The time of one call, which has been compiled, from a queue of them that lasts at least `seconds`."""
+def _matmul_flops(width: int, dtype: str) -> float:
+    matrix = jnp.ones((width, width), dtype)
+    matmul = jax.jit(functools.partial(einsum, "ti,oi->to"))
+    jax.block_until_ready(matmul(matrix, matrix))
+    return 2 * width**3 / timed(lambda: matmul(matrix, matrix), 0.1)
+
+
+def _copy_bandwidth(length: int) -> float:
+    vector = jnp.ones(length)
+    negate = jax.jit(jnp.negative, donate_argnums=0)
+
+    def copy() -> jax.Array:
+        nonlocal vector
+        vector = negate(vector)
+        return vector
+
+    jax.block_until_ready(copy())
+    bytes_moved = 2 * vector.nbytes  # Each is read and written.
+    return bytes_moved / timed(copy, 0.1)
+
+
+def timed(call: Callable[[], object], min_seconds: float) -> float:
+    """The seconds that an already compiled call takes, averaged over at least `min_seconds`."""
     count = 1
     while True:
         start = time.perf_counter()
         for _ in range(count):
             result = call()
         jax.block_until_ready(result)
-        if (spent := time.perf_counter() - start) >= seconds:
-            return spent / count
+        seconds = time.perf_counter() - start
+        if seconds >= min_seconds:
+            return seconds / count
         count *= 4
 
 
@@ -100,40 +121,43 @@ def check(
     rates = Rates.of_this_device(config)
     for label, trial in _trials(abstract_model(config, mesh), layout, scale):
         for name, version in _versions(kernels, trial).items():
-            yield attempt(
-                f"{trial.name}, {label}, {name}",
-                functools.partial(_kernel, version, trial, rates, scale),
-            )
+            check_kernel = functools.partial(_check_kernel, version, trial, rates, scale)
+            yield run_check(f"{trial.name}, {label}, {name}", check_kernel)
     layers = Layers(kernels, config, layout, scale, mesh)
-    for each in scale.queries:
-        label = f"{scale.layers} layers, {scale.tiles} x {each} queries at {layers.context}, {kernels.name}"
-        yield attempt(label, functools.partial(layers.against_reference, each, rates))
-    yield attempt("a step writes and reads the pool in place", layers.in_place)
+    for queries in scale.queries:
+        label = f"{scale.tiles} x {queries} queries at {layers.context}"
+        check_layers = functools.partial(layers.against_reference, queries, rates)
+        yield run_check(f"{scale.layers} layers, {label}, {kernels.name}", check_layers)
+    yield run_check("a step writes and reads the pool in place", layers.in_place)
 
 
 def _trials(model: Glm, layout: PageLayout, scale: Scale) -> Iterator[tuple[str, Trial]]:
-    c = model.config
-    for each in scale.queries:
-        for context in (int(multiple * c.index_topk) for multiple in scale.contexts):
-            label = f"{scale.tiles} x {each} queries at {context}"
+    """Each kernel's inputs at each size, with a label for the size."""
+    config = model.config
+    for queries in scale.queries:
+        for multiple in scale.contexts:
+            context = int(multiple * config.index_topk)
+            label = f"{scale.tiles} x {queries} queries at {context}"
             lengths = [context] * scale.tiles
-            yield label, trials.selection(c, layout, lengths, each)
-            yield label, trials.attention(c, layout, lengths, each)
-        tokens = scale.tiles * each
-        yield f"{tokens} tokens", trials.projection(c, model.attention.q_a, tokens)
-        yield f"{tokens} tokens", trials.absorption(c, model.attention.kv_b, tokens)
+            yield label, trials.selection(config, layout, lengths, queries)
+            yield label, trials.attention(config, layout, lengths, queries)
+        tokens = scale.tiles * queries
+        yield f"{tokens} tokens", trials.projection(config, model.attention.q_a, tokens)
+        yield f"{tokens} tokens", trials.absorption(config, model.attention.kv_b, tokens)
         if experts := model.experts:
-            shape = tokens * RANKS, c.num_experts_per_tok
-            choices = np.random.default_rng(0).integers(c.n_routed_experts, size=shape)
-            weights = experts.gate, experts.up, experts.down
-            yield (
-                f"{len(choices)} tokens of all ranks",
-                trials.mixture(c, weights, choices, scale.experts),
-            )
+            shape = (tokens * RANKS, config.num_experts_per_tok)
+            choices = np.random.default_rng(0).integers(config.n_routed_experts, size=shape)
+            weights = (experts.gate, experts.up, experts.down)
+            label = f"{len(choices)} tokens of all ranks"
+            yield label, trials.mixture(config, weights, choices, scale.experts)
 
 
 def _versions(kernels: Kernels, trial: Trial) -> dict[str, Kernels]:
-    """Where the TPU has a choice, each side of it, so that the times show where the switch belongs."""
+    """The implementations to check, by name.
+
+    The TPU's sparse attention switches between masking and gathering. Each is forced in turn, so
+    that their times show where the switch belongs.
+    """
     if kernels.name != "pallas" or trial.name != "sparse_mla":
         return {kernels.name: kernels, XLA.name: XLA}
     from glm_jax.kernels.tpu.gather import with_xla
@@ -147,136 +171,137 @@ def _versions(kernels: Kernels, trial: Trial) -> dict[str, Kernels]:
     }
 
 
-def _kernel(kernels: Kernels, trial: Trial, rates: Rates, scale: Scale) -> Outcome:
+def _check_kernel(kernels: Kernels, trial: Trial, rates: Rates, scale: Scale) -> Outcome:
     call = functools.partial(trial.program(kernels), *trial.arguments)
     error = trial.error(call())
     seconds = timed(call, scale.seconds)
-    times = seconds, rates.roofline(trial.flops, trial.bytes)
-    if (
-        len(
-            {
-                str(trial.program(each).trace(*trial.arguments).jaxpr)
-                for each in (kernels, REFERENCE)
-            }
-        )
-        == 1
-    ):
-        return Outcome(None, "timed only, since this version is the reference", *times)
-    return Outcome(
-        error <= trial.tolerance, f"error {error:.2g} of {trial.tolerance:g} allowed", *times
-    )
+    roofline = rates.roofline(trial.flops, trial.bytes)
+    if _jaxpr(trial, kernels) == _jaxpr(trial, REFERENCE):
+        return Outcome(None, "timed only, since this version is the reference", seconds, roofline)
+    detail = f"error {error:.2g} of {trial.tolerance:g} allowed"
+    return Outcome(error <= trial.tolerance, detail, seconds, roofline)
+
+
+def _jaxpr(trial: Trial, kernels: Kernels) -> str:
+    return str(trial.program(kernels).trace(*trial.arguments).jaxpr)
 
 
 class Layers:
-    """A dense layer and then expert layers, with one device's share of the experts, on a cache of random rows."""
+    """A dense layer and then expert layers, on a cache of random rows.
+
+    They have one device's share of the experts.
+    """
 
     def __init__(
         self, kernels: Kernels, config: Config, layout: PageLayout, scale: Scale, mesh: Mesh
     ) -> None:
-        self.config = c = config.replace(
+        self.config = config.replace(
             num_hidden_layers=scale.layers,
             num_nextn_predict_layers=0,
             first_k_dense_replace=1,
-            vocab_size=256,
+            vocab_size=VOCAB_SIZE,
             n_routed_experts=scale.experts,
             num_experts_per_tok=min(config.num_experts_per_tok, scale.experts),
             n_group=1,
-            **dict.fromkeys(("indexer_types", "mlp_layer_types")),
-            index_topk_pattern="F" * scale.layers,
+            indexer_types=None,
+            mlp_layer_types=None,
+            index_topk_pattern="F" * scale.layers,  # Every layer has an indexer.
         )
-        self.layout = replace(
-            layout, parts=tuple(replace(part, layers=scale.layers) for part in layout.parts)
-        )
+        parts = tuple(replace(part, layers=scale.layers) for part in layout.parts)
+        self.layout = replace(layout, parts=parts)
         self.scale = scale
         self.mesh = mesh
-        self.context = int(max(scale.contexts) * c.index_topk)
+        self.context = int(max(scale.contexts) * self.config.index_topk)
         self.rng = np.random.default_rng(0)
-        self.model = Glm(c, self._random_weight, kernels)
+        self.model = Glm(self.config, self._random_weight, kernels)
 
-    def against_reference(self, each: int, rates: Rates) -> Outcome:
-        batch = trials.batch_of([self.context] * self.scale.tiles, each, self.layout.page_size)
-        batch = batch._replace(
-            tokens=jnp.asarray(self.rng.integers(256, size=batch.tokens.shape, dtype=np.int32))
-        )
+    def against_reference(self, queries: int, rates: Rates) -> Outcome:
+        """Compares a step's final states with those that the reference kernels give."""
+        batch = trials.batch_of([self.context] * self.scale.tiles, queries, self.layout.page_size)
+        tokens = self.rng.integers(VOCAB_SIZE, size=batch.tokens.shape, dtype=np.int32)
+        batch = batch._replace(tokens=jnp.asarray(tokens))
         reference = self.model.using(REFERENCE)
+        reference_step = self._step(reference)
         step = self._step(self.model)
-        pools, expected = self._step(reference)(reference, self._pools(batch), batch)
+        pools, expected = reference_step(reference, self._random_pools(batch), batch)
 
         def call() -> jax.Array:
             nonlocal pools
             pools, final = step(self.model, pools, batch)  # It writes the same rows each time.
             return final
 
-        given, expected = (np.asarray(x, np.float64) for x in (call(), expected))
-        error = np.median(
-            np.linalg.norm(given - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        )
+        error = _median_relative_error(call(), expected)
         allowed = LAYERS_TOLERANCE[self.config.dtype]
-        sizes = (self.context, batch.tokens.size, each > 1)
-        work = step_work(self.config, (1, 1), self.layout, LayerSplit(), *sizes)
         detail = f"median error {error:.2g} of {allowed:g} allowed"
         seconds = timed(call, self.scale.seconds)
-        return Outcome(
-            bool(error <= allowed), detail, seconds, rates.roofline(work.flops, work.memory)
+        is_one_request = queries > 1
+        work = step_work(
+            self.config,
+            (1, 1),
+            self.layout,
+            LayerSplit(),
+            self.context,
+            batch.tokens.size,
+            is_one_request,
         )
+        return Outcome(error <= allowed, detail, seconds, rates.roofline(work.flops, work.memory))
 
     def in_place(self) -> Outcome:
-        """Aliasing does not show a copy of the pool. The compiler's own buffers do, by growing with it."""
-        layout = self.layout
-        batch = trials.batch_of([self.context], 1, self.layout.page_size)
+        """Checks that a step does not copy the pool.
 
-        def buffers(pages: int) -> int:
-            pools = {
-                p.name: jax.ShapeDtypeStruct(
-                    (p.layers, *layout.block(p, pages)), layout.stored_dtype(p)
-                )
-                for p in layout.parts
-            }
-            return (
-                self._step(self.model)
-                .lower(self.model, pools, batch)
-                .compile()
-                .memory_analysis()
-                .temp_size_in_bytes
-            )
-
-        pages = LARGE_POOL // layout.page_size
-        growth = buffers(2 * pages) - buffers(pages)
-        layer = pages * min(map(layout.layer_bytes, layout.parts))
-        return Outcome(
-            growth < layer / 2,
-            f"buffers grow by {growth:,} bytes when the smallest layer grows by {layer:,}",
+        A program can alias its output to its input and still copy it in between. Such a copy shows
+        in the compiler's temporary buffers, which then grow with the pool.
+        """
+        pages = LARGE_POOL_TOKENS // self.layout.page_size
+        growth = self._temporary_bytes(2 * pages) - self._temporary_bytes(pages)
+        layer_bytes = pages * min(map(self.layout.layer_bytes, self.layout.parts))
+        detail = (
+            f"buffers grow by {growth:,} bytes when the smallest layer grows by {layer_bytes:,}"
         )
+        return Outcome(growth < layer_bytes / 2, detail)
+
+    def _temporary_bytes(self, pages: int) -> int:
+        """The size of a step's temporary buffers, with a pool of so many pages."""
+        layout = self.layout
+        batch = trials.batch_of([self.context], 1, layout.page_size)
+        pools = {}
+        for part in layout.parts:
+            shape = (part.layers, *layout.block(part, pages))
+            pools[part.name] = jax.ShapeDtypeStruct(shape, layout.stored_dtype(part))
+        compiled = self._step(self.model).lower(self.model, pools, batch).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
 
     def _step(self, model: Glm) -> Any:
+        """A jitted program that runs the layers, and donates the pools."""
+
         def step(model: Glm, pools: Pools, batch: Batch) -> tuple[Pools, jax.Array]:
             final, cache = run_layers(model, pools, batch, self.layout)
             return cache.pools, final
 
-        return program(
-            step,
-            self.mesh,
-            (specs(model), EVERYWHERE, EVERYWHERE),
-            EVERYWHERE,
-            [1],
-            model.kernels.compiler_options,
-        )
+        inputs = (specs(model), EVERYWHERE, EVERYWHERE)
+        options = model.kernels.compiler_options
+        return program(step, self.mesh, inputs, EVERYWHERE, donate=[1], options=options)
 
-    def _pools(self, batch: Batch) -> Pools:
+    def _random_pools(self, batch: Batch) -> Pools:
         pools = {}
         for part in self.layout.parts:
-            rows = self.rng.standard_normal(
-                (len(batch.tables), self.context, part.width), np.float32
-            )
-            pools[part.name] = jnp.stack(
-                [trials.stored(self.layout, part, batch, rows).pool[trials.SHELF]] * part.layers
-            )
+            shape = (len(batch.tables), self.context, part.width)
+            rows = self.rng.standard_normal(shape, np.float32)
+            # A trial stores the rows in its pool's last layer.
+            layer = trials.stored(self.layout, part, batch, rows).pool[-1]
+            pools[part.name] = jnp.stack([layer] * part.layers)
         return pools
 
     def _random_weight(self, stack: Stack) -> Weight:
         if len(stack.shape) == 1:
             return Weight(stack, jnp.ones(stack.stacked_shape), None)
-        arrays = trials.random_matrices(
-            self.rng, abstract_weight(stack, self.config, self.mesh), stack.stacked_shape[:-2]
-        )
+        like = abstract_weight(stack, self.config, self.mesh)
+        arrays = trials.random_matrices(self.rng, like, stack.stacked_shape[:-2])
         return Weight(stack, *jax.device_put(arrays))
+
+
+def _median_relative_error(actual: jax.Array, expected: jax.Array) -> float:
+    """Both are [tokens, width]."""
+    expected_rows = np.asarray(expected, np.float64)
+    errors = np.asarray(actual, np.float64) - expected_rows
+    return float(np.median(np.linalg.norm(errors, axis=1) / np.linalg.norm(expected_rows, axis=1)))

@@ -21,11 +21,11 @@ def main(folder: str, dtype: str, length: int, streams: int, steps: int) -> None
     prompt = torch.randint(model.config.vocab_size, (streams, length))
 
     def step(ids: Any, cache: Any) -> tuple[Any, Any]:
-        out = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
-        return out.logits.argmax(-1), out.cache
+        output = model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+        return output.logits.argmax(-1), output.cache
 
     with torch.inference_mode():
-        step(prompt[:, :64], None)
+        step(prompt[:, :64], None)  # To warm up.
         cache = None
         start = time.perf_counter()
         for chunk in prompt.split(CHUNK, 1):
@@ -34,14 +34,11 @@ def main(folder: str, dtype: str, length: int, streams: int, steps: int) -> None
         for _ in range(steps):
             token, cache = step(token, cache)
         end = time.perf_counter()
-    print(
-        json.dumps(
-            {
-                "prefill": streams * length / (prefilled - start),
-                "decode": streams * steps / (end - prefilled),
-            }
-        )
-    )
+    speeds = {
+        "prefill": streams * length / (prefilled - start),
+        "decode": streams * steps / (end - prefilled),
+    }
+    print(json.dumps(speeds))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
-"""Held-out questions for the bundled model, each with the one right reply. Training never sees their seeds."""
+"""Held-out questions for the bundled model, each with its one correct reply.
 
-import itertools
+Training never sees their seeds.
+"""
+
 from pathlib import Path
 from typing import NamedTuple
 
 from experiments.random_checkpoint import STOPS
 from experiments.tiny.data import Transcripts
-from experiments.tiny.transcripts import Conversation
+from experiments.tiny.transcripts import Dialogue
 from glm_jax.checkpoint.files import BUNDLED, read_tokenizer
+from sharding.arithmetic import ceil_div
 
 TASKS = (
     "look up",
@@ -33,41 +36,63 @@ class Exams:
         self.vocabulary = self._transcripts.vocabulary
 
     def make(self, task: str, number: int, size: int) -> Exam:
-        """`size` is the tokens in a look-up's notes or in a file. A look-up asks about the first quarter of them."""
-        talk = Conversation(f"held out {task} {number}")
-        if task == "look up":
-            lines = talk.notes(size, density=0.1)
-            talk.ask(talk.random.choice(list(talk.codes)[: -(-len(talk.codes) // 4)]), lines)
-        elif task in ("call a tool", "use its result"):
-            talk.declare(*talk.random.sample(["get_weather", "read_file"], 2))
-            talk.random.choice([talk.weather, talk.read])(size)
-        else:
-            simple = {"copy": talk.copy, "edit": talk.edit, "repeat": talk.repeat, "add": talk.add}
-            simple.get(task, talk.chat)(size)
-        return self._exam(task, talk, 3 if task == "use its result" else 1)
+        """`size` is the tokens in a file, or in a look-up's notes.
+
+        A look-up asks for a code from the first quarter of its notes.
+        """
+        dialogue = Dialogue(f"held out {task} {number}")
+        match task:
+            case "look up":
+                lines = dialogue.notes(size, density=0.1)
+                names = list(dialogue.codes)
+                early_names = names[: ceil_div(len(names), 4)]
+                dialogue.ask(dialogue.random.choice(early_names), lines)
+            case "call a tool" | "use its result":
+                dialogue.declare(*dialogue.random.sample(["get_weather", "read_file"], 2))
+                use_tool = dialogue.random.choice([dialogue.weather, dialogue.read])
+                use_tool(size)
+            case "copy":
+                dialogue.copy(size)
+            case "edit":
+                dialogue.edit(size)
+            case "repeat":
+                dialogue.repeat(size)
+            case "add":
+                dialogue.add(size)
+            case _:
+                dialogue.chat(size)
+        # With a tool, the messages are the question, the call, its result and the answer.
+        reply_index = 3 if task == "use its result" else 1
+        return self._exam(task, dialogue, reply_index)
 
     def on_one_document(self, number: int, size: int, questions: int) -> list[Exam]:
-        """Look-ups on the same notes. Each prompt ends just before the code, so prefill finds its first digit."""
-        talk = Conversation(f"held out document {number}")
+        """Look-ups on the same notes, whose replies are only the code.
+
+        Each prompt runs up to the code, so it is prefill that finds the first digit.
+        """
+        dialogue = Dialogue(f"held out document {number}")
         exams = []
-        lines = talk.notes(size, density=0.3)
-        for name in list(talk.codes)[:questions]:
-            talk.messages = []
-            talk.ask(name, lines)
-            task, prompt, reply = self._exam("look up", talk, 1)
-            lead = (
-                len(reply) - len(talk.codes[name]) - 2
-            )  # After the code come a full stop and the stop token.
-            exams.append(Exam(task, prompt + reply[:lead], reply[lead:-2]))
+        lines = dialogue.notes(size, density=0.3)
+        for name in list(dialogue.codes)[:questions]:
+            dialogue.messages = []
+            dialogue.ask(name, lines)
+            task, prompt, reply = self._exam("look up", dialogue, reply_index=1)
+            code_end = len(reply) - 2  # A full stop and the stop token follow the code.
+            code_start = code_end - len(dialogue.codes[name])
+            exams.append(Exam(task, prompt + reply[:code_start], reply[code_start:code_end]))
         return exams
 
-    def _exam(self, task: str, talk: Conversation, turn: int) -> Exam:
-        thinks = bool(talk.messages[turn]["reasoning_content"])
-        gap = self._transcripts.gap
-        asked = self._transcripts.template.encode(
-            talk.messages[:turn], tools=talk.tools, enable_thinking=thinks
+    def _exam(self, task: str, dialogue: Dialogue, reply_index: int) -> Exam:
+        """The exam whose correct reply is the dialogue's message at `reply_index`."""
+        thinks = bool(dialogue.messages[reply_index]["reasoning_content"])
+        marked_prompt = self._transcripts.template.encode(
+            dialogue.messages[:reply_index], tools=dialogue.tools, enable_thinking=thinks
         )
-        rest = self._transcripts.encode(talk)[len(asked) :]
-        stops = {self.vocabulary.control[stop] for stop in STOPS}
-        length = len(list(itertools.takewhile(lambda token: token not in stops, rest))) + 1
-        return Exam(task, [token for token in asked if token != gap], rest[:length])
+        prompt = [token for token in marked_prompt if token != self._transcripts.gap_token]
+        stop_tokens = {self.vocabulary.control[stop] for stop in STOPS}
+        reply = []
+        for token in self._transcripts.encode(dialogue)[len(marked_prompt) :]:
+            reply.append(token)
+            if token in stop_tokens:
+                break
+        return Exam(task, prompt, reply)
