@@ -1,6 +1,7 @@
 import os
 
-# Set before JAX is imported. Tests spend their time compiling, and unoptimised machine code halves that.
+# These must be set before JAX is imported. Tests spend most of their time compiling, and
+# unoptimised machine code halves that time.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
@@ -18,7 +19,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """The tests, the servers that they start and the experiments all share one cache of compiled programs."""
+    """The tests, and the servers and experiments that they start, share one compilation cache."""
     user_cache = config.cache.mkdir("user")
     programs = str(user_cache / "glm-jax")
     jax.config.update("jax_compilation_cache_dir", programs)

@@ -14,7 +14,10 @@ MODEL_ID = "owner/model"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Serves glm5-mini as `MODEL_ID` to a client with an empty cache. The client reads its environment only once."""
+    """Serves glm5-mini as `MODEL_ID`, to a client with an empty cache.
+
+    The client reads its environment only once, so its settings are patched directly.
+    """
     server = MockHub(Path(__file__).parent / "reference" / "glm5-mini")
     settings = {
         "ENDPOINT": server.url,

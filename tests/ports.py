@@ -5,10 +5,9 @@ import itertools
 import os
 import socket
 
-# Below the range from which Linux picks for others, and apart from those of the other process that runs tests.
-_CANDIDATES = itertools.cycle(
-    range(10_000 + os.getpid() % 100 * 200, 10_200 + os.getpid() % 100 * 200)
-)
+# These are below the range that Linux assigns ports from. Each test process has its own 200.
+_FIRST_PORT = 10_000 + os.getpid() % 100 * 200
+_CANDIDATES = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 200))
 
 
 def free_port():

@@ -26,16 +26,13 @@ class Seeded(random.Random):
     randbelow = random.Random.randrange
 
 
-def verdicts(findings):
-    return {finding.name: finding.verdict for finding in findings}
+def verdicts(results):
+    return {result.name: result.verdict for result in results}
 
 
 def on_device(kernels):
-    return verdicts(
-        device.check(
-            kernels, MINI, MINI.page_layout(16, packed=kernels.needs_packed_rows), device.QUICK
-        )
-    )
+    layout = MINI.page_layout(16, packed=kernels.needs_packed_rows)
+    return verdicts(device.check(kernels, MINI, layout, device.QUICK))
 
 
 @pytest.mark.parametrize(
@@ -46,10 +43,10 @@ def on_device(kernels):
     ],
 )
 def test_the_command_passes_here(flags, tmp_path):
-    found = run("selfcheck", tmp_path, "--quick", *flags)
+    results = run("selfcheck", tmp_path, "--quick", *flags)
     timed = {
         check["name"].split(",")[0]: check["verdict"]
-        for check in found["checks"]
+        for check in results["checks"]
         if check["roofline_seconds"]
     }
     assert timed == {
@@ -76,12 +73,13 @@ def test_a_step_that_copies_a_layer_of_the_pool_is_found():
 
 @slow
 def test_the_tpus_versions_are_each_checked(monkeypatch):
-    monkeypatch.setattr(
-        device.Layers, "in_place", lambda _: device.Outcome(True, "")
-    )  # The interpreter copies every operand.
-    found = on_device(PALLAS)
-    assert {verdict for name, verdict in found.items() if not name.endswith(", xla")} == {"passed"}
-    assert {name.rpartition(", ")[2] for name in found} >= {
+    # The Pallas interpreter copies every operand, so that check cannot pass here.
+    monkeypatch.setattr(device.Layers, "in_place", lambda _: device.Outcome(True, ""))
+    results = on_device(PALLAS)
+    assert {verdict for name, verdict in results.items() if not name.endswith(", xla")} == {
+        "passed"
+    }
+    assert {name.rpartition(", ")[2] for name in results} >= {
         "pallas",
         "masked",
         "gathered",
@@ -91,14 +89,14 @@ def test_the_tpus_versions_are_each_checked(monkeypatch):
 
 
 @slow
-def test_a_real_deployment_passes_what_can_be_judged_and_fails_with_other_weights_or_a_damaged_cache(
+def test_a_real_deployment_passes_unless_it_has_other_weights_or_a_damaged_cache(
     tmp_path, monkeypatch
 ):
     with deploy() as server:
-        found = run(
+        results = run(
             "selfcheck", tmp_path, f"--url={server.url}", "--quick", f"--model_path={GLM52}"
         )
-        assert [check["verdict"] for check in found["checks"]] == [
+        assert [check["verdict"] for check in results["checks"]] == [
             "passed",
             "not judged",
             "passed",
@@ -163,17 +161,18 @@ def scripted(healthy, accepted):
             return httpx.Response(200, json={"usage": usage})
         text = body["messages"][0]["content"]
         asked = re.search(r"value of (\S+)\?", text)
-        reply = (
-            re.search(rf"{asked[1]} = (\d+)", text)[1]
-            if asked
-            else deployment.QUESTIONS.get(text, "").title()
-        )
+        if not healthy:
+            reply = ""
+        elif asked:
+            reply = re.search(rf"{asked[1]} = (\d+)", text)[1]
+        else:
+            reply = deployment.QUESTIONS.get(text, "").title()
         usage["completion_tokens_details"] = {
             "accepted_prediction_tokens": accepted,
             "rejected_prediction_tokens": 9,
         }
         return httpx.Response(
-            200, json={"choices": [{"message": {"content": reply * healthy}}], "usage": usage}
+            200, json={"choices": [{"message": {"content": reply}}], "usage": usage}
         )
 
     client = Client("http://127.0.0.1")
@@ -206,5 +205,5 @@ def test_a_gateway_that_refuses_the_key_is_one_line():
 
 @slow
 def test_the_fp8_caches_error_is_measured(tmp_path):
-    found = run("fp8_cache", tmp_path, "--tokens=64")
-    assert 0 < found["fp8 cache against bfloat16"]["median_error"] < deployment.TOLERANCE
+    results = run("fp8_cache", tmp_path, "--tokens=64")
+    assert 0 < results["fp8 cache against bfloat16"]["median_error"] < deployment.TOLERANCE

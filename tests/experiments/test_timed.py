@@ -1,4 +1,4 @@
-"""The quick modes of the long experiments run, and count what they say. Their speeds are not judged here."""
+"""The long experiments' quick modes run, and their counts are right. Speeds are not judged here."""
 
 import json
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_benchmark_times_the_server_and_names_the_peers_that_it_skips(tmp_path):
     results = run("benchmark", tmp_path, "--quick")
-    assert [each["glm-jax"] > 0 for each in results["tokens_per_second"].values()] == [True] * 4
+    assert [row["glm-jax"] > 0 for row in results["tokens_per_second"].values()] == [True] * 4
     assert [line.partition(":")[0] for line in results["skipped"]] == ["llama.cpp", "transformers"]
 
 
@@ -51,13 +51,12 @@ def test_replay_starts_a_server_and_keeps_a_traces_arrivals(tmp_path):
 
 
 def test_replay_finds_a_traces_shared_prefixes(tmp_path):
-    calls = traces.calls(traces.read(write_trace(tmp_path, 0, 10)), 8, 367)
+    requests = traces.requests(traces.read(write_trace(tmp_path, 0, 10)), 8, 367)
     with deploy() as server:
-        first, second = (replay(server, [server], [call], 1)["hits"] for call in calls)
+        first, second = (replay(server, [server], [request], 1)["hits"] for request in requests)
     assert not any(first.values())
-    shared = (
-        240 / 320
-    )  # The last of the 16 shared pages is followed by another token, so its key differs.
+    # The last of the 16 shared pages is followed by another token, so its key differs.
+    shared = 240 / 320
     assert second == pytest.approx(
         {"prefill": shared, "prefill_device": shared, "prefill_host": 0, "decode": shared}
     )
@@ -66,11 +65,8 @@ def test_replay_finds_a_traces_shared_prefixes(tmp_path):
 def test_replies_go_wrong_under_load_only_without_the_fixes(tmp_path):
     runs = run("races", tmp_path, "--quick")["runs"]
     safe = runs["both fixes"]
-    assert (
-        sum(each["wrong"] for each in runs.values())
-        and safe["right"]
-        and safe["tokens_loaded_from_the_host"]
-    )
+    assert any(counts["wrong"] for counts in runs.values())
+    assert safe["right"] and safe["tokens_loaded_from_the_host"]
     assert safe["wrong"] == safe["leaked_pages"] == safe["compilations_after_ready"] == 0
 
 

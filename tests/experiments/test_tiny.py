@@ -43,34 +43,34 @@ def test_only_what_the_model_writes_is_learned():
 def test_transformers_agrees_on_the_bundled_model():
     model = load(BUNDLED, dtype="float32")
     for case in json.loads((REFERENCE / "bundled.json").read_text())["cases"]:
-        found = jax.nn.log_softmax(
+        logprobs = jax.nn.log_softmax(
             logits(model, case["prompt"] + case["tokens"][:-1])[len(case["prompt"]) - 1 :]
         )
-        assert found.argmax(1).tolist() == case["tokens"]
-        np.testing.assert_allclose(found.max(1), case["logprobs"], rtol=0, atol=TOLERANCE)
+        assert logprobs.argmax(1).tolist() == case["tokens"]
+        np.testing.assert_allclose(logprobs.max(1), case["logprobs"], rtol=0, atol=TOLERANCE)
 
 
 @slow
 def test_training_computes_what_is_served_drafts_included():
     exam = Exams().make("look up", 0, 400)
     plain = Plain(BUNDLED)
-    # Training has the head as the scaled embedding. The stored one was rounded to bfloat16 on its own.
+    # In training the head is the scaled embedding. The stored head was rounded separately.
     plain.w["lm_head.weight"] = plain.w[EMBEDDING] * train_tiny.CONFIG.hidden_size**-0.5
     tokens = np.array(exam.prompt + exam.reply)
-    at = len(exam.prompt) + 5
-    guesses = plain.drafts(tokens[: at + 1], plain.states(tokens)[:at], 3)
-    tokens[at + 1 : at + 4] = [token for token, _ in guesses]
+    position = len(exam.prompt) + 5
+    guesses = plain.drafts(tokens[: position + 1], plain.states(tokens)[:position], 3)
+    tokens[position + 1 : position + 4] = [token for token, _ in guesses]
 
     @jax.jit
     def forward(weights):
         network = Network(train_tiny.CONFIG, weights, jax.numpy.arange(len(tokens))[None], "on")
-        return [jax.nn.log_softmax(each[0]) for each in network.logits(tokens[None], 3)]
+        return [jax.nn.log_softmax(batch[0]) for batch in network.logits(tokens[None], 3)]
 
     model, *drafts = forward(from_hub(tensors_of(BUNDLED), train_tiny.CONFIG.n_routed_experts))
-    expected = plain.logprobs(plain.states(tokens))[at - 5 : at]
-    np.testing.assert_allclose(model[at - 5 : at], expected, rtol=0, atol=TOLERANCE)
+    expected = plain.logprobs(plain.states(tokens))[position - 5 : position]
+    np.testing.assert_allclose(model[position - 5 : position], expected, rtol=0, atol=TOLERANCE)
     np.testing.assert_allclose(
-        [draft[at - 1].max() for draft in drafts], [s for _, s in guesses], atol=TOLERANCE
+        [draft[position - 1].max() for draft in drafts], [s for _, s in guesses], atol=TOLERANCE
     )
 
 
@@ -120,9 +120,9 @@ def test_the_monitor_experiment_finds_no_corruption_in_healthy_runs_and_some_in_
     verdicts = results["healthy"]["verdicts_if_every_published_trip_is_audited"]
     assert verdicts["healthy"] == sum(verdicts.values()) > 0 and not results["healthy"]["failed"]
     damaged = [results[kind] for kind in ("foreign", "zeroed", "stale")]
-    assert all(each["corrupted"] and not each["failed"] for each in damaged)
-    # In bfloat16 a retry in another batch may round a close token otherwise. `test_monitor` has exact retries.
-    assert (
-        sum(each["retried_to_the_clean_answer"] for each in damaged)
-        > sum(each["caught"] for each in damaged) / 2
-    )
+    assert all(counts["corrupted"] and not counts["failed"] for counts in damaged)
+    # In bfloat16 a retry in another batch may round a close token the other way. `test_monitor`
+    # checks exact retries.
+    caught = sum(counts["caught"] for counts in damaged)
+    repaired = sum(counts["retried_to_the_clean_answer"] for counts in damaged)
+    assert repaired > caught / 2

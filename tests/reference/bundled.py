@@ -1,6 +1,8 @@
-"""Record what transformers answers with the bundled model, loaded as any user would load it, as bundled.json.
+"""Record what transformers answers with the bundled model, as bundled.json.
 
-python bundled.py MODEL_DIR        (needs torch and transformers 5.27 or later)
+    python bundled.py MODEL_DIR        (needs torch and transformers 5.27 or later)
+
+The model is loaded as any user would load it.
 """
 
 import json

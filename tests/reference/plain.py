@@ -1,6 +1,7 @@
 """GLM-5 and its MTP layer in NumPy's float64, with no cache and none of the engine's code.
 
-transformers has no later draft steps to compare with, so this is their reference. It is checked against expected.json.
+transformers has no later draft steps to compare with, so this is their reference. It is checked
+against expected.json.
 """
 
 import json
@@ -34,7 +35,10 @@ class Plain:
         return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
 
     def drafts(self, tokens, states, count):
-        """Greedy guesses at what follows `tokens`, with log-probabilities. `states` are those of all but the last."""
+        """Greedy guesses at what follows `tokens`, with log-probabilities.
+
+        `states` has the final states of all but the last token.
+        """
         name = f"model.layers.{self.c['num_hidden_layers']}."
         tokens = list(tokens)
         guesses = []

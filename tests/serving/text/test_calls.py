@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,7 @@ SHORT = dict(zip(("<c>", "</c>", "<k>", "</k>", "<v>", "</v>"), TAGS, strict=Fal
 
 
 def full(text):
+    """Expands the short tags that these tests use into GLM's."""
     for short, tag in SHORT.items():
         text = text.replace(short, tag)
     return text
@@ -34,15 +36,14 @@ def full(text):
 def parse(vocabulary, output, thinking=False, cut_off=False, tools=TOOLS, stops=()):
     """(reasoning, text, calls, malformed calls)"""
     parser = OutputParser(vocabulary, stops, thinking, tools=tools)
-    for token in vocabulary.encode([full(output)])[0] if isinstance(output, str) else output:
+    tokens = vocabulary.encode([full(output)])[0] if isinstance(output, str) else output
+    for token in tokens:
         parser.push(token)
         assert not parser.calls
     parser.finish(cut_off)
-    return (
-        *parser.take(),
-        [(call.name, call.arguments) for call in parser.calls],
-        parser.malformed_calls,
-    )
+    reasoning, text = parser.take()
+    calls = [(call.name, call.arguments) for call in parser.calls]
+    return reasoning, text, calls, parser.malformed_calls
 
 
 READ = "<c>read<k>path</k><v>a</v></c>"
@@ -178,12 +179,8 @@ def test_a_generation_that_is_cut_off_anywhere_has_no_call(vocabulary):
     [before] = vocabulary.encode(["why</think>So:"])
     [calls] = vocabulary.encode([full(READ * 2)])
     for length in range(len(calls) + 1):
-        assert parse(vocabulary, before + calls[:length], thinking=True, cut_off=True) == (
-            "why",
-            "So:",
-            [],
-            0,
-        )
+        parsed = parse(vocabulary, before + calls[:length], thinking=True, cut_off=True)
+        assert parsed == ("why", "So:", [], 0)
     assert parse(vocabulary, "The <c> tag opens a", cut_off=True)[1] == full("The <c> tag opens a")
 
 
@@ -226,12 +223,8 @@ def test_tags_may_be_special_tokens(tokenizer):
     )
     vocabulary = Vocabulary(special)
     assert vocabulary.control["<tool_call>"] in vocabulary.special
-    assert parse(vocabulary, f"why</think><k>{READ}", thinking=True) == (
-        "why",
-        full("<k>"),
-        [READ_A],
-        0,
-    )
+    parsed = parse(vocabulary, f"why</think><k>{READ}", thinking=True)
+    assert parsed == ("why", full("<k>"), [READ_A], 0)
 
 
 @pytest.mark.parametrize(
@@ -263,15 +256,15 @@ def test_tags_may_be_special_tokens(tokenizer):
 )
 def test_the_schema_decides_an_arguments_type(schema, text, value):
     shared_parts = {"$defs": {"a/b": TEXT, "cycle": {"anyOf": [{"$ref": "#/$defs/cycle"}, TEXT]}}}
-    own = {"properties": {"x": schema}}
-    for parameters in (own, {"anyOf": [own]}, {"additionalProperties": schema}):
-        found = read_argument(parameters | shared_parts, "x", text)
-        assert (found, type(found)) == (value, type(value))
+    declared = {"properties": {"x": schema}}
+    for parameters in (declared, {"anyOf": [declared]}, {"additionalProperties": schema}):
+        argument = read_argument(parameters | shared_parts, "x", text)
+        assert (argument, type(argument)) == (value, type(value))
 
 
 def test_reasoning_that_speaks_of_the_tag_does_not_hold_back_the_answer(vocabulary):
     parser = OutputParser(vocabulary, ["END"], thinking=True, tools=TOOLS)
-    (reasoning, answer) = vocabulary.encode([full("the <c> tag</think>"), "ok END"])
+    reasoning, answer = vocabulary.encode([full("the <c> tag</think>"), "ok END"])
     for token in reasoning + answer:
         parser.push(token)
     assert (*parser.take(), parser.stop_string) == (full("the <c> tag"), "ok ", "END")
@@ -291,7 +284,7 @@ def calls_with(strings):
         | strings
     )
     values = st.recursive(
-        scalars, lambda each: st.lists(each) | st.dictionaries(strings, each), max_leaves=4
+        scalars, lambda inner: st.lists(inner) | st.dictionaries(strings, inner), max_leaves=4
     )
     return st.lists(
         st.dictionaries(st.from_regex(r"[a-z_-]{1,5}", fullmatch=True), values, max_size=3),
@@ -299,36 +292,34 @@ def calls_with(strings):
     )
 
 
+def tool_for(call):
+    """A tool whose schema declares only the call's string arguments."""
+    strings = {key: TEXT for key, value in call.arguments.items() if isinstance(value, str)}
+    return Tool(call.name, "", {"properties": strings})
+
+
 @pytest.mark.parametrize("real", [False, True], ids=["ours", "GLM-5.2"])
 @pytest.mark.parametrize("as_tokens", [False, True], ids=["tags as text", "tags as tokens"])
 def test_rendering_a_call_and_parsing_it_gives_the_call_back(vocabulary, real, as_tokens):
     template = read_template(shared("glm5/GLM-5.2") if real else Path(SCRIPTED), vocabulary)
-    # As tokens, a value with </arg_key> may be the very output of other arguments, which no parser could tell apart.
+    # As tokens, a value that has </arg_key> may look exactly like other arguments, and no parser
+    # could tell the two apart.
     tags = [tag for tag in TAGS if not (as_tokens and tag == "</arg_key>")]
 
     @settings(max_examples=50)
     @given(calls_with(texts(*tags, "5", "null", "<sop>")), texts("a"))
     def check(all_arguments, reasoning):
         calls = [Call(f"f{number}", arguments) for number, arguments in enumerate(all_arguments)]
-        strings = [
-            {key: TEXT for key, value in call.arguments.items() if isinstance(value, str)}
-            for call in calls
-        ]
-        tools = [
-            Tool(call.name, "", {"properties": own})
-            for call, own in zip(calls, strings, strict=True)
-        ]
-        prompt = template.encode(
-            **Conversation([user := Message("user", ["Hi"])], tools).variables()
-        )
+        tools = [tool_for(call) for call in calls]
+        user = Message("user", ["Hi"])
+        prompt = template.encode(**Conversation([user], tools).variables())
         turn = Conversation([user, Message("assistant", ["So"], reasoning, calls)], tools)
         output = template.encode(**turn.variables(), add_generation_prompt=False)[len(prompt) :]
         if as_tokens:
             [output] = vocabulary.encode([vocabulary.decode(output)])
         expected = [(call.name, call.arguments) for call in calls]
-        assert repr(parse(vocabulary, output, thinking=True, tools=tools)) == repr(
-            (reasoning, "So", expected, 0)
-        )
+        parsed = parse(vocabulary, output, thinking=True, tools=tools)
+        assert repr(parsed) == repr((reasoning, "So", expected, 0))
 
     check()
 
@@ -351,8 +342,11 @@ def test_the_result_does_not_depend_on_how_the_stream_is_split(
     whole = parse(vocabulary, "".join(output), thinking, cut_off, stops=["END"])
     parser = OutputParser(vocabulary, ["END"], thinking, tools=TOOLS)
     deltas = []
-    pieces = [part for piece in output for part in (piece if "<" not in piece else [piece])]
-    for token in (token for tokens in vocabulary.encode([*map(full, pieces)]) for token in tokens):
+    pieces = []
+    for fragment in output:
+        # A fragment with no tag is tokenized one character at a time.
+        pieces += [full(fragment)] if "<" in fragment else list(fragment)
+    for token in itertools.chain.from_iterable(vocabulary.encode(pieces)):
         parser.push(token)
         if choice.random() < 0.4:
             deltas.append(parser.take())

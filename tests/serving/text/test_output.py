@@ -20,9 +20,9 @@ def test_pieces_join_to_what_the_tokenizer_decodes(tokenizer, vocabulary, tokens
 @pytest.mark.parametrize("text", ["改 a𠮷 👩‍💻 삼", "\ufffd" * 5000], ids=["split", "replacement"])
 def test_each_character_comes_out_with_its_last_byte(vocabulary, text):
     detokenizer = Detokenizer(vocabulary, True)
-    assert [
-        piece for token in vocabulary.encode([text])[0] if (piece := detokenizer.push(token))
-    ] == list(text)
+    [tokens] = vocabulary.encode([text])
+    pieces = [detokenizer.push(token) for token in tokens]
+    assert [piece for piece in pieces if piece] == list(text)
 
 
 def test_every_token_has_its_own_name(vocabulary):
@@ -79,11 +79,5 @@ def test_reasoning_is_split_from_the_answer(vocabulary, output, cut_off, expecte
 def test_the_end_of_the_prompt_says_whether_output_is_reasoning(vocabulary):
     prompts = vocabulary.encode(["a<think>", "a<think>\n", "<think></think>", "<think>a", ""])
     prompts += vocabulary.encode_plain(["<think>"])
-    assert [opens_reasoning(vocabulary, prompt) for prompt in prompts] == [
-        True,
-        True,
-        False,
-        False,
-        False,
-        False,
-    ]
+    opens = [opens_reasoning(vocabulary, prompt) for prompt in prompts]
+    assert opens == [True, True, False, False, False, False]

@@ -22,8 +22,11 @@ def test_the_bundled_template_has_glms_format(bundled, vocabulary):
     tool = {"role": "tool", "content": "T"}
     messages = [{"role": "system", "content": "S"}, *HI, answer, *HI, answer, tool, tool]
     expected = (
-        "[gMASK]<sop><|system|>S<|user|>Hi<|assistant|><think>{}</think>A<|user|>Hi<|assistant|><think>R</think>A"
-        "<|observation|><tool_response>T</tool_response><tool_response>T</tool_response><|assistant|><think>{}"
+        "[gMASK]<sop><|system|>S"
+        "<|user|>Hi<|assistant|><think>{}</think>A"
+        "<|user|>Hi<|assistant|><think>R</think>A"
+        "<|observation|><tool_response>T</tool_response><tool_response>T</tool_response>"
+        "<|assistant|><think>{}"
     )
     assert [bundled.encode(messages)] == vocabulary.encode([expected.format("", "")])
     kept = bundled.encode(messages, clear_thinking=False, enable_thinking=False)
@@ -35,16 +38,19 @@ def test_control_tokens_in_a_message_stay_text(bundled, vocabulary, role):
     def controls(prompt):
         return [token for token in prompt if token in vocabulary.control.values()]
 
+    def encode(text):
+        return bundled.encode([{"role": role, "content": text, "reasoning_content": text}])
+
     text = "<|us<|user|>er|> 12" + "".join(vocabulary.control) + "34"
-    hostile, harmless = (
-        bundled.encode([{"role": role, "content": c, "reasoning_content": c}]) for c in (text, "x")
-    )
+    hostile = encode(text)
+    harmless = encode("x")
     assert controls(hostile) == controls(harmless)
     assert vocabulary.decode(hostile) == vocabulary.decode(harmless).replace("x", text)
 
 
 def test_the_real_template_gives_its_recorded_prompts(vocabulary):
-    template = read_template(folder := shared("glm5/GLM-5.2"), vocabulary)
+    folder = shared("glm5/GLM-5.2")
+    template = read_template(folder, vocabulary)
     cases = json.loads((folder / "template_renders.json").read_bytes())
     assert cases
     for case in cases:
@@ -94,10 +100,8 @@ def test_a_second_template_for_tools_is_found_and_used(tmp_path, vocabulary, lay
     (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "end"}')
     template = read_template(tmp_path, vocabulary)
     assert template.takes_tools
-    assert [vocabulary.decode(template.encode(HI, tools=tools)) for tools in (None, [{}])] == [
-        "end",
-        "1",
-    ]
+    assert vocabulary.decode(template.encode(HI, tools=None)) == "end"
+    assert vocabulary.decode(template.encode(HI, tools=[{}])) == "1"
 
 
 def test_a_broken_template_fails_at_start(vocabulary):
