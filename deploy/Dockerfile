@@ -1,4 +1,4 @@
-# One image for the gateway, both workers and the converter. It has not run on a TPU.
+# One image for every command, the converter included. It has not run on a TPU.
 # From the repository's root: docker build -f deploy/Dockerfile -t IMAGE .
 FROM python:3.12-slim
 

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from typing import NamedTuple
 
 import kubernetes_validate
 import pytest
@@ -17,15 +18,6 @@ from serving.metrics import LATENCIES, PREFIX, SERIES
 from tests.models import ROOT
 
 DEPLOY = ROOT / "deploy"
-KUSTOMIZATION = yaml.safe_load((DEPLOY / "gke" / "kustomization.yaml").read_text())
-OBJECTS = [
-    o
-    for name in KUSTOMIZATION["resources"]
-    for o in yaml.safe_load_all((DEPLOY / "gke" / name).read_text())
-]
-GROUPS = {o["metadata"]["name"]: o["spec"] for o in OBJECTS if o["kind"] == "LeaderWorkerSet"}
-WORKERS = {name: spec["leaderWorkerTemplate"]["workerTemplate"] for name, spec in GROUPS.items()}
-GATEWAY = next(o["spec"]["template"] for o in OBJECTS if o["kind"] == "Deployment")
 FAKE_GCLOUD = f"""#!{sys.executable}
 import json, os, sys
 with open(os.environ["CALLS"], "a") as calls:
@@ -33,18 +25,86 @@ with open(os.environ["CALLS"], "a") as calls:
 if os.environ.get("FAILING", "no such flag") in sys.argv[-3]:
     sys.exit("the host is down")
 if "describe" in sys.argv:
-    print("prefill.a prefill.b" if "glm-prefill" in sys.argv else "decode.a decode.b")
+    name = sys.argv[sys.argv.index("describe") + 1].removeprefix("glm-")
+    print(name + ".a", name + ".b")
 """
+
+
+class Manifests:
+    """The Kubernetes objects that one folder's kustomization lists."""
+
+    def __init__(self, name):
+        self.folder = DEPLOY / name
+        self.kustomization = yaml.safe_load((self.folder / "kustomization.yaml").read_text())
+        self.objects = []
+        for file in self.kustomization["resources"]:
+            self.objects += yaml.safe_load_all((self.folder / file).read_text())
+        self.tpu_pods = {
+            name: spec["leaderWorkerTemplate"]["workerTemplate"]
+            for name, spec in self.specs("LeaderWorkerSet").items()
+        }
+        other_pods = [spec["template"] for spec in self.specs("Deployment").values()]
+        self.pods = [*self.tpu_pods.values(), *other_pods]
+
+    def specs(self, kind):
+        return {
+            manifest["metadata"]["name"]: manifest["spec"]
+            for manifest in self.objects
+            if manifest["kind"] == kind
+        }
+
+    def open_ports(self, client_labels):
+        """The ports of the TPU pods that the network policy opens to a pod with these labels."""
+        (policy,) = self.specs("NetworkPolicy").values()
+        ports = set()
+        for rule in policy["ingress"]:
+            peers = [peer["podSelector"]["matchLabels"] for peer in rule.get("from", [])]
+            if not peers or any(selects(peer, client_labels) for peer in peers):
+                ports |= {entry["port"] for entry in rule.get("ports", [{"port": "all"}])}
+        return ports
+
+
+SEPARATE = Manifests("gke")
+COLOCATED = Manifests("gke-colocated")
+GATEWAY_POD = SEPARATE.specs("Deployment")["glm-gateway"]["template"]
+COLOCATED_POD = COLOCATED.tpu_pods["glm-colocated"]
+STRANGER_LABELS = {"app.kubernetes.io/name": "other", "app.kubernetes.io/component": "worker"}
+
+both_arrangements = pytest.mark.parametrize(
+    "manifests", [SEPARATE, COLOCATED], ids=["separate", "colocated"]
+)
+
+
+class RemoteCommand(NamedTuple):
+    slice_name: str
+    host: str
+    shell: str
+
+    @property
+    def container_arguments(self):
+        return shlex.split(self.shell.rpartition(" registry/image ")[2])
 
 
 def container(pod):
     return pod["spec"]["containers"][0]
 
 
+def labels(pod):
+    return pod["metadata"]["labels"]
+
+
+def selects(selector, pod_labels):
+    return selector.items() <= pod_labels.items()
+
+
 def flag(arguments, name):
-    return [
-        argument.partition("=")[2] for argument in arguments if argument.startswith(f"--{name}=")
-    ]
+    """Every value that `arguments` give to a flag."""
+    prefix = f"--{name}="
+    return [argument.removeprefix(prefix) for argument in arguments if argument.startswith(prefix)]
+
+
+def after(arguments, word):
+    return arguments[arguments.index(word) + 1]
 
 
 def run(*command, **options):
@@ -58,185 +118,220 @@ def script_calls(folder, *arguments, **variables):
     """What tpu_vm.sh would ask of gcloud."""
     (folder / "gcloud").write_text(FAKE_GCLOUD)
     (folder / "gcloud").chmod(0o755)
-    settings = {
+    environment = {
         "ZONE": "z",
         "IMAGE": "registry/image",
         "MODEL_PATH": "/a model",
         "CALLS": str(folder / "calls"),
-    }
-    keys = {
         "GLM_JAX_API_KEY": "secret-1",
         "GLM_JAX_WORKER_API_KEY": "secret-2",
         "GLM_JAX_ADMIN_API_KEY": "secret-3",
+        "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
     }
-    path = {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
-    run(DEPLOY / "tpu_vm.sh", *arguments, env=settings | keys | path | variables)
+    run(DEPLOY / "tpu_vm.sh", *arguments, env=environment | variables)
     return [json.loads(line) for line in (folder / "calls").read_text().splitlines()]
 
 
 @pytest.fixture(scope="module")
-def gcloud_calls(tmp_path_factory):
+def separate_calls(tmp_path_factory):
     return script_calls(tmp_path_factory.mktemp("gcloud"), "start", "--context_length=4096")
 
 
-def after(arguments, word):
-    return arguments[arguments.index(word) + 1]
+@pytest.fixture(scope="module")
+def colocated_calls(tmp_path_factory):
+    """A colocated server needs no worker key."""
+    variables = {"COLOCATE": "1", "TP_SIZE": "2", "GLM_JAX_WORKER_API_KEY": ""}
+    folder = tmp_path_factory.mktemp("gcloud")
+    return script_calls(folder, "start", "--context_length=4096", **variables)
 
 
 def remote_commands(calls):
-    """(slice, host, shell command) of each call over SSH."""
-    for arguments in (call["arguments"] for call in calls if "ssh" in call["arguments"]):
-        yield after(arguments, "ssh"), after(arguments, "--worker"), after(arguments, "--command")
-
-
-def commands_of(calls):
-    """(slice, host, the container's arguments) of each container that is started."""
-    for slice_, host, command in remote_commands(calls):
-        if "docker run" in command:
-            yield slice_, host, shlex.split(command.rpartition(" registry/image ")[2])
-
-
-def test_the_manifests_match_kubernetes_schemas():
-    """No package has LeaderWorkerSet's own schema, so of those objects only the pods are checked."""
-    pods = [
-        {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": n}, "template": t}
-        for n, t in WORKERS.items()
+    over_ssh = [call["arguments"] for call in calls if "ssh" in call["arguments"]]
+    return [
+        RemoteCommand(after(call, "ssh"), after(call, "--worker"), after(call, "--command"))
+        for call in over_ssh
     ]
-    for manifest in [*pods, *(o for o in OBJECTS if o["kind"] != "LeaderWorkerSet")]:
+
+
+def started_containers(calls):
+    return [command for command in remote_commands(calls) if "docker run" in command.shell]
+
+
+def assert_starts_both_hosts(commands, slice_name, module):
+    """The fake gcloud gives every slice the hosts NAME.a and NAME.b."""
+    for command, rank, host in zip(sorted(commands), "01", "ab", strict=True):
+        arguments = command.container_arguments
+        assert command.slice_name == f"glm-{slice_name}"
+        assert command.host == rank
+        assert arguments[0] == module
+        assert flag(arguments, "nnodes") == ["2"]
+        assert flag(arguments, "node_rank") == [rank]
+        assert flag(arguments, "dist_init_addr") == [f"{slice_name}.a:8482"]
+        assert flag(arguments, "transfer_host") == [f"{slice_name}.{host}"]
+        assert flag(arguments, "model_path") == ["/a model"]
+        assert flag(arguments, "context_length") == ["4096"]
+
+
+def created_slices(calls):
+    """The accelerator type of each."""
+    creations = [call["arguments"] for call in calls if "--accelerator-type" in call["arguments"]]
+    return {after(call, "create"): after(call, "--accelerator-type") for call in creations}
+
+
+@both_arrangements
+def test_the_manifests_match_kubernetes_schemas(manifests):
+    """No package has LeaderWorkerSet's schema, so of those objects only the pods are checked."""
+    pods = [
+        {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": name}, "template": pod}
+        for name, pod in manifests.tpu_pods.items()
+    ]
+    others = [manifest for manifest in manifests.objects if manifest["kind"] != "LeaderWorkerSet"]
+    for manifest in pods + others:
         assert kubernetes_validate.validate(manifest, "1.34", strict=True)
-    assert {*KUSTOMIZATION["resources"], "kustomization.yaml"} == {
-        path.name for path in (DEPLOY / "gke").iterdir()
-    }
+    files = {path.name for path in manifests.folder.iterdir()}
+    assert files == {*manifests.kustomization["resources"], "kustomization.yaml"}
 
 
-def test_the_gateway_and_the_probes_name_each_leaders_port():
-    for name, pod in WORKERS.items():
+def test_the_gateway_names_each_leaders_port():
+    for name, pod in SEPARATE.tpu_pods.items():
         (port,) = flag(container(pod)["args"], "port")
         role = name.removeprefix("glm-")
-        leaders = [
-            f"http://{name}-{group}.{name}:{port}" for group in range(GROUPS[name]["replicas"])
-        ]
-        assert flag(container(GATEWAY)["args"], role) == leaders
+        replicas = SEPARATE.specs("LeaderWorkerSet")[name]["replicas"]
+        leaders = [f"http://{name}-{group}.{name}:{port}" for group in range(replicas)]
+        assert flag(container(GATEWAY_POD)["args"], role) == leaders
         assert container(pod)["args"][0] == f"serving.{role}"
-        assert f":{port}/health" in container(pod)["livenessProbe"]["exec"]["command"][-1]
 
 
-def test_every_variable_in_an_argument_is_defined():
-    settings = {
-        literal.partition("=")[0] for literal in KUSTOMIZATION["configMapGenerator"][0]["literals"]
-    }
-    for each in map(container, [GATEWAY, *WORKERS.values()]):
-        used = set(re.findall(r"\$\((\w+)\)", " ".join(each["args"])))
-        assert used and used <= settings | {variable["name"] for variable in each["env"]}
-    assert KUSTOMIZATION["generatorOptions"][
-        "disableNameSuffixHash"
-    ]  # Or the workers would name no ConfigMap.
+@both_arrangements
+def test_the_probes_name_the_leaders_port(manifests):
+    for pod in manifests.tpu_pods.values():
+        (port,) = flag(container(pod)["args"], "port")
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            assert f":{port}/health" in container(pod)[probe]["exec"]["command"][-1]
 
 
-def test_only_workers_reach_the_ports_that_take_no_key():
-    (policy,) = (o["spec"] for o in OBJECTS if o["kind"] == "NetworkPolicy")
+def test_the_colocated_service_sends_requests_to_leaders_only():
+    service = COLOCATED.specs("Service")["glm-gateway"]
+    index_label = "leaderworkerset.sigs.k8s.io/worker-index"
+    assert selects(service["selector"], labels(COLOCATED_POD) | {index_label: "0"})
+    assert not selects(service["selector"], labels(COLOCATED_POD) | {index_label: "1"})
 
-    def selects(selector, labels):
-        return selector["matchLabels"].items() <= labels.items()
-
-    def open_ports(labels):
-        rules = [
-            r
-            for r in policy["ingress"]
-            if any(selects(peer["podSelector"], labels) for peer in r["from"])
-        ]
-        return {entry["port"] for rule in rules for entry in rule.get("ports", [{"port": "all"}])}
-
-    for pod in WORKERS.values():
-        assert selects(policy["podSelector"], pod["metadata"]["labels"]) and not pod["spec"].get(
-            "hostNetwork"
-        )
-        assert open_ports(pod["metadata"]["labels"]) == {"all"}
-    http_ports = {int(flag(container(pod)["args"], "port")[0]) for pod in WORKERS.values()}
-    assert open_ports(GATEWAY["metadata"]["labels"]) == http_ports
-    assert not open_ports(
-        {"app.kubernetes.io/name": "other", "app.kubernetes.io/component": "worker"}
-    )
+    server = container(COLOCATED_POD)
+    (port,) = server["ports"]
+    assert server["args"][:2] == ["serving", "--colocate"]
+    assert service["ports"][0]["targetPort"] == port["name"]
+    assert flag(server["args"], "port") == [str(port["containerPort"])]
+    assert "GLM_JAX_API_KEY" in {variable["name"] for variable in server["env"]}
 
 
-def test_every_pod_has_time_to_drain():
-    for pod in (GATEWAY, *WORKERS.values()):
+@both_arrangements
+def test_every_variable_in_an_argument_is_defined(manifests):
+    literals = manifests.kustomization["configMapGenerator"][0]["literals"]
+    settings = {literal.partition("=")[0] for literal in literals}
+    for pod in manifests.pods:
+        used = set(re.findall(r"\$\((\w+)\)", " ".join(container(pod)["args"])))
+        defined = settings | {variable["name"] for variable in container(pod)["env"]}
+        assert used and used <= defined
+    # With a hash in its name, the TPU pods would not find the ConfigMap.
+    assert manifests.kustomization["generatorOptions"]["disableNameSuffixHash"]
+
+
+@both_arrangements
+def test_the_network_policy_covers_the_tpu_pods_and_lets_them_reach_each_other(manifests):
+    (policy,) = manifests.specs("NetworkPolicy").values()
+    for pod in manifests.tpu_pods.values():
+        assert selects(policy["podSelector"]["matchLabels"], labels(pod))
+        assert not pod["spec"].get("hostNetwork")
+        assert "all" in manifests.open_ports(labels(pod))
+
+
+def test_no_other_pod_reaches_the_ports_that_take_no_key():
+    workers = SEPARATE.tpu_pods.values()
+    http_ports = {int(flag(container(pod)["args"], "port")[0]) for pod in workers}
+    assert SEPARATE.open_ports(labels(GATEWAY_POD)) == http_ports
+    assert not SEPARATE.open_ports(STRANGER_LABELS)
+    (public_port,) = flag(container(COLOCATED_POD)["args"], "port")
+    assert COLOCATED.open_ports(STRANGER_LABELS) == {int(public_port)}
+
+
+@both_arrangements
+def test_every_pod_has_time_to_drain(manifests):
+    for pod in manifests.pods:
         assert pod["spec"]["terminationGracePeriodSeconds"] > GatewayConfig.drain_timeout + 5
 
 
 def test_the_dashboard_shows_every_series_and_no_other():
     panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
     queries = " ".join(target["expr"] for panel in panels for target in panel.get("targets", []))
-    assert set(re.findall(rf"{PREFIX}(\w+)", queries)) == {
-        *SERIES,
-        *(f"{name}_bucket" for name in LATENCIES),
-    }
+    histograms = {f"{name}_bucket" for name in LATENCIES}
+    assert set(re.findall(rf"{PREFIX}(\w+)", queries)) == {*SERIES, *histograms}
     assert len({panel["id"] for panel in panels}) == len(panels)
 
 
 def test_the_image_has_every_package():
-    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"][
-        "targets"
-    ]["wheel"]
-    assert (
-        re.findall(r"^COPY (\w+) \1$", (DEPLOY / "Dockerfile").read_text(), re.M)
-        == packages["packages"]
-    )
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
+    copied = re.findall(r"^COPY (\w+) \1$", (DEPLOY / "Dockerfile").read_text(), re.M)
+    assert copied == wheel["packages"]
 
 
-def test_the_script_starts_every_host_with_its_rank_and_then_the_gateway(gcloud_calls):
-    *workers, gateway = commands_of(gcloud_calls)
-    hosts = [
-        (role, rank, f"{role}.{name}")
-        for role in ("decode", "prefill")
-        for rank, name in ("0a", "1b")
-    ]
-    for (role, rank, address), (slice_, host, words) in zip(hosts, sorted(workers), strict=True):
-        assert (slice_, host, words[0]) == (f"glm-{role}", rank, f"serving.{role}")
-        given = [
-            flag(words, n)
-            for n in ("nnodes", "node_rank", "dist_init_addr", "transfer_host", "model_path")
-        ]
-        assert given == [["2"], [rank], [f"{role}.a:8482"], [address], ["/a model"]]
-    assert flag(gateway[2], "prefill") + flag(gateway[2], "decode") == [
-        "http://prefill.a:30001",
-        "http://decode.a:30002",
-    ]
-    assert not any("secret" in str(call["arguments"]) for call in gcloud_calls)
-    assert (
-        "GLM_JAX_WORKER_API_KEY=secret-2\nGLM_JAX_ADMIN_API_KEY=secret-3\n"
-        in gcloud_calls[-1]["input"]
-    )
+def test_the_script_starts_every_host_with_its_rank_and_then_the_gateway(separate_calls):
+    *workers, gateway = started_containers(separate_calls)
+    assert_starts_both_hosts(workers[:2], "decode", "serving.decode")
+    assert_starts_both_hosts(workers[2:], "prefill", "serving.prefill")
+    assert flag(gateway.container_arguments, "prefill") == ["http://prefill.a:30001"]
+    assert flag(gateway.container_arguments, "decode") == ["http://decode.a:30002"]
+    assert not any("secret" in str(call["arguments"]) for call in separate_calls)
+    keys = "GLM_JAX_WORKER_API_KEY=secret-2\nGLM_JAX_ADMIN_API_KEY=secret-3\n"
+    assert keys in separate_calls[-1]["input"]
 
 
-def test_the_script_pulls_and_drains_everywhere_before_it_starts_any_host(gcloud_calls):
-    commands = list(remote_commands(gcloud_calls))
-    first_start = next(i for i, (*_, command) in enumerate(commands) if "docker run" in command)
+def test_the_colocated_script_starts_one_command_on_every_host_and_nothing_else(colocated_calls):
+    commands = started_containers(colocated_calls)
+    assert_starts_both_hosts(commands, "colocated", "serving")
+    for command in commands:
+        assert {"--colocate", "--tp_size=2"} <= set(command.container_arguments)
+    assert not any("secret" in str(call["arguments"]) for call in colocated_calls)
+    assert "GLM_JAX_API_KEY=secret-1\n" in colocated_calls[-1]["input"]
+
+
+@pytest.mark.parametrize(
+    ("fixture", "slices"),
+    [("separate_calls", ["glm-prefill", "glm-decode"]), ("colocated_calls", ["glm-colocated"])],
+)
+def test_the_script_pulls_and_drains_everywhere_before_it_starts_any_host(request, fixture, slices):
+    calls = request.getfixturevalue(fixture)
+    commands = remote_commands(calls)
+    first_start = commands.index(started_containers(calls)[0])
     for step in ("docker pull", "docker stop"):
-        done = {
-            (slice_, host) for slice_, host, command in commands[:first_start] if step in command
-        }
-        assert done >= {("glm-prefill", "all"), ("glm-decode", "all")}
-        assert not any(step in command for *_, command in commands[first_start:])
+        earlier = [command for command in commands[:first_start] if step in command.shell]
+        assert [command.slice_name for command in earlier if command.host == "all"] == slices
+        assert not any(step in command.shell for command in commands[first_start:])
 
 
-def test_the_script_fails_if_one_host_does_not_start(tmp_path):
+@pytest.mark.parametrize("colocate", ["0", "1"])
+def test_the_script_fails_if_one_host_does_not_start(tmp_path, colocate):
     with pytest.raises(AssertionError, match="the host is down"):
-        script_calls(tmp_path, "start", FAILING="--node_rank=0")
+        script_calls(tmp_path, "start", FAILING="--node_rank=0", COLOCATE=colocate)
+
+
+def test_the_script_does_not_guess_what_colocate_means(tmp_path):
+    with pytest.raises(AssertionError, match="COLOCATE is yes; it must be 0 or 1"):
+        script_calls(tmp_path, "create", COLOCATE="yes")
 
 
 def test_the_two_slices_may_differ_in_size(tmp_path):
     sizes = {"ACCELERATOR_TYPE": "v6e-64", "DECODE_ACCELERATOR_TYPE": "v6e-128"}
-    calls = [
-        call["arguments"]
-        for call in script_calls(tmp_path, "create", CLIENT_RANGES="10.0.0.0/8", **sizes)
-    ]
-    created = {
-        after(call, "create"): after(call, "--accelerator-type")
-        for call in calls
-        if "tpu-vm" in call
-    }
-    assert created == {"glm-prefill": "v6e-64", "glm-decode": "v6e-128"}
+    calls = script_calls(tmp_path, "create", CLIENT_RANGES="10.0.0.0/8", **sizes)
+    assert created_slices(calls) == {"glm-prefill": "v6e-64", "glm-decode": "v6e-128"}
+
+
+def test_the_colocated_script_creates_and_deletes_one_slice(tmp_path):
+    script_calls(tmp_path, "create", CLIENT_RANGES="10.0.0.0/8", COLOCATE="1")
+    calls = script_calls(tmp_path, "delete", COLOCATE="1")
+    assert created_slices(calls) == {"glm-colocated": "v5p-32"}
+    deletions = [call["arguments"] for call in calls if "delete" in call["arguments"]]
+    assert [after(call, "delete") for call in deletions if "tpu-vm" in call] == ["glm-colocated"]
 
 
 def test_the_documented_node_pools_say_where_their_chips_come_from():
@@ -248,7 +343,13 @@ def test_the_documented_node_pools_say_where_their_chips_come_from():
 
 
 @pytest.mark.slow
-def test_our_commands_accept_every_flag_that_is_passed_to_them(gcloud_calls):
-    commands = [words for _, host, words in commands_of(gcloud_calls) if host == "0"]
-    for arguments in [*commands, *(container(pod)["args"] for pod in (GATEWAY, *WORKERS.values()))]:
-        run(sys.executable, "-m", *arguments, "--only_check_args")
+def test_our_commands_accept_every_flag_that_is_passed_to_them(separate_calls, colocated_calls):
+    started = started_containers(separate_calls + colocated_calls)
+    commands = [command.container_arguments for command in started if command.host == "0"]
+    commands += [container(pod)["args"] for pod in SEPARATE.pods + COLOCATED.pods]
+    # A module's flags from both sources go into one run, because each run has to import JAX.
+    flags_by_module = {}
+    for module, *arguments in commands:
+        flags_by_module.setdefault(module, []).extend(arguments)
+    for module, arguments in flags_by_module.items():
+        run(sys.executable, "-m", module, *arguments, "--only_check_args")

@@ -1,0 +1,21 @@
+# GLM-5.2-FP8 with both roles on one slice of 8 v7x chips. Not yet run on a TPU.
+# docs/deployment.md has the steps.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: glm-jax
+images:
+  - name: glm-jax
+    newName: REGISTRY/glm-jax
+    newTag: TAG
+configMapGenerator:
+  - name: glm-settings
+    literals:
+      - MODEL_PATH=gs://BUCKET/glm-5.2-fp8
+      - COMPILATION_CACHE_DIR=gs://BUCKET/compiled
+resources:
+  - service-account.yaml
+  - server.yaml
+  - network-policy.yaml
+generatorOptions:
+  # Kustomize would not rename the references inside a LeaderWorkerSet.
+  disableNameSuffixHash: true
