@@ -1,6 +1,7 @@
-"""What a worker holds on a slice, by the engine's own sizing."""
+"""What a TPU slice holds, for one role or for both, by the engine's own sizing."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,16 +13,32 @@ from experiments.roofline import step_work
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.kernels.choice import choose
-from serving.executor.sizing import Machine, SizeOptions, Sizes, TooSmall, size
+from serving.executor.sizing import (
+    AGENT_CONTEXT,
+    ROLES,
+    Machine,
+    SizeOptions,
+    Sizes,
+    TooSmall,
+    best_tp,
+    size_roles,
+)
 from serving.protocol.messages import Role
+from sharding.arithmetic import ceil_div
 
-ROLES: tuple[Role, ...] = ("prefill", "decode")
-AGENT_CONTEXT = 131072  # What a mesh should hold, unless --context_length says otherwise.
-CONTEXTS = tuple(1024 << i for i in range(11))
+# The contexts for which speeds are estimated: 1,024 to 1,048,576 tokens.
+ESTIMATED_CONTEXTS = tuple(2**power for power in range(10, 21))
+# The flag that gives the first axis of each role's mesh.
+DATA_AXIS_FLAGS: dict[Role, str] = {"prefill": "cp_size", "decode": "dp_size"}
+
+# One role's figures, as they are written to plan.json.
+RolePlan = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Slice:
+    """The chips of one mesh, and the --kernels that would run on them."""
+
     chip: Chip
     chips: int
     kernels: str = "auto"
@@ -32,20 +49,33 @@ class Slice:
 
     @property
     def hosts(self) -> int:
-        return -(-self.chips // self.chip.chips_per_host)
+        return ceil_div(self.chips, self.chip.chips_per_host)
 
     def size(self, role: Role, config: Config, tp: int, options: SizeOptions) -> Sizes:
-        ranks = max(min(self.devices, self.chip.devices_per_host) // tp, 1)
-        host_bytes = self.chip.host_bytes * min(self.chips / self.chip.chips_per_host, 1)
-        words = _needs_packed_rows(self, config, options.page_size)
-        machine = Machine(int(host_bytes), int(self.chip.hbm_bytes), ranks, words)
-        return size(role, config, self.devices // tp, tp, options, machine)
+        return self.size_roles([role], config, tp, options)[role]
+
+    def size_roles(
+        self, roles: Sequence[Role], config: Config, tp: int, options: SizeOptions
+    ) -> dict[Role, Sizes]:
+        local_devices = min(self.devices, self.chip.devices_per_host)
+        # A slice with only some of a host's chips gets that share of its memory.
+        host_share = local_devices / self.chip.devices_per_host
+        machine = Machine(
+            host_bytes=int(self.chip.host_bytes * host_share),
+            device_bytes=int(self.chip.hbm_bytes),
+            local_ranks=max(local_devices // tp, 1),
+            needs_packed_rows=_needs_packed_rows(
+                self.chip, self.kernels, config, options.page_size
+            ),
+        )
+        return size_roles(roles, config, self.devices // tp, tp, options, machine)
 
 
-@functools.cache  # So that a model which the kernels do not suit is warned of once.
-def _needs_packed_rows(where: Slice, config: Config, page_size: int) -> bool:
-    with jax.sharding.use_abstract_mesh(where.chip.mesh()):
-        return choose(where.kernels, config, page_size, "tpu").needs_packed_rows
+# Cached so that `choose` warns only once about a model that the kernels do not suit.
+@functools.cache
+def _needs_packed_rows(chip: Chip, kernels: str, config: Config, page_size: int) -> bool:
+    with jax.sharding.use_abstract_mesh(chip.mesh()):
+        return choose(kernels, config, page_size, "tpu").needs_packed_rows
 
 
 def glm52_fp8() -> Config:
@@ -56,102 +86,159 @@ def glm52_fp8() -> Config:
     )
 
 
-def choose_tp(
-    role: Role, config: Config, where: Slice, options: SizeOptions, tp: int | None = None
-) -> int:
-    """The smallest tp that holds an agent's context, since tp replicates the cache; or else the one that holds most."""
-    contexts = contexts_by_tp(role, config, where, options, tp)
-    return max(contexts, key=lambda each: (min(contexts[each], AGENT_CONTEXT), -each))
-
-
 def contexts_by_tp(
-    role: Role, config: Config, where: Slice, options: SizeOptions, tp: int | None = None
+    roles: Sequence[Role],
+    config: Config,
+    tpu_slice: Slice,
+    options: SizeOptions,
+    tp: int | None = None,
 ) -> dict[int, int]:
-    """The longest context at `tp`, or at every tp that fits, ascending. Raises `SetupError` if none does."""
+    """The longest context of a mesh with these roles: at `tp`, or at every tp that fits.
+
+    Raises `SetupError` if none fits.
+    """
+    devices = tpu_slice.devices
+    if tp and devices % tp:
+        raise SetupError(f"tp size {tp} does not divide the slice's {devices} devices")
+    divisors = [divisor for divisor in range(1, devices + 1) if devices % divisor == 0]
+    candidates = [tp] if tp else divisors
+
     contexts = {}
     errors = []
-    for each in [tp] if tp else range(1, where.devices + 1):
-        if where.devices % each == 0:
-            try:
-                contexts[each] = where.size(role, config, each, options).context_length
-            except SetupError as error:
-                errors.append(error)
+    for candidate in candidates:
+        try:
+            sizes = tpu_slice.size_roles(roles, config, candidate, options)
+        except SetupError as error:
+            errors.append(error)
+        else:
+            contexts[candidate] = sizes[roles[0]].context_length
     if contexts:
         return contexts
-    if not errors:
-        raise SetupError(f"tp size {tp} does not divide the slice's {where.devices} devices")
-    if too_small := [error for error in errors if isinstance(error, TooSmall)]:
-        best = min(too_small, key=lambda error: error.needed)
-        there = where.devices * where.chip.hbm_bytes
-        raise SetupError(
-            f"the slice is too small: {where.devices * best.needed / 1e9:.0f} GB needed, {there / 1e9:.0f} GB there. "
-            f"At best, {best}"
-        )
-    raise errors[0]
+
+    too_small = [error for error in errors if isinstance(error, TooSmall)]
+    if not too_small:
+        raise errors[0]
+    closest = min(too_small, key=lambda error: error.needed)
+    needed_gb = devices * closest.needed / 1e9
+    available_gb = devices * tpu_slice.chip.hbm_bytes / 1e9
+    raise TooSmall(
+        f"the slice is too small: {needed_gb:.0f} GB needed, {available_gb:.0f} GB there. "
+        f"At best, {closest}",
+        closest.needed,
+    )
+
+
+def choose_tp(
+    roles: Sequence[Role],
+    config: Config,
+    tpu_slice: Slice,
+    options: SizeOptions,
+    tp: int | None = None,
+) -> int:
+    """Checks `tp` if it is given, and otherwise picks the best one for a mesh with these roles."""
+    return best_tp(contexts_by_tp(roles, config, tpu_slice, options, tp))
+
+
+def plan_deployment(
+    config: Config,
+    tpu_slice: Slice,
+    options: SizeOptions,
+    tp: int | None = None,
+    colocate: bool = False,
+) -> dict[Role, RolePlan]:
+    """Both roles: together on `tpu_slice` if `colocate`, and otherwise on one such slice each."""
+    if colocate:
+        return _plan_mesh(ROLES, config, tpu_slice, options, tp)
+    return {role: plan_role(role, config, tpu_slice, options, tp) for role in ROLES}
 
 
 def plan_role(
-    role: Role, config: Config, where: Slice, options: SizeOptions, tp: int | None = None
-) -> dict[str, Any]:
-    tp = choose_tp(role, config, where, options, tp)
-    sizes = where.size(role, config, tp, options)
-    data = where.devices // tp
+    role: Role, config: Config, tpu_slice: Slice, options: SizeOptions, tp: int | None = None
+) -> RolePlan:
+    """A role that has `tpu_slice` to itself."""
+    return _plan_mesh([role], config, tpu_slice, options, tp)[role]
+
+
+def agent_contexts(plans: dict[Role, RolePlan]) -> int:
+    """How many unrelated agents' contexts a deployment decodes at once."""
+    if plans["prefill"]["context_length"] < AGENT_CONTEXT:
+        return 0
+    return plans["decode"]["agent_contexts"]
+
+
+def _plan_mesh(
+    roles: Sequence[Role], config: Config, tpu_slice: Slice, options: SizeOptions, tp: int | None
+) -> dict[Role, RolePlan]:
+    tp = choose_tp(roles, config, tpu_slice, options, tp)
+    data = tpu_slice.devices // tp
     page_size = options.page_size
-    plan: dict[str, Any] = {
-        "cp_size" if role == "prefill" else "dp_size": data,
-        "tp_size": tp,
-        "weight_bytes_per_device": sizes.weight_bytes,
-        "cache_bytes_per_device": sizes.pool_bytes,
-        "total_bytes_per_device": sizes.total_bytes,
-        "context_length": sizes.context_length,
-        "context_length_by_tp_size": contexts_by_tp(role, config, where, options),
-        "cached_tokens": sizes.pages * page_size * (data if role == "decode" else 1),
-        "host_bytes_per_host": sizes.host_bytes,
-        "host_cached_tokens": sizes.host_pages * page_size,
-    }
-    if role == "prefill":
-        for name, on in (("with", True), ("without", False)):
-            plan[f"cached_tokens_{name}_layer_split"] = _capacity(
-                config, where, tp, replace(options, layer_split=on)
-            )
-    contexts = sorted({min(context, sizes.context_length) for context in CONTEXTS})
-    return plan | {
-        "roofline_estimates": [
-            _bound(role, config, where, tp, sizes, context) for context in contexts
-        ]
-    }
+    plans: dict[Role, RolePlan] = {}
+    for role, sizes in tpu_slice.size_roles(roles, config, tp, options).items():
+        # Prefill's ranks share one pool, and each of decode's has its own.
+        num_pools = data if role == "decode" else 1
+        plans[role] = {
+            DATA_AXIS_FLAGS[role]: data,
+            "tp_size": tp,
+            "weight_bytes_per_device": sizes.weight_bytes,
+            "cache_bytes_per_device": sizes.pool_bytes,
+            "total_bytes_per_device": sizes.total_bytes,
+            "context_length": sizes.context_length,
+            "context_length_by_tp_size": contexts_by_tp(roles, config, tpu_slice, options),
+            "cached_tokens": num_pools * sizes.pages * page_size,
+            "host_bytes_per_host": sizes.host_bytes,
+            "host_cached_tokens": sizes.host_pages * page_size,
+            "roofline_estimates": _estimates(role, config, tpu_slice, tp, sizes),
+        }
+        if role == "decode":
+            plans[role]["agent_contexts"] = _requests_at_once(sizes, data, AGENT_CONTEXT)
+            continue
+        for name, layer_split in (("with", True), ("without", False)):
+            variant = replace(options, layer_split=layer_split)
+            tokens = _prefill_capacity(roles, config, tpu_slice, tp, variant)
+            plans[role][f"cached_tokens_{name}_layer_split"] = tokens
+    return plans
 
 
-def _capacity(config: Config, where: Slice, tp: int, options: SizeOptions) -> int:
-    """The tokens that prefill's devices hold with these options, or 0 if it would not start."""
+def _prefill_capacity(
+    roles: Sequence[Role], config: Config, tpu_slice: Slice, tp: int, options: SizeOptions
+) -> int:
+    """The tokens that prefill's device pool holds with these options, or 0 if it does not fit."""
     try:
-        return (
-            where.size("prefill", config, tp, replace(options, hicache_ratio=0)).pages
-            * options.page_size
-        )
+        sizes = tpu_slice.size_roles(roles, config, tp, replace(options, hicache_ratio=0))
     except TooSmall:
         return 0
+    return sizes["prefill"].pages * options.page_size
 
 
-def _bound(
-    role: Role, config: Config, where: Slice, tp: int, sizes: Sizes, context: int
-) -> dict[str, Any]:
-    """A full step. On decode, that is as many unrelated requests as the pools hold."""
-    data = where.devices // tp
-    prefill = role == "prefill"
-    tokens = (
-        sizes.step
-        if prefill
-        else min(sizes.step, data * (sizes.pages * sizes.layout.page_size // context))
-    )
-    seconds = step_work(
-        config, (data, tp), sizes.layout, sizes.split, context, tokens, prefill
-    ).seconds(where.chip)
-    limit = max(seconds, key=seconds.__getitem__)
-    return {
-        "context": context,
-        "tokens_per_step": tokens,
-        "seconds_per_step": seconds[limit],
-        "tokens_per_second": tokens / seconds[limit],
-        "bound_by": limit,
-    }
+def _requests_at_once(decode: Sizes, dp: int, context: int) -> int:
+    """How many requests of `context` tokens decode runs in one step, if they share no pages."""
+    if context > decode.context_length:
+        return 0
+    requests_per_rank = decode.pages * decode.layout.page_size // context
+    return min(decode.step, dp * requests_per_rank)
+
+
+def _estimates(
+    role: Role, config: Config, tpu_slice: Slice, tp: int, sizes: Sizes
+) -> list[dict[str, Any]]:
+    """The roofline bound on a full step at each context, if the role has the mesh to itself."""
+    data = tpu_slice.devices // tp
+    is_prefill = role == "prefill"
+    estimates = []
+    for context in sorted({min(context, sizes.context_length) for context in ESTIMATED_CONTEXTS}):
+        tokens = sizes.step if is_prefill else _requests_at_once(sizes, data, context)
+        work = step_work(
+            config, (data, tp), sizes.layout, sizes.split, context, tokens, one_request=is_prefill
+        )
+        seconds = work.seconds(tpu_slice.chip)
+        bottleneck = max(seconds, key=lambda resource: seconds[resource])
+        estimates.append(
+            {
+                "context": context,
+                "tokens_per_step": tokens,
+                "seconds_per_step": seconds[bottleneck],
+                "tokens_per_second": tokens / seconds[bottleneck],
+                "bound_by": bottleneck,
+            }
+        )
+    return estimates

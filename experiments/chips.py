@@ -11,15 +11,18 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Chip:
-    """Figures are for one JAX device, which on v7x is half a chip. Rates are peaks, a second."""
+    """The figures of one JAX device, which on v7x is half a chip. Rates are peaks, per second."""
 
+    # JAX knows these figures too, and a test compares them.
     device_kind: str
     cores_per_device: int
     devices_per_chip: int
     hbm_bandwidth: float
     bf16_flops: float
-    # JAX knows the figures above, and a test compares them.
-    hbm_bytes: float  # What the runtime gives a program, as its out-of-memory errors state. The chip has more.
+
+    # What the runtime gives a program, as its out-of-memory errors state. The chip has more.
+    hbm_bytes: float
+
     # These are from Cloud TPU's documentation.
     ici_bandwidth: float  # Bytes sent, over all links.
     host_bytes: float
@@ -30,7 +33,7 @@ class Chip:
         return self.chips_per_host * self.devices_per_chip
 
     def mesh(self, data: int = 1, tp: int = 1) -> AbstractMesh:
-        """Under `jax.sharding.use_abstract_mesh`, kernels are traced as they would be on this chip."""
+        """A mesh for `jax.sharding.use_abstract_mesh`, under which kernels trace for this chip."""
         device = AbstractDevice(
             device_kind=self.device_kind, num_cores=self.cores_per_device, platform="tpu"
         )
@@ -39,26 +42,33 @@ class Chip:
 
 CHIPS = {
     "v5p": Chip(
-        "TPU v5p",
-        2,
-        1,
-        2.46e12,
-        459e12,
+        device_kind="TPU v5p",
+        cores_per_device=2,
+        devices_per_chip=1,
+        hbm_bandwidth=2.46e12,
+        bf16_flops=459e12,
         hbm_bytes=95.74 * GIB,
         ici_bandwidth=600e9,
         host_bytes=448e9,
     ),
     "v6e": Chip(
-        "TPU v6 lite",
-        1,
-        1,
-        1.64e12,
-        920e12,
+        device_kind="TPU v6 lite",
+        cores_per_device=1,
+        devices_per_chip=1,
+        hbm_bandwidth=1.64e12,
+        bf16_flops=920e12,
         hbm_bytes=31.25 * GIB,
         ici_bandwidth=400e9,
         host_bytes=720e9,
     ),
     "v7x": Chip(
-        "TPU7x", 1, 2, 3.7e12, 1155e12, hbm_bytes=94.74 * GIB, ici_bandwidth=300e9, host_bytes=960e9
+        device_kind="TPU7x",
+        cores_per_device=1,
+        devices_per_chip=2,
+        hbm_bandwidth=3.7e12,
+        bf16_flops=1155e12,
+        hbm_bytes=94.74 * GIB,
+        ici_bandwidth=300e9,
+        host_bytes=960e9,
     ),
 }

@@ -1,106 +1,221 @@
-"""Plans a worker on a TPU slice, from the model's config alone.
+"""Plans a deployment on TPU slices, from the model's config alone.
 
-    python -m experiments.plan --model_path zai-org/GLM-5.2-FP8 --chip v7x --chips 8
+    python -m experiments.plan --model_path zai-org/GLM-5.2-FP8 --chip v7x --chips 8 --colocate
 
+With --colocate both roles share one slice of --chips chips. Without it each role has such a slice.
 It takes the workers' own flags, such as --context_length, --tp_size and --hicache_ratio.
 """
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from absl import flags
 
 from experiments import report
-from experiments.capacity import ROLES, Slice, plan_role
+from experiments.capacity import DATA_AXIS_FLAGS, RolePlan, Slice, agent_contexts, plan_deployment
 from experiments.chips import CHIPS
 from glm_jax.checkpoint.load import read_config
+from glm_jax.config import Config
 from glm_jax.errors import SetupError
+from serving.executor.sizing import AGENT_CONTEXT, ROLES, SizeOptions, TooSmall
+from serving.protocol.messages import Role
 from serving.worker import launch
 
-SHOWN_CONTEXTS = (8192, 131072)
+if TYPE_CHECKING:  # matplotlib is slow to import.
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# The contexts whose estimates are printed. plan.json has more.
+PRINTED_CONTEXTS = (8192, AGENT_CONTEXT)
 
 
-def describe(plan: dict[str, Any]) -> str:
-    lines = [
-        f"{plan['chips']} {plan['chip']} chips a worker: {plan['devices']} devices on {plan['hosts']} host(s)"
-    ]
-    for role in ROLES:
-        p = plan[role]
-        axis = "cp_size" if role == "prefill" else "dp_size"
-        weights, cache, total = (
-            p[f"{name}_bytes_per_device"] / 1e9 for name in ("weight", "cache", "total")
-        )
-        lines += [
-            f"\n{role}: --{axis} {p[axis]} --tp_size {p['tp_size']}",
-            f"  a device     {weights:.1f} GB of weights, {cache:.1f} GB of cache, {total:.1f} GB in all",
-            f"  context      up to {p['context_length']:,} tokens",
-        ]
-        contexts = p["context_length_by_tp_size"]
-        best_tp = max(contexts, key=contexts.get)
-        if contexts[best_tp] > p["context_length"]:
-            lines[-1] += f"; --tp_size {best_tp} has the longest, {contexts[best_tp]:,}"
-        if role == "prefill":
-            split = p["cached_tokens_with_layer_split"]
-            replicated = p["cached_tokens_without_layer_split"]
-            host = p["host_bytes_per_host"] / 1e9
-            lines += [
-                f"  cached       {split:,} tokens with LayerSplit, {replicated:,} without",
-                f"  host memory  {host:.1f} GB a host, for {p['host_cached_tokens']:,} tokens",
-            ]
-        else:
-            lines.append(f"  cached       {p['cached_tokens']:,} tokens over all ranks")
-        lines += [
-            f"  estimate     at context {b['context']:,}: at most {b['tokens_per_second']:,.0f} tokens/s, at least "
-            f"{b['seconds_per_step'] * 1e3:.1f} ms a step of {b['tokens_per_step']} ({b['bound_by']}-bound)"
-            for b in p["roofline_estimates"]
-            if b["context"] in {min(context, p["context_length"]) for context in SHOWN_CONTEXTS}
-        ]
-    return "\n".join(
-        [
-            *lines,
-            "\nEstimates are roofline bounds from peak rates. None of this was measured on a TPU.",
-        ]
+def make_plan(
+    config: Config, tpu_slice: Slice, options: SizeOptions, tp: int | None, colocate: bool
+) -> dict[str, Any]:
+    """The contents of plan.json, apart from the names of the model and the chip.
+
+    If separate slices hold no agent's context and colocating their chips would hold a longer one,
+    the plan's "advice" says so. If they do not fit at all, the `SetupError` says so.
+    """
+    try:
+        roles = plan_deployment(config, tpu_slice, options, tp, colocate)
+    except TooSmall as error:
+        colocated = None if colocate else _plan_colocated_instead(config, tpu_slice, options)
+        if colocated is None:
+            raise
+        raise SetupError(f"{error}. {_advice(tpu_slice, colocated)}") from error
+
+    advice = None
+    if not colocate and not agent_contexts(roles):
+        colocated = _plan_colocated_instead(config, tpu_slice, options)
+        context = min(roles[role]["context_length"] for role in ROLES)
+        if colocated and colocated["decode"]["context_length"] > context:
+            advice = _advice(tpu_slice, colocated)
+    return {
+        "colocate": colocate,
+        "chips": tpu_slice.chips,
+        "devices": tpu_slice.devices,
+        "hosts": tpu_slice.hosts,
+        "agent_contexts": agent_contexts(roles),
+        "advice": advice,
+        "prefill": roles["prefill"],
+        "decode": roles["decode"],
+    }
+
+
+def _plan_colocated_instead(
+    config: Config, tpu_slice: Slice, options: SizeOptions
+) -> dict[Role, RolePlan] | None:
+    """The plan for one slice with the chips of both roles' slices, or None if that does not fit."""
+    joined = replace(tpu_slice, chips=2 * tpu_slice.chips)
+    try:
+        return plan_deployment(config, joined, options, colocate=True)
+    except SetupError:
+        return None
+
+
+def _advice(tpu_slice: Slice, colocated: dict[Role, RolePlan]) -> str:
+    chips = 2 * tpu_slice.chips
+    context = colocated["decode"]["context_length"]
+    return (
+        f"The same {chips} chips as one slice would hold both roles and a context of "
+        f"{context:,} tokens: plan it with --colocate --chips {chips}"
     )
 
 
-def plot(plan: dict[str, Any]) -> Any:
+def describe(plan: dict[str, Any]) -> str:
+    use = "for both roles" if plan["colocate"] else "a worker"
+    lines = [
+        f"{plan['chips']} {plan['chip']} chips {use}: "
+        f"{plan['devices']} devices on {plan['hosts']} host(s)"
+    ]
+    if plan["colocate"]:
+        decode = plan["decode"]
+        lines.append(f"\npython -m serving --colocate {_mesh_flags('decode', decode)}")
+        lines += _describe_mesh([plan[role] for role in ROLES])
+    for role in ROLES:
+        if plan["colocate"]:
+            lines.append(f"\n{role}:")
+        else:
+            lines.append(f"\n{role}: {_mesh_flags(role, plan[role])}")
+            lines += _describe_mesh([plan[role]])
+        lines += _describe_cache(role, plan[role])
+        lines += _describe_estimates(plan[role])
+
+    lines.append(
+        f"\nIt decodes {plan['agent_contexts']} context(s) of {AGENT_CONTEXT:,} tokens at once."
+    )
+    if plan["advice"]:
+        lines.append(plan["advice"])
+    if plan["colocate"]:
+        lines.append("The roles take turns, and each estimate is for a role that never waits.")
+    lines.append(
+        "Estimates are roofline bounds from peak rates. None of this was measured on a TPU."
+    )
+    return "\n".join(lines)
+
+
+def _mesh_flags(role: Role, role_plan: RolePlan) -> str:
+    flag = DATA_AXIS_FLAGS[role]
+    return f"--{flag} {role_plan[flag]} --tp_size {role_plan['tp_size']}"
+
+
+def describe_memory(role_plans: list[RolePlan]) -> str:
+    """What one device holds, given the plans of the roles that share it."""
+    weights_gb = role_plans[0]["weight_bytes_per_device"] / 1e9
+    cache_gb = sum(role_plan["cache_bytes_per_device"] for role_plan in role_plans) / 1e9
+    total_gb = role_plans[0]["total_bytes_per_device"] / 1e9
+    return f"{weights_gb:.1f} GB of weights, {cache_gb:.1f} GB of cache, {total_gb:.1f} GB in all"
+
+
+def _describe_mesh(role_plans: list[RolePlan]) -> list[str]:
+    context = role_plans[0]["context_length"]
+    context_text = f"up to {context:,} tokens"
+    contexts = role_plans[0]["context_length_by_tp_size"]
+    longest_tp = max(contexts, key=contexts.get)
+    if contexts[longest_tp] > context:
+        context_text += f"; --tp_size {longest_tp} has the longest, {contexts[longest_tp]:,}"
+    return [f"  a device     {describe_memory(role_plans)}", f"  context      {context_text}"]
+
+
+def _describe_cache(role: Role, role_plan: RolePlan) -> list[str]:
+    if role == "decode":
+        return [f"  cached       {role_plan['cached_tokens']:,} tokens over all ranks"]
+    split = role_plan["cached_tokens_with_layer_split"]
+    replicated = role_plan["cached_tokens_without_layer_split"]
+    host_gb = role_plan["host_bytes_per_host"] / 1e9
+    return [
+        f"  cached       {split:,} tokens with LayerSplit, {replicated:,} without",
+        f"  host memory  {host_gb:.1f} GB a host, for {role_plan['host_cached_tokens']:,} tokens",
+    ]
+
+
+def _describe_estimates(role_plan: RolePlan) -> list[str]:
+    printed = {min(context, role_plan["context_length"]) for context in PRINTED_CONTEXTS}
+    return [
+        f"  estimate     at context {estimate['context']:,}: "
+        f"at most {estimate['tokens_per_second']:,.0f} tokens/s, "
+        f"at least {estimate['seconds_per_step'] * 1e3:.1f} ms a step of "
+        f"{estimate['tokens_per_step']} ({estimate['bound_by']}-bound)"
+        for estimate in role_plan["roofline_estimates"]
+        if estimate["context"] in printed
+    ]
+
+
+def plot(plan: dict[str, Any]) -> "Figure":
     figure = report.figure(3)
-    memory, *speeds = figure.axes
-    figure.suptitle(f"{plan['model_path']} on {plan['chips']} {plan['chip']} chips a worker")
-    for name, label in (
-        ("total", "scratch and working room"),
-        ("cache", "cache"),
-        ("weight", "weights"),
-    ):
-        below = [plan[role]["weight_bytes_per_device"] / 1e9 * (name == "cache") for role in ROLES]
-        memory.bar(
-            ROLES,
-            [plan[role][f"{name}_bytes_per_device"] / 1e9 for role in ROLES],
-            bottom=below,
-            label=label,
-        )
-    memory.set(ylabel="GB a device", title="Memory")
-    memory.legend(loc="lower center")
-    for axes, role in zip(speeds, ROLES, strict=True):
-        bounds = plan[role]["roofline_estimates"]
-        axes.semilogx(
-            [b["context"] for b in bounds], [b["tokens_per_second"] for b in bounds], "o-"
-        )
-        axes.set(
-            xlabel="context (tokens)",
-            ylabel="tokens/s at most",
-            title=f"{role}: roofline estimate",
-            ylim=0,
-        )
+    use = "for both roles" if plan["colocate"] else "a worker"
+    figure.suptitle(f"{plan['model_path']} on {plan['chips']} {plan['chip']} chips {use}")
+    memory_axes, *speed_axes = figure.axes
+    _plot_memory(memory_axes, plan)
+    for axes, role in zip(speed_axes, ROLES, strict=True):
+        estimates = plan[role]["roofline_estimates"]
+        contexts = [estimate["context"] for estimate in estimates]
+        speeds = [estimate["tokens_per_second"] for estimate in estimates]
+        axes.semilogx(contexts, speeds, "o-")
+        axes.set(xlabel="context (tokens)", ylabel="tokens/s at most", ylim=0)
+        axes.set_title(f"{role}: roofline estimate")
     return figure
+
+
+def _plot_memory(axes: "Axes", plan: dict[str, Any]) -> None:
+    """A stacked bar for a device of each mesh."""
+    meshes: dict[str, tuple[Role, ...]] = {role: (role,) for role in ROLES}
+    if plan["colocate"]:
+        meshes = {"colocated": ROLES}
+    weights = [plan[roles[0]]["weight_bytes_per_device"] for roles in meshes.values()]
+    totals = [plan[roles[0]]["total_bytes_per_device"] for roles in meshes.values()]
+    segments = {"weights": np.array(weights)}
+    for role in ROLES:
+        pool_bytes = plan[role]["cache_bytes_per_device"]
+        pools = [pool_bytes if role in roles else 0 for roles in meshes.values()]
+        segments[f"{role}'s cache"] = np.array(pools)
+    segments["scratch and working room"] = np.array(totals) - sum(segments.values())
+
+    bottom = np.zeros(len(meshes))
+    for label, segment in segments.items():
+        axes.bar(list(meshes), segment / 1e9, bottom=bottom, label=label)
+        bottom = bottom + segment / 1e9
+    axes.set(ylabel="GB a device", title="Memory")
+    axes.legend(loc="lower center")
 
 
 def define_flags() -> None:
     flags.DEFINE_enum("chip", None, list(CHIPS), "The kind of TPU.", required=True)
-    flags.DEFINE_integer("chips", None, "Chips in one worker's slice.", 1, 16384, required=True)
+    flags.DEFINE_integer(
+        "chips",
+        None,
+        "Chips in a slice: each role's, or with --colocate the one that they share.",
+        lower_bound=1,
+        upper_bound=16384,
+        required=True,
+    )
 
 
-def given_tp() -> int | None:
+def requested_tp() -> int | None:
+    """--tp_size, or None if the planner is to choose it."""
     if launch.CP_SIZE.value or launch.DP_SIZE.value:
         raise SetupError(
             "a mesh covers its slice, so --cp_size and --dp_size follow from --chips and --tp_size"
@@ -110,13 +225,12 @@ def given_tp() -> int | None:
 
 def main(folder: Path) -> None:
     worker = launch.worker_config((), "")
-    name = flags.FLAGS.chip
-    tp = given_tp()
+    chip_name = flags.FLAGS.chip
+    tp = requested_tp()
     config = read_config(worker.model_path, worker.dtype)
-    where = Slice(CHIPS[name], flags.FLAGS.chips, worker.kernels)
-    plan = {"model_path": worker.model_path, "chip": name, "chips": where.chips}
-    plan |= {"devices": where.devices, "hosts": where.hosts}
-    plan |= {role: plan_role(role, config, where, worker.options, tp) for role in ROLES}
+    tpu_slice = Slice(CHIPS[chip_name], flags.FLAGS.chips, worker.kernels)
+    plan: dict[str, Any] = {"model_path": worker.model_path, "chip": chip_name}
+    plan |= make_plan(config, tpu_slice, worker.options, tp, launch.COLOCATE.value)
     print(describe(plan))
     report.save(folder, "plan", plan, plot(plan))
 

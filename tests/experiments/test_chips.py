@@ -10,13 +10,9 @@ def test_the_table_agrees_with_jax(name):
     chip = CHIPS[name]
     with jax.sharding.use_abstract_mesh(chip.mesh()):
         info = pltpu.get_tpu_info()
-    per_core = info.mem_bw_bytes_per_second, info.bf16_ops_per_second
-    ours = chip.hbm_bandwidth, chip.bf16_flops
-    assert [figure * info.num_cores for figure in per_core] == list(ours)
-    assert (
-        0.97 < chip.hbm_bytes / (info.hbm_capacity_bytes * info.num_cores) < 1
-    )  # The runtime keeps some back.
-    assert (
-        chip.cores_per_device * chip.devices_per_chip
-        == info.chip_version.num_physical_tensor_cores_per_chip
-    )
+    assert chip.hbm_bandwidth == info.mem_bw_bytes_per_second * info.num_cores
+    assert chip.bf16_flops == info.bf16_ops_per_second * info.num_cores
+    usable_share = chip.hbm_bytes / (info.hbm_capacity_bytes * info.num_cores)
+    assert 0.97 < usable_share < 1  # The runtime keeps some back.
+    cores_per_chip = chip.cores_per_device * chip.devices_per_chip
+    assert cores_per_chip == info.chip_version.num_physical_tensor_cores_per_chip

@@ -7,22 +7,25 @@ from dataclasses import replace
 import jax
 import pytest
 
-from experiments.capacity import AGENT_CONTEXT, ROLES, Slice, glm52_fp8, plan_role
+from experiments.capacity import Slice, agent_contexts, glm52_fp8, plan_deployment, plan_role
 from experiments.chips import CHIPS
 from experiments.layer_split import full_size
+from experiments.plan import describe, make_plan, plot
 from experiments.random_checkpoint import SPECS
 from experiments.roofline import step_work
 from glm_jax.checkpoint.load import read_config
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.kernels.xla import XLA_ON_TPU
-from serving.executor.sizing import Machine, SizeOptions, size
+from serving.executor.sizing import AGENT_CONTEXT, ROLES, Machine, SizeOptions, size
 from serving.metrics import Metrics
 from serving.worker import base
 from serving.worker.decode import DecodeWorker
 from serving.worker.prefill import PrefillWorker
 from sharding.mesh import make_mesh
 from tests.models import GLM52, ROOT, shared
+
+DEPLOYMENT = "docs/deployment.md"
 
 
 @pytest.fixture
@@ -31,19 +34,15 @@ def glm52():
 
 
 def bytes_on(device, tree):
-    return sum(
-        s.data.nbytes
-        for leaf in jax.tree.leaves(tree)
-        for s in leaf.addressable_shards
-        if s.device == device
-    )
+    shards = [shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards]
+    return sum(shard.data.nbytes for shard in shards if shard.device == device)
 
 
 @pytest.mark.parametrize(
     ("kind", "layer_split"), [(PrefillWorker, True), (PrefillWorker, False), (DecodeWorker, True)]
 )
 def test_the_planners_bytes_are_the_engines(kind, layer_split, monkeypatch):
-    """Eight CPU devices stand in for a host of v7x chips with 20 MB each. The worker sizes its own pools."""
+    """Eight CPU devices stand in for a v7x host with 20 MB a device. The worker sizes itself."""
     chip = replace(CHIPS["v7x"], hbm_bytes=20e6, host_bytes=50e6)
     mesh = make_mesh(4, 2)
     options = SizeOptions(16, chunked_prefill_size=64, layer_split=layer_split)
@@ -68,7 +67,7 @@ def test_the_planners_bytes_are_the_engines(kind, layer_split, monkeypatch):
 
 def documented_rows(page, start):
     """The cells of a page's table rows that begin with `start`, a regular expression."""
-    rows = re.findall(rf"^\| ({start} \|.*) \|$", (ROOT / "docs" / page).read_text(), re.M)
+    rows = re.findall(rf"^\| ({start} \|.*) \|$", (ROOT / page).read_text(), re.M)
     assert rows
     return [row.split(" | ") for row in rows]
 
@@ -77,30 +76,111 @@ def mesh_of(plan):
     return f"{plan.get('cp_size') or plan['dp_size']} x {plan['tp_size']}"
 
 
-@pytest.mark.parametrize(
-    "row", documented_rows("deployment.md", "(?:FP8|bf16)"), ids=lambda row: " ".join(row[:3])
-)
-def test_the_table_of_deployments_is_the_planners(row, glm52):
+def table_rows(page, start):
+    """Runs a test for each of the rows."""
+    rows = documented_rows(page, start)
+    return pytest.mark.parametrize("row", rows, ids=lambda row: " ".join(row[:3]))
+
+
+def with_weights(config, weights):
+    return config if weights == "FP8" else config.replace(fp8_block=None)
+
+
+def with_commas(*counts):
+    return [f"{count:,}" for count in counts]
+
+
+@table_rows(DEPLOYMENT, "(?:FP8|bf16)")
+def test_the_table_of_separate_deployments_is_the_planners(row, glm52):
     weights, chip, chips, *figures = row
-    config = glm52 if weights == "FP8" else glm52.replace(fp8_block=None)
-    prefill, decode = (
-        plan_role(role, config, Slice(CHIPS[chip], int(chips)), SizeOptions()) for role in ROLES
-    )
+    tpu_slice = Slice(CHIPS[chip], int(chips))
+    plans = plan_deployment(with_weights(glm52, weights), tpu_slice, SizeOptions())
+    prefill = plans["prefill"]
+    decode = plans["decode"]
     longest = max(decode["context_length_by_tp_size"].values())
     assert longest <= prefill["context_length"]  # So decode's mesh alone decides.
     tokens_a_rank = decode["cached_tokens"] // decode["dp_size"]
-    counts = [
+    assert agent_contexts(plans) == decode["dp_size"] * (tokens_a_rank // AGENT_CONTEXT)
+    counts = with_commas(
         decode["context_length"],
-        decode["dp_size"] * (tokens_a_rank // AGENT_CONTEXT),
+        agent_contexts(plans),
         longest,
         prefill["cached_tokens"],
         prefill["cached_tokens_without_layer_split"],
-    ]
-    assert figures == [mesh_of(prefill), mesh_of(decode), *(f"{count:,}" for count in counts)]
+    )
+    assert figures == [mesh_of(prefill), mesh_of(decode), *counts]
+
+
+@table_rows(DEPLOYMENT, r"v\d\w")
+def test_the_table_of_colocated_deployments_is_the_planners(row, glm52):
+    chip, weights, chips, *figures = row
+    tpu_slice = Slice(CHIPS[chip], int(chips))
+    plans = plan_deployment(with_weights(glm52, weights), tpu_slice, SizeOptions(), colocate=True)
+    decode = plans["decode"]
+    counts = with_commas(
+        decode["context_length"],
+        agent_contexts(plans),
+        max(decode["context_length_by_tp_size"].values()),
+        plans["prefill"]["cached_tokens"],
+    )
+    assert figures == [mesh_of(decode), *counts]
+
+
+@table_rows("README.md", r"v\d\w")
+def test_the_readme_has_the_smallest_deployments_that_hold_an_agents_context(row, glm52):
+    """Only a power of two of chips divides the experts, so the next smaller slice is half."""
+    chip, arrangement, chips, *figures = row
+    colocate = arrangement.startswith("colocated")
+    options = SizeOptions(kv_cache_dtype="fp8" if "fp8" in arrangement else "auto")
+    slice_chips = int(chips.split()[0])
+    assert chips == (f"{slice_chips}" if colocate else f"{slice_chips} + {slice_chips}")
+
+    plans = plan_deployment(glm52, Slice(CHIPS[chip], slice_chips), options, colocate=colocate)
+    assert agent_contexts(plans) > 0
+    assert figures == with_commas(plans["decode"]["context_length"], agent_contexts(plans))
+
+    half = Slice(CHIPS[chip], slice_chips // 2)
+    for_agents = replace(options, context_length=AGENT_CONTEXT)
+    with pytest.raises(SetupError, match="too small"):
+        plan_deployment(glm52, half, for_agents, colocate=colocate)
+
+
+def test_both_roles_fit_on_8_v7x_chips_at_an_agents_context(glm52):
+    options = SizeOptions(context_length=131_072)
+    plan = make_plan(glm52, Slice(CHIPS["v7x"], 8), options, tp=None, colocate=True)
+    for role in ROLES:
+        assert mesh_of(plan[role]) == "16 x 1"
+        assert plan[role]["context_length"] == 131_072
+        assert plan[role]["total_bytes_per_device"] <= CHIPS["v7x"].hbm_bytes
+    printed = describe(plan | {"chip": "v7x"})
+    assert "python -m serving --colocate --dp_size 16 --tp_size 1" in printed
+    assert "It decodes 16 context(s) of 131,072 tokens at once" in printed
+
+
+@pytest.mark.parametrize(
+    ("chips", "colocate", "advised"), [(4, False, True), (2, False, False), (4, True, False)]
+)
+def test_slices_that_are_too_small_say_when_their_chips_would_do_as_one(
+    glm52, chips, colocate, advised
+):
+    with pytest.raises(SetupError, match="too small") as caught:
+        make_plan(glm52, Slice(CHIPS["v7x"], chips), SizeOptions(), None, colocate)
+    assert (f"--colocate --chips {2 * chips}" in str(caught.value)) == advised
+
+
+@pytest.mark.parametrize(
+    ("chips", "context_length", "advised"), [(32, None, True), (32, 8192, False), (64, None, False)]
+)
+def test_slices_that_hold_no_agents_context_say_when_one_slice_would_hold_more(
+    glm52, chips, context_length, advised
+):
+    options = SizeOptions(context_length=context_length)
+    plan = make_plan(glm52, Slice(CHIPS["v6e"], chips), options, tp=None, colocate=False)
+    assert (f"--colocate --chips {2 * chips}" in describe(plan | {"chip": "v6e"})) == advised
 
 
 def test_the_table_of_decodes_meshes_is_the_planners(glm52):
-    for mesh, context, total in documented_rows("deployment.md", r"\d+ x \d+"):
+    for mesh, context, total in documented_rows(DEPLOYMENT, r"\d+ x \d+"):
         plan = plan_role(
             "decode", glm52, Slice(CHIPS["v7x"], 8), SizeOptions(), tp=int(mesh.split()[-1])
         )
@@ -114,7 +194,7 @@ def test_the_table_of_decodes_meshes_is_the_planners(glm52):
 @pytest.mark.slow
 def test_the_table_of_lowered_meshes_is_the_planners(glm52):
     configs = {"GLM-5-FP8": Config.read(SPECS / "glm-5-fp8"), "GLM-5.2-FP8": glm52}
-    for model, chips, cache, *figures in documented_rows("tpu.md", r"GLM-5(?:\.2)?-FP8"):
+    for model, chips, cache, *figures in documented_rows("docs/tpu.md", r"GLM-5(?:\.2)?-FP8"):
         count, chip = chips.split()
         options = SizeOptions(
             context_length=200_000, kv_cache_dtype="fp8" if cache == "FP8" else "auto"
@@ -127,17 +207,17 @@ def test_the_table_of_lowered_meshes_is_the_planners(glm52):
 
 
 def test_the_layer_split_experiment_reports_the_documented_worker():
-    (row,) = documented_rows("deployment.md", r"FP8 \| v7x")
+    (row,) = documented_rows(DEPLOYMENT, r"FP8 \| v7x")
     capacity = full_size()
     assert row[-2:] == [f"{capacity['with']:,}", f"{capacity['without']:,}"]
 
 
 def test_the_built_in_config_is_planned_as_the_released_one(glm52):
     released = read_config(str(shared("glm5/GLM-5.2-FP8")))
-    where = Slice(CHIPS["v7x"], 8)
+    tpu_slice = Slice(CHIPS["v7x"], 8)
     for role in ROLES:
-        assert plan_role(role, glm52, where, SizeOptions()) == plan_role(
-            role, released, where, SizeOptions()
+        assert plan_role(role, glm52, tpu_slice, SizeOptions()) == plan_role(
+            role, released, tpu_slice, SizeOptions()
         )
 
 
@@ -145,37 +225,34 @@ def test_the_built_in_config_is_planned_as_the_released_one(glm52):
 def test_a_planned_worker_starts_in_the_memory_that_the_runtime_gives(chip, chips, gib):
     config = Config.read(SPECS / "glm-5-fp8")
     options = SizeOptions(context_length=AGENT_CONTEXT)
-    where = Slice(CHIPS[chip], chips)
+    tpu_slice = Slice(CHIPS[chip], chips)
     machine = Machine(720 * 10**9, int(gib * 2**30), needs_packed_rows=True)
     for role in ROLES:
-        plan = plan_role(role, config, where, options)
+        plan = plan_role(role, config, tpu_slice, options)
         sizes = size(
-            role, config, where.devices // plan["tp_size"], plan["tp_size"], options, machine
+            role, config, tpu_slice.devices // plan["tp_size"], plan["tp_size"], options, machine
         )
         assert sizes.pool_bytes == plan["cache_bytes_per_device"]
 
 
 @pytest.mark.parametrize(("chip", "chips"), [("v5p", 16), ("v6e", 32), ("v7x", 8)])
 def test_the_smallest_slices_are_those_in_the_docs(glm52, chip, chips):
-    assert documented_rows("deployment.md", rf"FP8 \| {chip} \| {chips}")
+    assert documented_rows(DEPLOYMENT, rf"FP8 \| {chip} \| {chips}")
     for role in ROLES:
-        assert (
-            plan_role(role, glm52, Slice(CHIPS[chip], chips), SizeOptions())["context_length"]
-            >= 16384
-        )
+        plan = plan_role(role, glm52, Slice(CHIPS[chip], chips), SizeOptions())
+        assert plan["context_length"] >= 16384
+        half = Slice(CHIPS[chip], chips // 2)
         with pytest.raises(SetupError, match="too small") as caught:
-            plan_role(role, glm52, Slice(CHIPS[chip], chips // 2), SizeOptions())
+            plan_role(role, glm52, half, SizeOptions())
         needed, there = map(int, re.findall(r"(\d+) GB (?:needed|there)", str(caught.value)))
-        assert needed > max(there, 756) and there == round(
-            chips / 2 * CHIPS[chip].devices_per_chip * CHIPS[chip].hbm_bytes / 1e9
-        )
+        assert needed > max(there, 756)
+        assert there == round(half.devices * half.chip.hbm_bytes / 1e9)
 
 
 def test_tp_is_the_smallest_that_holds_the_context(glm52):
     def tp(chip, chips, **options):
-        return plan_role("decode", glm52, Slice(CHIPS[chip], chips), SizeOptions(**options))[
-            "tp_size"
-        ]
+        plan = plan_role("decode", glm52, Slice(CHIPS[chip], chips), SizeOptions(**options))
+        return plan["tp_size"]
 
     assert tp("v7x", 8) == 1
     assert 1 < tp("v6e", 64, context_length=16384) < tp("v6e", 64) < 64
@@ -191,20 +268,15 @@ def test_rows_are_counted_as_a_tpu_stores_them(glm52):
         )
         return plan["cache_bytes_per_device"] * plan["dp_size"] / plan["cached_tokens"]
 
-    assert (
-        token_bytes("auto", kv_cache_dtype="fp8")
-        < 96_640
-        < token_bytes("auto")
-        == token_bytes("xla")
-    )
+    assert token_bytes("auto", kv_cache_dtype="fp8") < 96_640 < token_bytes("auto")
+    assert token_bytes("auto") == token_bytes("xla")
 
 
 def test_layer_split_multiplies_what_prefill_caches(glm52):
     plan = plan_role("prefill", glm52, Slice(CHIPS["v7x"], 8), SizeOptions())
     assert plan["cached_tokens"] == plan["cached_tokens_with_layer_split"]
-    assert (
-        10 < plan["cached_tokens_with_layer_split"] / plan["cached_tokens_without_layer_split"] < 16
-    )
+    gain = plan["cached_tokens_with_layer_split"] / plan["cached_tokens_without_layer_split"]
+    assert 10 < gain < 16
 
 
 @pytest.mark.parametrize(
@@ -218,10 +290,8 @@ def test_a_slice_that_no_mesh_covers_is_refused(glm52, chips, tp, cause):
 def test_one_token_costs_the_published_active_parameters_and_a_full_batch_reads_every_weight(glm52):
     chip = replace(CHIPS["v5p"], hbm_bytes=2e12)
     sizes = Slice(chip, 1).size("decode", glm52, 1, SizeOptions())
-    one, many = (
-        step_work(glm52, (1, 1), sizes.layout, sizes.split, 0, tokens, one_request=False)
-        for tokens in (1, 4096)
-    )
+    one = step_work(glm52, (1, 1), sizes.layout, sizes.split, 0, tokens=1, one_request=False)
+    many = step_work(glm52, (1, 1), sizes.layout, sizes.split, 0, tokens=4096, one_request=False)
     assert one.flops == pytest.approx(2 * 40.30e9, rel=1e-3)
     assert many.memory == pytest.approx(743.4e9, rel=2e-3)
     assert one.network == 0
@@ -229,24 +299,28 @@ def test_one_token_costs_the_published_active_parameters_and_a_full_batch_reads_
 
 @pytest.mark.slow
 def test_the_command_writes_its_plan_or_refuses_in_one_line(tmp_path):
-    def plan(chips):
-        flags = [f"--model_path={shared('glm5/GLM-5.2-FP8')}", "--chip=v7x", f"--chips={chips}"]
-        command = [
-            sys.executable,
-            "-m",
-            "experiments.plan",
-            *flags,
-            "--hicache_ratio=0",
-            f"--output_dir={tmp_path}",
-        ]
+    def plan(*flags):
+        command = [sys.executable, "-m", "experiments.plan", *flags]
+        command += [f"--model_path={shared('glm5/GLM-5.2-FP8')}", "--chip=v7x"]
+        command += ["--hicache_ratio=0", f"--output_dir={tmp_path}"]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
-    small = plan(4)
-    assert small.returncode == 1 and re.fullmatch(
-        r"error: .*\d+ GB needed, 814 GB there.*\n", small.stderr
-    )
+    small = plan("--chips=4")
+    assert small.returncode == 1
+    assert re.fullmatch(r"error: .*\d+ GB needed, 814 GB there.*\n", small.stderr)
     assert not list(tmp_path.iterdir())
-    printed = plan(8).stdout
-    assert "--cp_size 16 --tp_size 1" in printed and "--tp_size 16 has the longest" in printed
+
+    advised_flags = small.stderr.partition("plan it with ")[2].split()
+    assert "--colocate --dp_size 16 --tp_size 1" in plan(*advised_flags).stdout
     assert json.loads((tmp_path / "plan.json").read_text())["prefill"]["host_bytes_per_host"] == 0
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_plan_of_separate_slices_is_printed_and_plotted_for_each_role(glm52):
+    plan = make_plan(glm52, Slice(CHIPS["v7x"], 8), SizeOptions(), tp=None, colocate=False)
+    plan |= {"model_path": "GLM-5.2-FP8", "chip": "v7x"}
+    printed = describe(plan)
+    assert "prefill: --cp_size 16 --tp_size 1" in printed
+    assert "--tp_size 16 has the longest" in printed
+    memory_axes = plot(plan).axes[0]
+    assert [label.get_text() for label in memory_axes.get_xticklabels()] == list(ROLES)
