@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from absl import flags
+from absl.flags import FLAGS
 
 from experiments import report
 from experiments.capacity import DATA_AXIS_FLAGS, RolePlan, Slice, agent_contexts, plan_deployment
@@ -19,9 +20,11 @@ from experiments.chips import CHIPS
 from glm_jax.checkpoint.load import read_config
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
+from serving.engine import flags as engine_flags
+from serving.engine.config import EngineConfig
 from serving.executor.sizing import AGENT_CONTEXT, ROLES, SizeOptions, TooSmall
+from serving.flags import MODEL_PATH
 from serving.protocol.messages import Role
-from serving.worker import launch
 
 if TYPE_CHECKING:  # matplotlib is slow to import.
     from matplotlib.axes import Axes
@@ -203,6 +206,7 @@ def _plot_memory(axes: "Axes", plan: dict[str, Any]) -> None:
 
 
 def define_flags() -> None:
+    engine_flags.define_flags(FLAGS)
     flags.DEFINE_enum("chip", None, list(CHIPS), "The kind of TPU.", required=True)
     flags.DEFINE_integer(
         "chips",
@@ -214,23 +218,26 @@ def define_flags() -> None:
     )
 
 
+def requested_engine() -> EngineConfig:
+    return engine_flags.engine_config(MODEL_PATH.value, FLAGS)
+
+
 def requested_tp() -> int | None:
     """--tp_size, or None if the planner is to choose it."""
-    if launch.CP_SIZE.value or launch.DP_SIZE.value:
+    if FLAGS.cp_size or FLAGS.dp_size:
         raise SetupError(
             "a mesh covers its slice, so --cp_size and --dp_size follow from --chips and --tp_size"
         )
-    return launch.TP_SIZE.value if launch.TP_SIZE.present else None
+    return FLAGS.tp_size if FLAGS["tp_size"].present else None
 
 
 def main(folder: Path) -> None:
-    worker = launch.worker_config((), "")
-    chip_name = flags.FLAGS.chip
+    engine = requested_engine()
     tp = requested_tp()
-    config = read_config(worker.model_path, worker.dtype)
-    tpu_slice = Slice(CHIPS[chip_name], flags.FLAGS.chips, worker.kernels)
-    plan: dict[str, Any] = {"model_path": worker.model_path, "chip": chip_name}
-    plan |= make_plan(config, tpu_slice, worker.options, tp, launch.COLOCATE.value)
+    config = read_config(engine.model_path, engine.dtype)
+    tpu_slice = Slice(CHIPS[FLAGS.chip], FLAGS.chips, engine.kernels)
+    plan: dict[str, Any] = {"model_path": engine.model_path, "chip": FLAGS.chip}
+    plan |= make_plan(config, tpu_slice, engine.options, tp, FLAGS.colocate)
     print(describe(plan))
     report.save(folder, "plan", plan, plot(plan))
 

@@ -26,25 +26,55 @@ GLM52 = glm52_fp8()
 @functools.cache
 def lowered(role, context=CONTEXT):
     options = SizeOptions(context_length=context, max_total_tokens=CONTEXT + 64)
-    return lower(role, GLM52, Slice(CHIPS["v7x"], 8), options)
+    return lower([role], GLM52, Slice(CHIPS["v7x"], 8), options)[role]
 
 
-def outside_kernels(jaxpr):
-    inside = {
-        id(e)
-        for call in equations(jaxpr)
-        if "compiler_params" in call.params
-        for e in inner_equations(call)
-    }
-    return [e for e in equations(jaxpr) if id(e) not in inside]
+def all_equations(role):
+    return [equation for trace in lowered(role).traces.values() for equation in equations(trace)]
+
+
+def is_kernel_call(equation):
+    return "compiler_params" in equation.params
 
 
 def inner_equations(call):
     return equations(call.params["jaxpr"]) if call.primitive.name == "pallas_call" else ()
 
 
-def queries_a_request(role):
+def outside_kernels(jaxpr):
+    calls = filter(is_kernel_call, equations(jaxpr))
+    inside = {id(equation) for call in calls for equation in inner_equations(call)}
+    return [equation for equation in equations(jaxpr) if id(equation) not in inside]
+
+
+def queries_per_request(role):
     return 1 + lowered(role).sizes.drafts if role == "decode" else 1
+
+
+def arguments_of(module_text):
+    return re.search(r"func.func public @main\((.*?)\) ->", module_text)[1].split("%arg")
+
+
+def run_command(folder, model, **flags):
+    """Gives lower_tpu.json. With no `model`, it lowers the built-in config of GLM-5-FP8."""
+    flags["model_path"] = shared(f"glm5/{model}") if model else GLM5_FP8
+    flags["output_dir"] = folder
+    arguments = [f"--{name}={value}" for name, value in flags.items()]
+    command = [sys.executable, "-m", "experiments.lower_tpu", *arguments]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return json.loads((folder / "lower_tpu.json").read_text())
+
+
+def assert_both_roles_lowered_with_their_kernels(summary, folder, context):
+    for role, name in (("prefill", "prefill_layer_experts"), ("decode", "decode")):
+        program = summary[role]["programs"][name]
+        text = (folder / f"{name}.mlir").read_text()
+        assert set(program["kernels"]) == set(re.findall(r'kernel_name = "(\w+)"', text)) == KERNELS
+        expert_layers = 2 if role == "decode" else 1  # Decode's program has the MTP layer too.
+        assert program["collectives"]["reduce_scatter"]["calls"] == expert_layers
+        assert summary[role]["context_length"] == context
+        assert summary[role]["total_bytes_per_device"] <= CHIPS[summary["chip"]].hbm_bytes
+    assert (folder / "lower_tpu.png").stat().st_size
 
 
 roles = pytest.mark.parametrize("role", ["decode", pytest.param("prefill", marks=slow)])
@@ -52,18 +82,13 @@ roles = pytest.mark.parametrize("role", ["decode", pytest.param("prefill", marks
 
 @roles
 def test_no_sort_spans_the_context(role):
-    """What is left sorts experts, a step's pairs of token and expert, or the vocabulary for top log-probabilities."""
-    step = lowered(role).sizes.step
+    """The only sorts are of experts, of a step's (token, expert) pairs, and of the vocabulary."""
     kinds = ("sort", "top_k", "approx_top_k")
-    sorts = [
-        e
-        for trace in lowered(role).traces.values()
-        for e in equations(trace)
-        if e.primitive.name in kinds
-    ]
-    widths = {e.invars[0].aval.shape[-1] for e in sorts}
-    pairs = {step * GLM52.num_experts_per_tok * each for each in (1, queries_a_request(role))}
-    assert widths == {GLM52.n_routed_experts, *pairs, GLM52.vocab_size}
+    sorts = [equation for equation in all_equations(role) if equation.primitive.name in kinds]
+    widths = {sort.invars[0].aval.shape[-1] for sort in sorts}
+    pairs = lowered(role).sizes.step * GLM52.num_experts_per_tok
+    pairs_with_drafts = pairs * queries_per_request(role)
+    assert widths == {GLM52.n_routed_experts, pairs, pairs_with_drafts, GLM52.vocab_size}
 
 
 @slow
@@ -72,88 +97,61 @@ def test_only_one_score_for_each_query_and_key_grows_with_the_context(role):
     """So there is no [queries, heads, context] array, in whatever shape."""
     half = lowered(role, CONTEXT // 2)
     whole = lowered(role)
-    queries = whole.sizes.step // 16 * queries_a_request(role)
-    grown = set()
+    grown_shapes = set()
     for name, trace in whole.traces.items():
-        for short, long in zip(
-            outside_kernels(half.traces[name]), outside_kernels(trace), strict=True
-        ):
-            pairs = zip(short.outvars, long.outvars, strict=True)
-            grown |= {
-                b.aval.shape
-                for a, b in pairs
-                if getattr(a.aval, "shape", 0) != getattr(b.aval, "shape", 0)
-            }
-    scratch = whole.sizes.scratch_pages  # Its size follows the context too.
-    largest = max(
-        math.prod(shape)
-        for shape in grown
-        if not (scratch and any(n % scratch == 0 for n in shape))
-    )
+        half_equations = outside_kernels(half.traces[name])
+        for short, long in zip(half_equations, outside_kernels(trace), strict=True):
+            for before, after in zip(short.outvars, long.outvars, strict=True):
+                if getattr(before.aval, "shape", None) != getattr(after.aval, "shape", None):
+                    grown_shapes.add(after.aval.shape)
+
+    def is_scratch(shape):
+        """Prefill's scratch follows the context too."""
+        pages = whole.sizes.scratch_pages
+        return pages > 0 and any(length % pages == 0 for length in shape)
+
+    largest = max(math.prod(shape) for shape in grown_shapes if not is_scratch(shape))
+    queries = whole.sizes.step // 16 * queries_per_request(role)
     assert queries * CONTEXT <= largest < 1.1 * queries * CONTEXT
 
 
 @roles
 def test_every_pool_is_aliased_from_input_to_output(role):
-    sizes = lowered(role).sizes
+    pages = f"x{lowered(role).sizes.pages}x"
     for name, text in lowered(role).texts.items():
-        arguments = re.search(r"func.func public @main\((.*?)\) ->", text)[1].split("%arg")
-        pools = [
-            argument
-            for argument in arguments
-            if f"x{sizes.pages}x" in argument and '"data"' in argument
-        ]
-        # `begin` only reads the pools.
-        assert ["tf.aliasing_output" in pool for pool in pools] == [name != "prefill_begin"] * 2, (
-            name
-        )
+        by_rank = [argument for argument in arguments_of(text) if '"data"' in argument]
+        aliased = ["tf.aliasing_output" in argument for argument in by_rank if pages in argument]
+        writes_pool = name != "prefill_begin"
+        assert aliased == [writes_pool, writes_pool], name
 
 
 @roles
 def test_every_product_in_the_module_gives_float32_and_the_routers_is_at_full_precision(role):
-    products = [
-        line
-        for text in lowered(role).texts.values()
-        for line in text.splitlines()
-        if "dot_general" in line
-    ]
+    lines = "\n".join(lowered(role).texts.values()).splitlines()
+    products = [line for line in lines if "dot_general" in line]
     assert all(line.endswith("xf32>") for line in products)
-    routers = [
-        line
-        for line in products
-        if f"tensor<{GLM52.n_routed_experts}x{GLM52.hidden_size}xf32>)" in line
-    ]
+    router_weights = f"tensor<{GLM52.n_routed_experts}x{GLM52.hidden_size}xf32>)"
+    routers = [line for line in products if router_weights in line]
     assert routers and all("precision = [HIGHEST, HIGHEST]" in line for line in routers)
-    calls = [
-        e
-        for trace in lowered(role).traces.values()
-        for e in equations(trace)
-        if "compiler_params" in e.params
-    ]
-    inner = {
-        (c.params["name"], e.outvars[0].aval.dtype)
-        for c in calls
-        for e in inner_equations(c)
-        if is_product(e)
-    }
-    assert {dtype for _, dtype in inner} == {np.dtype("float32")}
-    assert {name for name, _ in inner} >= {"fp8_per_head", "sparse_mla", "sparse_mla_masked"}
 
-
-def is_product(equation):
-    return equation.primitive.name == "dot_general"
+    kernels_with_products = set()
+    for call in filter(is_kernel_call, all_equations(role)):
+        for equation in inner_equations(call):
+            if equation.primitive.name == "dot_general":
+                assert equation.outvars[0].aval.dtype == np.float32
+                kernels_with_products.add(call.params["name"])
+    assert kernels_with_products >= {"fp8_per_head", "sparse_mla", "sparse_mla_masked"}
 
 
 @roles
 def test_no_fp8_weight_is_expanded_outside_a_kernel(role):
-    steps = [e for trace in lowered(role).traces.values() for e in outside_kernels(trace)]
-    readers = {e.primitive.name for e in steps if any("float8" in str(v.aval) for v in e.invars)}
-    assert "pallas_call" in readers and not readers & {
-        "convert_element_type",
-        "dot_general",
-        "dynamic_slice",
-        "gather",
-    }
+    readers = set()
+    for trace in lowered(role).traces.values():
+        for equation in outside_kernels(trace):
+            if any("float8" in str(variable.aval) for variable in equation.invars):
+                readers.add(equation.primitive.name)
+    assert "pallas_call" in readers
+    assert not readers & {"convert_element_type", "dot_general", "dynamic_slice", "gather"}
 
 
 @pytest.mark.parametrize(
@@ -162,41 +160,42 @@ def test_no_fp8_weight_is_expanded_outside_a_kernel(role):
         pytest.param(None, "v6e", 64, "fp8", marks=slow),
         pytest.param("GLM-5-FP8", "v7x", 8, "auto", marks=pytest.mark.soak),
         pytest.param("GLM-5-FP8", "v6e", 64, "fp8", marks=pytest.mark.soak),
-        pytest.param("GLM-5.2-FP8", "v7x", 8, "auto", marks=slow),
+        pytest.param("GLM-5.2-FP8", "v7x", 8, "auto", marks=pytest.mark.soak),
         pytest.param("GLM-5.2-FP8", "v6e", 64, "fp8", marks=pytest.mark.soak),
     ],
 )
 def test_the_command_lowers_a_released_model_with_its_kernels(model, chip, chips, cache, tmp_path):
-    given = {
-        "model_path": shared(f"glm5/{model}") if model else GLM5_FP8,
-        "chip": chip,
-        "chips": chips,
-    }
-    given |= {"kv_cache_dtype": cache, "context_length": CONTEXT, "output_dir": tmp_path}
-    command = [
-        sys.executable,
-        "-m",
-        "experiments.lower_tpu",
-        *(f"--{name}={value}" for name, value in given.items()),
-    ]
-    subprocess.run(command, cwd=ROOT, check=True)
-    found = json.loads((tmp_path / "lower_tpu.json").read_text())
-    for role, name in (("prefill", "prefill_layer_experts"), ("decode", "decode")):
-        program = found[role]["programs"][name]
-        text = (tmp_path / f"{name}.mlir").read_text()
-        assert set(program["kernels"]) == set(re.findall(r'kernel_name = "(\w+)"', text)) == KERNELS
-        assert program["collectives"]["reduce_scatter"]["calls"] == 1 + (
-            role == "decode"
-        )  # Its MTP layer's too.
-        assert found[role]["context_length"] == CONTEXT
-        assert found[role]["total_bytes_per_device"] <= CHIPS[chip].hbm_bytes
-    assert (tmp_path / "lower_tpu.png").stat().st_size
+    summary = run_command(
+        tmp_path, model, chip=chip, chips=chips, kv_cache_dtype=cache, context_length=CONTEXT
+    )
+    assert_both_roles_lowered_with_their_kernels(summary, tmp_path, CONTEXT)
+
+
+@slow
+def test_the_command_lowers_both_roles_and_their_hand_off_for_one_slice_of_8_v7x_chips(tmp_path):
+    summary = run_command(
+        tmp_path, "GLM-5.2-FP8", chip="v7x", chips=8, context_length=131_072, colocate=True
+    )
+    assert_both_roles_lowered_with_their_kernels(summary, tmp_path, 131_072)
+    prefill = summary["prefill"]
+    decode = summary["decode"]
+    assert prefill["mesh"] == decode["mesh"] == [16, 1]
+    pool_bytes = prefill["cache_bytes_per_device"] + decode["cache_bytes_per_device"]
+    assert decode["weight_bytes_per_device"] + pool_bytes < decode["total_bytes_per_device"]
+
+    # A page has two parts: latent rows and index keys. Each is gathered once, and written in place.
+    assert not prefill["programs"]["handoff_read"]["collectives"]
+    for name in ("handoff_commit", "handoff_compare"):
+        assert decode["programs"][name]["collectives"]["all_gather"]["calls"] == 2
+    commit_arguments = arguments_of((tmp_path / "handoff_commit.mlir").read_text())
+    assert sum("tf.aliasing_output" in argument for argument in commit_arguments) == 2
 
 
 @slow
 @pytest.mark.parametrize("role", ["decode", "prefill"])
 def test_without_pallas_the_programs_lower_with_pools_in_whole_lanes(role):
-    found = lower(role, GLM52, Slice(CHIPS["v7x"], 8, "xla"), SizeOptions(context_length=CONTEXT))
-    text = "".join(found.texts.values())
+    tpu_slice = Slice(CHIPS["v7x"], 8, kernels="xla")
+    programs = lower([role], GLM52, tpu_slice, SizeOptions(context_length=CONTEXT))[role]
+    text = "".join(programs.texts.values())
     assert "kernel_name" not in text
-    assert set(re.findall(rf"tensor<\d+x{found.sizes.pages}x\d+x(\d+)x", text)) == {"128"}
+    assert set(re.findall(rf"tensor<\d+x{programs.sizes.pages}x\d+x(\d+)x", text)) == {"128"}

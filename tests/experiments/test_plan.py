@@ -17,11 +17,10 @@ from glm_jax.checkpoint.load import read_config
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.kernels.xla import XLA_ON_TPU
+from serving.engine import runner as runner_module
+from serving.engine.config import EngineConfig
+from serving.engine.runner import ModelRunner
 from serving.executor.sizing import AGENT_CONTEXT, ROLES, Machine, SizeOptions, size
-from serving.metrics import Metrics
-from serving.worker import base
-from serving.worker.decode import DecodeWorker
-from serving.worker.prefill import PrefillWorker
 from sharding.mesh import make_mesh
 from tests.models import GLM52, ROOT, shared
 
@@ -39,30 +38,37 @@ def bytes_on(device, tree):
 
 
 @pytest.mark.parametrize(
-    ("kind", "layer_split"), [(PrefillWorker, True), (PrefillWorker, False), (DecodeWorker, True)]
+    ("roles", "layer_split"),
+    [(["prefill"], True), (["prefill"], False), (["decode"], True), (ROLES, True)],
+    ids=["prefill", "prefill without LayerSplit", "decode", "colocated"],
 )
-def test_the_planners_bytes_are_the_engines(kind, layer_split, monkeypatch):
-    """Eight CPU devices stand in for a v7x host with 20 MB a device. The worker sizes itself."""
+def test_the_planners_bytes_are_the_engines(roles, layer_split, monkeypatch):
+    """Eight CPU devices stand in for a v7x host with 20 MB a device. The engine sizes itself."""
     chip = replace(CHIPS["v7x"], hbm_bytes=20e6, host_bytes=50e6)
+    machine = Machine(50 * 10**6, 20 * 10**6, local_ranks=4, needs_packed_rows=True)
     mesh = make_mesh(4, 2)
     options = SizeOptions(16, chunked_prefill_size=64, layer_split=layer_split)
-    monkeypatch.setattr(base, "_machine", lambda *_: Machine(50 * 10**6, 20 * 10**6, local_ranks=4))
-    monkeypatch.setattr(base, "choose", lambda *_: XLA_ON_TPU)
-    monkeypatch.setattr(kind.executor_type, "warm_up", lambda _: None)
-    worker = kind(base.WorkerConfig(GLM52, options=options), mesh, Metrics())
-    plan = plan_role(kind.role, read_config(GLM52), Slice(chip, 4), options, tp=2)
-    executor = worker.executor
+    monkeypatch.setattr(runner_module, "describe_machine", lambda *_: machine)
+    monkeypatch.setattr(runner_module, "choose", lambda *_: XLA_ON_TPU)
+    monkeypatch.setattr(ModelRunner, "_warm_up", lambda _: None)
+    runner = ModelRunner(EngineConfig(GLM52, options=options), mesh, roles)
+    colocate = len(roles) > 1
+    plans = plan_deployment(read_config(GLM52), Slice(chip, 4), options, tp=2, colocate=colocate)
+
+    pools = {role: getattr(runner, role).pool.arrays for role in roles}
+    scratch = runner.prefill.scratch if runner.prefill else None
+    sizes = runner.sizes[roles[0]]
+    set_aside = sizes.working_bytes + sizes.parcel_pages * sizes.layout.page_bytes(sizes.split)
+    if colocate:
+        set_aside += 48 * sizes.layout.page_bytes()  # For the collective.
     for device in mesh.devices.flat:
-        assert bytes_on(device, worker.model) == plan["weight_bytes_per_device"]
-        assert bytes_on(device, executor.pool.arrays) == plan["cache_bytes_per_device"]
-        held = bytes_on(
-            device, [worker.model, executor.pool.arrays, getattr(executor, "scratch", None)]
-        )
-        parcels = worker.sizes.parcel_pages * worker.sizes.layout.page_bytes(worker.sizes.split)
-        assert held + parcels + worker.sizes.working_bytes == plan["total_bytes_per_device"]
-    assert plan["host_bytes_per_host"] == (
-        executor.host_pool.nbytes if kind is PrefillWorker else 0
-    )
+        held = bytes_on(device, [runner.model, pools, scratch])
+        for role in roles:
+            assert bytes_on(device, runner.model) == plans[role]["weight_bytes_per_device"]
+            assert bytes_on(device, pools[role]) == plans[role]["cache_bytes_per_device"]
+            assert held + set_aside == plans[role]["total_bytes_per_device"]
+    host_bytes = runner.prefill.host_pool.nbytes if runner.prefill else 0
+    assert host_bytes == sum(plans[role]["host_bytes_per_host"] for role in roles)
 
 
 def documented_rows(page, start):
