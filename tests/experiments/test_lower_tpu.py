@@ -13,7 +13,7 @@ import pytest
 from experiments.capacity import Slice, glm52_fp8
 from experiments.chips import CHIPS
 from experiments.lower_tpu import equations, lower
-from experiments.selfcheck import GLM5_FP8
+from experiments.random_checkpoint import SPECS
 from serving.executor.sizing import SizeOptions
 from tests.glm_jax.kernels.test_lowering import KERNELS
 from tests.glm_jax.kernels.versions import slow
@@ -57,7 +57,7 @@ def arguments_of(module_text):
 
 def run_command(folder, model, **flags):
     """Gives lower_tpu.json. With no `model`, it lowers the built-in config of GLM-5-FP8."""
-    flags["model_path"] = shared(f"glm5/{model}") if model else GLM5_FP8
+    flags["model_path"] = shared(f"glm5/{model}") if model else SPECS / "glm-5-fp8"
     flags["output_dir"] = folder
     arguments = [f"--{name}={value}" for name, value in flags.items()]
     command = [sys.executable, "-m", "experiments.lower_tpu", *arguments]
