@@ -1,4 +1,4 @@
-"""Latent attention (MLA), and the indexer that makes it sparse."""
+"""Latent attention (MLA), and the indexer that makes it sparse (DSA)."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from glm_jax.config import Config
 from glm_jax.kernels.linear import Index
 from glm_jax.kernels.numerics import rms_norm, rope
 from glm_jax.kernels.xla import Kernels
-from glm_jax.weights import MakeWeight, Stack, Weight
+from glm_jax.weights import MakeWeight, Precision, Stack, Weight
 from kvstore.paged import PagedCache
 from sharding.collectives import sum_over_tp
 from sharding.partition import Split
@@ -18,6 +18,8 @@ PREFIX = "model.layers.{layer}.self_attn."
 
 
 class RmsNorm(nnx.Module):
+    """`index` says which of `layers` a call means, counting from 0."""
+
     def __init__(
         self, config: Config, make: MakeWeight, name: str, layers: tuple[int, ...], width: int
     ) -> None:
@@ -33,116 +35,121 @@ class RmsNorm(nnx.Module):
 
 
 class Attention(nnx.Module):
-    """`x` is a layer's normed input, [tokens, hidden]. Heads are split over tp."""
+    """`x` is a layer's normed input, [tokens, hidden]. Heads are split over tp.
+
+    A head's query and key each have a part without RoPE ("nope") and a part with it ("rope").
+    """
 
     def __init__(self, config: Config, make: MakeWeight, kernels: Kernels) -> None:
-        c = self.config = config
+        def linear(name: str, outputs: int, inputs: int, split: Split = Split.NONE) -> Weight:
+            return make(Stack(f"{PREFIX}{name}.weight", config.layers, (outputs, inputs), split))
+
+        def norm(name: str, width: int) -> RmsNorm:
+            return RmsNorm(config, make, PREFIX + name, config.layers, width)
+
+        self.config = config
         self.kernels = kernels
-        heads = c.num_attention_heads
+        heads = config.num_attention_heads
+        query_width = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
+        key_value_width = heads * (config.qk_nope_head_dim + config.v_head_dim)
+        row_width = config.kv_lora_rank + config.qk_rope_head_dim
 
-        def linear(name: str, out: int, width: int, split: Split = Split.NONE) -> Weight:
-            return make(Stack(f"{PREFIX}{name}.weight", c.layers, (out, width), split))
-
-        self.q_a = linear("q_a_proj", c.q_lora_rank, c.hidden_size)
-        self.q_norm = RmsNorm(c, make, PREFIX + "q_a_layernorm", c.layers, c.q_lora_rank)
-        self.q_b = linear(
-            "q_b_proj", heads * (c.qk_nope_head_dim + c.qk_rope_head_dim), c.q_lora_rank, Split.OUT
-        )
-        self.kv_a = linear("kv_a_proj_with_mqa", c.kv_lora_rank + c.qk_rope_head_dim, c.hidden_size)
-        self.kv_norm = RmsNorm(c, make, PREFIX + "kv_a_layernorm", c.layers, c.kv_lora_rank)
-        self.kv_b = linear(
-            "kv_b_proj", heads * (c.qk_nope_head_dim + c.v_head_dim), c.kv_lora_rank, Split.OUT
-        )
-        self.out = linear("o_proj", c.hidden_size, heads * c.v_head_dim, Split.IN)
+        self.q_a = linear("q_a_proj", config.q_lora_rank, config.hidden_size)
+        self.q_norm = norm("q_a_layernorm", config.q_lora_rank)
+        self.q_b = linear("q_b_proj", query_width, config.q_lora_rank, Split.OUT)
+        self.kv_a = linear("kv_a_proj_with_mqa", row_width, config.hidden_size)
+        self.kv_norm = norm("kv_a_layernorm", config.kv_lora_rank)
+        self.kv_b = linear("kv_b_proj", key_value_width, config.kv_lora_rank, Split.OUT)
+        self.out = linear("o_proj", config.hidden_size, heads * config.v_head_dim, Split.IN)
 
     def rows(self, x: jax.Array, layer: Index, batch: Batch) -> jax.Array:
         """What the cache keeps of each token: [tokens, kv_lora_rank + qk_rope_head_dim]."""
-        latent, position = jnp.split(self.kv_a(x, layer), [self.config.kv_lora_rank], -1)
-        return jnp.concatenate(
-            [self.kv_norm(latent, layer), self._rotate(position, batch).astype(x.dtype)], -1
-        )
+        latent, key_rope = jnp.split(self.kv_a(x, layer), [self.config.kv_lora_rank], -1)
+        latent = self.kv_norm(latent, layer)
+        key_rope = self._rotate(key_rope, batch).astype(x.dtype)
+        return jnp.concatenate([latent, key_rope], -1)
 
     def query_latent(self, x: jax.Array, layer: Index) -> jax.Array:
+        """[tokens, q_lora_rank]. Attention and the indexer both make their queries from it."""
         return self.q_norm(self.q_a(x, layer), layer)
 
     def __call__(
-        self, latent: jax.Array, layer: Index, cache: PagedCache, chosen: jax.Array, batch: Batch
+        self,
+        query_latent: jax.Array,
+        layer: Index,
+        cache: PagedCache,
+        topk_positions: jax.Array,
+        batch: Batch,
     ) -> jax.Array:
-        """The keys' and values' projections are absorbed into the query and the output, so rows are never expanded."""
-        c = self.config
-        dtype = latent.dtype
-        tokens = len(latent)
-        head = c.qk_nope_head_dim + c.qk_rope_head_dim
-        queries = self.q_b(latent, layer).reshape(tokens, -1, head) * head**-0.5
-        content, position = jnp.split(queries, [c.qk_nope_head_dim], -1)
-        absorbed = self.kernels.to_latent(content.astype(dtype), self.kv_b.arrays, layer)
-        queries = jnp.concatenate([absorbed, self._rotate(position, batch)], -1).astype(dtype)
-        mixed = self.kernels.attend(queries, cache, chosen, batch, c.kv_lora_rank)
-        values = self.kernels.from_latent(mixed, self.kv_b.arrays, layer, c.v_head_dim).astype(
-            dtype
-        )
-        return sum_over_tp(self.out(values.reshape(tokens, -1), layer))
+        """Attends to the cache's rows at `topk_positions`: [tokens, hidden], in float32.
+
+        The key projection is absorbed into the queries and the value projection is applied to
+        the result, so a cached row is never expanded into keys and values.
+        """
+        config = self.config
+        dtype = query_latent.dtype
+        num_tokens = len(query_latent)
+        head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
+
+        queries = self.q_b(query_latent, layer).reshape(num_tokens, -1, head_dim) * head_dim**-0.5
+        query_nope, query_rope = jnp.split(queries, [config.qk_nope_head_dim], -1)
+        absorbed = self.kernels.to_latent(query_nope.astype(dtype), self.kv_b.arrays, layer)
+        queries = jnp.concatenate([absorbed, self._rotate(query_rope, batch)], -1).astype(dtype)
+
+        latents = self.kernels.attend(queries, cache, topk_positions, batch, config.kv_lora_rank)
+        values = self.kernels.from_latent(latents, self.kv_b.arrays, layer, config.v_head_dim)
+        return sum_over_tp(self.out(values.astype(dtype).reshape(num_tokens, -1), layer))
 
     def _rotate(self, x: jax.Array, batch: Batch) -> jax.Array:
         return rope(x, batch.positions.ravel(), self.config.rope_theta, self.config.rope_interleave)
 
 
 class Indexer(nnx.Module):
-    """`index` counts only the layers that have an indexer."""
+    """Picks the tokens that a query reads. `index` counts only the layers that have an indexer."""
 
     KEY_NORM_EPS = 1e-6  # Fixed by the architecture: the config's eps does not apply.
 
     def __init__(self, config: Config, make: MakeWeight, kernels: Kernels) -> None:
-        c = self.config = config
+        def weight(name: str, shape: tuple[int, ...], precision: Precision = "fp8") -> Weight:
+            name = f"{PREFIX}indexer.{name}"
+            return make(Stack(name, config.indexed_layers, shape, precision=precision))
+
+        self.config = config
         self.kernels = kernels
-        name = PREFIX + "indexer."
-        layers = c.indexed_layers
-        width = c.index_head_dim
-        self.query = make(
-            Stack(name + "wq_b.weight", layers, (c.index_n_heads * width, c.q_lora_rank))
-        )
-        self.key = make(Stack(name + "wk.weight", layers, (width, c.hidden_size)))
-        self.key_gain = make(Stack(name + "k_norm.weight", layers, (width,), precision="float32"))
-        self.key_bias = make(Stack(name + "k_norm.bias", layers, (width,), precision="float32"))
-        self.heads = make(
-            Stack(
-                name + "weights_proj.weight",
-                layers,
-                (c.index_n_heads, c.hidden_size),
-                precision="float32",
-            )
-        )
+        heads = config.index_n_heads
+        head_dim = config.index_head_dim
+        self.query = weight("wq_b.weight", (heads * head_dim, config.q_lora_rank))
+        self.key = weight("wk.weight", (head_dim, config.hidden_size))
+        self.key_gain = weight("k_norm.weight", (head_dim,), "float32")
+        self.key_bias = weight("k_norm.bias", (head_dim,), "float32")
+        self.head_weights = weight("weights_proj.weight", (heads, config.hidden_size), "float32")
 
     def rows(self, x: jax.Array, index: Index, batch: Batch) -> jax.Array:
-        """The keys, which the cache keeps: [tokens, index_head_dim]."""
-        keys = self.key(x, index)
-        keys = rms_norm(
-            keys - keys.mean(-1, keepdims=True),
-            self.key_gain.at(index, keys.dtype),
-            self.KEY_NORM_EPS,
-        )
-        return self._rotate(keys + self.key_bias.at(index, keys.dtype), batch).astype(x.dtype)
+        """The index keys, which the cache keeps: [tokens, index_head_dim]."""
+        keys = self._layer_norm(self.key(x, index), index)
+        return self._rotate(keys, batch).astype(x.dtype)
 
     def __call__(
         self, x: jax.Array, query_latent: jax.Array, index: Index, cache: PagedCache, batch: Batch
     ) -> jax.Array:
         """The positions that each token attends to: [tokens, index_topk]."""
-        c = self.config
-        queries = self._rotate(
-            self.query(query_latent, index).reshape(len(x), c.index_n_heads, -1), batch
-        )
-        weights = (
-            self.heads(x.astype(jnp.float32), index) * (c.index_n_heads * c.index_head_dim) ** -0.5
-        )
-        return self.kernels.select(
-            cache.padded(queries.astype(x.dtype)), weights, cache, batch, c.index_topk
-        )
+        config = self.config
+        queries = self.query(query_latent, index).reshape(len(x), config.index_n_heads, -1)
+        queries = self._rotate(queries, batch)
+        scale = (config.index_n_heads * config.index_head_dim) ** -0.5
+        head_weights = self.head_weights(x.astype(jnp.float32), index) * scale
+        queries = cache.padded(queries.astype(x.dtype))
+        return self.kernels.select(queries, head_weights, cache, batch, config.index_topk)
+
+    def _layer_norm(self, keys: jax.Array, index: Index) -> jax.Array:
+        centered = keys - keys.mean(-1, keepdims=True)
+        normed = rms_norm(centered, self.key_gain.at(index, keys.dtype), self.KEY_NORM_EPS)
+        return normed + self.key_bias.at(index, keys.dtype)
 
     def _rotate(self, x: jax.Array, batch: Batch) -> jax.Array:
         """The indexer rotates its first dimensions, where attention rotates its last."""
-        c = self.config
-        first, rest = jnp.split(x, [c.qk_rope_head_dim], -1)
-        return jnp.concatenate(
-            [rope(first, batch.positions.ravel(), c.rope_theta, c.indexer_rope_interleave), rest],
-            -1,
-        )
+        config = self.config
+        first, rest = jnp.split(x, [config.qk_rope_head_dim], -1)
+        positions = batch.positions.ravel()
+        first = rope(first, positions, config.rope_theta, config.indexer_rope_interleave)
+        return jnp.concatenate([first, rest], -1)

@@ -16,11 +16,14 @@ from kvstore.layout import PageLayout, Part
 LATENT = "latent"
 INDEX = "index"
 DTYPES = ("bfloat16", "float32")
-MOST_CAUSES = 5  # In one error.
+MOST_CAUSES = 5  # How many invalid fields one error message lists.
 
 
 class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
-    """Fields have the Hub's names. One with a single allowed value is something that the model cannot do otherwise."""
+    """The fields have the Hub's names.
+
+    A field with only one allowed value is here so that a config with another value is refused.
+    """
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -68,13 +71,13 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
 
-    dtype: str = Field(
-        "bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype")
-    )  # Of compute and cache.
+    # Of compute and cache.
+    dtype: str = Field("bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))
     fp8_block: tuple[PositiveInt, PositiveInt] | None = Field(
         None, validation_alias="weight_block_size"
     )
-    # Set by the loader: the stacks that an FP8 checkpoint has only partly in FP8, or not at all. They take `dtype`.
+    # Set by the loader: the stacks that an FP8 checkpoint has only partly in FP8, or not at all.
+    # They are loaded as `dtype`.
     expanded_stacks: tuple[str, ...] = ()
 
     @pydantic.model_validator(mode="before")
@@ -90,7 +93,8 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         for name in ("indexer_types", "index_topk_pattern", "mlp_layer_types"):
-            if (kinds := getattr(self, name)) and len(kinds) != self.num_hidden_layers:
+            kinds = getattr(self, name)
+            if kinds and len(kinds) != self.num_hidden_layers:
                 raise ValueError(
                     f"{name} has {len(kinds)} entries for {self.num_hidden_layers} layers"
                 )
@@ -98,7 +102,8 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
             raise ValueError("layer 0 has no indexer, and no earlier layer to share one with")
         if self.index_head_dim < self.qk_rope_head_dim:
             raise ValueError(
-                f"index_head_dim {self.index_head_dim} is smaller than qk_rope_head_dim {self.qk_rope_head_dim}"
+                f"index_head_dim {self.index_head_dim} is smaller than "
+                f"qk_rope_head_dim {self.qk_rope_head_dim}"
             )
         if self.n_routed_experts % self.n_group or self.topk_group > self.n_group:
             raise ValueError(
@@ -108,8 +113,8 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         choices = self.n_routed_experts // self.n_group * self.topk_group
         if self.num_experts_per_tok > choices:
             raise ValueError(
-                f"num_experts_per_tok {self.num_experts_per_tok} is more than the {choices} experts "
-                "that a token may choose from"
+                f"num_experts_per_tok {self.num_experts_per_tok} is more than the {choices} "
+                "experts that a token may choose from"
             )
         return self
 
@@ -141,26 +146,25 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
 
     @property
     def mtp_layers(self) -> tuple[int, ...]:
-        """The MTP layer's number, after the others, if there is one."""
+        """The MTP layer's number, which follows the others'. Empty if there is no such layer."""
         return (self.num_hidden_layers,) if self.num_nextn_predict_layers else ()
 
     @property
     def layers(self) -> tuple[int, ...]:
+        """Every layer's number, including the MTP layer's."""
         return (*range(self.num_hidden_layers), *self.mtp_layers)
 
     @property
     def indexed_layers(self) -> tuple[int, ...]:
-        """The layers with an indexer of their own. The others attend to what the nearest earlier one chose."""
-        numbers = range(self.num_hidden_layers)
-        if kinds := self.indexer_types or self.index_topk_pattern:
-            own = [i for i in numbers if kinds[i] in ("full", "F")]
-        else:
-            own = [
-                i
-                for i in numbers
-                if max(i - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
-            ]
-        return (*own, *self.mtp_layers)
+        """The layers that have an indexer. The others reuse the nearest earlier one's choice."""
+        indexed = [i for i in range(self.num_hidden_layers) if self._has_indexer(i)]
+        return (*indexed, *self.mtp_layers)
+
+    def _has_indexer(self, layer: int) -> bool:
+        kinds = self.indexer_types or self.index_topk_pattern
+        if kinds:
+            return kinds[layer] in ("full", "F")
+        return max(layer - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
 
     @property
     def dense_layers(self) -> tuple[int, ...]:
@@ -174,13 +178,12 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         return tuple(i for i in self.layers if i not in dense)
 
     def page_layout(self, page_size: int, fp8: bool = False, packed: bool = False) -> PageLayout:
-        """`packed` is a TPU's layout: latent rows in words, and index keys padded to whole lanes.
+        """`packed` asks for a TPU's layout: packed latent rows, and index keys in whole lanes.
 
         Only the latent rows are ever FP8, so the index keys choose tokens at full precision.
         """
-        latent = Part(
-            LATENT, len(self.layers), self.kv_lora_rank + self.qk_rope_head_dim, packed or fp8, fp8
-        )
+        latent_width = self.kv_lora_rank + self.qk_rope_head_dim
+        latent = Part(LATENT, len(self.layers), latent_width, packed=packed or fp8, fp8=fp8)
         index = Part(INDEX, len(self.indexed_layers), self.index_head_dim)
         return PageLayout((latent, index), page_size, self.dtype, whole_lanes=packed)
 
@@ -195,24 +198,26 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
                 raise SetupError(f"tp size {tp} does not divide {name}, which is {width}")
         if self.expert_layers and self.n_routed_experts % (data * tp):
             raise SetupError(
-                f"a {data} x {tp} mesh does not divide n_routed_experts, which is {self.n_routed_experts}"
+                f"a {data} x {tp} mesh does not divide n_routed_experts, "
+                f"which is {self.n_routed_experts}"
             )
 
 
 def _describe(cause: Mapping[str, Any]) -> str:
-    """One of pydantic's errors, with the value that was found."""
+    """One of pydantic's errors, with the value that caused it."""
     field = ".".join(map(str, cause["loc"]))
     if not field:
         return cause["msg"].removeprefix("Value error, ")
     if cause["type"] == "missing":
-        return f"{field} is null"  # One that is left out has a default.
+        return f"{field} is null"  # An absent field would have taken its default.
     return f"{field} is {reprlib.repr(cause['input'])}: {cause['msg']}"
 
 
 def _refuse_modelopt(path: Path) -> None:
-    """ModelOpt can leave config.json as it was, and describe its quantization in a file of its own."""
+    """ModelOpt can describe its quantization only in a file of its own, and not in config.json."""
     settings = read_json(path).get("quantization")
     if isinstance(settings, dict) and settings.get("quant_algo"):
         raise SetupError(
-            f"{path}: quant_algo is {settings['quant_algo']!r}; only 'fp8' and unquantized weights are served"
+            f"{path}: quant_algo is {settings['quant_algo']!r}; "
+            "only 'fp8' and unquantized weights are served"
         )

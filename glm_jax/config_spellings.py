@@ -1,4 +1,4 @@
-"""The many ways in which transformers lets a config.json say one thing, brought to one way each."""
+"""transformers accepts several spellings of many config.json settings. This picks one of each."""
 
 from typing import Any
 
@@ -54,7 +54,7 @@ def _refuse_unsupported(body: Body) -> None:
 
 
 def _rope(body: Body) -> Body:
-    """The older `rope_scaling` takes the place of `rope_parameters`, and either beats a flat `rope_theta`."""
+    """In order of precedence: `rope_scaling`, `rope_parameters`, a top-level `rope_theta`."""
     newer = _section(body, "rope_parameters")
     older = _section(body, "rope_scaling")
     rope = older or newer
@@ -78,12 +78,12 @@ def _rope(body: Body) -> Body:
 
 
 def _indexer_schedule(body: Body) -> Body:
-    """What cannot be understood is left as it is, for `Config` to refuse."""
+    """A value that is not understood is left as it is, for `Config` to refuse."""
     fields: Body = {}
     pattern = body.get("index_topk_pattern")
     if isinstance(pattern, list) and all(str(kind) in INDEXER_LETTERS for kind in pattern):
         fields["index_topk_pattern"] = "".join(INDEXER_LETTERS[kind] for kind in pattern)
-    if body.get("indexer_types"):  # The list beats the pattern, which is then not read at all.
+    if body.get("indexer_types"):  # The list overrides the pattern, which is then not checked.
         fields["index_topk_pattern"] = None
     if isinstance(body.get("index_topk_freq"), int):
         fields["index_topk_freq"] = max(body["index_topk_freq"], 1)
@@ -99,12 +99,12 @@ def _quantization(body: Body) -> Body:
         return {"weight_block_size": settings.get("weight_block_size")}
 
     if method is None:
-        found = f"quantization_config is {str(settings)[:200]}"
+        cause = f"quantization_config is {str(settings)[:200]}"
     else:
-        found = f"quantization_config.quant_method is {method!r}"
+        cause = f"quantization_config.quant_method is {method!r}"
         if "quant_algo" in settings:
-            found += f", with quant_algo {settings['quant_algo']!r}"
-    raise SetupError(f"{found}; only 'fp8' and unquantized weights are served")
+            cause += f", with quant_algo {settings['quant_algo']!r}"
+    raise SetupError(f"{cause}; only 'fp8' and unquantized weights are served")
 
 
 def _section(body: Body, name: str) -> Body:

@@ -1,6 +1,8 @@
-"""Turns a Hugging Face checkpoint into an Orbax one, which workers can read from a bucket, each host its own part.
+"""Turns a Hugging Face checkpoint into an Orbax one.
 
-python -m glm_jax.convert --model_path FOLDER_OR_HUB_ID --output_dir FOLDER_OR_GS_URL
+    python -m glm_jax.convert --model_path FOLDER_OR_HUB_ID --output_dir FOLDER_OR_GS_URL
+
+Workers can read the result from a bucket, each host only its own part.
 """
 
 import asyncio
@@ -10,6 +12,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,17 +33,17 @@ from glm_jax.checkpoint.files import (
 )
 from glm_jax.checkpoint.load import open_checkpoint
 from glm_jax.checkpoint.stacks import Checkpoint
-from glm_jax.checkpoint.tensor import DTYPES, Stored, check_finite
+from glm_jax.checkpoint.tensor import DTYPES, StoredTensor, check_finite
 from glm_jax.config import Config
 from glm_jax.errors import SetupError, one_line
 
-BATCH_BYTES = 1 << 30  # In memory at once, unless one array is larger.
-CHUNK_BYTES = 16 << 20  # At most. A host reads whole chunks.
+BATCH_BYTES = 1 << 30  # The most in memory at once, unless one array is larger.
+CHUNK_BYTES = 16 << 20  # The largest chunk of an array. A host reads whole chunks.
 EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def convert(model_path: str, output_dir: str) -> None:
-    """Checks the source's headers first. It never writes over anything but a conversion that did not finish."""
+    """Checks the source's headers first. It overwrites only an unfinished conversion."""
     output = _output_path(output_dir)
     folder = metadata_folder(model_path)
     config = Config.read(folder)
@@ -48,45 +51,46 @@ def convert(model_path: str, output_dir: str) -> None:
     try:
         if output.exists() and any(output.iterdir()) and not (output / UNFINISHED).exists():
             raise SetupError(f"{output_dir} is not empty; choose a new folder")
-        arrays = _stack_experts(_tensors_to_keep(open_checkpoint(model_path, folder, config)))
+        checkpoint = open_checkpoint(model_path, folder, config)
+        arrays = _stack_experts(_tensors_to_keep(checkpoint))
         output.mkdir(parents=True, exist_ok=True)
         (output / UNFINISHED).write_text(
             "python -m glm_jax.convert is writing this folder, or was interrupted.\n"
         )
         _save(arrays, output / WEIGHTS)
-        for name in METADATA:
-            if (folder / name).exists():
-                (output / name).parent.mkdir(exist_ok=True)
-                (output / name).write_bytes((folder / name).read_bytes())
-            else:
-                (output / name).unlink(
-                    missing_ok=True
-                )  # The interrupted run may have had another source.
+        _copy_metadata(folder, output)
         described = {name: (array.dtype, array.shape) for name, array in arrays.items()}
-        (output / MANIFEST).write_text(
-            Manifest(format_version=FORMAT_VERSION, arrays=described).model_dump_json()
-        )
+        manifest = Manifest(format_version=FORMAT_VERSION, arrays=described)
+        (output / MANIFEST).write_text(manifest.model_dump_json())
         (output / UNFINISHED).unlink()
     except SetupError:
         raise
-    except (
-        Exception
-    ) as error:  # The file system, TensorStore and the bucket's client each have their own errors.
+    except Exception as error:
+        # The file system, TensorStore and the bucket's client each have their own errors.
         raise SetupError(f"cannot write {output_dir}: {one_line(error)}") from error
 
 
 def _output_path(output_dir: str) -> epath.Path:
     if output_dir.startswith("gs://"):
-        return epath.Path(
-            output_dir
-        )  # Resolving it would make it a folder named "gs:" under the current one.
+        # Resolving it would make it a folder named "gs:" under the current one.
+        return epath.Path(output_dir)
     if not output_dir or "://" in output_dir:
         raise SetupError(f"output {output_dir!r} is not a folder or a gs:// URL")
     return epath.Path(output_dir).expanduser().resolve()
 
 
-def _tensors_to_keep(checkpoint: Checkpoint) -> dict[str, Stored]:
-    """Those that the model uses, which are checked as they are read, and the others of a known type."""
+def _copy_metadata(folder: Path, output: epath.Path) -> None:
+    for name in METADATA:
+        if (folder / name).exists():
+            (output / name).parent.mkdir(exist_ok=True)
+            (output / name).write_bytes((folder / name).read_bytes())
+        else:
+            # An interrupted conversion of another model may have left this file.
+            (output / name).unlink(missing_ok=True)
+
+
+def _tensors_to_keep(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    """The tensors that the model uses, checked as they are read, and others of a known type."""
     tensors = {}
     for name, tensor in checkpoint.tensors.items():
         if name in checkpoint.used:
@@ -96,7 +100,7 @@ def _tensors_to_keep(checkpoint: Checkpoint) -> dict[str, Stored]:
     return tensors
 
 
-def _checked(tensor: Stored) -> Stored:
+def _checked(tensor: StoredTensor) -> StoredTensor:
     def read(index: tuple[Any, ...]) -> np.ndarray:
         values = tensor.read(index)
         check_finite(values, tensor.name)
@@ -105,43 +109,46 @@ def _checked(tensor: Stored) -> Stored:
     return replace(tensor, read=read)
 
 
-def _stack_experts(tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """GLM-5's 119,000 tensors become 2,500 arrays. Experts that differ in type keep an array each."""
-    groups = defaultdict[str, dict[str, Stored]](dict)
+def _stack_experts(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Joins each layer's experts, unless they differ in type or shape.
+
+    GLM-5's 119,000 tensors become 2,500 arrays.
+    """
+    groups = defaultdict[str, dict[str, StoredTensor]](dict)
     for name, tensor in sorted(tensors.items()):
         groups[EXPERT.sub(ALL_EXPERTS, name)][name] = tensor
     arrays = {}
     for name, group in groups.items():
-        numbered = [name.replace(ALL_EXPERTS, f".experts.{e}.") for e in range(len(group))]
+        numbered = [name.replace(ALL_EXPERTS, f".experts.{i}.") for i in range(len(group))]
         alike = len({(tensor.dtype, tensor.shape) for tensor in group.values()}) == 1
         if ALL_EXPERTS in name and alike and set(numbered) == set(group):
-            arrays[name] = _stacked(name, [group[each] for each in numbered])
+            arrays[name] = _stacked(name, [group[expert_name] for expert_name in numbered])
         else:
             arrays |= group
     return arrays
 
 
-def _stacked(name: str, experts: list[Stored]) -> Stored:
+def _stacked(name: str, experts: list[StoredTensor]) -> StoredTensor:
     dtype = experts[0].dtype
     shape = (len(experts), *experts[0].shape)
 
     def read(index: tuple[Any, ...]) -> np.ndarray:
         whole = np.empty(shape, DTYPES[dtype])
-        for e, expert in enumerate(experts):  # One at a time: each holds a file open.
-            whole[e] = expert.read(())
+        for i, expert in enumerate(experts):  # One at a time: each holds a file open.
+            whole[i] = expert.read(())
         return whole[index]
 
-    return Stored(name, dtype, shape, read)
+    return StoredTensor(name, dtype, shape, read)
 
 
-def _save(arrays: dict[str, Stored], path: epath.Path) -> None:
+def _save(arrays: dict[str, StoredTensor], path: epath.Path) -> None:
     registry = ocp.type_handlers.create_type_handler_registry(
-        (Stored, _InBatches(deepcopy_host_arrays=False))
+        (StoredTensor, _InBatches(deepcopy_host_arrays=False))
     )
     handler = ocp.PyTreeCheckpointHandler(
         use_zarr3=True, use_compression=False, type_handler_registry=registry
     )
-    # No chunk has two experts, because every mesh divides them.
+    # No chunk spans two experts, because a mesh may put any two on different hosts.
     chunking = {
         name: ocp.SaveArgs(
             chunk_byte_size=CHUNK_BYTES, shard_axes=(0,) if len(array.shape) == 3 else ()
@@ -153,39 +160,43 @@ def _save(arrays: dict[str, Stored], path: epath.Path) -> None:
 
 
 class _InBatches(ocp.type_handlers.NumpyHandler):
-    """Saves tensors as NumPy arrays. Orbax would start on all of them at once, and so need the model in memory."""
+    """Saves tensors as NumPy arrays, a batch at a time.
+
+    Orbax would start on all of them at once, and so need the whole model in memory.
+    """
 
     async def serialize(
         self, values: Sequence[Any], infos: Sequence[Any], args: Any = None
     ) -> list[Any]:
-        with tqdm(
-            total=sum(value.nbytes for value in values),
-            desc="Converting",
-            unit="B",
-            unit_scale=True,
-        ) as progress:
+        total = sum(value.nbytes for value in values)
+        with tqdm(total=total, desc="Converting", unit="B", unit_scale=True) as progress:
             for batch in _batches(values):
                 await self._write(values[batch], infos[batch], args[batch])
                 progress.update(sum(value.nbytes for value in values[batch]))
         return []
 
-    async def _write(self, values: Sequence[Stored], infos: Sequence[Any], args: Any) -> None:
-        # A view of a file would hold it open, and a batch can have more tensors than a process may have open files.
-        arrays = [
-            np.array(a) if isinstance(a := value.read(()), np.memmap) else a for value in values
-        ]
+    async def _write(self, values: Sequence[StoredTensor], infos: Sequence[Any], args: Any) -> None:
+        arrays = [_read_into_memory(value) for value in values]
         for commit in await super().serialize(arrays, infos, args):
             await asyncio.to_thread(commit.result)
 
 
-def _batches(tensors: Sequence[Stored]) -> Iterator[slice]:
-    start = held = 0
+def _read_into_memory(tensor: StoredTensor) -> np.ndarray:
+    # A view of a file holds the file open, and a batch can have more tensors than a process may
+    # have open files.
+    array = tensor.read(())
+    return np.array(array) if isinstance(array, np.memmap) else array
+
+
+def _batches(tensors: Sequence[StoredTensor]) -> Iterator[slice]:
+    start = 0
+    batch_bytes = 0
     for i, tensor in enumerate(tensors):
-        if held and held + tensor.nbytes > BATCH_BYTES:
+        if batch_bytes and batch_bytes + tensor.nbytes > BATCH_BYTES:
             yield slice(start, i)
             start = i
-            held = 0
-        held += tensor.nbytes
+            batch_bytes = 0
+        batch_bytes += tensor.nbytes
     yield slice(start, len(tensors))
 
 
@@ -194,9 +205,8 @@ def _main(argv: list[str]) -> None:
         raise app.UsageError(f"unexpected argument {argv[1]}")
     logging.getLogger().setLevel(logging.ERROR)  # Orbax warns that no array is a jax.Array.
     logging.getLogger("glm_jax").setLevel(logging.WARNING)
-    jax.config.update(
-        "jax_platforms", "cpu"
-    )  # On one host of a slice, opening the TPU would wait for the others.
+    # On one host of a slice, opening the TPU would wait for the other hosts.
+    jax.config.update("jax_platforms", "cpu")
     try:
         convert(flags.FLAGS.model_path, flags.FLAGS.output_dir)
     except SetupError as error:

@@ -8,12 +8,13 @@ LONGEST_NAME = 160
 
 
 class SetupError(ValueError):
-    """A checkpoint or a setting that cannot be served. The message is one line and names the cause."""
+    """A checkpoint or a setting that cannot be served. Its one-line message names the cause."""
 
 
 def one_line(error: BaseException) -> str:
-    """A library's message, without the specs and source locations that TensorStore appends in brackets."""
-    return " ".join(re.split(r" \[(?:source locations|\w+)=", str(error))[0].split())
+    """A library's message, without the specs and source locations that TensorStore appends."""
+    message = re.split(r" \[(?:source locations|\w+)=", str(error))[0]
+    return " ".join(message.split())
 
 
 def list_briefly(names: Collection[str]) -> str:

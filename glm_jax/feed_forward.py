@@ -10,6 +10,7 @@ from glm_jax.kernels.experts import sort_routes
 from glm_jax.kernels.linear import Index
 from glm_jax.kernels.xla import Kernels
 from glm_jax.weights import MakeWeight, Stack, Weight
+from sharding.arithmetic import ceil_div
 from sharding.collectives import all_tokens, expert_rank, sum_to_own_tokens
 from sharding.partition import Split
 
@@ -17,6 +18,8 @@ PREFIX = "model.layers.{layer}.mlp."
 
 
 class Mlp(nnx.Module):
+    """SwiGLU. `index` says which of `layers` a call means, counting from 0."""
+
     def __init__(
         self, make: MakeWeight, prefix: str, layers: tuple[int, ...], hidden: int, width: int
     ) -> None:
@@ -25,77 +28,82 @@ class Mlp(nnx.Module):
         self.down = make(Stack(prefix + "down_proj.weight", layers, (hidden, width), Split.IN))
 
     def __call__(self, x: jax.Array, index: Index) -> jax.Array:
-        return self.down(
-            (jax.nn.silu(self.gate(x, index)) * self.up(x, index)).astype(x.dtype), index
-        )
+        gated = jax.nn.silu(self.gate(x, index)) * self.up(x, index)
+        return self.down(gated.astype(x.dtype), index)
 
 
 class Experts(nnx.Module):
-    """`index` counts only the layers that have experts."""
+    """The routed and the shared experts. `index` counts only the layers that have experts."""
 
     def __init__(self, config: Config, make: MakeWeight, kernels: Kernels) -> None:
-        c = self.config = config
-        layers = c.expert_layers
-        count = c.n_routed_experts
-        hidden = c.hidden_size
-        width = c.moe_intermediate_size
+        layers = config.expert_layers
+        num_experts = config.n_routed_experts
+        hidden = config.hidden_size
+        width = config.moe_intermediate_size
 
-        def experts(name: str, shape: tuple[int, int]) -> Weight:
-            return make(
-                Stack(
-                    f"{PREFIX}experts.{{expert}}.{name}.weight",
-                    layers,
-                    shape,
-                    Split.EXPERTS,
-                    experts=count,
-                )
-            )
+        def router_weight(name: str, shape: tuple[int, ...]) -> Weight:
+            return make(Stack(f"{PREFIX}gate.{name}", layers, shape, precision="float32"))
 
+        def expert_weight(projection: str, shape: tuple[int, int]) -> Weight:
+            name = f"{PREFIX}experts.{{expert}}.{projection}.weight"
+            return make(Stack(name, layers, shape, Split.EXPERTS, experts=num_experts))
+
+        self.config = config
         self.kernels = kernels
-        self.router = make(
-            Stack(PREFIX + "gate.weight", layers, (count, hidden), precision="float32")
+        self.router = router_weight("weight", (num_experts, hidden))
+        # The released biases differ only slightly around a large common offset. Rounded to
+        # bfloat16, they would send nearly every token to other experts.
+        self.bias = router_weight("e_score_correction_bias", (num_experts,))
+        self.gate = expert_weight("gate_proj", (width, hidden))
+        self.up = expert_weight("up_proj", (width, hidden))
+        self.down = expert_weight("down_proj", (hidden, width))
+        shared = None
+        if config.n_shared_experts:
+            shared_width = width * config.n_shared_experts
+            shared = Mlp(make, PREFIX + "shared_experts.", layers, hidden, shared_width)
+        self.shared = nnx.data(shared)
+
+    def __call__(self, x: jax.Array, index: Index, is_token: jax.Array) -> jax.Array:
+        """`x` is float32. `is_token` [tokens] is false for padding, which visits no expert.
+
+        Every device runs its own experts on the tokens of all ranks.
+        """
+        experts, gates = self.route(x, index)
+        x = x.astype(self.config.dtype)
+        matrices = [weight.arrays for weight in (self.gate, self.up, self.down)]
+        local_gate_values, _ = self.gate.arrays
+        num_local_experts = local_gate_values.shape[1]
+
+        experts = all_tokens(jnp.where(is_token[:, None], experts, -1))
+        local_experts = experts - expert_rank() * num_local_experts
+        routes = sort_routes(local_experts, all_tokens(gates), num_local_experts)
+        tokens_per_expert = ceil_div(experts.size, self.config.n_routed_experts)
+        partial = self.kernels.experts(
+            all_tokens(x), routes, matrices, jnp.asarray(index), tokens_per_expert
         )
-        # Real biases are a narrow band on a large offset. In bf16 nearly every token would choose other experts.
-        self.bias = make(
-            Stack(PREFIX + "gate.e_score_correction_bias", layers, (count,), precision="float32")
-        )
-        self.gate = experts("gate_proj", (width, hidden))
-        self.up = experts("up_proj", (width, hidden))
-        self.down = experts("down_proj", (hidden, width))
-        shared = width * c.n_shared_experts
-        self.shared = nnx.data(
-            Mlp(make, PREFIX + "shared_experts.", layers, hidden, shared) if shared else None
-        )
+        routed = sum_to_own_tokens(partial)
+        return routed if self.shared is None else routed + self.shared(x, index)
 
     def route(self, x: jax.Array, index: Index) -> tuple[jax.Array, jax.Array]:
-        """Each token's experts and their gates, both [tokens, num_experts_per_tok]. `x` is float32."""
-        c = self.config
+        """Each token's experts and their gates, both [tokens, num_experts_per_tok].
+
+        The bias affects which experts are chosen, but not their gates. `x` is float32.
+        """
+        config = self.config
         scores = jax.nn.sigmoid(self.router(x, index))
         biased = scores + self.bias.at(index, x.dtype)
-        if c.n_group > 1:
-            groups = biased.reshape(len(x), c.n_group, -1)
-            _, best = lax.top_k(
-                lax.top_k(groups, min(2, groups.shape[-1]))[0].sum(-1), c.topk_group
-            )
-            kept = (best[..., None] == jnp.arange(c.n_group)).any(1)
-            biased = jnp.where(kept[..., None], groups, -jnp.inf).reshape(biased.shape)
-        _, experts = lax.top_k(biased, c.num_experts_per_tok)
+        if config.n_group > 1:
+            biased = self._keep_best_groups(biased)
+        _, experts = lax.top_k(biased, config.num_experts_per_tok)
         gates = jnp.take_along_axis(scores, experts, -1)
-        if c.norm_topk_prob:
+        if config.norm_topk_prob:
             gates /= gates.sum(-1, keepdims=True) + 1e-20
-        return experts, gates * c.routed_scaling_factor
+        return experts, gates * config.routed_scaling_factor
 
-    def __call__(self, x: jax.Array, index: Index, real: jax.Array) -> jax.Array:
-        """`x` is float32. `real` [tokens] is false for padding, which visits no expert."""
-        c = self.config
-        matrices = [weight.arrays for weight in (self.gate, self.up, self.down)]
-        experts, gates = self.route(x, index)
-        x = x.astype(c.dtype)
-        count = matrices[0][0].shape[1]
-        experts = all_tokens(jnp.where(real[:, None], experts, -1)) - expert_rank() * count
-        routes = sort_routes(experts, all_tokens(gates), count)
-        load = -(-experts.size // c.n_routed_experts)
-        routed = sum_to_own_tokens(
-            self.kernels.experts(all_tokens(x), routes, matrices, jnp.asarray(index), load)
-        )
-        return routed if self.shared is None else routed + self.shared(x, index)
+    def _keep_best_groups(self, scores: jax.Array) -> jax.Array:
+        """Masks all but `topk_group` groups of experts. A group ranks by its two best scores."""
+        groups = scores.reshape(len(scores), self.config.n_group, -1)
+        best_two, _ = lax.top_k(groups, min(2, groups.shape[-1]))
+        _, best_groups = lax.top_k(best_two.sum(-1), self.config.topk_group)
+        is_kept = (best_groups[..., None] == jnp.arange(self.config.n_group)).any(1)
+        return jnp.where(is_kept[..., None], groups, -jnp.inf).reshape(scores.shape)

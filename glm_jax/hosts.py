@@ -31,8 +31,9 @@ def failing_together(mesh: Mesh) -> Iterator[None]:
 
 
 def same_on_all_hosts(text: str, mesh: Mesh) -> bool:
-    """Every host must call it."""
-    return len(set(_gather_messages(hashlib.sha256(text.encode()).hexdigest(), mesh))) == 1
+    """Whether every host has the same `text`. Every host must call it."""
+    digests = _gather_messages(hashlib.sha256(text.encode()).hexdigest(), mesh)
+    return len(set(digests)) == 1
 
 
 def _gather_messages(message: str, mesh: Mesh) -> list[str]:

@@ -11,7 +11,7 @@ from glm_jax.limits import TOP_LOGPROBS
 
 
 class SamplingArrays(NamedTuple):
-    """One entry a row."""
+    """The sampling options, with one entry for each row of logits."""
 
     temperature: jax.Array  # 0 is greedy
     top_p: jax.Array
@@ -30,68 +30,71 @@ class Scores(NamedTuple):
 
 
 def score(logits: jax.Array, tokens: jax.Array, wants_top: jax.Array) -> Scores:
+    """The log-probabilities of `tokens` [rows]. Unless `wants_top`, the alternatives are zeros."""
     logprobs = jax.nn.log_softmax(logits)
-    shape = (len(logits), min(TOP_LOGPROBS, logits.shape[1]))
+    num_top = min(TOP_LOGPROBS, logits.shape[1])
+    shape = (len(logits), num_top)
     top_logprobs, top_tokens = lax.cond(
         wants_top,
-        lambda: tuple(lax.top_k(logprobs, shape[1])),
+        lambda: tuple(lax.top_k(logprobs, num_top)),
         lambda: (jnp.zeros(shape), jnp.zeros(shape, jnp.int32)),
     )
-    return Scores(
-        tokens, jnp.take_along_axis(logprobs, tokens[:, None], 1)[:, 0], top_tokens, top_logprobs
-    )
+    token_logprobs = jnp.take_along_axis(logprobs, tokens[:, None], 1)[:, 0]
+    return Scores(tokens, token_logprobs, top_tokens, top_logprobs)
 
 
-def sample(logits: jax.Array, settings: SamplingArrays, positions: jax.Array) -> Scores:
-    """The token at `positions` [rows], drawn with the key (seed, position): batching and pauses cannot change it."""
+def sample(logits: jax.Array, sampling: SamplingArrays, positions: jax.Array) -> Scores:
+    """Samples the tokens at `positions` [rows].
+
+    A token's random key is (seed, position), so neither batching nor a pause can change it.
+    """
     greedy = jnp.argmax(logits, -1)
 
     def draw() -> jax.Array:
-        temperature = jnp.maximum(settings.temperature, 1e-20)[:, None]
+        temperature = jnp.maximum(sampling.temperature, 1e-20)[:, None]
         scaled = (logits - logits.max(-1, keepdims=True)) / temperature
-        scaled = _keep(scaled, lambda: jnp.ones_like(scaled), settings.top_k, settings.top_k > 0)
-        scaled = _keep(
-            scaled,
-            lambda: jax.nn.softmax(scaled),
-            jnp.maximum(settings.top_p, 1e-30),
-            settings.top_p < 1,
-        )
-        keys = jax.vmap(jax.random.fold_in)(
-            jax.random.wrap_key_data(settings.seed, impl="threefry2x32"), positions
-        )
-        return jnp.where(
-            settings.temperature > 0, jax.vmap(jax.random.categorical)(keys, scaled), greedy
-        )
+        scaled = _keep_best(scaled, jnp.ones_like, sampling.top_k, sampling.top_k > 0)
+        top_p = jnp.maximum(sampling.top_p, 1e-30)  # So that the best token is always kept.
+        scaled = _keep_best(scaled, jax.nn.softmax, top_p, sampling.top_p < 1)
+        seeds = jax.random.wrap_key_data(sampling.seed, impl="threefry2x32")
+        keys = jax.vmap(jax.random.fold_in)(seeds, positions)
+        is_random = sampling.temperature > 0
+        return jnp.where(is_random, jax.vmap(jax.random.categorical)(keys, scaled), greedy)
 
-    tokens = lax.cond(jnp.any(settings.temperature > 0), draw, lambda: greedy)
-    return score(logits, tokens, jnp.any(settings.wants_top))
+    tokens = lax.cond(jnp.any(sampling.temperature > 0), draw, lambda: greedy)
+    return score(logits, tokens, jnp.any(sampling.wants_top))
 
 
-def _keep(
-    scaled: jax.Array, weigh: Callable[[], jax.Array], target: jax.Array, limited: jax.Array
+def _keep_best(
+    logits: jax.Array,
+    weigh: Callable[[jax.Array], jax.Array],
+    target: jax.Array,
+    is_limited: jax.Array,
 ) -> jax.Array:
-    """In the `limited` rows, keeps the fewest best logits whose weights reach `target`, and those that tie with them.
+    """Keeps the fewest best logits whose weights add up to `target` [rows], and masks the others.
 
-    It finds the cut a bit at a time, which costs an accelerator far less than sorting the vocabulary.
+    With weights of 1 this is top-k, and with probabilities it is top-p. Logits that tie with a kept
+    one are kept too. Rows where `is_limited` is false stay as they are. No logit may be positive.
+
+    The threshold is found one bit at a time, which costs an accelerator far less than sorting.
     """
 
-    def cut() -> jax.Array:
-        # No logit is positive, so the bits of its magnitude rank it.
-        distance = lax.bitcast_convert_type(jnp.abs(scaled), jnp.int32)
-        weights = weigh()
+    def mask_rest() -> jax.Array:
+        # The bits of a float's magnitude, read as an integer, grow with that magnitude.
+        distance = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
+        weights = weigh(logits)
 
-        def next_bit(i: jax.Array, limit: jax.Array) -> jax.Array:
-            trial = limit | (1 << (30 - i))
-            return jnp.where(
-                jnp.sum(jnp.where(distance < trial[:, None], weights, 0), -1) < target, trial, limit
-            )
+        def next_bit(i: jax.Array, threshold: jax.Array) -> jax.Array:
+            trial = threshold | (1 << (30 - i))
+            weight_below = jnp.sum(jnp.where(distance < trial[:, None], weights, 0), -1)
+            return jnp.where(weight_below < target, trial, threshold)
 
-        limit = lax.fori_loop(0, 31, next_bit, jnp.zeros(len(scaled), jnp.int32))
-        return jnp.where(limited[:, None] & (distance > limit[:, None]), -jnp.inf, scaled)
+        threshold = lax.fori_loop(0, 31, next_bit, jnp.zeros(len(logits), jnp.int32))
+        return jnp.where(is_limited[:, None] & (distance > threshold[:, None]), -jnp.inf, logits)
 
-    return lax.cond(jnp.any(limited), cut, lambda: scaled)
+    return lax.cond(jnp.any(is_limited), mask_rest, lambda: logits)
 
 
-def mask_unused(logits: jax.Array, tokens: int) -> jax.Array:
-    """GLM-5's embedding has more rows than its tokenizer has `tokens`. Those ids must never be sampled."""
-    return jnp.where(jnp.arange(logits.shape[1]) < tokens, logits, -jnp.inf)
+def mask_unused(logits: jax.Array, vocab_size: int) -> jax.Array:
+    """Masks the ids from the tokenizer's `vocab_size` up: GLM-5's embedding has spare rows."""
+    return jnp.where(jnp.arange(logits.shape[1]) < vocab_size, logits, -jnp.inf)

@@ -1,4 +1,7 @@
-"""What a page holds. Everything that sizes or moves pages reads it from here, so no part can be forgotten."""
+"""What a page holds.
+
+Everything that sizes or moves pages reads it from here, so that no part can be forgotten.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +10,7 @@ import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 import numpy as np
 
 from kvstore.packed_rows import LANES, PackedRows
+from sharding.arithmetic import round_up
 from sharding.layer_split import LayerSplit
 
 
@@ -26,7 +30,8 @@ class PageLayout:
     parts: tuple[Part, ...]
     page_size: int
     dtype: str  # Of the rows that the model writes and reads.
-    # For a TPU, which would otherwise pad the last dimension unseen, or lay the whole pool out afresh in a step.
+    # Whether the last dimension is padded to whole lanes. A TPU would otherwise pad it itself,
+    # using memory that nobody counted, or copy the whole pool into another layout in every step.
     whole_lanes: bool = False
 
     @property
@@ -44,9 +49,10 @@ class PageLayout:
 
     def block(self, part: Part, pages: int) -> tuple[int, int, int]:
         """The shape of some pages of one layer."""
-        if packing := self.packing(part):
+        packing = self.packing(part)
+        if packing:
             return pages, *packing.page_shape
-        width = math.ceil(part.width / LANES) * LANES if self.whole_lanes else part.width
+        width = round_up(part.width, LANES) if self.whole_lanes else part.width
         return pages, self.page_size, width
 
     def layer_bytes(self, part: Part) -> int:
@@ -55,7 +61,5 @@ class PageLayout:
 
     def page_bytes(self, split: LayerSplit | None = None) -> int:
         """A whole page, or the share that one rank of `split` stores."""
-        return sum(
-            (split or LayerSplit()).local_layers(part.layers) * self.layer_bytes(part)
-            for part in self.parts
-        )
+        split = split or LayerSplit()
+        return sum(split.local_layers(part.layers) * self.layer_bytes(part) for part in self.parts)

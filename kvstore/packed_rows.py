@@ -1,24 +1,29 @@
-"""Rows stored as 32-bit words: the form that a TPU gathers fast, and the only one in which XLA writes FP8 in place.
+"""Cache rows stored as 32-bit words.
 
-A page is lines of 128 words, a TPU's lanes, so that nothing is padded there. A row fills as many lines as it can. What
-is left of it, with its scales, is its tail, and several tails share a line. GLM-5's latent rows, in a page of 64:
+A TPU gathers this form fast, and it is the only one in which XLA writes FP8 in place.
 
-    line      bfloat16: 1,152 bytes a row                 FP8: 640 bytes a row
-    t         values 0-255 of row t                       values 0-511 of row t
-    64 + t    values 256-511                              t < 16: the tails of rows t, t + 16, t + 32, t + 48
+A page is made of lines of 128 words, the number of a TPU's lanes, so that a TPU pads nothing. A
+row fills as many full lines as it can. The rest of it, with its FP8 scales, is its tail, and
+several rows' tails share a line. GLM-5's latent rows, in a page of 64 tokens:
+
+    line      bfloat16: 1,152 bytes a row            FP8: 640 bytes a row
+    t         values 0-255 of row t                  values 0-511 of row t
+    64 + t    values 256-511                         t < 16: tails of rows t, t + 16, t + 32, t + 48
     128 + t   t < 16: four tails of values 512-575
 
-Word i of a piece of n words holds its values i, i + n, ..., so unpacking never moves a value to another lane.
-The methods that read are plain `jax.numpy`, and run inside Pallas kernels too.
+A piece is the values in one full line or in the tail. Word i of a piece of n words holds its values
+i, i + n, ..., so unpacking never moves a value to another lane. The methods that read are plain
+`jax.numpy`, and run inside Pallas kernels too.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from sharding.arithmetic import ceil_div, round_up
 
 LANES = 128
 SUBLANES = 8
@@ -32,153 +37,175 @@ class PackedRows:
     width: int  # Values in a row.
     page_size: int
     dtype: str  # Of the rows that are written and read.
-    fp8: bool = (
-        False  # Whether they are kept as e4m3, with a float32 scale for each line and for the tail.
-    )
-    whole_lanes: bool = False  # Whether lines have all their lanes, however short the rows are.
+    fp8: bool = False  # Whether values are kept as e4m3, with a float32 scale for each piece.
+    whole_lanes: bool = False  # Whether a line has all its lanes, however short the rows are.
 
     @property
-    def per_word(self) -> int:
+    def values_per_word(self) -> int:
         return 4 if self.fp8 else 4 // jnp.dtype(self.dtype).itemsize
 
     @property
-    def own_lines(self) -> int:
-        """Of one row. More than half a line could not be shared, so it counts as one."""
-        return (-(-self.width // self.per_word) + LANES // 2 - 1) // LANES
+    def value_words(self) -> int:
+        """The words that a row's values take, without its scales."""
+        return ceil_div(self.width, self.values_per_word)
 
     @property
-    def pieces(self) -> list[int]:
-        """How many words of values each of a row's own lines has, and then its tail if that has any."""
-        rest = -(-self.width // self.per_word) - self.own_lines * LANES
-        return [LANES] * self.own_lines + [rest] * (rest > 0)
+    def full_lines(self) -> int:
+        """Lines that a row has to itself. A rest of over half a line cannot share, so it counts."""
+        return (self.value_words + LANES // 2 - 1) // LANES
+
+    @property
+    def piece_words(self) -> list[int]:
+        """The words of values in each full line, and then in the tail if that has any values."""
+        pieces = [LANES] * self.full_lines
+        rest = self.value_words - self.full_lines * LANES
+        if rest > 0:
+            pieces.append(rest)
+        return pieces
 
     @property
     def row_words(self) -> int:
-        return sum(self.pieces) + len(self.pieces) * self.fp8
+        num_scales = len(self.piece_words) if self.fp8 else 0
+        return sum(self.piece_words) + num_scales
 
     @property
-    def tail(self) -> int:
-        return max(self.row_words - self.own_lines * LANES, 1)
+    def tail_words(self) -> int:
+        return max(self.row_words - self.full_lines * LANES, 1)
 
     @property
     def lanes(self) -> int:
-        """A small model's rows are all tail. Each is then a short line, except on a TPU."""
-        return LANES if self.own_lines or self.whole_lanes else self.tail
+        """Words in a line. A small model's row is all tail: one short line, except on a TPU."""
+        return LANES if self.full_lines or self.whole_lanes else self.tail_words
 
     @property
     def tail_lines(self) -> int:
-        needed = -(-self.page_size // (self.lanes // self.tail))
-        return min(-(-needed // SUBLANES) * SUBLANES, self.page_size)
+        """The lines of a page that hold tails."""
+        needed = ceil_div(self.page_size, self.lanes // self.tail_words)
+        return min(round_up(needed, SUBLANES), self.page_size)
 
     @property
-    def slots(self) -> int:
-        """Tails in a line."""
-        return -(-self.page_size // self.tail_lines)
+    def tails_per_line(self) -> int:
+        return ceil_div(self.page_size, self.tail_lines)
+
+    @property
+    def slot_words(self) -> int:
+        """The distance from one tail in a line to the next."""
+        return self.lanes // self.tails_per_line
 
     @property
     def page_shape(self) -> tuple[int, int]:
-        return self.own_lines * self.page_size + self.tail_lines, self.lanes
+        return self.full_lines * self.page_size + self.tail_lines, self.lanes
 
-    def locate(self, offsets: Any) -> tuple[list[Any], Any]:
-        """For rows at `offsets` in their pages: their lines, with the tail's last, and their slot in that one."""
-        own = [line * self.page_size + offsets for line in range(self.own_lines)]
-        return [
-            *own,
-            self.own_lines * self.page_size + offsets % self.tail_lines,
-        ], offsets // self.tail_lines
+    def locate(self, offsets: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+        """Where the rows at `offsets` are in their pages.
+
+        Returns their lines, with the tail's line last, and the tail's slot within that line.
+        """
+        lines = [line * self.page_size + offsets for line in range(self.full_lines)]
+        lines.append(self.full_lines * self.page_size + offsets % self.tail_lines)
+        return lines, offsets // self.tail_lines
 
     def encode(self, rows: jax.Array) -> jax.Array:
-        """[tokens, width] -> int32 [tokens, own_lines * LANES + tail]."""
-        bits = 32 // self.per_word
-        packing = []
+        """[tokens, width] -> int32 [tokens, full_lines * LANES + tail_words]."""
+        padded_width = sum(self.piece_words) * self.values_per_word
+        rows = jnp.pad(rows, ((0, 0), (0, padded_width - self.width)))
+        words = []
         scales = []
         start = 0
-        rows = jnp.pad(rows, ((0, 0), (0, sum(self.pieces) * self.per_word - self.width)))
-        for size in self.pieces:
-            values = rows[:, start : start + size * self.per_word]
-            start = start + size * self.per_word
+        for num_words in self.piece_words:
+            end = start + num_words * self.values_per_word
+            values = rows[:, start:end]
+            start = end
             if self.fp8:
-                scale = (
-                    jnp.maximum(jnp.abs(values).max(1, keepdims=True).astype(jnp.float32), 1e-30)
-                    / FP8_MAX
-                )
+                largest = jnp.abs(values).max(1, keepdims=True).astype(jnp.float32)
+                scale = jnp.maximum(largest, 1e-30) / FP8_MAX
                 values = (values / scale).astype(FP8)
                 scales.append(lax.bitcast_convert_type(scale, jnp.int32))
-            codes = jnp.split(
-                lax.bitcast_convert_type(values, f"uint{bits}").astype(jnp.int32), self.per_word, 1
-            )
-            packing.append(
-                sum((code << (bits * i) for i, code in enumerate(codes[1:], 1)), codes[0])
-            )
-        spare = self.own_lines * LANES + self.tail - self.row_words
-        return jnp.pad(jnp.concatenate(packing + scales, 1), ((0, 0), (0, spare)))
+            words.append(self._pack_piece(values))
+        padding = self.full_lines * LANES + self.tail_words - self.row_words
+        return jnp.pad(jnp.concatenate(words + scales, 1), ((0, 0), (0, padding)))
 
     def write(
         self,
         pool: jax.Array,
-        local_layer: Any,
+        local_layer: jax.Array | int,
         pages: jax.Array,
         offsets: jax.Array,
-        packing: jax.Array,
+        words: jax.Array,
     ) -> jax.Array:
-        """Stores what `encode` gave. Each scatter takes whole lines, so XLA has no reason to lay the pool out anew."""
-        if len(packing) == 1:
-            # XLA turns the scatters of a lone row into slices, and copies the pool between them. A second row, on a
-            # page past the pool's end, keeps them scatters.
+        """Stores the `words` that `encode` gave, and returns the pool.
+
+        Every scatter writes whole lines, so XLA has no reason to give the pool another layout.
+        """
+        if len(words) == 1:
+            # XLA turns the scatters of a lone row into slices, and copies the pool between them.
+            # A second row, on a page past the pool's end, keeps them scatters.
             pages = jnp.append(pages, pool.shape[1])
             offsets = offsets.repeat(2)
-            packing = packing.repeat(2, 0)
-        (*own, shared), slot = self.locate(offsets)
-        lines, tail = jnp.split(packing, [self.own_lines * LANES], 1)
-        if own:
-            at = pool.at[local_layer, pages[:, None], jnp.stack(own, 1)]
-            pool = at.set(lines.reshape(len(packing), -1, LANES), mode="drop")
-        # Clearing a slot and then adding to it gives the same line in whatever order the rows that share it come.
-        step = self.lanes // self.slots
-        mine = jnp.arange(self.lanes) // step == slot[:, None]
-        padded = jnp.pad(tail, ((0, 0), (0, step - self.tail)))
-        repeated = jnp.tile(padded, (1, -(-self.lanes // step)))[:, : self.lanes]
-        pool = pool.at[local_layer, pages, shared].multiply((~mine).astype(jnp.int32), mode="drop")
-        return pool.at[local_layer, pages, shared].add(jnp.where(mine, repeated, 0), mode="drop")
+            words = words.repeat(2, 0)
+        (*full_lines, tail_line), slot = self.locate(offsets)
+        full_words, tail = jnp.split(words, [self.full_lines * LANES], 1)
+        if full_lines:
+            target = pool.at[local_layer, pages[:, None], jnp.stack(full_lines, 1)]
+            pool = target.set(full_words.reshape(len(words), -1, LANES), mode="drop")
+
+        # Several rows may write to one line of tails. Multiplying to clear a slot, and then adding
+        # to fill it, gives the same line in whatever order they come.
+        in_slot = jnp.arange(self.lanes) // self.slot_words == slot[:, None]
+        padded = jnp.pad(tail, ((0, 0), (0, self.slot_words - self.tail_words)))
+        repeats = ceil_div(self.lanes, self.slot_words)
+        in_every_slot = jnp.tile(padded, (1, repeats))[:, : self.lanes]
+        index = (local_layer, pages, tail_line)
+        pool = pool.at[index].multiply((~in_slot).astype(jnp.int32), mode="drop")
+        return pool.at[index].add(jnp.where(in_slot, in_every_slot, 0), mode="drop")
 
     def rows_of_lines(self, lines: Sequence[jax.Array], slot: jax.Array) -> jax.Array:
         """The lines [..., lanes] that `locate` named, and `slot` [..., 1] -> [..., width]."""
-        tail, *others = self._tails(lines[-1])
-        for i, other in enumerate(others, 1):
+        tail, *other_tails = self._tails(lines[-1])
+        for i, other in enumerate(other_tails, 1):
             tail = jnp.where(slot == i, other, tail)
         return self._decode(lines[:-1], tail)
 
     def rows_of_pages(self, pages: jax.Array) -> jax.Array:
         """[pages, *page_shape] -> [pages * page_size, width]."""
         size = self.page_size
-        own = [
+        full_lines = [
             pages[:, line * size : (line + 1) * size].reshape(-1, LANES)
-            for line in range(self.own_lines)
+            for line in range(self.full_lines)
         ]
-        tails = jnp.concatenate(self._tails(pages[:, self.own_lines * size :]), 1)[:, :size]
-        return self._decode(own, tails.reshape(-1, self.tail))
+        tail_lines = pages[:, self.full_lines * size :]
+        tails = jnp.concatenate(self._tails(tail_lines), 1)[:, :size]
+        return self._decode(full_lines, tails.reshape(-1, self.tail_words))
+
+    def _pack_piece(self, values: jax.Array) -> jax.Array:
+        bits = 32 // self.values_per_word
+        codes = lax.bitcast_convert_type(values, f"uint{bits}").astype(jnp.int32)
+        words, *higher_codes = jnp.split(codes, self.values_per_word, 1)
+        for i, code in enumerate(higher_codes, 1):
+            words += code << (bits * i)
+        return words
 
     def _tails(self, line: jax.Array) -> list[jax.Array]:
-        step = self.lanes // self.slots
-        return [line[..., slot * step : slot * step + self.tail] for slot in range(self.slots)]
+        starts = [slot * self.slot_words for slot in range(self.tails_per_line)]
+        return [line[..., start : start + self.tail_words] for start in starts]
 
-    def _decode(self, own: Sequence[jax.Array], tail: jax.Array) -> jax.Array:
+    def _decode(self, full_lines: Sequence[jax.Array], tail: jax.Array) -> jax.Array:
         values = []
-        first_scale = sum(self.pieces[self.own_lines :])
-        for i, (size, line) in enumerate(zip(self.pieces, [*own, tail], strict=False)):
-            packing = line[..., :size]
+        first_scale = sum(self.piece_words[self.full_lines :])  # Scales follow the tail's values.
+        lines = [*full_lines, tail]
+        for piece, num_words in enumerate(self.piece_words):
+            words = lines[piece][..., :num_words]
             if self.fp8:
-                scale = _as_float(tail[..., first_scale + i : first_scale + i + 1])
-                codes = ((packing >> shift).astype(jnp.int8) for shift in (0, 8, 16, 24))
-                values += [
-                    lax.bitcast_convert_type(code, FP8).astype(jnp.float32) * scale
-                    for code in codes
-                ]
+                scale = _as_float(tail[..., first_scale + piece : first_scale + piece + 1])
+                for shift in (0, 8, 16, 24):
+                    codes = (words >> shift).astype(jnp.int8)
+                    values.append(lax.bitcast_convert_type(codes, FP8).astype(jnp.float32) * scale)
+            elif self.values_per_word == 2:
+                # A bfloat16 is the upper half of the float32 with the same value.
+                halves = [words << 16, words & -(1 << 16)]
+                values += [_as_float(half) for half in halves]
             else:
-                values += map(
-                    _as_float,
-                    [packing << 16, packing & -(1 << 16)] if self.per_word == 2 else [packing],
-                )
+                values.append(_as_float(words))
         return jnp.concatenate(values, -1)[..., : self.width].astype(self.dtype)
 
 

@@ -1,6 +1,7 @@
 """Reading and writing pages inside a program.
 
-XLA updates a donated pool in place only if a program writes it before it reads it, and never slices a layer out of it.
+XLA updates a donated pool in place only if the program writes the pool before it reads it, and
+does not slice a layer out of it. So a `PagedCache` holds the whole pool and a layer's number.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 
 from kvstore.packed_rows import PackedRows
 
-NOWHERE = 2**30  # A page or a shelf past every pool's end: a write to it is dropped.
+NOWHERE = 2**30  # A page or a layer past every pool's end: a write to it is dropped.
 
 
 class SlotMapping(NamedTuple):
@@ -23,7 +24,7 @@ class SlotMapping(NamedTuple):
 class PagedCache(NamedTuple):
     """One layer of one part of a pool."""
 
-    pool: jax.Array  # [shelves, pages, page_size, width], or [shelves, pages, *words.page_shape]
+    pool: jax.Array  # [local layers, pages, page_size, width], or [..., *packing.page_shape]
     local_layer: jax.Array | int
     packing: PackedRows | None = None
 
@@ -42,20 +43,20 @@ class PagedCache(NamedTuple):
         if not self.packing:
             return self.pool.at[self.local_layer, pages, offsets].get(mode="clip")
         lines, slots = self.packing.locate(offsets)
-        found = [self.pool.at[self.local_layer, pages, line].get(mode="clip") for line in lines]
-        return self.packing.rows_of_lines(found, slots[..., None])
+        words = [self.pool.at[self.local_layer, pages, line].get(mode="clip") for line in lines]
+        return self.packing.rows_of_lines(words, slots[..., None])
 
-    def with_rows(self, places: SlotMapping, rows: jax.Array) -> "PagedCache":
-        """With `packing`, the rows are what that has encoded."""
+    def with_rows(self, slots: SlotMapping, rows: jax.Array) -> "PagedCache":
+        """Writes `rows`. If the cache has a `packing`, they must come from its `encode`."""
         if self.packing:
-            return self._replace(
-                pool=self.packing.write(self.pool, self.local_layer, *places, rows)
-            )
-        at = self.pool.at[self.local_layer, places.pages, places.offsets]
-        return self._replace(pool=at.set(self.padded(rows), mode="drop"))
+            pool = self.packing.write(self.pool, self.local_layer, slots.pages, slots.offsets, rows)
+        else:
+            target = self.pool.at[self.local_layer, slots.pages, slots.offsets]
+            pool = target.set(self.padded(rows), mode="drop")
+        return self._replace(pool=pool)
 
     def padded(self, rows: jax.Array) -> jax.Array:
-        """[..., width] -> as wide as the rows of a pool that is not in words. The zeros change no dot product."""
+        """Widens [..., width] to the rows of an unpacked pool. The zeros change no dot product."""
         padding = self.pool.shape[-1] - rows.shape[-1]
         if not padding:
             return rows
@@ -66,8 +67,10 @@ class PagedCache(NamedTuple):
 
 
 def slot_mapping(tables: jax.Array, positions: jax.Array, page_size: int) -> SlotMapping:
-    """For `positions` [requests, tokens], in which -1 is padding, of requests with `tables` [requests, pages]."""
+    """The slots of `positions` [requests, tokens], given page `tables` [requests, pages].
+
+    Position -1 is padding, and goes NOWHERE.
+    """
     pages = jnp.take_along_axis(tables, jnp.maximum(positions, 0) // page_size, axis=1)
-    return SlotMapping(
-        jnp.where(positions < 0, NOWHERE, pages).ravel(), (positions % page_size).ravel()
-    )
+    pages = jnp.where(positions < 0, NOWHERE, pages)
+    return SlotMapping(pages.ravel(), (positions % page_size).ravel())

@@ -7,15 +7,15 @@ from jax import lax
 from sharding.mesh import DATA, TP
 
 
-def all_tokens(own: jax.Array) -> jax.Array:
+def all_tokens(local: jax.Array) -> jax.Array:
     """[tokens, ...] of this rank -> [ranks * tokens, ...]."""
-    return lax.all_gather(own, DATA, tiled=True)
+    return lax.all_gather(local, DATA, tiled=True)
 
 
-def own_tokens(everyone: jax.Array) -> jax.Array:
+def own_tokens(gathered: jax.Array) -> jax.Array:
     """[ranks * tokens, ...] -> this rank's [tokens, ...]. Nothing is sent."""
-    size = len(everyone) // lax.axis_size(DATA)
-    return lax.dynamic_slice_in_dim(everyone, lax.axis_index(DATA) * size, size)
+    size = len(gathered) // lax.axis_size(DATA)
+    return lax.dynamic_slice_in_dim(gathered, lax.axis_index(DATA) * size, size)
 
 
 def sum_to_own_tokens(partial: jax.Array) -> jax.Array:
@@ -28,9 +28,13 @@ def sum_over_tp(partial: jax.Array) -> jax.Array:
 
 
 def broadcast(value: jax.Array, is_source: jax.Array, axis: str) -> jax.Array:
-    """The value of the one device along `axis` where `is_source` holds. `lax.pbroadcast` runs on GPUs only."""
+    """The `value` of the one device along `axis` where `is_source` holds.
+
+    It is a masked sum because `lax.pbroadcast` runs only on GPUs.
+    """
     return lax.psum(jnp.where(is_source, value, 0), axis)
 
 
 def expert_rank() -> jax.Array:
+    """This device's index among all devices of the mesh, over which the experts are split."""
     return lax.axis_index((DATA, TP))

@@ -3,23 +3,28 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sharding.arithmetic import Integer, ceil_div
+
 
 @dataclass(frozen=True)
 class LayerSplit:
     """Deals layers round-robin to `ways` ranks. With one way, every rank stores every layer.
 
-    Latent layers and index layers are numbered, and so dealt, each on their own: most of GLM-5.2's layers have no
-    index keys, and equal runs of layers would hold unequal bytes. Layers and ranks may be ints or traced arrays.
+    Latent layers and index layers are numbered and dealt separately: most of GLM-5.2's layers have
+    no index keys, so equal runs of model layers would hold unequal bytes. Layers and ranks may be
+    ints or traced arrays.
     """
 
     ways: int = 1
 
-    def owns(self, rank: Any, layer: Any) -> Any:
+    def owns(self, rank: Integer, layer: Integer) -> Any:
+        """A bool, or an array of them if either argument is an array."""
         return rank % self.ways == layer % self.ways
 
-    def local_layer(self, layer: Any) -> Any:
-        """Where its owner keeps a layer."""
+    def local_layer[T: Integer](self, layer: T) -> T:
+        """The layer's index in its owner's pool."""
         return layer // self.ways
 
     def local_layers(self, layers: int) -> int:
-        return -(-layers // self.ways)
+        """How many layers each rank's pool needs room for."""
+        return ceil_div(layers, self.ways)

@@ -1,7 +1,7 @@
 """A worker's mesh, and how programs and host data get onto it.
 
-Both roles have the same two axes. `DATA` splits tokens: it is prefill's cp and decode's dp. `TP` splits heads and
-dense widths. Experts are split over both.
+Both roles have the same two axes. `DATA` splits tokens: it is prefill's cp and decode's dp, and a
+position on it is called a rank. `TP` splits heads and dense widths. Experts are split over both.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 DATA = "data"
 TP = "tp"
@@ -18,7 +19,7 @@ BY_RANK = PartitionSpec(DATA)
 EVERYWHERE = PartitionSpec()
 
 
-def make_mesh(data: int = 1, tp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
+def make_mesh(data: int = 1, tp: int = 1, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """A `data` x `tp` mesh on the first of `devices`."""
     chosen = list(jax.devices() if devices is None else devices)[: data * tp]
     if len(chosen) < data * tp:
@@ -36,9 +37,12 @@ def program(
     donate: Sequence[int] = (),
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """`body` as a jitted program that sees each device's own shards, and names its collectives itself."""
+    """Jits `body`, which sees one device's shards and calls its collectives explicitly.
+
+    `inputs` and `outputs` are trees of `PartitionSpec`, as for `jax.shard_map`.
+    """
     mapped = jax.shard_map(body, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-    # With the outputs' shardings stated, a donated array is tied to its output when the program is lowered.
+    # Stating the outputs' shardings lets JAX alias a donated array to its output at lowering.
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), outputs)
     return jax.jit(
         mapped,
@@ -80,15 +84,18 @@ def _map_with_shardings(
     return jax.tree.map(map_subtree, specs, tree)
 
 
-def zeros(shape: tuple[int, ...], dtype: Any, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
-    """Each device makes its own shard. `jnp.zeros(device=...)` would make one on the default device, and copy it."""
+def zeros(shape: tuple[int, ...], dtype: DTypeLike, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
+    """Each device makes its own shard.
+
+    `jnp.zeros(device=...)` would make a shard on the default device, and copy it to the others.
+    """
     return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=NamedSharding(mesh, spec))()
 
 
-def local_ranks(mesh: Mesh) -> dict[Any, int]:
-    """Each device of this process, with its place on the `DATA` axis."""
+def local_ranks(mesh: Mesh) -> dict[jax.Device, int]:
+    """Each device of this process, with its rank."""
     return {
-        d: rank
-        for (rank, _), d in np.ndenumerate(mesh.devices)
-        if d.process_index == jax.process_index()
+        device: rank
+        for (rank, _), device in np.ndenumerate(mesh.devices)
+        if device.process_index == jax.process_index()
     }

@@ -1,8 +1,9 @@
 """Reads what `glm_jax.convert` writes. docs/checkpoints.md describes the format.
 
-The arrays are opened with TensorStore, the library that Orbax stores them with. Orbax's own restore takes whole
-arrays, and stops at barriers that every process must reach in the same order. A worker wants slices of many arrays
-joined into one, and may share its process with another worker that is loading too.
+The arrays are opened with TensorStore, the library that Orbax stores them with. Orbax's own restore
+takes whole arrays, and stops at barriers that every process must reach in the same order. A worker
+wants slices of many arrays joined into one, and may share its process with another worker that is
+loading too.
 """
 
 import functools
@@ -15,13 +16,12 @@ import pydantic
 import tensorstore as ts
 
 from glm_jax.checkpoint.files import MANIFEST, read_json, store_of
-from glm_jax.checkpoint.tensor import Stored
+from glm_jax.checkpoint.tensor import StoredTensor
 from glm_jax.errors import SetupError, one_line
 
 WEIGHTS = "weights"
-ALL_EXPERTS = (
-    ".experts.all."  # In place of an expert's number, in the name of an array [experts, ...].
-)
+# Replaces the expert's number in the name of an array [experts, ...].
+ALL_EXPERTS = ".experts.all."
 CACHE_BYTES = 256 << 20  # For the store's index, and for chunks that several shards share.
 
 
@@ -30,8 +30,11 @@ class Manifest(pydantic.BaseModel):
     arrays: dict[str, tuple[str, tuple[int, ...]]]  # Each one's dtype and shape.
 
 
-def read_arrays(model_path: str, folder: Path) -> dict[str, Stored]:
-    """The tensors, under the names that they had before the conversion. `folder` is the model's `metadata_folder`."""
+def read_arrays(model_path: str, folder: Path) -> dict[str, StoredTensor]:
+    """The tensors, under the names that they had before the conversion.
+
+    `folder` is the model's `metadata_folder`.
+    """
     try:
         manifest = Manifest.model_validate(read_json(folder / MANIFEST))
     except pydantic.ValidationError as error:
@@ -42,7 +45,7 @@ def read_arrays(model_path: str, folder: Path) -> dict[str, Stored]:
     database = {"driver": "ocdbt", "base": store_of(model_path, WEIGHTS)}
 
     @functools.cache
-    def opened(name: str) -> ts.TensorStore:
+    def open_array(name: str) -> ts.TensorStore:
         # By default a chunk that is missing would read as zeros.
         spec = {
             "driver": "zarr3",
@@ -53,19 +56,19 @@ def read_arrays(model_path: str, folder: Path) -> dict[str, Stored]:
 
     def read(name: str, index: tuple[Any, ...]) -> np.ndarray:
         try:
-            return opened(name)[index].read().result()
+            return open_array(name)[index].read().result()
         except (ValueError, IndexError) as error:
             raise SetupError(
                 f"cannot read tensor {name} from {model_path}: {one_line(error)}"
             ) from error
 
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for name, (dtype, shape) in manifest.arrays.items():
-        array = Stored(name, dtype, shape, functools.partial(read, name))
+        array = StoredTensor(name, dtype, shape, functools.partial(read, name))
         if ALL_EXPERTS in name:
             for expert in range(shape[0]):
-                own_name = name.replace(ALL_EXPERTS, f".experts.{expert}.")
-                tensors[own_name] = replace(array[expert], name=own_name)
+                expert_name = name.replace(ALL_EXPERTS, f".experts.{expert}.")
+                tensors[expert_name] = replace(array[expert], name=expert_name)
         else:
             tensors[name] = array
     return tensors

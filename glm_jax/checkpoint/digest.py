@@ -1,4 +1,4 @@
-"""A name for a model's config and every bit of its weights, whatever their mesh."""
+"""A hash of a model's config and of every bit of its weights, the same on any mesh."""
 
 import hashlib
 
@@ -8,48 +8,56 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from glm_jax.kernels.numerics import block_of
 from glm_jax.model import Glm, specs
 from glm_jax.weights import weights_of
 from sharding.mesh import DATA, EVERYWHERE, TP, program
 
 
 def digest(model: Glm) -> str:
-    """It tells mistakes apart, not forgeries."""
+    """It detects accidental differences. It is not meant to withstand a deliberate forgery."""
     mesh = jax.tree.leaves(model)[0].sharding.mesh
-    shares = np.asarray(program(_checksums, mesh, (specs(model),), EVERYWHERE)(model))
-    return hashlib.sha256(
-        model.config.model_dump_json().encode() + shares.sum(0, np.uint32).tobytes()
-    ).hexdigest()
+    partial_sums = np.asarray(program(_checksums, mesh, (specs(model),), EVERYWHERE)(model))
+    checksums = partial_sums.sum(0, np.uint32)
+    config_json = model.config.model_dump_json().encode()
+    return hashlib.sha256(config_json + checksums.tobytes()).hexdigest()
 
 
 def _checksums(model: Glm) -> jax.Array:
-    """Every device's share of each array's sum."""
+    """[devices, arrays]: every device's share of each array's checksum."""
     sums = []
     # In the order of the checkpoint's names, so that the modules' structure does not matter.
     for weight in sorted(weights_of(model), key=lambda weight: weight.stack.name):
-        (value, scale) = weight.arrays
+        value, scale = weight.arrays
         spec = weight.stack.split.value
-        sums.append(_checksum(value, spec))
-        if scale is not None and (block := model.config.fp8_block):
-            sizes = zip(block, scale.shape[-2:], value.shape[-2:], strict=True)
-            sums.append(
-                _checksum(scale, spec, *(size * scales // values for size, scales, values in sizes))
-            )
+        sums.append(_checksum(value, spec, repeats=(1,) * value.ndim))
+        if scale is not None and model.config.fp8_block:
+            # On this mesh a scale may be repeated, for blocks smaller than the checkpoint's.
+            stored_rows, stored_columns = model.config.fp8_block
+            rows, columns = block_of(value, scale)
+            repeats = (1,) * (scale.ndim - 2) + (stored_rows // rows, stored_columns // columns)
+            sums.append(_checksum(scale, spec, repeats))
     return lax.all_gather(jnp.stack(sums), (DATA, TP))
 
 
-def _checksum(shard: jax.Array, spec: PartitionSpec, *repeats: int) -> jax.Array:
-    """Counts each value once: not in its replicas, nor where a mesh `repeats` it along the last axes."""
-    named = jax.tree.leaves(tuple(spec))
-    counts = jnp.all(jnp.array([axis in named or lax.axis_index(axis) == 0 for axis in (DATA, TP)]))
-    place = jnp.uint32(0)
-    for i, repeat in enumerate((1,) * (shard.ndim - len(repeats)) + repeats):
-        index = lax.broadcasted_iota(jnp.uint32, shard.shape, i)
-        if i < len(spec) and spec[i]:
-            index += lax.axis_index(spec[i]).astype(jnp.uint32) * shard.shape[i]
+def _checksum(shard: jax.Array, spec: PartitionSpec, repeats: tuple[int, ...]) -> jax.Array:
+    """The sum of a hash of each value with its index in the whole array.
+
+    A value counts once, however many devices replicate it and however often it `repeats` along
+    each axis.
+    """
+    split_axes = jax.tree.leaves(tuple(spec))
+    is_first_replica = [axis in split_axes or lax.axis_index(axis) == 0 for axis in (DATA, TP)]
+    is_counted = jnp.all(jnp.array(is_first_replica))
+    index_hash = jnp.uint32(0)
+    for axis, repeat in enumerate(repeats):
+        index = lax.broadcasted_iota(jnp.uint32, shard.shape, axis)
+        if axis < len(spec) and spec[axis]:
+            index += lax.axis_index(spec[axis]).astype(jnp.uint32) * shard.shape[axis]
         if repeat > 1:
-            index, counts = index // repeat, counts & (index % repeat == 0)
-        place = (place + index) * np.uint32(2654435761)
+            is_counted &= index % repeat == 0
+            index //= repeat
+        index_hash = (index_hash + index) * np.uint32(2654435761)
     bits = lax.bitcast_convert_type(shard, f"uint{8 * shard.dtype.itemsize}").astype(jnp.uint32)
-    mixed = (bits ^ place) * np.uint32(2246822519)
-    return jnp.sum(jnp.where(counts, mixed ^ (mixed >> 15), 0))
+    mixed = (bits ^ index_hash) * np.uint32(2246822519)
+    return jnp.sum(jnp.where(is_counted, mixed ^ (mixed >> 15), 0))

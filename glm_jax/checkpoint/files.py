@@ -1,4 +1,7 @@
-"""Finds a checkpoint's files: in a folder, in a bucket or on the Hugging Face Hub. The gateway uses it too."""
+"""Finds a checkpoint's files: in a folder, in a bucket or on the Hugging Face Hub.
+
+The gateway uses this module too, so it must not import JAX.
+"""
 
 import hashlib
 import json
@@ -26,7 +29,7 @@ METADATA = [
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
 ]
-# Of a converted checkpoint. `UNFINISHED` is the first file that a conversion writes, and removing it is the last step.
+# Files of a converted checkpoint. A conversion writes `UNFINISHED` first, and removes it last.
 MANIFEST = "glm_jax.json"
 UNFINISHED = "UNFINISHED"
 FORMAT_VERSION = 1
@@ -34,38 +37,51 @@ SCHEMES = ("gs://", "file://")
 
 
 def metadata_folder(model_path: str) -> Path:
-    """A local folder with the config, tokenizer and template. For a Hub id or a URL, only these are downloaded."""
+    """A local folder with the config, tokenizer and template.
+
+    For a Hub id or a URL, only these files are downloaded.
+    """
     if is_hub_id(model_path):
         from glm_jax.checkpoint import hub  # A local model should not pay for this import.
 
         return hub.fetch_small_files(model_path, [*METADATA, INDEX, MODELOPT_CONFIG])
     if model_path.startswith(SCHEMES):
         folder = _copy_metadata(model_path)
-    elif not (model_path and (folder := Path(model_path).expanduser()).is_dir()):
-        raise SetupError(
-            f"model path {model_path!r} is not a folder, a gs:// URL or a Hub id (owner/name)"
-        )
+    else:
+        folder = Path(model_path).expanduser()
+        if not model_path or not folder.is_dir():
+            raise SetupError(
+                f"model path {model_path!r} is not a folder, a gs:// URL or a Hub id (owner/name)"
+            )
+    _check_conversion(model_path, folder)
+    return folder
+
+
+def _check_conversion(model_path: str, folder: Path) -> None:
+    """Refuses a converted checkpoint that cannot be read, and a URL that names anything else."""
     if (folder / UNFINISHED).exists():
         raise SetupError(
-            f"{model_path} is a conversion that has not finished; run python -m glm_jax.convert again"
+            f"{model_path} is a conversion that has not finished; "
+            "run python -m glm_jax.convert again"
         )
     if (folder / MANIFEST).exists():
-        if (version := read_json(folder / MANIFEST).get("format_version")) != FORMAT_VERSION:
+        version = read_json(folder / MANIFEST).get("format_version")
+        if version != FORMAT_VERSION:
             raise SetupError(
-                f"{model_path} has format version {version!r}, and this release reads {FORMAT_VERSION}"
+                f"{model_path} has format version {version!r}, "
+                f"and this release reads {FORMAT_VERSION}"
             )
     elif model_path.startswith(SCHEMES):
         raise SetupError(
             f"{model_path} has no {MANIFEST}: a URL must name what python -m glm_jax.convert wrote"
         )
-    return folder
 
 
 def is_hub_id(model_path: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model_path)) and not Path(model_path).exists()
 
 
-def store_of(model_path: str, subfolder: str = "") -> Any:
+def store_of(model_path: str, subfolder: str = "") -> str | dict[str, str]:
     """TensorStore's spec for a folder or a URL."""
     if model_path.startswith(SCHEMES):
         return f"{model_path.rstrip('/')}/{subfolder}".rstrip("/") + "/"
@@ -73,7 +89,11 @@ def store_of(model_path: str, subfolder: str = "") -> Any:
 
 
 def _copy_metadata(url: str) -> Path:
-    """The copy is named after its contents, so it is never stale, and any number of workers can make it at once."""
+    """Copies a URL's small files into the user's cache folder.
+
+    The copy is named after its contents, so it is never stale, and any number of workers can make
+    it at once.
+    """
     import tensorstore
 
     try:
@@ -81,11 +101,8 @@ def _copy_metadata(url: str) -> Path:
         reads = {name: store.read(name).result() for name in (*METADATA, MANIFEST, UNFINISHED)}
         files = {name: read.value for name, read in reads.items() if read.state == "value"}
         hashes = {name: hashlib.sha256(contents).hexdigest() for name, contents in files.items()}
-        folder = (
-            platformdirs.user_cache_path("glm-jax")
-            / "models"
-            / hashlib.sha256(repr(hashes).encode()).hexdigest()
-        )
+        copy_name = hashlib.sha256(repr(hashes).encode()).hexdigest()
+        folder = platformdirs.user_cache_path("glm-jax") / "models" / copy_name
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
             for name, contents in files.items():
@@ -119,20 +136,20 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def tokenizer_digest(tokenizer: Tokenizer) -> str:
-    """Of what each id means, however the file is laid out."""
-    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[
-        :32
-    ]
+    """A hash of what each id means, which does not depend on how the file is laid out."""
+    vocabulary = json.dumps(tokenizer.get_vocab(), sort_keys=True)
+    return hashlib.sha256(vocabulary.encode()).hexdigest()[:32]
 
 
 def read_stop_tokens(folder: Path) -> frozenset[int]:
     """The ids that end a generation: those of the config and of the generation config together."""
-    paths = [
-        folder / name
-        for name in ("config.json", "generation_config.json")
-        if (folder / name).exists()
-    ]
-    listed = [read_json(path).get("eos_token_id") for path in paths]
-    return frozenset(
-        id for ids in listed if ids is not None for id in (ids if isinstance(ids, list) else [ids])
-    )
+    stop_tokens: set[int] = set()
+    for name in ("config.json", "generation_config.json"):
+        if not (folder / name).exists():
+            continue
+        eos = read_json(folder / name).get("eos_token_id")
+        if isinstance(eos, list):
+            stop_tokens.update(eos)
+        elif eos is not None:
+            stop_tokens.add(eos)
+    return frozenset(stop_tokens)

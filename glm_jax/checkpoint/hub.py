@@ -13,7 +13,8 @@ from glm_jax.checkpoint.shards import local_files, shard_names
 from glm_jax.errors import SetupError, one_line
 
 LISTING_TIMEOUT = 30  # Seconds.
-# A second worker in this process would count the first one's download both as still needed and as disk in use.
+# One download at a time. A second worker in this process would otherwise count the first one's
+# download twice: as still needed, and as disk already in use.
 _DOWNLOADING = threading.Lock()
 
 
@@ -24,8 +25,8 @@ def fetch_small_files(model_id: str, names: Sequence[str]) -> Path:
 
 
 def fetch_shards(model_id: str, folder: Path) -> None:
-    """Adds the shards that a snapshot lacks, if the Hub has them all and the disk has room for them."""
-    # The cache names a snapshot after its commit: the weights must come from the same one as the config.
+    """Downloads the shards that a snapshot lacks, if the Hub has them all and they fit on disk."""
+    # The weights must come from the config's commit, after which the cache names the folder.
     revision = folder.name
     failure = f"the weights of {model_id} could not be fetched from the Hub"
     with _DOWNLOADING:
@@ -42,7 +43,8 @@ def fetch_shards(model_id: str, folder: Path) -> None:
         missing = _missing_shards(folder, sizes)
         if not missing:
             return
-        if absent := [name for name in missing if name not in sizes]:
+        absent = [name for name in missing if name not in sizes]
+        if absent:
             raise SetupError(f"shard {absent[0]} is missing from {model_id}")
 
         patterns = [glob.escape(name) for name in missing]
@@ -55,8 +57,8 @@ def fetch_shards(model_id: str, folder: Path) -> None:
         free = shutil.disk_usage(folder).free
         if needed > free:
             raise SetupError(
-                f"{model_id} needs {needed / 1e9:.1f} GB of disk, and {folder.parents[2]} has {free / 1e9:.1f} GB "
-                "free; set HF_HOME to a folder on a larger disk"
+                f"{model_id} needs {needed / 1e9:.1f} GB of disk, and {folder.parents[2]} "
+                f"has {free / 1e9:.1f} GB free; set HF_HOME to a folder on a larger disk"
             )
         with _errors(failure):
             snapshot_download(model_id, revision=revision, allow_patterns=patterns)
@@ -70,7 +72,6 @@ def _missing_shards(folder: Path, available: Collection[str]) -> list[str]:
 def _errors(failure: str) -> Iterator[None]:
     try:
         yield
-    except (
-        Exception
-    ) as error:  # The Hub client raises its own errors, its HTTP library's and the file system's.
+    except Exception as error:
+        # The Hub client raises its own errors, its HTTP library's and the file system's.
         raise SetupError(f"{failure}: {one_line(error)}") from error

@@ -1,9 +1,9 @@
 """Puts a checkpoint on a mesh."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -27,11 +27,13 @@ def read_config(model_path: str, dtype: str | None = None) -> Config:
 
 
 def open_checkpoint(model_path: str, folder: Path, config: Config) -> Checkpoint:
-    """Downloads a Hub model's weights, and reads only their headers. `folder` is the model's `metadata_folder`."""
+    """Downloads a Hub model's weights, and reads only their headers.
+
+    `folder` is the model's `metadata_folder`.
+    """
+    # The imports are here so that each format pays only for the library that it needs.
     if (folder / MANIFEST).exists():
-        from glm_jax.checkpoint.converted import (
-            read_arrays,  # Each format imports only the library that it needs.
-        )
+        from glm_jax.checkpoint.converted import read_arrays
 
         return Checkpoint(read_arrays(model_path, folder), config, model_path)
     if is_hub_id(model_path):
@@ -48,10 +50,11 @@ def load(
     mesh: Mesh | None = None,
     check: Callable[[Config], object] = lambda _: None,
 ) -> Glm:
-    """The model in a folder, a bucket or on the Hub, on `mesh` or on one device. Bad input raises `SetupError`.
+    """Loads a model from a folder, a bucket or the Hub onto `mesh`, by default one device.
 
-    `check` can refuse the model by raising. It sees the config before any weight is downloaded, and again, with what
-    the tensors' headers add to it, before any is allocated.
+    Bad input raises `SetupError`. `check` can refuse the model by raising. It is called twice: with
+    the config before any weight is downloaded, and with what the tensors' headers add to the config
+    before any weight is allocated.
 
     If the mesh spans hosts, all must call this together, and all raise if one does.
     """
@@ -66,48 +69,56 @@ def load(
         check(config)
     if not same_on_all_hosts(config.model_dump_json(), mesh):
         raise SetupError(
-            f"the hosts have different copies of {model_path}: in the config, or in which tensors exist"
+            f"the hosts have different copies of {model_path}: "
+            "in the config, or in which tensors exist"
         )
+    return _load_weights(checkpoint, mesh)
 
+
+def _load_weights(checkpoint: Checkpoint, mesh: Mesh) -> Glm:
+    config = checkpoint.config
     total = sum(_local_bytes(array) for array in jax.tree.leaves(abstract_model(config, mesh)))
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True) as progress:
 
-        def place(array: Any, read: Callable[..., np.ndarray]) -> jax.Array:
-            """One shard at a time, so that the host never holds more than that."""
+        def place(abstract: jax.Array, read: Callable[..., np.ndarray]) -> jax.Array:
+            """Fills an abstract array one shard at a time, so the host never holds more."""
             shards = []
-            for shard, devices in _local_shards(array):
-                data = read(shard, array.dtype)
-                shards += jax.block_until_ready(
-                    [jax.device_put(data, device) for device in devices]
-                )
+            for shard, devices in _local_shards(abstract).items():
+                data = read(shard, abstract.dtype)
+                copies = [jax.device_put(data, device) for device in devices]
+                shards += jax.block_until_ready(copies)
                 progress.update(data.nbytes)
-            return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+            sharding = abstract.sharding
+            return jax.make_array_from_single_device_arrays(abstract.shape, sharding, shards)
 
         def make(stack: Stack) -> Weight:
             value, scale = abstract_weight(stack, config, mesh).arrays
             read = functools.partial(checkpoint.read, stack)
             with failing_together(mesh):
                 if scale is not None:
-                    scale = place(scale, functools.partial(read, steps=block_of(value, scale)))
+                    read_scales = functools.partial(read, scale_block=block_of(value, scale))
+                    scale = place(scale, read_scales)
                 return Weight(stack, place(value, read), scale)
 
         return Glm(config, make)
 
 
-def _local_shards(array: Any) -> list[tuple[Shard, list[Any]]]:
+def _local_shards(array: jax.Array) -> dict[Shard, list[jax.Device]]:
     """Each distinct shard of this process, with the devices that hold it."""
-    holders: dict[Shard, list[Any]] = {}
+    holders: dict[Shard, list[jax.Device]] = {}
     for device, index in array.sharding.addressable_devices_indices_map(array.shape).items():
-        shard = tuple(
-            slice(*part.indices(size)[:2]) for part, size in zip(index, array.shape, strict=True)
-        )
+        assert index is not None
+        shard = tuple(_bounded(part, size) for part, size in zip(index, array.shape, strict=True))
         holders.setdefault(shard, []).append(device)
-    return list(holders.items())
+    return holders
 
 
-def _local_bytes(array: Any) -> int:
-    return (
-        len(_local_shards(array))
-        * int(np.prod(array.sharding.shard_shape(array.shape)))
-        * array.dtype.itemsize
-    )
+def _bounded(part: slice, size: int) -> slice:
+    """The same slice, with numbers in place of None."""
+    start, stop, _ = part.indices(size)
+    return slice(start, stop)
+
+
+def _local_bytes(array: jax.Array) -> int:
+    shard_bytes = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+    return len(_local_shards(array)) * shard_bytes

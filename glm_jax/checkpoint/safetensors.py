@@ -1,4 +1,7 @@
-"""Reads parts of tensors from safetensors shards. The `safetensors` package cannot give FP8 to NumPy."""
+"""Reads parts of tensors from safetensors shards.
+
+The `safetensors` package is not used, because it cannot give FP8 to NumPy.
+"""
 
 import json
 from pathlib import Path
@@ -6,49 +9,59 @@ from typing import Any
 
 import numpy as np
 
-from glm_jax.checkpoint.tensor import NUMPY_TYPES, Stored
+from glm_jax.checkpoint.tensor import NUMPY_TYPES, StoredTensor
 from glm_jax.errors import SetupError
 
 
-def read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """A file is the header's length in 8 bytes, the header as JSON, and then the tensors' data."""
     try:
-        size = path.stat().st_size
+        file_size = path.stat().st_size
         with path.open("rb") as file:
-            start = 8 + int.from_bytes(file.read(8), "little")
-            if start > size:
+            header_size = int.from_bytes(file.read(8), "little")
+            data_start = 8 + header_size
+            if data_start > file_size:
                 raise SetupError(
-                    f"{path} is truncated or not a safetensors file: it has only {size} bytes"
+                    f"{path} is truncated or not a safetensors file: it has only {file_size} bytes"
                 )
-            header = file.read(start - 8)
+            header = file.read(header_size)
     except FileNotFoundError:
         raise SetupError(f"shard {path} is missing") from None
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    tensors = {}
-    needed = start
+
     try:
-        for name, entry in json.loads(header).items():
-            if name != "__metadata__":
-                begin, end = entry["data_offsets"]
-                stored = _mapped(name, entry["dtype"], tuple(entry["shape"]), path, start + begin)
-                if begin < 0 or (stored.dtype in NUMPY_TYPES and end - begin != stored.nbytes):
-                    raise ValueError(
-                        f"{name} has bytes {begin} to {end} for shape {list(stored.shape)}"
-                    )
-                tensors[name] = stored
-                needed = max(needed, start + end)
+        tensors, data_end = _parse_header(header, path, data_start)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{path} has a damaged safetensors header: {error}") from error
-    if size < needed:
+    if file_size < data_end:
         raise SetupError(
-            f"{path} is truncated: it has {size} bytes, and its header describes {needed}"
+            f"{path} is truncated: it has {file_size} bytes, and its header describes {data_end}"
         )
     return tensors
 
 
-def _mapped(name: str, dtype: str, shape: tuple[int, ...], path: Path, offset: int) -> Stored:
+def _parse_header(
+    header: bytes, path: Path, data_start: int
+) -> tuple[dict[str, StoredTensor], int]:
+    """The tensors, and the offset in the file at which the last of them ends."""
+    tensors = {}
+    data_end = data_start
+    for name, entry in json.loads(header).items():
+        if name == "__metadata__":
+            continue
+        begin, end = entry["data_offsets"]
+        tensor = _mapped(name, entry["dtype"], tuple(entry["shape"]), path, data_start + begin)
+        if begin < 0 or (tensor.dtype in NUMPY_TYPES and end - begin != tensor.nbytes):
+            raise ValueError(f"{name} has bytes {begin} to {end} for shape {list(tensor.shape)}")
+        tensors[name] = tensor
+        data_end = max(data_end, data_start + end)
+    return tensors, data_end
+
+
+def _mapped(name: str, dtype: str, shape: tuple[int, ...], path: Path, offset: int) -> StoredTensor:
     def read(index: tuple[Any, ...]) -> np.ndarray:
         """A view of the file: only the bytes that are then copied out of it get read."""
         return np.memmap(path, NUMPY_TYPES[dtype], "r", offset, shape)[index]
 
-    return Stored(name, dtype, shape, read)
+    return StoredTensor(name, dtype, shape, read)

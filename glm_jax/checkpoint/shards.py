@@ -7,17 +7,16 @@ from pathlib import Path, PurePosixPath
 
 from glm_jax.checkpoint.files import INDEX, SINGLE_FILE, read_json
 from glm_jax.checkpoint.safetensors import read_header
-from glm_jax.checkpoint.tensor import Stored
+from glm_jax.checkpoint.tensor import StoredTensor
 from glm_jax.errors import SetupError, list_briefly
 
-MTP_FILE = (
-    "mtp.safetensors"  # transformers never saves the MTP layer, so others add it beside the index.
-)
+# transformers never saves the MTP layer, so other tools add it in a file outside the index.
+MTP_FILE = "mtp.safetensors"
 logger = logging.getLogger(__name__)
 
 
 def shard_names(folder: Path, available: Collection[str]) -> list[str]:
-    """The files to read. `available` are the model's files, which for a Hub model may not be here yet."""
+    """The files to read. `available` are the model's files, whether downloaded yet or not."""
     names = set(_weight_map(folder, available).values()) or {SINGLE_FILE}
     if MTP_FILE in available:
         names.add(MTP_FILE)
@@ -28,13 +27,17 @@ def local_files(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("*.safetensors")}
 
 
-def read_headers(folder: Path) -> dict[str, Stored]:
-    """Every tensor, from the shard that the index names for it. One that it leaves out needs no choice."""
+def read_headers(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor, from the shard that the index names for it.
+
+    A tensor that the index leaves out is used if only one shard has it.
+    """
     available = local_files(folder)
     if not (folder / INDEX).exists() and SINGLE_FILE not in available:
         raise SetupError(f"{folder} has neither {INDEX} nor {SINGLE_FILE}")
     headers = {shard: read_header(folder / shard) for shard in shard_names(folder, available)}
-    if unread := available - headers.keys():
+    unread = available - headers.keys()
+    if unread:
         logger.warning(
             "Not reading files that are no shards of %s: %s", folder, list_briefly(unread)
         )
@@ -45,7 +48,13 @@ def read_headers(folder: Path) -> dict[str, Stored]:
             raise SetupError(
                 f"tensor {name} is missing from {folder / shard}, where {INDEX} puts it"
             )
+    return _choose_copies(headers, weight_map, folder)
 
+
+def _choose_copies(
+    headers: dict[str, dict[str, StoredTensor]], weight_map: dict[str, str], folder: Path
+) -> dict[str, StoredTensor]:
+    """One copy of each tensor. `headers` has each shard's tensors."""
     holders = defaultdict[str, list[str]](list)
     for shard, header in headers.items():
         for name in header:

@@ -16,15 +16,13 @@ DTYPES = {
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
 }
-EXPONENT_DTYPES = (
-    "F8_E8M0",
-    "U8",
-)  # Of scales that are powers of two: the byte b means 2 ** (b - 127).
+# The types of scales that are powers of two: the byte b means 2 ** (b - 127).
+EXPONENT_DTYPES = ("F8_E8M0", "U8")
 NUMPY_TYPES = DTYPES | dict.fromkeys(EXPONENT_DTYPES, np.uint8)
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     name: str
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
@@ -34,18 +32,20 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(NUMPY_TYPES[self.dtype]).itemsize
 
-    def check(self, shape: tuple[int, ...]) -> "Stored":
+    def check(self, shape: tuple[int, ...]) -> "StoredTensor":
+        """Returns this tensor, or raises `SetupError` if its type or its shape is wrong."""
         if self.dtype not in DTYPES:
             raise SetupError(
                 f"tensor {self.name} is {self.dtype}; only {', '.join(DTYPES)} can be read"
             )
         if self.shape != shape:
             raise SetupError(
-                f"tensor {self.name} has shape {list(self.shape)}, and the config gives {list(shape)}"
+                f"tensor {self.name} has shape {list(self.shape)}, "
+                f"and the config gives {list(shape)}"
             )
         return self
 
-    def as_powers_of_two(self) -> "Stored":
+    def as_powers_of_two(self) -> "StoredTensor":
         """A tensor of one of the `EXPONENT_DTYPES`, as the float32 values that it stands for."""
 
         def read(index: tuple[Any, ...]) -> np.ndarray:
@@ -53,22 +53,23 @@ class Stored:
 
         return replace(self, dtype="F32", read=read)
 
-    def reshaped(self, shape: tuple[int, ...]) -> "Stored":
-        """Only for small tensors: any part of the result reads the whole."""
+    def reshaped(self, shape: tuple[int, ...]) -> "StoredTensor":
+        """Only for small tensors: reading any part of the result reads the whole tensor."""
         return replace(
             self, shape=shape, read=lambda index: np.reshape(self.read(()), shape)[index]
         )
 
-    def __getitem__(self, i: int) -> "Stored":
+    def __getitem__(self, i: int) -> "StoredTensor":
         return replace(self, shape=self.shape[1:], read=lambda index: self.read((i, *index)))
 
 
 def check_finite(values: np.ndarray, name: str) -> None:
-    """Raises `SetupError` if the tensor `name`, of which these are some values, has a NaN or an infinity.
+    """Raises `SetupError` if `values`, a part of the tensor `name`, have a NaN or an infinity.
 
-    `np.isfinite` takes bf16 and FP8 one value at a time. But the bits of a float, read as an integer,
-    grow with its magnitude, and infinity and NaN come last. So two integer maxima find them, at the
-    speed of memory: the signed one among the positive values, the unsigned one among the negative.
+    `np.isfinite` takes bf16 and FP8 one value at a time. But the bits of a float, read as an
+    integer, grow with its magnitude, and infinity and NaN come last. So two integer maxima find
+    them, at the speed of memory: the signed maximum among the positive values, and the unsigned
+    one among the negative.
     """
     signed = f"i{values.itemsize}"
     unsigned = f"u{values.itemsize}"

@@ -18,7 +18,7 @@ HARMLESS = re.compile(
     r"""
       \.rotary_emb\.(inv_freq|cos_cached|sin_cached)$   # Computed from the config.
     | [._](input|activation)_scale$                     # For quantized activations. Ours are not.
-    | \.(q|k|v|kv|prob)_scale$                          # For an FP8 cache. Ours finds its own scales.
+    | \.(q|k|v|kv|prob)_scale$                          # For an FP8 cache. Ours makes its own.
     | \._extra_state$                                   # A trainer's bookkeeping.
     | \.layers\.\d+\.(embed_tokens|shared_head\.head)\. # The MTP layer's copies of shared tables.
     """,
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 def has_layer(names: Collection[str], number: int) -> bool:
+    """Whether any of the tensors `names` belongs to that layer and matters to it."""
     prefix = f"model.layers.{number}."
     return any(name.startswith(prefix) and not HARMLESS.search(name) for name in names)
 
@@ -35,7 +36,7 @@ def has_layer(names: Collection[str], number: int) -> bool:
 def judge_unused(names: Collection[str], config: Config, where: str) -> None:
     """Raises `SetupError` if any of these unused tensors matters, and otherwise logs them."""
     # An MTP layer only drafts, so one that the config does not ask for changes no output.
-    mtp_layers = {int(found[1]) for found in map(ONLY_IN_AN_MTP_LAYER.match, names) if found}
+    mtp_layers = {int(match[1]) for match in map(ONLY_IN_AN_MTP_LAYER.match, names) if match}
     spare_layers = mtp_layers - set(config.layers)
 
     def matters(name: str) -> bool:
@@ -46,14 +47,17 @@ def judge_unused(names: Collection[str], config: Config, where: str) -> None:
             return bool(AROUND_THE_LAYERS.search(name))
         number = int(layer[1])
         if ".indexer." in name and number in config.layers and number not in config.indexed_layers:
-            # The config switches it off, as is done to try index sharing. transformers leaves it idle too.
+            # The config switches this indexer off, which is how people try index sharing.
+            # transformers does not use its tensors either.
             return False
         return number not in spare_layers
 
-    if refused := sorted(filter(matters, names)):
+    refused = sorted(filter(matters, names))
+    if refused:
         others = f" (and {len(refused) - 1} more)" if len(refused) > 1 else ""
         raise SetupError(
-            f"tensor {refused[0]}{others} in {where} would change the result, but {_why_unused(refused[0], config)}"
+            f"tensor {refused[0]}{others} in {where} would change the result, "
+            f"but {_why_unused(refused[0], config)}"
         )
     if names:
         logger.warning(

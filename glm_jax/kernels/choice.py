@@ -1,4 +1,4 @@
-"""Which kernels a worker runs, and the comparison with their references that it makes before it serves."""
+"""Chooses a worker's kernels, and compares them with their references before it serves."""
 
 import logging
 from collections.abc import Iterator
@@ -23,29 +23,28 @@ from sharding.mesh import TP, local_ranks
 
 CHOICES = ("auto", "xla_gather", "xla")
 TILE_ROWS = 2 * SUBLANES  # Of bfloat16, in a TPU's memory.
-PAGE_SIZES = (
-    16,
-    32,
-    64,
-    128,
-    256,
-    512,
-)  # Whole tiles of bfloat16, that divide every kernel's block.
+# Each is whole tiles of bfloat16, and divides every kernel's block.
+PAGE_SIZES = (16, 32, 64, 128, 256, 512)
 
 
 def choose(choice: str, config: Config, page_size: int, platform: str) -> Kernels:
-    """The platform's own, unless `choice` is "xla". With "xla_gather" a TPU leaves its SparseCore alone."""
+    """The platform's own kernels, unless `choice` is "xla".
+
+    With "xla_gather", a TPU runs its kernels but gathers with XLA instead of the SparseCore.
+    """
     if choice != "xla" and platform == "cpu":
         return CpuKernels(has_bf16())
     if platform != "tpu":
         return XLA
     if page_size % TILE_ROWS:
         raise SetupError(
-            f"--page_size is {page_size}; a TPU needs a multiple of {TILE_ROWS}, or it pads every page"
+            f"--page_size is {page_size}; a TPU needs a multiple of {TILE_ROWS}, "
+            "or it pads every page"
         )
     if choice == "xla":
         return XLA_ON_TPU
-    if reason := misfit(config, page_size):
+    reason = misfit(config, page_size)
+    if reason:
         logging.warning("Running on XLA alone, which is slower: the TPU kernels need %s.", reason)
         return XLA_ON_TPU
     from glm_jax.kernels.tpu.kernels import PallasKernels
@@ -55,41 +54,45 @@ def choose(choice: str, config: Config, page_size: int, platform: str) -> Kernel
 
 def misfit(config: Config, page_size: int) -> str | None:
     """What keeps the TPU kernels' blocks from being whole tiles, if anything does."""
-    c = config
-    widths = (
-        c.hidden_size,
-        c.moe_intermediate_size,
-        c.index_head_dim,
-        c.index_topk,
-        *(c.fp8_block or ()),
-    )
+    widths = [
+        config.hidden_size,
+        config.moe_intermediate_size,
+        config.index_head_dim,
+        config.index_topk,
+        *(config.fp8_block or ()),
+    ]
     if (
-        c.kv_lora_rank % (4 * LANES)
-        or c.index_n_heads % SUBLANES
+        config.kv_lora_rank % (4 * LANES)
+        or config.index_n_heads % SUBLANES
         or any(width % LANES for width in widths)
     ):
         return f"widths that are multiples of {LANES}, as GLM-5's are"
-    return None if page_size in PAGE_SIZES else f"a --page_size among {PAGE_SIZES}"
+    if page_size not in PAGE_SIZES:
+        return f"a --page_size among {PAGE_SIZES}"
+    return None
 
 
 def verify(
     kernels: Kernels, config: Config, layout: PageLayout, mesh: Mesh, drafts: int = 0
 ) -> None:
-    """Raises `SetupError` on every host if a kernel fails on any. All call it together. XLA's have no check."""
+    """Raises `SetupError` on every host if a kernel fails on any. All hosts call it together.
+
+    Kernels that are plain XLA are not checked.
+    """
     if kernels in (XLA, XLA_ON_TPU) or isinstance(kernels, CpuKernels):
         return
-    # One device a host and no collective, so that a host that fails leaves no other waiting inside a kernel.
+    # Each host uses one device and no collective, so that a host that fails leaves no other
+    # waiting inside a kernel.
+    problem = None
     with jax.default_device(next(iter(local_ranks(mesh)))):
-        problems = (
-            _problem(kernels, trial)
-            for trial in small_trials(abstract_model(config, mesh), layout, mesh, drafts)
-        )
-        problem = next(filter(None, problems), None)
-    if (
-        jax.process_count() > 1
-        and (failed := multihost_utils.process_allgather(np.array(bool(problem)))).any()
-    ):
-        problem = problem or f"a kernel failed its check on host {failed.argmax()}"
+        for trial in small_trials(abstract_model(config, mesh), layout, mesh, drafts):
+            problem = _problem(kernels, trial)
+            if problem:
+                break
+    if jax.process_count() > 1:
+        failed_hosts = multihost_utils.process_allgather(np.array(bool(problem)))
+        if failed_hosts.any() and not problem:
+            problem = f"a kernel failed its check on host {failed_hosts.argmax()}"
     if problem:
         raise SetupError(
             f"{problem}. Refusing to serve; --kernels=xla runs without the TPU kernels"
@@ -97,32 +100,42 @@ def verify(
 
 
 def small_trials(model: Glm, layout: PageLayout, mesh: Mesh, drafts: int = 0) -> Iterator[Trial]:
-    """Every kernel, at the widths that a device has of `model`. The contexts take both kinds of attention."""
-    c = model.config
-    k = model.config.index_topk
-    for each in sorted({1, 1 + drafts, QUERY_TILE}):
-        yield trials.selection(c, layout, (k // 2, k + 1, 9 * k + 3), each)
-        yield trials.attention(c, layout, (k // 2, k + 1, 9 * k + 3), each, mesh.shape[TP])
-    if experts := model.decoder_layer.experts:
-        choices = np.random.default_rng(0).integers(-1, 3, (2 * QUERY_TILE, c.num_experts_per_tok))
-        yield trials.mixture(c, (experts.gate, experts.up, experts.down), choices, 2)
-    yield trials.absorption(c, model.decoder_layer.attention.kv_b, QUERY_TILE)
-    dense = (
-        w
-        for w in weights_of(model)
-        if w.scale is not None
-        and not w.stack.experts
-        and w is not model.decoder_layer.attention.kv_b
-    )
-    for weight in {(weight.stack.shape, weight.stack.split): weight for weight in dense}.values():
-        yield trials.projection(c, weight, QUERY_TILE)
+    """A trial of every kernel, at the widths of one device's share of `model`."""
+    config = model.config
+    k = config.index_topk
+    lengths = (k // 2, k + 1, 9 * k + 3)  # So that both masked and gathered attention run.
+    for tile_queries in sorted({1, 1 + drafts, QUERY_TILE}):
+        yield trials.selection(config, layout, lengths, tile_queries)
+        yield trials.attention(config, layout, lengths, tile_queries, mesh.shape[TP])
+
+    experts = model.decoder_layer.experts
+    if experts:
+        # Experts 0 and 1 are on this device, and -1 and 2 are not.
+        shape = (2 * QUERY_TILE, config.num_experts_per_tok)
+        choices = np.random.default_rng(0).integers(-1, 3, shape)
+        yield trials.mixture(config, (experts.gate, experts.up, experts.down), choices, 2)
+
+    kv_b = model.decoder_layer.attention.kv_b
+    yield trials.absorption(config, kv_b, QUERY_TILE)
+
+    dense_fp8_by_shape = {}
+    for weight in weights_of(model):
+        if weight.scale is not None and not weight.stack.experts and weight is not kv_b:
+            dense_fp8_by_shape[weight.stack.shape, weight.stack.split] = weight
+    for weight in dense_fp8_by_shape.values():
+        yield trials.projection(config, weight, QUERY_TILE)
 
 
 def _problem(kernels: Kernels, trial: Trial) -> str | None:
     try:
         result = jax.block_until_ready(trial.program(kernels)(*trial.arguments))
     except Exception as error:  # Pallas, Mosaic and the runtime each have their own kinds.
-        return f"the {trial.name} kernel failed to compile or run: {type(error).__name__}: {str(error)[:500]}"
-    if (difference := trial.error(result)) <= trial.tolerance:
+        cause = f"{type(error).__name__}: {str(error)[:500]}"
+        return f"the {trial.name} kernel failed to compile or run: {cause}"
+    difference = trial.error(result)
+    if difference <= trial.tolerance:
         return None
-    return f"the {trial.name} kernel differs from its reference by {difference:.2g}, where {trial.tolerance:g} is allowed"
+    return (
+        f"the {trial.name} kernel differs from its reference by {difference:.2g}, "
+        f"where {trial.tolerance:g} is allowed"
+    )

@@ -1,13 +1,17 @@
-"""Products with one layer of a stack of matrices. These are also the references of the TPU's kernels."""
+"""Products with one layer of a stack of matrices. They are also the TPU kernels' references."""
 
 import jax
 
 from glm_jax.kernels.numerics import dequantize, einsum
 
-type Matrices = tuple[
-    jax.Array, jax.Array | None
-]  # [layers, (experts,) out, in], and the scales if that is FP8
-type Index = jax.Array | int
+# Values [layers, (experts,) out, in] and, if they are FP8, their scales.
+type Matrices = tuple[jax.Array, jax.Array | None]
+type Index = jax.Array | int  # It may be traced.
+
+
+def is_fp8(matrices: Matrices) -> bool:
+    _, scale = matrices
+    return scale is not None
 
 
 def layer_of(matrices: Matrices, layer: Index, dtype: jax.numpy.dtype) -> jax.Array:
@@ -21,15 +25,16 @@ def project(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
 
 
 def to_latent(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
-    """[tokens, heads, width] -> [tokens, heads, in], in float32, through the first `width` rows of each head."""
+    """[tokens, heads, width] -> float32 [tokens, heads, in], by each head's first `width` rows."""
     return einsum("thd,hdr->thr", x, by_head(x, matrices, layer)[:, : x.shape[2]])
 
 
 def from_latent(x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:
-    """[tokens, heads, in] -> [tokens, heads, width], in float32, through the last `width` rows of each head."""
+    """[tokens, heads, in] -> float32 [tokens, heads, width], by each head's last `width` rows."""
     return einsum("thr,hdr->thd", x, by_head(x, matrices, layer)[:, -width:])
 
 
 def by_head(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
     """The layer's matrix as [heads, rows, in], for the heads of `x`."""
-    return layer_of(matrices, layer, x.dtype).reshape(x.shape[1], -1, matrices[0].shape[-1])
+    matrix = layer_of(matrices, layer, x.dtype)
+    return matrix.reshape(x.shape[1], -1, matrix.shape[-1])

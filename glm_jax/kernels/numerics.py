@@ -4,11 +4,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-MASKED = -1e30  # A score. Finite, so that a query with nothing chosen in a block gives no NaN.
+# The attention score of a masked row. It is finite so that a block in which a query has chosen
+# nothing gives no NaN.
+MASKED = -1e30
 
 
 def einsum(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """Accumulates in float32, and takes float32 inputs at full precision: accelerators do neither by default."""
+    """Accumulates in float32, and takes float32 inputs at full precision.
+
+    Accelerators do neither by default.
+    """
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=jnp.float32)
 
@@ -33,10 +38,15 @@ def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
 
 
 def rope(x: jax.Array, positions: jax.Array, theta: float, interleaved: bool) -> jax.Array:
-    """Rotates `x` [tokens, ..., width]. Pairs come out apart, in queries and keys alike, which keeps their products."""
+    """Rotates `x` [tokens, ..., width].
+
+    The result has all pairs' first values and then all their second values, even if `x` is
+    `interleaved`. Queries and keys are reordered alike, so their dot products do not change.
+    """
     width = x.shape[-1]
     frequencies = jnp.array([theta ** (-j / width) for j in range(0, width, 2)], jnp.float32)
-    angles = positions.astype(jnp.float32).reshape(-1, *[1] * (x.ndim - 1)) * frequencies
+    broadcast_shape = (-1,) + (1,) * (x.ndim - 1)
+    angles = positions.astype(jnp.float32).reshape(broadcast_shape) * frequencies
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else jnp.split(x, 2, -1)
     cos = jnp.cos(angles)
     sin = jnp.sin(angles)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-WORD = 32
+WORD = 32  # Bits.
 LOWEST = jnp.iinfo(jnp.int32).min
 
 
@@ -21,28 +21,41 @@ def ranked(scores: jax.Array) -> jax.Array:
 
 
 def top_k(keys: jax.Array, k: int) -> jax.Array:
-    """The positions of the `k` largest of `keys` [rows, width], int32 -> [rows, k], ascending. WORD divides width."""
-    places = jnp.arange(keys.shape[1], dtype=jnp.int32)
+    """The positions of each row's `k` largest `keys`, ascending: [rows, width] -> [rows, k].
+
+    `keys` are int32, and WORD divides their width.
+    """
+    positions = jnp.arange(keys.shape[1], dtype=jnp.int32)
 
     def count(mask: jax.Array) -> jax.Array:
         return jnp.sum(mask, 1, jnp.int32, keepdims=True)
 
-    # The k-th largest key, a bit at a time. Adding the top bit to LOWEST wraps around to 0.
-    cut = largest(lambda trial: count(keys >= trial) >= k, jnp.full((len(keys), 1), LOWEST), 32)
-    # Then how far along its ties are still taken. Mostly there are none, and no bit has to be tried.
-    room = k - count(keys > cut)
-    width_bits = len(places).bit_length()
-    bits = jnp.where(jnp.any(count(keys == cut) > room), width_bits, 0)
-    end = largest(
-        lambda trial: count((keys == cut) & (places < trial)) <= room, jnp.zeros_like(cut), bits
-    )
-    return _set_places((keys > cut) | ((keys == cut) & ((places < end) | (bits == 0))), k)
+    # Find the k-th largest key, a bit at a time. Adding the top bit to LOWEST wraps around to 0.
+    lowest = jnp.full((len(keys), 1), LOWEST)
+    threshold = largest(lambda trial: count(keys >= trial) >= k, lowest, 32)
+
+    # Find the position up to which keys equal to it are taken. Usually there is room for all of
+    # them in every row, and this search runs for no bits.
+    room_for_ties = k - count(keys > threshold)
+    too_many_ties = jnp.any(count(keys == threshold) > room_for_ties)
+    bits = jnp.where(too_many_ties, len(positions).bit_length(), 0)
+
+    def ties_fit(end: jax.Array) -> jax.Array:
+        return count((keys == threshold) & (positions < end)) <= room_for_ties
+
+    ties_end = largest(ties_fit, jnp.zeros_like(threshold), bits)
+    is_above = keys > threshold
+    is_taken_tie = (keys == threshold) & ((positions < ties_end) | (bits == 0))
+    return _true_positions(is_above | is_taken_tie, k)
 
 
 def largest(
     holds: Callable[[jax.Array], jax.Array], start: jax.Array, bits: jax.Array | int
 ) -> jax.Array:
-    """The largest value below start + 2**bits for which `holds`, which must hold for all smaller ones too."""
+    """Binary search for the largest value below `start` + 2**`bits` for which `holds` is true.
+
+    `holds` must be true for all smaller values too.
+    """
 
     def next_bit(i: jax.Array, value: jax.Array) -> jax.Array:
         trial = value + (jnp.int32(1) << (bits - 1 - i))
@@ -51,29 +64,33 @@ def largest(
     return lax.fori_loop(0, bits, next_bit, start)
 
 
-def _set_places(mask: jax.Array, k: int) -> jax.Array:
-    """Where the `k` true values of each row are. Counting them a word at a time is much cheaper than one by one."""
-    bits = mask.reshape(len(mask), -1, WORD).astype(jnp.uint32) << jnp.arange(
-        WORD, dtype=jnp.uint32
-    )
-    packing = jnp.sum(bits, -1)
-    counts = lax.population_count(packing).astype(jnp.int32)
-    before = jnp.cumsum(counts, 1) - counts
+def _true_positions(mask: jax.Array, k: int) -> jax.Array:
+    """Where the `k` true values of each row are.
+
+    The mask is packed into words, because counting a word's bits is much cheaper than counting
+    values one by one. Output j is then the set bit that has j others before it.
+    """
+    bits = mask.reshape(len(mask), -1, WORD).astype(jnp.uint32)
+    words = jnp.sum(bits << jnp.arange(WORD, dtype=jnp.uint32), -1)
+    num_words = words.shape[1]
+    counts = lax.population_count(words).astype(jnp.int32)
+    counts_before = jnp.cumsum(counts, 1) - counts
     wanted = jnp.arange(k)
     zero = jnp.zeros((len(mask), k), jnp.int32)
-    width = packing.shape[1]
 
-    def at(array: jax.Array, word: jax.Array) -> jax.Array:
-        return jnp.take_along_axis(array, word, 1, mode="clip")
+    def take(array: jax.Array, index: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(array, index, 1, mode="clip")
 
-    word = largest(
-        lambda trial: (trial < width) & (at(before, trial) <= wanted), zero, width.bit_length()
-    )
-    own = at(packing, word)
-    skip = wanted - at(before, word)
-    bit = largest(
-        lambda trial: lax.population_count(own << (WORD - trial).astype(jnp.uint32)) <= skip,
-        zero,
-        5,
-    )
-    return word * WORD + bit
+    def word_is_not_past(index: jax.Array) -> jax.Array:
+        return (index < num_words) & (take(counts_before, index) <= wanted)
+
+    word_index = largest(word_is_not_past, zero, num_words.bit_length())
+    word = take(words, word_index)
+    wanted_in_word = wanted - take(counts_before, word_index)
+
+    def bit_is_not_past(index: jax.Array) -> jax.Array:
+        lower_bits = word << (WORD - index).astype(jnp.uint32)
+        return lax.population_count(lower_bits) <= wanted_in_word
+
+    bit_index = largest(bit_is_not_past, zero, 5)  # 2**5 is WORD.
+    return word_index * WORD + bit_index

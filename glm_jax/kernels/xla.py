@@ -1,4 +1,7 @@
-"""The operations that a model runs, in their XLA versions. `tpu.kernels` and `cpu.kernels` replace them."""
+"""The operations that a model runs, in their XLA versions.
+
+`tpu.kernels` and `cpu.kernels` override them.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +18,15 @@ from kvstore.paged import PagedCache
 
 @dataclass(frozen=True)
 class Kernels:
-    """Each method is described at the function that it calls."""
+    """The operations. Each is described at the function that its method calls.
+
+    `select` is the indexer's top-k, and `attend` is MLA over the positions `chosen` by it.
+    `latent_dim` is the config's `kv_lora_rank`.
+    """
 
     name: ClassVar[str] = "xla"
-    needs_packed_rows: ClassVar[bool] = (
-        False  # Whether pages must have a TPU's layout: see `Config.page_layout`.
-    )
+    # Whether pages must have a TPU's layout: see `Config.page_layout`.
+    needs_packed_rows: ClassVar[bool] = False
     compiler_options: ClassVar[Mapping[str, Any]] = {}  # For the programs that run them.
 
     def select(
@@ -29,14 +35,24 @@ class Kernels:
         return indexer.select(queries, weights, keys, batch, k)
 
     def attend(
-        self, queries: jax.Array, latent: PagedCache, chosen: jax.Array, batch: Batch, rank: int
+        self,
+        queries: jax.Array,
+        latent: PagedCache,
+        chosen: jax.Array,
+        batch: Batch,
+        latent_dim: int,
     ) -> jax.Array:
-        return sparse_mla.attend(queries, latent, chosen, batch, rank)
+        return sparse_mla.attend(queries, latent, chosen, batch, latent_dim)
 
     def experts(
-        self, x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, load: int
+        self,
+        x: jax.Array,
+        routes: Routes,
+        matrices: Sequence[Matrices],
+        layer: Index,
+        tokens_per_expert: int,
     ) -> jax.Array:
-        return experts.tiled(x, routes, matrices, layer, load)
+        return experts.tiled(x, routes, matrices, layer, tokens_per_expert)
 
     def project(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
         return linear.project(x, matrices, layer)

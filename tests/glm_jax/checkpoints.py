@@ -1,4 +1,4 @@
-"""Makes checkpoints that differ from the reference ones in one way, and says what loading them must give."""
+"""Makes variants of the reference checkpoints, and checks what loading them gives."""
 
 import json
 import shutil
@@ -22,28 +22,27 @@ SCALE = "_scale_inv"
 
 def tensors_of(model):
     """Parsed by the safetensors package, and so independently of the loader."""
-    return {
-        name: np.frombuffer(tensor["data"], DTYPES[tensor["dtype"]]).reshape(tensor["shape"]).copy()
-        for shard in Path(model).glob("*.safetensors")
-        for name, tensor in safetensors.deserialize(shard.read_bytes())
-    }
+    tensors = {}
+    for shard in Path(model).glob("*.safetensors"):
+        for name, tensor in safetensors.deserialize(shard.read_bytes()):
+            values = np.frombuffer(tensor["data"], DTYPES[tensor["dtype"]])
+            tensors[name] = values.reshape(tensor["shape"]).copy()
+    return tensors
 
 
 def copy_of(model, folder, tensors=None, **config):
     """With `tensors`, the copy has those in a single file."""
-    shutil.copytree(
-        model, folder, ignore=shutil.ignore_patterns("*.safetensors", INDEX) if tensors else None
-    )
+    ignore = shutil.ignore_patterns("*.safetensors", INDEX) if tensors else None
+    shutil.copytree(model, folder, ignore=ignore)
     if tensors:
         save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(
-        json.dumps(json.loads(Path(model, "config.json").read_text()) | config)
-    )
+    original = json.loads(Path(model, "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(original | config))
     return str(folder)
 
 
 def sharded_copy_of(model, folder, shards, weight_map):
-    """`shards` has each file's tensors, and the index says `weight_map`, whether or not they agree."""
+    """`shards` has each file's tensors. The index says `weight_map`, even if they disagree."""
     shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     for file, tensors in shards.items():
         save_file(tensors, folder / file)
@@ -77,7 +76,7 @@ def assert_holds(model, tensors):
     block = model.config.fp8_block
     for weight in weights_of(model):
         stack = weight.stack
-        (value, scale) = weight.arrays
+        value, scale = weight.arrays
         expected = np.stack(
             [expand(tensors[name], tensors.get(name + SCALE), block) for name in stack.names]
         )
@@ -91,41 +90,35 @@ def assert_holds(model, tensors):
 
 def assert_same(model, other):
     assert model.config == other.config
-    for ours, theirs in zip(jax.tree.leaves(model), jax.tree.leaves(other), strict=True):
-        assert (ours.dtype, ours.shape, ours.sharding) == (
-            theirs.dtype,
-            theirs.shape,
-            theirs.sharding,
-        )
-        assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
+    for actual, expected in zip(jax.tree.leaves(model), jax.tree.leaves(other), strict=True):
+        assert actual.dtype == expected.dtype
+        assert actual.shape == expected.shape
+        assert actual.sharding == expected.sharding
+        assert np.asarray(actual).tobytes() == np.asarray(expected).tobytes()
 
 
 def fused(tensors, experts=8):
     """With the experts as transformers has them in memory."""
+
+    def stacked(layer, projection, suffix):
+        names = [f"{layer}.experts.{i}.{projection}.weight{suffix}" for i in range(experts)]
+        return np.stack([tensors[name] for name in names])
+
     result = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
     for name in tensors:
-        layer, found, suffix = name.partition(".experts.0.down_proj.weight")
-        if found:
-            gate, up, down = (
-                np.stack(
-                    [
-                        tensors[f"{layer}.experts.{e}.{part}_proj.weight{suffix}"]
-                        for e in range(experts)
-                    ]
-                )
-                for part in ("gate", "up", "down")
-            )
+        layer, is_first_expert, suffix = name.partition(".experts.0.down_proj.weight")
+        if is_first_expert:
+            gate = stacked(layer, "gate_proj", suffix)
+            up = stacked(layer, "up_proj", suffix)
             result[f"{layer}.experts.gate_up_proj{suffix}"] = np.concatenate([gate, up], 1)
-            result[f"{layer}.experts.down_proj{suffix}"] = down
+            result[f"{layer}.experts.down_proj{suffix}"] = stacked(layer, "down_proj", suffix)
     return result
 
 
 def unquantized(tensors, name, block=(16, 16)):
     """With one FP8 tensor in bfloat16."""
-    result = tensors | {
-        name: expand(tensors[name], tensors[name + SCALE], block).astype(DTYPES["BF16"])
-    }
-    del result[name + SCALE]
+    result = dict(tensors)
+    result[name] = expand(tensors[name], result.pop(name + SCALE), block).astype(DTYPES["BF16"])
     return result
 
 

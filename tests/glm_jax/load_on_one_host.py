@@ -18,31 +18,34 @@ from sharding.mesh import make_mesh
 
 
 def report(model_path):
-    names = set()
+    names_read = set()
 
-    def watched(name, stored):
-        return replace(stored, read=lambda index: names.add(name) or stored.read(index))
+    def watched(name, tensor):
+        def read(index):
+            names_read.add(name)
+            return tensor.read(index)
 
-    loader.Checkpoint = lambda tensors, *rest: Checkpoint(
-        {n: watched(n, t) for n, t in tensors.items()}, *rest
-    )
+        return replace(tensor, read=read)
+
+    def watched_checkpoint(tensors, *arguments):
+        tensors = {name: watched(name, tensor) for name, tensor in tensors.items()}
+        return Checkpoint(tensors, *arguments)
+
+    loader.Checkpoint = watched_checkpoint
     try:
-        name = digest(loader.load(model_path, mesh=make_mesh(4, 1)))
+        model_digest = digest(loader.load(model_path, mesh=make_mesh(4, 1)))
     except SetupError as error:
         return {"error": str(error)}
-    return {
-        "digest": name,
-        "experts": sorted(set(map(int, re.findall(r"\.experts\.(\d+)", " ".join(names))))),
-    }
+    experts = re.findall(r"\.experts\.(\d+)", " ".join(names_read))
+    return {"digest": model_digest, "experts": sorted({int(expert) for expert in experts})}
 
 
 if __name__ == "__main__":
     address = f"127.0.0.1:{sys.argv[1]}"
     rank = int(sys.argv[2])
     jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update(
-        "jax_enable_compilation_cache", False
-    )  # CPU hosts hang if only one finds a program there.
+    # CPU hosts hang if only one of them finds a program in the compilation cache.
+    jax.config.update("jax_enable_compilation_cache", False)
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )

@@ -38,9 +38,8 @@ def test_every_tensor_arrives_exactly(model, mesh, dtype):
     loaded = load(model, dtype=dtype, mesh=make_mesh(*mesh))
     tensors = tensors_of(model)
     assert_holds(loaded, tensors)
-    assert {name for w in weights_of(loaded) for name in w.stack.names} == {
-        n for n in tensors if SCALE not in n
-    }
+    loaded_names = {name for weight in weights_of(loaded) for name in weight.stack.names}
+    assert loaded_names == {name for name in tensors if SCALE not in name}
     assert loaded.embedding.arrays[0].dtype == (dtype or "bfloat16")
     assert loaded.decoder_layer.experts.bias.arrays[0].dtype == "float32"
 
@@ -60,7 +59,10 @@ def test_fp8_stays_fp8():
 
 
 def test_shards_that_cut_fp8_blocks_each_get_their_own_scales(tmp_path):
-    """Blocks are not square, most tensors end in a partial one, and a quarter of each split width is no whole one."""
+    """Blocks are not square, and most tensors end in a partial one.
+
+    A quarter of a split width is never a whole number of blocks.
+    """
     model = write_variant(
         tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [24, 64]}
     )
@@ -68,24 +70,18 @@ def test_shards_that_cut_fp8_blocks_each_get_their_own_scales(tmp_path):
     assert_holds(loaded, tensors_of(model))
     for value, scale in (weight.arrays for weight in weights_of(loaded)):
         if scale is not None:
-            assert not np.any(
-                np.mod(
-                    value.sharding.shard_shape(value.shape), scale.sharding.shard_shape(scale.shape)
-                )
-            )
+            value_shard = value.sharding.shard_shape(value.shape)
+            scale_shard = scale.sharding.shard_shape(scale.shape)
+            assert not np.any(np.mod(value_shard, scale_shard))
 
 
 def test_a_stack_that_is_only_partly_fp8_is_expanded_and_the_others_are_not(tmp_path):
     tensors = unquantized(tensors_of(GLM52), EXPERT)
     loaded = load(copy_of(GLM52, tmp_path / "m", tensors))
     assert_holds(loaded, tensors)
-    assert (
-        loaded.decoder_layer.experts.up.arrays[0].dtype,
-        loaded.decoder_layer.experts.gate.arrays[0].dtype,
-    ) == (
-        "bfloat16",
-        FP8,
-    )
+    experts = loaded.decoder_layer.experts
+    assert experts.up.arrays[0].dtype == "bfloat16"
+    assert experts.gate.arrays[0].dtype == FP8
 
 
 @pytest.mark.parametrize(
@@ -93,11 +89,9 @@ def test_a_stack_that_is_only_partly_fp8_is_expanded_and_the_others_are_not(tmp_
     [(True, {}), (True, {"num_nextn_predict_layers": 0}), (False, {"num_nextn_predict_layers": 0})],
 )
 def test_a_model_without_its_mtp_layer_has_none_in_its_pages(dropped, config, tmp_path):
-    tensors = {
-        n: t
-        for n, t in tensors_of(GLM5).items()
-        if not (dropped and n.startswith("model.layers.4."))
-    }
+    tensors = tensors_of(GLM5)
+    if dropped:
+        tensors = {name: tensor for name, tensor in tensors.items() if ".layers.4." not in name}
     loaded = load(copy_of(GLM5, tmp_path / "m", tensors, **config))
     assert_holds(loaded, tensors)
     assert loaded.mtp is None
@@ -110,14 +104,16 @@ def test_a_weight_is_read_once_however_many_devices_hold_it(monkeypatch):
 
     def counted(stored):
         def read(index):
-            counts[stored.name] += (part := stored.read(index)).size
+            part = stored.read(index)
+            counts[stored.name] += part.size
             return part
 
         return replace(stored, read=read)
 
-    monkeypatch.setattr(
-        loader, "read_headers", lambda f: {n: counted(t) for n, t in read_headers(f).items()}
-    )
+    def read_counted_headers(folder):
+        return {name: counted(tensor) for name, tensor in read_headers(folder).items()}
+
+    monkeypatch.setattr(loader, "read_headers", read_counted_headers)
     load(GLM5, mesh=make_mesh(4, 2))
     assert counts == {name: tensor.size for name, tensor in tensors_of(GLM5).items()}
 
@@ -142,10 +138,8 @@ def test_a_check_sees_what_the_headers_say_before_anything_is_allocated(tmp_path
             raise SetupError("too large")
 
     monkeypatch.setattr(jax, "device_put", None)
-    assert (
-        refusal(copy_of(GLM52, tmp_path / "m", unquantized(tensors_of(GLM52), EXPERT)), check=check)
-        == "too large"
-    )
+    model = copy_of(GLM52, tmp_path / "m", unquantized(tensors_of(GLM52), EXPERT))
+    assert refusal(model, check=check) == "too large"
 
 
 def with_header(data, change):
@@ -175,7 +169,7 @@ def move_before_the_data(entry):
         (SHARD, lambda data: data[:8] + b"[" + data[9:], "damaged safetensors header"),
         (
             SHARD,
-            lambda data: with_header(data, lambda e: e.update(shape=[1])),
+            lambda data: with_header(data, lambda entry: entry.update(shape=[1])),
             "damaged safetensors header",
         ),
         (SHARD, lambda data: with_header(data, move_before_the_data), "damaged safetensors header"),
@@ -188,7 +182,10 @@ def move_before_the_data(entry):
 )
 def test_a_bad_file_is_named_in_one_line(file, change, cause, tmp_path):
     path = Path(copy_of(GLM52, tmp_path / "m"), file)
-    path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+    if change:
+        path.write_bytes(change(path.read_bytes()))
+    else:
+        path.unlink()
     message = refusal(path.parent)
     assert cause in message and file in message
 
@@ -215,14 +212,14 @@ def test_a_bad_file_is_named_in_one_line(file, change, cause, tmp_path):
 def test_a_bad_tensor_is_named_in_one_line(name, change, cause, tmp_path):
     tensors = tensors_of(GLM52)
     tensor = tensors.pop(name)
-    tensors |= {name: change(tensor)} if change else {}
+    if change:
+        tensors[name] = change(tensor)
     assert f"tensor {name} {cause}" in refusal(copy_of(GLM52, tmp_path / "m", tensors))
 
 
 def test_fp8_tensors_need_their_block_size(tmp_path):
-    assert "no weight_block_size" in refusal(
-        copy_of(GLM52, tmp_path / "m", quantization_config=None)
-    )
+    model = copy_of(GLM52, tmp_path / "m", quantization_config=None)
+    assert "no weight_block_size" in refusal(model)
 
 
 @pytest.mark.parametrize(

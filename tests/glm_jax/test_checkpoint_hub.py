@@ -32,7 +32,7 @@ def test_a_full_cache_loads_without_the_hub(hub):
     assert_same(load(MODEL_ID), first)
 
 
-def test_a_cache_without_the_weights_does_not(hub):
+def test_a_cache_without_the_weights_needs_the_hub(hub):
     metadata_folder(MODEL_ID)
     hub.stop()
     assert f"the weights of {MODEL_ID} could not be fetched" in refusal(MODEL_ID)
@@ -55,10 +55,9 @@ def test_a_shard_that_the_hub_lacks_is_named_before_the_others_download(hub):
     assert not hub.shard_downloads
 
 
-def test_a_name_that_could_be_either_says_that_it_is_neither(hub):
-    assert "models/glm is not a folder, and could not be fetched from the Hub" in refusal(
-        "models/glm"
-    )
+def test_a_name_that_could_be_a_folder_or_a_hub_id_is_refused_as_both(hub):
+    message = refusal("models/glm")
+    assert "models/glm is not a folder, and could not be fetched from the Hub" in message
 
 
 @pytest.mark.parametrize(

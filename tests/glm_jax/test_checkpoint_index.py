@@ -30,7 +30,10 @@ def tensors():
 
 @pytest.fixture
 def with_second_shard(tensors, tmp_path):
-    """Moves the head to `file`, beside a stale final norm. The index has `changes`; None leaves a name out."""
+    """Moves the head to `file`, beside a stale final norm.
+
+    `changes` are made to the index. A value of None leaves that name out.
+    """
 
     def write(file, changes=None):
         shards = {MAIN: dict(tensors)}
@@ -77,9 +80,8 @@ def test_a_shard_outside_the_folder_is_refused(with_second_shard, file, tmp_path
 
 @pytest.mark.parametrize("shard", [7, ["a"], "", "a\0b"])
 def test_what_is_no_file_name_is_refused(with_second_shard, shard):
-    assert f"{shard!r}, which is not a file" in refusal(
-        with_second_shard("c.safetensors", {NORM: shard})
-    )
+    model = with_second_shard("c.safetensors", {NORM: shard})
+    assert f"{shard!r}, which is not a file" in refusal(model)
 
 
 def test_an_mtp_file_outside_the_index_is_loaded(tmp_path):

@@ -1,4 +1,4 @@
-"""A tensor that would change the result is used or refused by name. Other unused ones are logged."""
+"""A tensor that would change the result is used, or refused by name. Other tensors are logged."""
 
 import ml_dtypes
 import numpy as np
@@ -148,9 +148,8 @@ def test_transformers_other_names_for_scales_load(spelling, tmp_path):
 def test_a_scale_under_an_unknown_name_is_named(tmp_path):
     tensors = tensors_of(GLM52)
     tensors[f"{OUTPUT}.weight_scale"] = tensors.pop(f"{OUTPUT}.weight{SCALE}")
-    assert f"has '{OUTPUT}.weight_scale' instead" in refusal(
-        copy_of(GLM52, tmp_path / "m", tensors)
-    )
+    model = copy_of(GLM52, tmp_path / "m", tensors)
+    assert f"has '{OUTPUT}.weight_scale' instead" in refusal(model)
 
 
 def test_scales_stored_as_exponents_load_and_convert(tmp_path):

@@ -10,6 +10,7 @@ from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.model import abstract_model
 from glm_jax.weights import weights_of
+from sharding.arithmetic import ceil_div
 from sharding.mesh import DATA, TP
 from tests.models import GLM5, shared
 
@@ -17,9 +18,8 @@ from tests.models import GLM5, shared
 @pytest.fixture
 def read(tmp_path):
     def changed(encoding="utf-8", **changes):
-        body = (
-            json.loads(Path(GLM5, "config.json").read_text()) | {"num_hidden_layers": 8} | changes
-        )
+        original = json.loads(Path(GLM5, "config.json").read_text())
+        body = original | {"num_hidden_layers": 8} | changes
         (tmp_path / "config.json").write_text(json.dumps(body), encoding)
         return Config.read(tmp_path)
 
@@ -31,11 +31,10 @@ def stored_sizes(weight, block):
     stack = weight.stack
     count = math.prod(weight.stack.shape)
     if weight.arrays[1] is not None:
-        return [
-            count,
-            4 * math.prod(-(-side // step) for side, step in zip(stack.shape, block, strict=True)),
-        ]
-    return [count * (4 if stack.name.endswith("correction_bias") else 2)]
+        blocks = ceil_div(stack.shape[0], block[0]) * ceil_div(stack.shape[1], block[1])
+        return [count, 4 * blocks]
+    value_bytes = 4 if stack.name.endswith("correction_bias") else 2
+    return [count * value_bytes]
 
 
 @pytest.mark.parametrize(
@@ -57,25 +56,20 @@ def test_the_real_configs_give_the_published_counts(
         return sum(weight.arrays[0].size for weight in weights(config))
 
     config = Config.read(shared(f"glm5/{release}"))
-    assert (count(config), count(config.replace(num_nextn_predict_layers=0))) == (
-        parameters,
-        without_mtp,
-    )
-    sizes = [
-        size
-        for w in weights(config)
-        for size in stored_sizes(w, config.fp8_block) * len(set(w.stack.names))
-    ]
-    assert (len(sizes), sum(sizes)) == (tensors, size)
+    assert count(config) == parameters
+    assert count(config.replace(num_nextn_predict_layers=0)) == without_mtp
+    sizes = []
+    for weight in weights(config):
+        sizes += stored_sizes(weight, config.fp8_block) * len(set(weight.stack.names))
+    assert len(sizes) == tensors
+    assert sum(sizes) == size
 
 
 def test_glm52s_list_of_indexers_and_its_rule_agree():
     config = Config.read(shared("glm5/GLM-5.2"))
-    assert (
-        config.indexed_layers
-        == config.replace(indexer_types=None).indexed_layers
-        == (0, 1, *range(2, 79, 4))
-    )
+    expected = (0, 1, *range(2, 79, 4))
+    assert config.indexed_layers == expected
+    assert config.replace(indexer_types=None).indexed_layers == expected
 
 
 RULE = {"index_topk_freq": 4, "index_skip_topk_offset": 3}

@@ -16,9 +16,8 @@ from tests.models import GLM5, GLM52, ODD, REFERENCE, ROOT, TOLERANCE, cases, wr
 
 
 def assert_logits_match(model, case):
-    logprobs = np.asarray(jax.nn.log_softmax(logits(model, case["prompt"] + case["tokens"][:-1])))[
-        -32:
-    ]
+    all_logits = logits(model, case["prompt"] + case["tokens"][:-1])
+    logprobs = np.asarray(jax.nn.log_softmax(all_logits))[-32:]
     assert logprobs.argmax(-1).tolist() == case["tokens"]
     np.testing.assert_allclose(logprobs.max(-1), case["logprobs"], rtol=0, atol=TOLERANCE)
 
@@ -56,10 +55,10 @@ def test_a_model_may_have_only_one_kind_of_layer(tmp_path, dense_layers):
 
 def test_the_example_in_the_docs_runs(monkeypatch):
     monkeypatch.chdir(ROOT)
-    exec(
-        re.search(r"```python\n(.*?)```", (ROOT / "docs" / "library.md").read_text(), re.DOTALL)[1],
-        scope := {},
-    )
+    page = (ROOT / "docs" / "library.md").read_text()
+    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    scope = {}
+    exec(example, scope)
     assert scope["scores"].shape == (3, 384)
 
 
@@ -71,8 +70,7 @@ def test_bad_tokens_are_refused(tokens):
 
 @pytest.mark.parametrize("path", [GLM5, GLM52, ODD], ids=lambda path: Path(path).name)
 def test_the_generator_remakes_the_reference_checkpoints(tmp_path, path):
-    random_checkpoint.write(
-        json.loads((REFERENCE / "specs" / f"{Path(path).name}.json").read_text()), tmp_path
-    )
+    spec = json.loads((REFERENCE / "specs" / f"{Path(path).name}.json").read_text())
+    random_checkpoint.write(spec, tmp_path)
     for file in tmp_path.iterdir():
         assert file.read_bytes() == Path(path, file.name).read_bytes(), file.name

@@ -1,4 +1,4 @@
-"""What the engine's programs are made of: read from their traces and from the compiler, never from a clock."""
+"""What the engine's programs are made of, read from traces and the compiler. Nothing is timed."""
 
 import functools
 import math
@@ -30,14 +30,8 @@ MACHINE = Machine(1 << 40)
 
 
 def sizes_of(role, config=CONFIG, ranks=1, **options):
-    return size(
-        role,
-        config,
-        ranks,
-        1,
-        SizeOptions(**{"page_size": 16, "chunked_prefill_size": 64} | options),
-        MACHINE,
-    )
+    defaults = {"page_size": 16, "chunked_prefill_size": 64}
+    return size(role, config, ranks, 1, SizeOptions(**defaults | options), MACHINE)
 
 
 def pools(sizes, mesh, pages=None):
@@ -59,9 +53,8 @@ def traced_decode(config=CONFIG, **options):
     sizes = sizes_of("decode", config, **options)
     model = abstract_model(config, mesh)
     inputs = (empty_request_states(config, 2), decode_rows({}, 2, sizes.context_pages))
-    return decode_program(model, mesh, 384, None, 3).trace(
-        jax.tree.leaves(model), pools(sizes, mesh), *inputs
-    )
+    decode = decode_program(model, mesh, 384, None, 3)
+    return decode.trace(jax.tree.leaves(model), pools(sizes, mesh), *inputs)
 
 
 def prefill_traces(ranks=1, config=CONFIG, **options):
@@ -83,23 +76,24 @@ PROGRAMS = {
 
 
 def shapes(traced):
-    return [
-        (e.primitive.name, v.aval.shape)
-        for e in equations(traced.jaxpr.jaxpr)
-        for v in e.outvars
-        if hasattr(v.aval, "shape")
-    ]
+    """The operation and the shape of every array that the program computes."""
+    results = []
+    for equation in equations(traced.jaxpr.jaxpr):
+        for variable in equation.outvars:
+            if hasattr(variable.aval, "shape"):
+                results.append((equation.primitive.name, variable.aval.shape))
+    return results
+
+
+def calls(traced, primitive):
+    return [call for call in equations(traced.jaxpr.jaxpr) if call.primitive.name == primitive]
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_step_never_copies_the_pool_and_needs_no_memory_for_a_longer_context(name):
     tokens = 200_000
-    memory = (
-        PROGRAMS[name](max_total_tokens=tokens, context_length=tokens)
-        .lower()
-        .compile()
-        .memory_analysis()
-    )
+    traced = PROGRAMS[name](max_total_tokens=tokens, context_length=tokens)
+    memory = traced.lower().compile().memory_analysis()
     smallest_layer = tokens * CONFIG.index_head_dim * 2
     assert memory.temp_size_in_bytes < smallest_layer / 4
     assert memory.alias_size_in_bytes >= sizes_of("decode", max_total_tokens=tokens).pool_bytes
@@ -108,20 +102,20 @@ def test_a_step_never_copies_the_pool_and_needs_no_memory_for_a_longer_context(n
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_nothing_but_the_pool_and_the_page_tables_grows_with_the_context_length(name):
     """So there is no [queries, heads, context] array either."""
-    traces = [
-        PROGRAMS[name](max_total_tokens=1 << 18, context_length=n) for n in (1 << 12, 1 << 16)
-    ]
-    grown = [(op, b) for (op, a), (_, b) in zip(*map(shapes, traces), strict=True) if a != b]
-    assert all(
-        shape[-1] == (1 << 16) // 16 and math.prod(shape) == shape[-1] for _, shape in grown
-    ), grown
+    short = shapes(PROGRAMS[name](max_total_tokens=1 << 18, context_length=1 << 12))
+    long = shapes(PROGRAMS[name](max_total_tokens=1 << 18, context_length=1 << 16))
+    table_width = (1 << 16) // 16
+    for (operation, short_shape), (_, long_shape) in zip(short, long, strict=True):
+        if long_shape != short_shape:
+            assert long_shape[-1] == math.prod(long_shape) == table_width, (operation, long_shape)
 
 
 def test_no_matmul_spans_all_experts():
     config = CONFIG.replace(n_routed_experts=37)
     for traced in (traced_decode(config), traced_prefill(config=config)):
-        products = [e for e in equations(traced.jaxpr.jaxpr) if e.primitive.name == "dot_general"]
-        widest = {v.aval.shape for e in products for v in e.invars if 37 in v.aval.shape}
+        products = calls(traced, "dot_general")
+        operands = {operand.aval.shape for product in products for operand in product.invars}
+        widest = {shape for shape in operands if 37 in shape}
         assert widest == {(37, CONFIG.hidden_size)}  # The router's.
 
 
@@ -133,33 +127,34 @@ def test_layer_kinds_compile_once():
 
 
 def test_a_layers_compute_and_the_broadcast_beside_it_do_not_depend_on_each_other():
-    (mapped,) = [
-        e for e in equations(traced_prefill(ranks=4).jaxpr.jaxpr) if e.primitive.name == "shard_map"
-    ]
-    body = mapped.params["jaxpr"]
-    sources = {}
+    (mapped,) = calls(traced_prefill(ranks=4), "shard_map")
+    work_behind = {}  # For each variable, the kinds of work that it depends on.
+    num_broadcasts = 0
+    for equation in mapped.params["jaxpr"].eqns:
+        work = kinds_of_work(equation)
+        if "broadcast" in work:
+            num_broadcasts += 1
+        for operand in equation.invars:
+            if isinstance(operand, Var):
+                work |= work_behind.get(operand, set())
+        assert len(work) < 2, equation.primitive
+        work_behind |= dict.fromkeys(equation.outvars, work)
+    assert num_broadcasts == 2
+    assert {"compute"} in work_behind.values()
 
-    def holds(equation, test):
-        return test(equation) or any(
-            test(e) for inner in jaxprs_in_params(equation.params) for e in equations(inner)
-        )
 
-    def is_broadcast(e):
-        return e.primitive.name == "psum" and e.invars[0].aval.shape[:2] == (SEND_PAGES, 16)
-
-    broadcasts = 0
-    for equation in body.eqns:
-        inherited = set().union(
-            *(sources.get(v, ()) for v in equation.invars if isinstance(v, Var))
-        )
-        own = {"broadcast"} if holds(equation, is_broadcast) else set()
-        broadcasts += len(own)
-        own |= (
-            {"compute"} if holds(equation, lambda e: e.primitive.name == "dot_general") else set()
-        )
-        assert len(inherited | own) < 2, equation.primitive
-        sources |= dict.fromkeys(equation.outvars, inherited | own)
-    assert broadcasts == 2 and {"compute"} in sources.values()
+def kinds_of_work(equation):
+    """Which of "broadcast" and "compute" an equation does, counting the equations inside it."""
+    all_equations = [equation]
+    for jaxpr in jaxprs_in_params(equation.params):
+        all_equations += equations(jaxpr)
+    kinds = set()
+    for inner in all_equations:
+        if inner.primitive.name == "psum" and inner.invars[0].aval.shape[:2] == (SEND_PAGES, 16):
+            kinds.add("broadcast")
+        if inner.primitive.name == "dot_general":
+            kinds.add("compute")
+    return kinds
 
 
 @pytest.mark.parametrize("pool_tokens", [4096, 65536])
@@ -182,9 +177,8 @@ def test_the_bytes_sent_follow_the_batchs_context_and_not_the_pool(pool_tokens, 
     send = program(send, mesh, (BY_RANK, EVERYWHERE, EVERYWHERE, EVERYWHERE), EVERYWHERE)
     row = sum(part.width for part in sizes.layout.parts) * 2
     for context in (0, 256, 2048):
-        paging = pack(
-            [Chunk((1,), context, tuple(range(context // 16 + 1)), Sampling())], 2, 1, sizes
-        ).inputs.paging
+        chunk = Chunk((1,), context, tuple(range(context // 16 + 1)), Sampling())
+        paging = pack([chunk], 2, 1, sizes).inputs.paging
         sent.clear()
         jax.block_until_ready(send(pool, scratch, {"latent": 1, "index": 1}, paging))
         jax.effects_barrier()
@@ -203,20 +197,17 @@ def test_layer_split_over_8_ranks_cuts_a_devices_bytes_at_least_7_5_times(patter
     }
     config = CONFIG.replace(**real, **pattern, indexer_types=None)
     assert len(config.indexed_layers) == (22 if pattern else 79)
-    sizes = [
-        sizes_of("prefill", config, 8, max_total_tokens=32, layer_split=split)
-        for split in (False, True)
-    ]
-    whole, split = (
-        DevicePool(s.layout, s.split, make_mesh(8), s.pages).bytes_per_device for s in sizes
-    )
-    assert whole / split >= 7.5
+
+    def bytes_per_device(layer_split):
+        sizes = sizes_of("prefill", config, 8, max_total_tokens=32, layer_split=layer_split)
+        return DevicePool(sizes.layout, sizes.split, make_mesh(8), sizes.pages).bytes_per_device
+
+    assert bytes_per_device(layer_split=False) / bytes_per_device(layer_split=True) >= 7.5
 
 
 def test_tokens_are_dealt_so_that_causal_work_is_even():
     sizes = sizes_of("prefill", ranks=4, chunked_prefill_size=2048)
-    positions = pack(
-        [Chunk((1,) * 2048, 0, tuple(range(128)), Sampling())], 4, 32, sizes
-    ).inputs.batch.positions
+    chunk = Chunk((1,) * 2048, 0, tuple(range(128)), Sampling())
+    positions = pack([chunk], 4, 32, sizes).inputs.batch.positions
     work = positions.reshape(4, -1).sum(1)
     assert work.max() / work.min() < 1.05

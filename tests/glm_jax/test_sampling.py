@@ -39,9 +39,9 @@ def test_draws_follow_the_distribution(options, weights):
     counts = np.bincount(scores.tokens, minlength=5)
     expected = DRAWS * np.array(weights) / np.sum(weights)
     assert not counts[expected == 0].any()
-    assert (
-        np.sum((counts - expected)[expected > 0] ** 2 / expected[expected > 0]) < 18.5
-    )  # Chi-square at p = 0.001.
+    possible = expected > 0
+    chi_square = np.sum((counts - expected)[possible] ** 2 / expected[possible])
+    assert chi_square < 18.5  # p = 0.001.
     np.testing.assert_allclose(scores.logprobs, np.log(PROBABILITIES)[scores.tokens], atol=1e-6)
 
 
@@ -53,9 +53,8 @@ def test_a_draw_depends_on_its_own_seed_position_and_settings_only():
         Sampling(temperature=i % 4, top_k=2, top_p=0.5) if i % 2 else row
         for i, row in enumerate(rows)
     ]
-    np.testing.assert_array_equal(
-        np.asarray(draw(others[::-1], positions[::-1]).tokens)[::-1][::2], alone[::2]
-    )
+    in_reverse = np.asarray(draw(others[::-1], positions[::-1]).tokens)
+    np.testing.assert_array_equal(in_reverse[::-1][::2], alone[::2])
 
 
 def test_ids_that_have_no_token_are_never_drawn():

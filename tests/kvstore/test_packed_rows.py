@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -35,27 +36,24 @@ def test_rows_come_back_whatever_the_order_of_writing_and_leave_their_neighbours
 
     @jax.jit
     def write_and_read(pool, written):
-        pages, offsets = jax.numpy.divmod(np.arange(2 * size), size)
-        places = SlotMapping(
-            jax.numpy.where(written, jax.numpy.asarray(table)[pages], NOWHERE), offsets
-        )
-        paged = PagedCache(pool, 1, packing).with_rows(places, packing.encode(rows))
-        return (
-            paged.pool,
-            paged.rows(jax.numpy.asarray(table), np.arange(2 * size)),
-            packing.rows_of_pages(paged.pages(table)),
-        )
+        entries, offsets = jnp.divmod(np.arange(2 * size), size)
+        slots = SlotMapping(jnp.where(written, jnp.asarray(table)[entries], NOWHERE), offsets)
+        paged = PagedCache(pool, 1, packing).with_rows(slots, packing.encode(rows))
+        by_row = paged.rows(jnp.asarray(table), np.arange(2 * size))
+        by_page = packing.rows_of_pages(paged.pages(table))
+        return paged.pool, by_row, by_page
 
     pool, half, _ = write_and_read(np.full((2, 3, *packing.page_shape), -1, np.int32), first)
     assert np.isnan(np.asarray(half, np.float32)[~first]).all()
     pool, by_row, by_page = write_and_read(pool, ~first)
     assert (np.asarray(pool)[0] == -1).all() and (np.asarray(pool)[1, 1] == -1).all()
     np.testing.assert_array_equal(by_page, by_row)
-    # e4m3 has 3 bits of mantissa, and its smallest step is 2**-9 where a row's largest value is 448.
     exact = rows.astype(np.float64)
-    allowed = (
-        np.abs(exact) * (2**-4 + 2**-8) + np.abs(exact).max(1, keepdims=True) * 2**-9 / 448
-    ) * packing.fp8
+    allowed = 0
+    if packing.fp8:
+        # e4m3 has 3 bits of mantissa. Its smallest step is 2**-9 where the largest value is 448.
+        smallest_step = np.abs(exact).max(1, keepdims=True) * 2**-9 / 448
+        allowed = np.abs(exact) * (2**-4 + 2**-8) + smallest_step
     assert (np.abs(np.asarray(by_row, np.float64) - exact) <= allowed).all()
 
 

@@ -16,16 +16,16 @@ from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import experts, indexer, linear
 from glm_jax.kernels.cpu import mla, streamed
 from glm_jax.kernels.experts import Routes
-from glm_jax.kernels.linear import Index, Matrices
+from glm_jax.kernels.linear import Index, Matrices, is_fp8
 from glm_jax.kernels.xla import Kernels
 from kvstore.paged import PagedCache
+from sharding.arithmetic import ceil_div
 
-FEW_ROWS = 4
-MANY_ROWS = 32
+FEW_ROWS = 4  # Up to this many, `streamed` is faster than a matmul.
+MANY_ROWS = 32  # From this many, converting a matrix to float32 pays: see `_widen`.
 CACHED_VALUES = 1 << 19  # About what a core's own cache holds.
-MASKED_CONTEXT = (
-    3  # Times `index_topk`: up to there, reading every row costs a full tile less than gathering.
-)
+# Up to this many times `index_topk` of context, a full tile reads all rows faster than it gathers.
+MASKED_CONTEXT = 3
 CPUINFO = Path("/proc/cpuinfo")
 
 
@@ -46,66 +46,84 @@ class CpuKernels(Kernels):
     ) -> jax.Array:
         if batch.positions.shape[1] == 1:
             return indexer.select(queries, weights, keys, batch, k, streamed.score, block=k)
-        return indexer.select(
-            queries if self.native_bf16 else queries.astype(jnp.float32), weights, keys, batch, k
-        )
+        if not self.native_bf16:
+            queries = queries.astype(jnp.float32)
+        return indexer.select(queries, weights, keys, batch, k)
 
     def attend(
-        self, queries: jax.Array, latent: PagedCache, chosen: jax.Array, batch: Batch, rank: int
+        self,
+        queries: jax.Array,
+        latent: PagedCache,
+        chosen: jax.Array,
+        batch: Batch,
+        latent_dim: int,
     ) -> jax.Array:
-        if (
-            QUERY_TILE * chosen.shape[1] * queries.shape[2] <= CACHED_VALUES
-        ):  # A whole tile's rows can be gathered.
-            return super().attend(queries, latent, chosen, batch, rank)
-        (tiles, each) = batch.positions.shape
-        limit = MASKED_CONTEXT * chosen.shape[1]
-        in_bf16 = self.native_bf16 and queries.dtype == jnp.bfloat16
-        # Decode's tiles are too small to share among cores, so neighbours are joined.
-        joined = math.gcd(tiles, max(mla.GROUP // each, 1)) if in_bf16 else 1
+        k = chosen.shape[1]
+        gathered_values = QUERY_TILE * k * queries.shape[2]
+        if gathered_values <= CACHED_VALUES:
+            return super().attend(queries, latent, chosen, batch, latent_dim)
 
-        def some_tiles(i: jax.Array, queries: jax.Array, chosen: jax.Array) -> jax.Array:
-            tables = batch.tables[i * joined + jnp.arange(len(queries)) // each]
+        num_tiles, tile_queries = batch.positions.shape
+        masked_limit = MASKED_CONTEXT * k
+        if self.native_bf16 and queries.dtype == jnp.bfloat16:
+            gather_and_attend = mla.batched
+            # Decode's tiles are too small to share among cores, so neighbours are joined.
+            joined = math.gcd(num_tiles, max(mla.GROUP // tile_queries, 1))
+        else:
+            gather_and_attend = mla.one_by_one
+            joined = 1
+
+        def joined_tiles(i: jax.Array, queries: jax.Array, chosen: jax.Array) -> jax.Array:
+            tables = batch.tables[i * joined + jnp.arange(len(queries)) // tile_queries]
             gathered = functools.partial(
-                mla.together if in_bf16 else mla.in_turn, queries, latent, tables, chosen, rank
+                gather_and_attend, queries, latent, tables, chosen, latent_dim
             )
-            if each < QUERY_TILE:
+            if tile_queries < QUERY_TILE:
                 return gathered()
+            table = batch.tables[i]
             masked = functools.partial(
-                mla.masked, queries, latent, batch.tables[i], chosen, rank, limit
+                mla.masked, queries, latent, table, chosen, latent_dim, masked_limit
             )
-            return lax.cond(chosen.max() < limit, masked, gathered)
+            return lax.cond(chosen.max() < masked_limit, masked, gathered)
 
-        larger = batch._replace(positions=batch.positions.reshape(tiles // joined, -1))
-        return larger.map_tiles(some_tiles, queries, chosen, live=-(-batch.live_tiles // joined))
+        joined_batch = batch._replace(positions=batch.positions.reshape(num_tiles // joined, -1))
+        live = ceil_div(batch.live_tiles, joined)
+        return joined_batch.map_tiles(joined_tiles, queries, chosen, live=live)
 
     def experts(
-        self, x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, load: int
+        self,
+        x: jax.Array,
+        routes: Routes,
+        matrices: Sequence[Matrices],
+        layer: Index,
+        tokens_per_expert: int,
     ) -> jax.Array:
-        if load <= FEW_ROWS:
+        if tokens_per_expert <= FEW_ROWS:
             return streamed.experts(x, routes, matrices, layer)
-        return experts.tiled(self._widen(x, load, matrices[0]), routes, matrices, layer, load)
+        x = self._widen(x, tokens_per_expert, matrices[0])
+        return experts.tiled(x, routes, matrices, layer, tokens_per_expert)
 
     def project(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
-        return (streamed if len(x) <= FEW_ROWS else linear).project(
-            self._widen(x, len(x), matrices), matrices, layer
-        )
+        if len(x) <= FEW_ROWS:
+            return streamed.project(x, matrices, layer)
+        return linear.project(self._widen(x, len(x), matrices), matrices, layer)
 
     def to_latent(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
-        return (streamed if len(x) == 1 else linear).to_latent(
-            self._widen(x, len(x), matrices), matrices, layer
-        )
+        if len(x) == 1:
+            return streamed.to_latent(x, matrices, layer)
+        return linear.to_latent(self._widen(x, len(x), matrices), matrices, layer)
 
     def from_latent(self, x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:
-        form = streamed if len(x) <= FEW_ROWS else linear
-        return form.from_latent(self._widen(x, len(x), matrices), matrices, layer, width)
+        if len(x) <= FEW_ROWS:
+            return streamed.from_latent(x, matrices, layer, width)
+        return linear.from_latent(self._widen(x, len(x), matrices), matrices, layer, width)
 
     def _widen(self, x: jax.Array, rows: int, matrices: Matrices) -> jax.Array:
-        """Without bf16 instructions many rows are multiplied faster in float32, and the matrix follows `x`.
+        """`x` in float32 where that is faster: for many rows, without bfloat16 instructions.
 
-        An FP8 matrix would then be rounded otherwise than for a few rows, so it is left alone.
+        The matrix is converted to the type of `x`. An FP8 matrix would then be rounded differently
+        for many rows than for a few, so with one `x` stays as it is.
         """
-        return (
-            x
-            if self.native_bf16 or rows < MANY_ROWS or matrices[1] is not None
-            else x.astype(jnp.float32)
-        )
+        if self.native_bf16 or rows < MANY_ROWS or is_fp8(matrices):
+            return x
+        return x.astype(jnp.float32)

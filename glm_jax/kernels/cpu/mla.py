@@ -1,6 +1,4 @@
-"""Three ways to attend: queries [q, heads, width] and `chosen` [q, k] -> [q, heads, rank]."""
-
-from typing import Any
+"""Three ways to attend: queries [q, heads, width] and `chosen` [q, k] -> [q, heads, latent_dim]."""
 
 import jax
 import jax.numpy as jnp
@@ -9,36 +7,42 @@ from jax import lax
 from glm_jax.kernels.numerics import MASKED, einsum
 from kvstore.paged import PagedCache
 
-GROUP = 8  # Queries that `together` takes at once.
+GROUP = 8  # Queries that `batched` takes at once.
 BLOCK = 256  # Rows that `masked` takes at once.
 
+# The online softmax so far: the largest score, the sum of the weights, and the weighted values.
+type _Softmax = tuple[jax.Array, jax.Array, jax.Array]
 
-def together(
-    queries: jax.Array, latent: PagedCache, tables: jax.Array, chosen: jax.Array, rank: int
+
+def batched(
+    queries: jax.Array, latent: PagedCache, tables: jax.Array, chosen: jax.Array, latent_dim: int
 ) -> jax.Array:
-    """A few queries at once, each with its own of `tables`, so that the cores can share the work."""
+    """A few queries at once, so that the cores can share the work. Each has a row of `tables`."""
 
     def one_query(query: jax.Array, table: jax.Array, chosen: jax.Array) -> jax.Array:
         rows = latent.rows(table, jnp.maximum(chosen, 0))
         weights = jax.nn.softmax(jnp.where(chosen >= 0, einsum("hw,kw->hk", query, rows), MASKED))
-        return einsum("hk,kw->hw", weights.astype(rows.dtype), rows)[:, :rank].astype(queries.dtype)
+        return einsum("hk,kw->hw", weights.astype(rows.dtype), rows)[:, :latent_dim].astype(
+            queries.dtype
+        )
 
-    return lax.map(lambda each: one_query(*each), (queries, tables, chosen), batch_size=GROUP)
+    return lax.map(lambda args: one_query(*args), (queries, tables, chosen), batch_size=GROUP)
 
 
-def in_turn(
-    queries: jax.Array, latent: PagedCache, tables: jax.Array, chosen: jax.Array, rank: int
+def one_by_one(
+    queries: jax.Array, latent: PagedCache, tables: jax.Array, chosen: jax.Array, latent_dim: int
 ) -> jax.Array:
-    """In float32, where only one query's rows fit the core's own cache."""
+    """One query at a time, in float32: only one query's rows then fit the core's own cache."""
 
     def one_query(query: jax.Array, table: jax.Array, chosen: jax.Array) -> jax.Array:
         rows = latent.rows(table, jnp.maximum(chosen, 0)).astype(jnp.float32)
         # The barrier keeps the rows on the left, where they are not transposed first.
         scores = lax.optimization_barrier(einsum("kw,wh->kh", rows, query)).T
         weights = jax.nn.softmax(jnp.where(chosen >= 0, scores, MASKED))
-        return einsum("hk,kw->hw", weights, rows)[:, :rank].astype(queries.dtype)
+        return einsum("hk,kw->hw", weights, rows)[:, :latent_dim].astype(queries.dtype)
 
-    return lax.map(lambda each: one_query(*each), (queries.astype(jnp.float32).mT, tables, chosen))
+    transposed = queries.astype(jnp.float32).mT
+    return lax.map(lambda args: one_query(*args), (transposed, tables, chosen))
 
 
 def masked(
@@ -46,33 +50,37 @@ def masked(
     latent: PagedCache,
     table: jax.Array,
     chosen: jax.Array,
-    rank: int,
+    latent_dim: int,
     limit: int,
 ) -> jax.Array:
-    """One request's queries on all rows, under a mask: more work, in far larger matmuls. `chosen` is below `limit`."""
-    (each, heads, _) = queries.shape
-    last = chosen.max()
-    # An unused place, -1, marks the last column, which no block reaches.
-    allowed = jnp.zeros((each, limit + BLOCK), bool).at[jnp.arange(each)[:, None], chosen].set(True)
+    """One request's queries on all its rows, under a mask: more work, but in far larger matmuls.
 
-    def one_block(i: jax.Array, carry: Any) -> Any:
-        top, total, mixed = carry
+    Every position in `chosen` is below `limit`.
+    """
+    num_queries, heads, _ = queries.shape
+    last = chosen.max()
+    # An unused entry, -1, marks the last column, which no block reaches.
+    allowed = jnp.zeros((num_queries, limit + BLOCK), bool)
+    allowed = allowed.at[jnp.arange(num_queries)[:, None], chosen].set(True)
+
+    def one_block(i: jax.Array, softmax: _Softmax) -> _Softmax:
+        old_max, total, mixed = softmax
         # A row past the last may hold NaN, and 0 * NaN is NaN.
         rows = latent.rows(table, jnp.minimum(i * BLOCK + jnp.arange(BLOCK), last))
         mask = lax.dynamic_slice_in_dim(allowed, i * BLOCK, BLOCK, 1)[:, None]
         scores = jnp.where(mask, einsum("qhw,kw->qhk", queries, rows), MASKED)
-        new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-        weights = jnp.exp(scores - new_top)
-        fade = jnp.exp(top - new_top)
-        added = einsum("qhk,kr->qhr", weights.astype(rows.dtype), rows[:, :rank])
-        return new_top, total * fade + weights.sum(-1, keepdims=True), mixed * fade + added
+        new_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - new_max)
+        rescale = jnp.exp(old_max - new_max)
+        added = einsum("qhk,kr->qhr", weights.astype(rows.dtype), rows[:, :latent_dim])
+        total = total * rescale + weights.sum(-1, keepdims=True)
+        return new_max, total, mixed * rescale + added
 
-    nothing_yet = (
-        jnp.full((each, heads, 1), MASKED),
-        jnp.zeros((each, heads, 1)),
-        jnp.zeros((each, heads, rank)),
+    initial = (
+        jnp.full((num_queries, heads, 1), MASKED),
+        jnp.zeros((num_queries, heads, 1)),
+        jnp.zeros((num_queries, heads, latent_dim)),
     )
-    _, total, mixed = lax.fori_loop(0, last // BLOCK + 1, one_block, nothing_yet)
-    return (mixed / jnp.maximum(total, 1)).astype(
-        queries.dtype
-    )  # The total is less only in a tile of padding.
+    _, total, mixed = lax.fori_loop(0, last // BLOCK + 1, one_block, initial)
+    # The largest score has weight 1, so the total is below 1 only in a tile of padding.
+    return (mixed / jnp.maximum(total, 1)).astype(queries.dtype)

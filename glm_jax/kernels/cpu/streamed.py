@@ -1,7 +1,8 @@
 """Products with only a few rows.
 
-XLA's matmul first copies a matrix out of its stack and packs it, which only many rows repay. Under `OPTIONS` a sum of
-products is instead one loop that reads the matrix where it lies, at the speed of memory.
+XLA's matmul first copies a matrix out of its stack and packs it, which only pays for many rows.
+Under `OPTIONS`, a sum of products is instead one loop that reads the matrix in place, at the speed
+of memory.
 """
 
 from collections.abc import Sequence
@@ -13,14 +14,16 @@ from jax import lax
 from glm_jax.kernels.experts import Routes, add_pairs
 from glm_jax.kernels.linear import Index, Matrices, by_head, layer_of
 from glm_jax.kernels.numerics import dequantize
+from sharding.arithmetic import ceil_div
 
-# By default XLA gives a sum to a library or cuts it into a tree, and either way writes the products out first.
+# By default XLA gives a sum to a library or cuts it into a tree. Either way it first writes all the
+# products to memory.
 OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
     "xla_cpu_prefer_vector_width": 512,
 }
-PAIRS = 4  # Of a token and an expert, in each turn of the loop.
+PAIRS = 4  # (Token, expert) pairs in each iteration of the loop in `experts`.
 
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -42,7 +45,7 @@ def project(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
 
 
 def to_latent(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
-    # Written out, because XLA vectorizes no sum over an axis but the last.
+    # The sum is unrolled because XLA vectorizes a sum only over the last axis.
     rows = by_head(x, matrices, layer)
     first, *rest = (x[:, :, i, None].astype(jnp.float32) * rows[:, i] for i in range(x.shape[2]))
     return sum(rest, first)
@@ -53,32 +56,34 @@ def from_latent(x: jax.Array, matrices: Matrices, layer: Index, width: int) -> j
 
 
 def experts(x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index) -> jax.Array:
-    """Each pair on its own. An expert's pairs are neighbours, so all but the first find its matrices in the cache."""
-    here = routes.bounds[-1]
-    nothing = jnp.zeros(x.shape, jnp.float32)
+    """Multiplies each (token, expert) pair on its own.
+
+    An expert's pairs are neighbours, so all but the first find its matrices in the CPU's cache.
+    """
+    num_local_pairs = routes.bounds[-1]
+    zeros = jnp.zeros(x.shape, jnp.float32)
 
     def add(pairs: jax.Array, total: jax.Array) -> jax.Array:
-        own = jnp.sum(routes.bounds[1:-1, None] <= pairs, 0)
+        pair_experts = jnp.sum(routes.bounds[1:-1, None] <= pairs, 0)
+
+        def gather(array: jax.Array) -> jax.Array:
+            return array.at[layer, pair_experts].get(mode="clip")
 
         def multiply(rows: jax.Array, matrix: Matrices) -> jax.Array:
-            value, scale = (
-                None if array is None else array.at[layer, own].get(mode="clip") for array in matrix
-            )
-            return dot(rows[:, None], dequantize(value, scale, x.dtype))  # type: ignore[arg-type]
+            value, scale = jax.tree.map(gather, matrix)
+            return dot(rows[:, None], dequantize(value, scale, x.dtype))
 
-        return add_pairs(total, x, routes, pairs, pairs < here, multiply, matrices)
+        return add_pairs(total, x, routes, pairs, pairs < num_local_pairs, multiply, matrices)
 
-    def in_turns() -> jax.Array:
-        return lax.fori_loop(
-            0,
-            -(-here // PAIRS),
-            lambda i, total: add(i * PAIRS + jnp.arange(PAIRS), total),
-            nothing,
-        )
+    def all_at_once() -> jax.Array:
+        return add(jnp.arange(len(routes.tokens)), zeros)
 
-    # XLA runs a loop on one core. So if most pairs are this device's, it is faster to take all, and drop the others.
-    return lax.cond(
-        2 * here > len(routes.tokens),
-        lambda: add(jnp.arange(len(routes.tokens)), nothing),
-        in_turns,
-    )
+    def in_a_loop() -> jax.Array:
+        def add_some(i: jax.Array, total: jax.Array) -> jax.Array:
+            return add(i * PAIRS + jnp.arange(PAIRS), total)
+
+        return lax.fori_loop(0, ceil_div(num_local_pairs, PAIRS), add_some, zeros)
+
+    # XLA runs a loop on one core. So if most pairs are this device's, it is faster to compute all
+    # of them at once, and to drop the other devices'.
+    return lax.cond(2 * num_local_pairs > len(routes.tokens), all_at_once, in_a_loop)

@@ -1,1 +1,1 @@
-"""Pallas kernels for TPUs. Pallas is slow to import, so this package is imported only where it is used."""
+"""Pallas kernels for TPUs. Pallas is slow to import, so import this package only where needed."""

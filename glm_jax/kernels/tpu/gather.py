@@ -1,20 +1,20 @@
-"""Two ways to fetch lines of the pool. Both take `lines` [all, lanes] and `wanted` [n], and give [n, lanes]."""
+"""Two ways to fetch lines of the pool: `lines` [all, lanes] and `wanted` [n] -> [n, lanes]."""
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc
 
-# JAX's own pipeline causes this, at lowering, and nothing that is passed to it changes that.
+from glm_jax.kernels.tpu.core import Ref
+
+# JAX's `emit_pipeline` gives this warning at lowering, whatever its arguments are.
 warnings.filterwarnings("ignore", "Destination semaphore is ignored for push streams")
 
-WINDOW = (
-    128  # Lines in one indirect copy. Two windows take 128 KiB, of a subcore's 256 KiB or more.
-)
+# Lines in one indirect copy. Two windows take 128 KiB, of a subcore's 256 KiB or more.
+WINDOW = 128
 type Gather = Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -27,7 +27,7 @@ def with_sparse_core(lines: jax.Array, wanted: jax.Array) -> jax.Array:
     mesh = tpu_sc.VectorSubcoreMesh(core_axis_name="core", subcore_axis_name="subcore")
     lanes = lines.shape[1]
 
-    def kernel(lines: Any, all_wanted: Any, out: Any) -> None:
+    def kernel(lines: Ref, all_wanted: Ref, out: Ref) -> None:
         pltpu.emit_pipeline(
             lambda window, rows: pltpu.sync_copy(lines.at[window.at[0]], rows),
             grid=(len(wanted) // WINDOW,),
@@ -38,6 +38,5 @@ def with_sparse_core(lines: jax.Array, wanted: jax.Array) -> jax.Array:
         )(all_wanted, out)
 
     result = jax.ShapeDtypeStruct((len(wanted), lanes), lines.dtype)
-    return pl.kernel(kernel, out_type=result, mesh=mesh, name="sparse_mla_gather")(
-        lines, wanted[None]
-    )
+    gather = pl.kernel(kernel, out_type=result, mesh=mesh, name="sparse_mla_gather")
+    return gather(lines, wanted[None])

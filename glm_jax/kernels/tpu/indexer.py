@@ -1,4 +1,4 @@
-"""The indexer's scores. Keys stream from the pool, and the heads are summed before anything leaves VMEM."""
+"""The indexer's scores. Keys stream in from the pool, and only the sum over heads leaves VMEM."""
 
 from typing import Any
 
@@ -9,9 +9,10 @@ from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.batch import Batch
 from glm_jax.kernels.tpu import pages, top_k
-from glm_jax.kernels.tpu.core import IN_HBM, Core, dot, one_at_a_time, round_up
+from glm_jax.kernels.tpu.core import IN_HBM, Core, Ref, dot, one_at_a_time
 from kvstore.packed_rows import LANES
 from kvstore.paged import PagedCache
+from sharding.arithmetic import ceil_div, round_up
 
 BLOCK = 2048  # Keys scored at once.
 
@@ -22,8 +23,10 @@ def select(
     """`indexer.select`."""
     lengths = batch.positions + 1
     longest = lengths.max(1)
-    scored = scores(core, queries, weights, keys, batch.tables, jnp.where(longest > k, longest, 0))
-    return top_k.top_k(core, scored, lengths.ravel(), k)
+    # A tile whose context is at most k chooses every position, and needs no scores.
+    lengths_to_score = jnp.where(longest > k, longest, 0)
+    all_scores = scores(core, queries, weights, keys, batch.tables, lengths_to_score)
+    return top_k.top_k(core, all_scores, lengths.ravel(), k)
 
 
 def scores(
@@ -34,52 +37,65 @@ def scores(
     tables: jax.Array,
     lengths: jax.Array,
 ) -> jax.Array:
-    """[tokens, context / LANES, LANES], the form that `top_k` takes. Past its tile's length a row holds anything."""
-    (tokens, heads, width) = queries.shape
-    tiles = len(tables)
-    lines = BLOCK // LANES
-    each = tokens // tiles
+    """The scores as `top_k` takes them: [tokens, context / LANES, LANES].
+
+    Past its tile's entry in `lengths`, a row holds arbitrary values.
+    """
+    tokens, heads, width = queries.shape
+    num_tiles = len(tables)
+    tile_queries = tokens // num_tiles
+    block_lines = BLOCK // LANES
 
     def kernel(
-        local_layer: Any,
-        live: Any,
-        queries: Any,
-        weights: Any,
-        pool: Any,
-        table: Any,
-        out: Any,
-        *scratch: Any,
+        local_layer: Ref,
+        live_pages: Ref,
+        queries: Ref,
+        weights: Ref,
+        pool: Ref,
+        table: Ref,
+        out: Ref,
+        *scratch: Ref,
     ) -> None:
         buffers, arrived, staged, sent = scratch
         tile = pl.program_id(0)
-        blocks = pl.cdiv(live[tile], BLOCK // keys.page_size)
+        num_blocks = pl.cdiv(live_pages[tile], BLOCK // keys.page_size)
 
-        def send(block: Any) -> Any:
-            to = out.at[
-                pl.ds(tile * each, each), pl.ds(pl.multiple_of(block * lines, lines), lines)
-            ]
-            return pltpu.make_async_copy(staged.at[block % 2], to, sent.at[block % 2])
+        def copy_out(block: jax.Array) -> Any:
+            """The DMA of a block's scores to HBM. Blocks take turns in two staging buffers."""
+            rows = pl.ds(tile * tile_queries, tile_queries)
+            lines = pl.ds(pl.multiple_of(block * block_lines, block_lines), block_lines)
+            target = out.at[rows, lines]
+            return pltpu.make_async_copy(staged.at[block % 2], target, sent.at[block % 2])
 
         def visit(block: jax.Array, contents: jax.Array) -> None:
             products = dot(queries[...], contents.reshape(BLOCK, width), transposed=True)
-            summed = (jnp.maximum(products, 0) * weights[...]).reshape(each, heads, BLOCK).sum(1)
-            pl.when(block >= 2)(lambda: send(block - 2).wait())
-            staged[block % 2] = summed.reshape(each, lines, LANES)
-            send(block).start()
+            weighted = jnp.maximum(products, 0) * weights[...]
+            summed = weighted.reshape(tile_queries, heads, BLOCK).sum(1)
+            pl.when(block >= 2)(lambda: copy_out(block - 2).wait())
+            staged[block % 2] = summed.reshape(tile_queries, block_lines, LANES)
+            copy_out(block).start()
 
-        pages.stream(pool, table, buffers, arrived, local_layer[0], live[tile], visit)
-        pl.loop(jnp.maximum(blocks - 2, 0), blocks)(lambda block: send(block).wait())
+        pages.stream(pool, table, buffers, arrived, local_layer[0], live_pages[tile], visit)
+        pl.loop(jnp.maximum(num_blocks - 2, 0), num_blocks)(lambda block: copy_out(block).wait())
 
     inputs = [
-        one_at_a_time(queries.reshape(tiles, -1, width)),
-        one_at_a_time(weights.reshape(tiles, -1, 1)),
+        one_at_a_time(queries.reshape(num_tiles, -1, width)),
+        one_at_a_time(weights.reshape(num_tiles, -1, 1)),
         *pages.operands(keys, tables),
     ]
     context = round_up(tables.shape[1] * keys.page_size, top_k.CHUNK)
-    output = jax.ShapeDtypeStruct((tokens, context // LANES, LANES), jnp.float32), IN_HBM
-    staging = [pltpu.VMEM((2, each, lines, LANES), jnp.float32), pltpu.SemaphoreType.DMA((2,))]
-    scalars = [keys.local_layer, -(-lengths // keys.page_size)]
-    scratch = pages.scratch(keys, BLOCK) + staging
+    output_shape = jax.ShapeDtypeStruct((tokens, context // LANES, LANES), jnp.float32)
+    staging = [
+        pltpu.VMEM((2, tile_queries, block_lines, LANES), jnp.float32),
+        pltpu.SemaphoreType.DMA((2,)),
+    ]
     return core.call(
-        "indexer", kernel, (tiles,), scalars, inputs, output, scratch, 2 * 4 * each * heads * BLOCK
+        "indexer",
+        kernel,
+        grid=(num_tiles,),
+        scalars=[keys.local_layer, ceil_div(lengths, keys.page_size)],
+        inputs=inputs,
+        output=(output_shape, IN_HBM),
+        scratch=pages.scratch(keys, BLOCK) + staging,
+        temporary_bytes=2 * 4 * tile_queries * heads * BLOCK,
     )

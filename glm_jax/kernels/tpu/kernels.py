@@ -10,12 +10,13 @@ from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.batch import Batch
 from glm_jax.kernels.experts import Routes
-from glm_jax.kernels.linear import Index, Matrices
+from glm_jax.kernels.linear import Index, Matrices, is_fp8
 from glm_jax.kernels.tpu import cost, gather, indexer, masked_mla, matmul, megablox, sparse_mla
-from glm_jax.kernels.tpu.core import Core, pad_to, round_up
+from glm_jax.kernels.tpu.core import Core, pad_to
 from glm_jax.kernels.xla import Kernels
 from kvstore.packed_rows import SUBLANES
 from kvstore.paged import PagedCache
+from sharding.arithmetic import round_up
 
 
 @dataclass(frozen=True)
@@ -33,18 +34,14 @@ class PallasKernels(Kernels):
     def for_this_chip(cls, sparse_core: bool = True) -> Self:
         """On a TPU, or under an abstract mesh that names one."""
         info = pltpu.get_tpu_info()
-        return cls(
-            Core(info),
-            gather.with_sparse_core if sparse_core and info.sparse_core else gather.with_xla,
-        )
+        use_sparse_core = sparse_core and info.sparse_core
+        return cls(Core(info), gather.with_sparse_core if use_sparse_core else gather.with_xla)
 
     @classmethod
     def interpreted(cls, chip: str = "7x", cores: int = 1) -> Self:
         """For a CPU. The interpreter cannot run the SparseCore's gather."""
-        return cls(
-            Core(pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(chip), cores), interpret=True),
-            gather.with_xla,
-        )
+        info = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(chip), cores)
+        return cls(Core(info, interpret=True), gather.with_xla)
 
     def select(
         self, queries: jax.Array, weights: jax.Array, keys: PagedCache, batch: Batch, k: int
@@ -52,47 +49,64 @@ class PallasKernels(Kernels):
         return indexer.select(self.core, queries, weights, keys, batch, k)
 
     def attend(
-        self, queries: jax.Array, latent: PagedCache, chosen: jax.Array, batch: Batch, rank: int
+        self,
+        queries: jax.Array,
+        latent: PagedCache,
+        chosen: jax.Array,
+        batch: Batch,
+        latent_dim: int,
     ) -> jax.Array:
-        """Each tile goes the way that is cheaper for its context."""
-        (tiles, each) = batch.positions.shape
+        """Each tile takes masked or gathered attention, whichever is cheaper for its context."""
+        num_tiles, tile_queries = batch.positions.shape
         heads = queries.shape[1]
-        limit = self.masked_limit
+        k = chosen.shape[1]
         assert latent.packing is not None
+        limit = self.masked_limit
         if limit is None:
             limit = cost.masked_limit(
-                self.core.info, latent.packing, rank, heads, each, chosen.shape[1]
+                self.core.info, latent.packing, latent_dim, heads, tile_queries, k
             )
         queries = pad_to(queries, 1, SUBLANES)
+
+        # Each kernel sees the other's tiles as having chosen nothing, and skips them.
         chosen = jnp.where(batch.positions.reshape(-1, 1) < 0, -1, chosen)
-        is_long = jnp.repeat(chosen.reshape(tiles, -1).max(1) >= limit, each)[:, None]
+        tile_is_long = chosen.reshape(num_tiles, -1).max(1) >= limit
+        is_long = jnp.repeat(tile_is_long, tile_queries)[:, None]
         short = jnp.where(is_long, -1, chosen)
         long = jnp.where(is_long, chosen, -1)
-        span = round_up(
-            max(min(limit, batch.tables.shape[1] * latent.page_size), 1), masked_mla.BLOCK
+
+        tables = batch.tables
+        longest_masked = min(limit, tables.shape[1] * latent.page_size)
+        mask_length = round_up(max(longest_masked, 1), masked_mla.BLOCK)
+        mixed = masked_mla.attend(
+            self.core, queries, latent, short, tables, latent_dim, mask_length
         )
-        mixed = masked_mla.attend(self.core, queries, latent, short, batch.tables, rank, span)
-        return sparse_mla.attend(
-            self.core, self.gather, queries, latent, long, batch.tables, mixed
-        )[:, :heads]
+        mixed = sparse_mla.attend(self.core, self.gather, queries, latent, long, tables, mixed)
+        return mixed[:, :heads]
 
     def experts(
-        self, x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, load: int
+        self,
+        x: jax.Array,
+        routes: Routes,
+        matrices: Sequence[Matrices],
+        layer: Index,
+        tokens_per_expert: int,
     ) -> jax.Array:
-        plain = all(scale is None for _, scale in matrices)
-        return (megablox if plain else matmul).experts(self.core, x, routes, matrices, layer, load)
+        if any(is_fp8(matrix) for matrix in matrices):
+            return matmul.experts(self.core, x, routes, matrices, layer, tokens_per_expert)
+        return megablox.experts(self.core, x, routes, matrices, layer, tokens_per_expert)
 
     def project(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
-        if matrices[1] is None:
+        if not is_fp8(matrices):
             return super().project(x, matrices, layer)
         return matmul.project(self.core, x, matrices, layer)
 
     def to_latent(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
-        if matrices[1] is None:
+        if not is_fp8(matrices):
             return super().to_latent(x, matrices, layer)
         return matmul.per_head(self.core, x, matrices, layer, slice(x.shape[2]), transposed=False)
 
     def from_latent(self, x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:
-        if matrices[1] is None:
+        if not is_fp8(matrices):
             return super().from_latent(x, matrices, layer, width)
         return matmul.per_head(self.core, x, matrices, layer, slice(-width, None), transposed=True)

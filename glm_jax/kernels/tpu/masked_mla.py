@@ -1,6 +1,4 @@
-"""MLA for short contexts: every live row streams past a tile's queries, and a mask leaves only the chosen ones."""
-
-from typing import Any
+"""MLA for short contexts. All live rows stream past a tile's queries, under a mask."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +7,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.kernels.numerics import MASKED, einsum
 from glm_jax.kernels.tpu import pages
-from glm_jax.kernels.tpu.core import Core, dot, iota, one_at_a_time
+from glm_jax.kernels.tpu.core import Core, Ref, dot, iota, one_at_a_time
 from kvstore.packed_rows import LANES
 from kvstore.paged import PagedCache
 
@@ -22,73 +20,87 @@ def attend(
     latent: PagedCache,
     chosen: jax.Array,
     tables: jax.Array,
-    rank: int,
+    latent_dim: int,
     limit: int,
 ) -> jax.Array:
-    """`sparse_mla.attend` where all of `chosen` is below `limit`, a multiple of BLOCK. A tile with none is free."""
-    (tokens, heads, width) = queries.shape
-    tiles = len(tables)
+    """`sparse_mla.attend` where all of `chosen` is below `limit`, a multiple of BLOCK.
+
+    A tile that has chosen nothing costs no work.
+    """
+    tokens, heads, width = queries.shape
+    num_tiles = len(tables)
+    tile_queries = tokens // num_tiles
+    tile_heads = tile_queries * heads
     packing = latent.packing
     assert packing is not None
-    each = tokens // tiles
 
     def kernel(
-        local_layer: Any,
-        lengths: Any,
-        queries: Any,
-        mask: Any,
-        pool: Any,
-        table: Any,
-        out: Any,
-        *scratch: Any,
+        local_layer: Ref,
+        lengths: Ref,
+        queries: Ref,
+        mask: Ref,
+        pool: Ref,
+        table: Ref,
+        out: Ref,
+        *scratch: Ref,
     ) -> None:
-        buffers, arrived, peak, total, mixed = scratch
+        # An online softmax keeps the largest score, the sum of weights and the weighted values.
+        buffers, arrived, max_score, total, mixed = scratch
         length = lengths[pl.program_id(0)]
-        peak[...] = jnp.full(peak.shape, MASKED)
+        max_score[...] = jnp.full(max_score.shape, MASKED)
         total[...] = jnp.zeros(total.shape)
         mixed[...] = jnp.zeros(mixed.shape)
 
         def visit(block: jax.Array, contents: jax.Array) -> None:
             # Rows past the end may hold NaN, and 0 * NaN is NaN.
-            rows = jnp.where(
-                block * BLOCK + iota((BLOCK, width), 0) < length, packing.rows_of_pages(contents), 0
-            )
-            scores = dot(queries[...], rows, transposed=True).reshape(each, heads, BLOCK)
+            is_live = block * BLOCK + iota((BLOCK, width), 0) < length
+            rows = jnp.where(is_live, packing.rows_of_pages(contents), 0)
+            scores = dot(queries[...], rows, transposed=True).reshape(tile_queries, heads, BLOCK)
             scores = jnp.where(mask[block] > 0, scores, MASKED).reshape(-1, BLOCK)
-            old = peak[...]
-            peak[...] = new = jnp.maximum(old, scores.max(1, keepdims=True))
-            weights = jnp.exp(scores - new)
-            fade = jnp.exp(old - new)
-            total[...] = fade * total[...] + weights.sum(1, keepdims=True)
-            mixed[...] = fade * mixed[...] + dot(weights.astype(rows.dtype), rows[:, :rank])
+            old_max = max_score[...]
+            new_max = jnp.maximum(old_max, scores.max(1, keepdims=True))
+            max_score[...] = new_max
+            weights = jnp.exp(scores - new_max)
+            rescale = jnp.exp(old_max - new_max)
+            total[...] = rescale * total[...] + weights.sum(1, keepdims=True)
+            mixed[...] = rescale * mixed[...] + dot(
+                weights.astype(rows.dtype), rows[:, :latent_dim]
+            )
 
-        pages.stream(
-            pool, table, buffers, arrived, local_layer[0], pl.cdiv(length, latent.page_size), visit
-        )
-        out[...] = (mixed[...] / jnp.maximum(total[...], 1)).astype(
-            out.dtype
-        )  # The peak's own weight is 1.
+        layer = local_layer[0]
+        pages.stream(pool, table, buffers, arrived, layer, pl.cdiv(length, latent.page_size), visit)
+        # The largest score has weight 1, so the total is below 1 only if no block was visited.
+        out[...] = (mixed[...] / jnp.maximum(total[...], 1)).astype(out.dtype)
 
-    mask = _mask(chosen, limit).reshape(tiles, each, -1, 1, BLOCK).swapaxes(1, 2)
+    # [tiles, blocks, queries, 1, BLOCK]
+    mask = _mask(chosen, limit).reshape(num_tiles, tile_queries, -1, 1, BLOCK).swapaxes(1, 2)
     inputs = [
-        one_at_a_time(queries.reshape(tiles, -1, width)),
+        one_at_a_time(queries.reshape(num_tiles, -1, width)),
         one_at_a_time(mask),
         *pages.operands(latent, tables),
     ]
-    output = one_at_a_time(jax.ShapeDtypeStruct((tiles, each * heads, rank), queries.dtype))
-    scratch = pages.scratch(latent, BLOCK) + [
-        pltpu.VMEM((each * heads, n), jnp.float32) for n in (1, 1, rank)
-    ]
-    scalars = [latent.local_layer, chosen.reshape(tiles, -1).max(1) + 1]
-    values = 4 * (2 * BLOCK * width + each * heads * (2 * BLOCK + rank))
+    softmax_scratch = [pltpu.VMEM((tile_heads, size), jnp.float32) for size in (1, 1, latent_dim)]
+    lengths = chosen.reshape(num_tiles, -1).max(1) + 1
     mixed = core.call(
-        "sparse_mla_masked", kernel, (tiles,), scalars, inputs, output, scratch, values
+        "sparse_mla_masked",
+        kernel,
+        grid=(num_tiles,),
+        scalars=[latent.local_layer, lengths],
+        inputs=inputs,
+        output=one_at_a_time(
+            jax.ShapeDtypeStruct((num_tiles, tile_heads, latent_dim), queries.dtype)
+        ),
+        scratch=pages.scratch(latent, BLOCK) + softmax_scratch,
+        temporary_bytes=4 * (2 * BLOCK * width + tile_heads * (2 * BLOCK + latent_dim)),
     )
-    return mixed.reshape(tokens, heads, rank)
+    return mixed.reshape(tokens, heads, latent_dim)
 
 
 def _mask(chosen: jax.Array, limit: int) -> jax.Array:
-    """[tokens, limit / LANES, LANES], 1 where chosen. A TPU scatters one value at a time, so this is a matmul."""
+    """[tokens, limit / LANES, LANES], with 1 at the chosen positions.
+
+    A TPU scatters one value at a time, so this multiplies one-hot lines by one-hot lanes instead.
+    """
     line = chosen[:, None] // LANES == jnp.arange(limit // LANES)[:, None]
     lane = chosen[:, None] % LANES == jnp.arange(LANES)[:, None]
     return einsum("tak,tbk->tab", line.astype(jnp.bfloat16), lane.astype(jnp.bfloat16))

@@ -8,43 +8,46 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from glm_jax.kernels.tpu.core import IN_HBM, Operand, one_at_a_time
+from glm_jax.kernels.tpu.core import IN_HBM, Operand, Ref, one_at_a_time
 from kvstore.paged import PagedCache
 
 
 def operands(paged: PagedCache, tables: jax.Array) -> list[Operand]:
-    """The pool, and the tile's own table: all of a step's tables would overflow SMEM at a long context."""
+    """The pool, and one tile's page table. At a long context, all tables would overflow SMEM."""
     return [(paged.pool, IN_HBM), one_at_a_time(tables[:, None], pltpu.SMEM)]
 
 
-def scratch(paged: PagedCache, block: int) -> list[Any]:
+def scratch(paged: PagedCache, block: int) -> list[pl.MemoryRef]:
     """Room for two blocks of `block` tokens, and a semaphore for each."""
     shape = (2, block // paged.page_size, *paged.pool.shape[2:])
     return [pltpu.VMEM(shape, paged.pool.dtype), pltpu.SemaphoreType.DMA((2,))]
 
 
 def stream(
-    pool: Any,
-    table: Any,
-    buffers: Any,
-    arrived: Any,
-    local_layer: Any,
-    live: Any,
-    visit: Callable[[Any, jax.Array], None],
+    pool: Ref,
+    table: Ref,
+    buffers: Ref,
+    arrived: Ref,
+    local_layer: jax.Array,
+    live_pages: jax.Array,
+    visit: Callable[[jax.Array, jax.Array], None],
 ) -> None:
-    """Calls `visit(i, pages)` for each block of the first `live` pages. Past those, the last block holds anything."""
-    size = buffers.shape[1]
+    """Calls `visit(block, pages)` for each block of the table's first `live_pages`.
 
-    def copy(block: Any, act: Callable[[Any], None]) -> None:
-        @pl.loop(0, jnp.clip(live - block * size, 0, size))
+    The rest of the last block holds arbitrary values. `buffers` and `arrived` are from `scratch`.
+    """
+    block_pages = buffers.shape[1]
+
+    def for_each_copy(block: jax.Array | int, act: Callable[[Any], None]) -> None:
+        @pl.loop(0, jnp.clip(live_pages - block * block_pages, 0, block_pages))
         def _(i: jax.Array) -> None:
-            page = pool.at[local_layer, table[0, block * size + i]]
+            page = pool.at[local_layer, table[0, block * block_pages + i]]
             act(pltpu.make_async_copy(page, buffers.at[block % 2, i], arrived.at[block % 2]))
 
-    copy(0, lambda dma: dma.start())
+    for_each_copy(0, lambda dma: dma.start())
 
-    @pl.loop(0, pl.cdiv(live, size))
+    @pl.loop(0, pl.cdiv(live_pages, block_pages))
     def _(block: jax.Array) -> None:
-        copy(block + 1, lambda dma: dma.start())
-        copy(block, lambda dma: dma.wait())
+        for_each_copy(block + 1, lambda dma: dma.start())
+        for_each_copy(block, lambda dma: dma.wait())
         visit(block, buffers[block % 2])

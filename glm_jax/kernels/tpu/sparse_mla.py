@@ -1,6 +1,4 @@
-"""MLA for long contexts: look the chosen rows' pages up, gather their lines, and attend to those."""
-
-from typing import Any
+"""MLA for long contexts: look up the chosen rows' pages, gather the rows, and attend to them."""
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +6,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from glm_jax.kernels.numerics import MASKED
-from glm_jax.kernels.tpu.core import Core, dot, one_at_a_time, pad_to
+from glm_jax.kernels.tpu.core import Core, Ref, dot, one_at_a_time, pad_to
 from glm_jax.kernels.tpu.gather import Gather
 from kvstore.packed_rows import LANES, PackedRows
 from kvstore.paged import PagedCache
+from sharding.arithmetic import ceil_div
 
 GROUP = 16  # Queries whose rows are in HBM at once: 50 MB at GLM-5's widths.
 
@@ -25,61 +24,76 @@ def attend(
     tables: jax.Array,
     into: jax.Array,
 ) -> jax.Array:
-    """`sparse_mla.attend` for the tokens that have chosen something. The others are free, and keep `into`'s rows."""
+    """`sparse_mla.attend` for the tokens that have chosen something.
+
+    The other tokens cost no work, and keep their rows of `into` [tokens, heads, latent_dim].
+    """
     packing = latent.packing
-    tokens = len(queries)
-    (_, pages, page_lines, lanes) = latent.pool.shape
     assert packing is not None
-    size, chosen, wanted = min(GROUP, tokens), pad_to(chosen, 1, LANES, -1), chosen.max(1) >= 0
-    counts = jnp.cumsum(wanted)
+    num_tokens = len(queries)
+    tile_queries = num_tokens // len(tables)
+    _, num_pages, page_lines, lanes = latent.pool.shape
+    group_size = min(GROUP, num_tokens)
+    padded_chosen = pad_to(chosen, 1, LANES, -1)
+    active_so_far = jnp.cumsum(chosen.max(1) >= 0)
 
     def one_group(i: jax.Array, into: jax.Array) -> jax.Array:
-        members = jnp.sum(
-            counts <= i * size + jnp.arange(size)[:, None], 1
-        )  # Past the last one, this is `tokens`.
-        at = jnp.minimum(members, tokens - 1)
-        own = chosen[at]
-        # An unused place reads position 0, which is always written: any other row may hold NaN, and 0 * NaN is NaN.
-        page, offset = jnp.divmod(jnp.maximum(own, 0), latent.page_size)
-        first = (
-            latent.local_layer * pages + _look_up(core, tables[at // (tokens // len(tables))], page)
-        ) * page_lines
-        lines, slots = packing.locate(offset)
+        # The group's active tokens. Past the last one this gives `num_tokens`, which is dropped.
+        members = jnp.sum(active_so_far <= i * group_size + jnp.arange(group_size)[:, None], 1)
+        tokens = jnp.minimum(members, num_tokens - 1)
+        positions = padded_chosen[tokens]
+        # An unused entry reads position 0, which is always written. Any other row may hold NaN,
+        # and 0 * NaN is NaN.
+        table_entries, offsets = jnp.divmod(jnp.maximum(positions, 0), latent.page_size)
+        layer_start = latent.local_layer * num_pages
+        pages = _look_up(core, tables[tokens // tile_queries], table_entries)
+        first_lines = (layer_start + pages) * page_lines
+        lines_in_page, slots = packing.locate(offsets)
+
         # A page is whole tiles of lines, so this reshape moves nothing.
-        found = gather(
-            latent.pool.reshape(-1, lanes), (first[:, None] + jnp.stack(lines, 1)).ravel()
-        )
-        found = found.reshape(size, len(lines), -1, lanes)
-        slots = jnp.where(own < 0, -1, slots)
-        return into.at[members].set(
-            _attend(core, queries[at], found, slots, packing, into.shape[2]), mode="drop"
-        )
+        all_lines = latent.pool.reshape(-1, lanes)
+        wanted = first_lines[:, None] + jnp.stack(lines_in_page, 1)
+        lines = gather(all_lines, wanted.ravel())
+        lines = lines.reshape(group_size, len(lines_in_page), -1, lanes)
+        slots = jnp.where(positions < 0, -1, slots)
+        mixed = _attend(core, queries[tokens], lines, slots, packing, into.shape[2])
+        return into.at[members].set(mixed, mode="drop")
 
-    return lax.fori_loop(0, -(-counts[-1] // size), one_group, into)
+    return lax.fori_loop(0, ceil_div(active_so_far[-1], group_size), one_group, into)
 
 
-def _look_up(core: Core, tables: jax.Array, places: jax.Array) -> jax.Array:
-    """`tables[i, places[i]]`. XLA would fetch one entry at a time, where a TPU can permute 128 lanes at once."""
-    tables, folded = (pad_to(x, 1, LANES).reshape(len(x), -1, LANES) for x in (tables, places))
+def _look_up(core: Core, tables: jax.Array, entries: jax.Array) -> jax.Array:
+    """`tables[i, entries[i]]` for each i.
 
-    def kernel(lines: Any, table: Any, places: Any, out: Any) -> None:
-        line = places[...] >> (LANES.bit_length() - 1)
-        lane = places[...] & (LANES - 1)
+    XLA would fetch one entry at a time, where a TPU can permute 128 lanes at once.
+    """
 
-        def one_line(i: jax.Array, found: jax.Array) -> jax.Array:
-            entries = jnp.broadcast_to(table[pl.ds(i, 1)], lane.shape)
-            return jnp.where(
-                line == i, jnp.take_along_axis(entries, lane, 1, mode="promise_in_bounds"), found
-            )
+    def in_lines(x: jax.Array) -> jax.Array:
+        return pad_to(x, 1, LANES).reshape(len(x), -1, LANES)
 
-        out[...] = lax.fori_loop(0, lines[pl.program_id(0)], one_line, jnp.zeros_like(lane))
+    def kernel(num_lines: Ref, table: Ref, entries: Ref, out: Ref) -> None:
+        line = entries[...] >> (LANES.bit_length() - 1)
+        lane = entries[...] & (LANES - 1)
 
-    inputs = map(one_at_a_time, (tables, folded))
-    output = one_at_a_time(jax.ShapeDtypeStruct(folded.shape, jnp.int32))
-    found = core.call(
-        "sparse_mla_pages", kernel, (len(places),), [places.max(1) // LANES + 1], [*inputs], output
+        def search_line(i: jax.Array, pages: jax.Array) -> jax.Array:
+            table_line = jnp.broadcast_to(table[pl.ds(i, 1)], lane.shape)
+            is_in_line = line == i
+            permuted = jnp.take_along_axis(table_line, lane, 1, mode="promise_in_bounds")
+            return jnp.where(is_in_line, permuted, pages)
+
+        out[...] = lax.fori_loop(0, num_lines[pl.program_id(0)], search_line, jnp.zeros_like(lane))
+
+    table_lines = in_lines(tables)
+    entry_lines = in_lines(entries)
+    pages = core.call(
+        "sparse_mla_pages",
+        kernel,
+        grid=(len(entries),),
+        scalars=[entries.max(1) // LANES + 1],
+        inputs=[one_at_a_time(table_lines), one_at_a_time(entry_lines)],
+        output=one_at_a_time(jax.ShapeDtypeStruct(entry_lines.shape, jnp.int32)),
     )
-    return found.reshape(places.shape)
+    return pages.reshape(entries.shape)
 
 
 def _attend(
@@ -88,29 +102,26 @@ def _attend(
     lines: jax.Array,
     slots: jax.Array,
     packing: PackedRows,
-    rank: int,
+    latent_dim: int,
 ) -> jax.Array:
-    """`lines` is [tokens, lines of a row, k, lanes]. `slots` [tokens, k] is -1 at an unused place."""
-    (tokens, heads, width) = queries.shape
+    """`lines` is [tokens, lines of a row, k, lanes]. `slots` [tokens, k] is -1 where unused."""
+    tokens, heads, width = queries.shape
     k = slots.shape[1]
 
-    def kernel(queries: Any, lines: Any, slots: Any, out: Any) -> None:
-        slot_of_row = jnp.broadcast_to(slots[...], (LANES, k)).T[:, : packing.tail]
+    def kernel(queries: Ref, lines: Ref, slots: Ref, out: Ref) -> None:
+        slot_of_row = jnp.broadcast_to(slots[...], (LANES, k)).T[:, : packing.tail_words]
         rows = packing.rows_of_lines([lines[i] for i in range(lines.shape[0])], slot_of_row)
         scores = jnp.where(slots[...] >= 0, dot(queries[...], rows, transposed=True), MASKED)
         weights = jnp.exp(scores - scores.max(1, keepdims=True))
-        out[...] = (
-            dot(weights.astype(rows.dtype), rows[:, :rank]) / weights.sum(1, keepdims=True)
-        ).astype(out.dtype)
+        mixed = dot(weights.astype(rows.dtype), rows[:, :latent_dim])
+        out[...] = (mixed / weights.sum(1, keepdims=True)).astype(out.dtype)
 
-    inputs = [one_at_a_time(x) for x in (queries, lines, slots[:, None])]
-    output = one_at_a_time(jax.ShapeDtypeStruct((tokens, heads, rank), queries.dtype))
     return core.call(
         "sparse_mla",
         kernel,
-        (tokens,),
-        [],
-        inputs,
-        output,
-        values=4 * k * 2 * (width + heads + LANES),
+        grid=(tokens,),
+        scalars=[],
+        inputs=[one_at_a_time(x) for x in (queries, lines, slots[:, None])],
+        output=one_at_a_time(jax.ShapeDtypeStruct((tokens, heads, latent_dim), queries.dtype)),
+        temporary_bytes=4 * k * 2 * (width + heads + LANES),
     )

@@ -1,8 +1,11 @@
-"""Exact top-k on the TensorCore: a search for the k-th largest score, then counting with matmuls to list the rest.
+"""Exact top-k on the TensorCore.
 
-A row is laid out as lines of 128 scores, so it fills every vector register however few queries a step has.
+It searches for the k-th largest score, and then lists the scores above it by counting with matmuls.
+A row is laid out as lines of 128 scores, so it fills every vector register however few queries a
+step has.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,124 +15,141 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.kernels.top_k import LOWEST, largest, ranked
-from glm_jax.kernels.tpu.core import IN_HBM, Core, dot, iota, one_at_a_time
+from glm_jax.kernels.tpu.core import IN_HBM, Core, Ref, dot, iota, one_at_a_time
 from kvstore.packed_rows import LANES, SUBLANES
+from sharding.arithmetic import ceil_div
 
 SQUARE = (LANES, LANES)
 CHUNK = LANES * LANES  # Scores in one step of every loop.
 
 
 def top_k(core: Core, scores: jax.Array, lengths: jax.Array, k: int) -> jax.Array:
-    """Of each row's first `lengths` scores, the positions of the `k` largest: [rows, k], ascending and then -1.
+    """The positions of the `k` largest of each row's first `lengths` scores: [rows, k].
 
-    `scores` is [rows, lines, LANES], in whole chunks. Ties go to the lower position. A row of at most `k` is not read.
+    They are ascending, and followed by -1 if there are too few. Ties go to the lower position.
+    `scores` is [rows, lines, LANES], in whole chunks. A row of at most `k` scores is not read.
     """
-    shape = (-(-k // LANES), LANES)
+    out_shape = (ceil_div(k, LANES), LANES)
 
-    def kernel(lengths: Any, scores: Any, out: Any, loaded: Any, keys: Any, arrived: Any) -> None:
+    def kernel(lengths: Ref, scores: Ref, out: Ref, loaded: Ref, keys: Ref, arrived: Ref) -> None:
         row = pl.program_id(0)
         length = lengths[row]
-        places = iota(shape, 0) * LANES + iota(shape, 1)
-        out[...] = jnp.where(places < length, places, -1)
+        first_k = iota(out_shape, 0) * LANES + iota(out_shape, 1)
+        out[...] = jnp.where(first_k < length, first_k, -1)
 
-        def copy(chunk: jax.Array) -> Any:
+        def copy_in(chunk: jax.Array) -> Any:
             lines = pl.ds(pl.multiple_of(chunk * LANES, LANES), LANES)
             return pltpu.make_async_copy(scores.at[row, lines], loaded.at[chunk], arrived)
 
         @pl.when(length > k)
         def _() -> None:
-            chunks = pl.cdiv(length, CHUNK)
-            pl.loop(0, chunks)(lambda chunk: copy(chunk).start())
-            pl.loop(0, chunks)(lambda chunk: copy(chunk).wait())
+            num_chunks = pl.cdiv(length, CHUNK)
+            pl.loop(0, num_chunks)(lambda chunk: copy_in(chunk).start())
+            pl.loop(0, num_chunks)(lambda chunk: copy_in(chunk).wait())
 
-            @pl.loop(0, chunks)
+            @pl.loop(0, num_chunks)
             def _(chunk: jax.Array) -> None:
                 positions = chunk * CHUNK + iota(SQUARE, 0) * LANES + iota(SQUARE, 1)
                 keys[chunk] = jnp.where(positions < length, ranked(loaded[chunk]), LOWEST)
 
-            _choose(keys, chunks, k, out)
+            _choose(keys, num_chunks, k, out)
 
-    row = (scores.shape[1] // LANES, *SQUARE)
-    scratch = [
-        pltpu.VMEM(row, jnp.float32),
-        pltpu.VMEM(row, jnp.int32),
-        pltpu.SemaphoreType.DMA(()),
-    ]
-    output = one_at_a_time(jax.ShapeDtypeStruct((len(scores), *shape), jnp.int32))
+    row_shape = (scores.shape[1] // LANES, *SQUARE)
     chosen = core.call(
         "topk",
         kernel,
-        (len(scores),),
-        [lengths],
-        [(scores, IN_HBM)],
-        output,
-        scratch,
-        16 * 4 * CHUNK,
+        grid=(len(scores),),
+        scalars=[lengths],
+        inputs=[(scores, IN_HBM)],
+        output=one_at_a_time(jax.ShapeDtypeStruct((len(scores), *out_shape), jnp.int32)),
+        scratch=[
+            pltpu.VMEM(row_shape, jnp.float32),
+            pltpu.VMEM(row_shape, jnp.int32),
+            pltpu.SemaphoreType.DMA(()),
+        ],
+        temporary_bytes=16 * 4 * CHUNK,
     )
     return chosen.reshape(len(scores), -1)[:, :k]
 
 
-def _choose(keys: Any, chunks: jax.Array, k: int, out: Any) -> None:
-    """Counts are float32, which is exact below 2**24 and is what the matmuls give."""
+def _choose(keys: Ref, num_chunks: jax.Array, k: int, out: Ref) -> None:
+    """Lists the positions of the `k` largest `keys` in `out`.
 
-    def count(holds: Any) -> jax.Array:
-        def add(chunk: jax.Array, total: jax.Array) -> jax.Array:
-            return total + jnp.where(holds(keys[chunk]), 1.0, 0.0).reshape(-1, SUBLANES, LANES).sum(
-                0
-            )
+    Counts are float32, which is what the matmuls give, and is exact below 2**24.
+    """
 
-        return lax.fori_loop(0, chunks, add, jnp.zeros((SUBLANES, LANES))).sum()
+    def count(holds: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        def add_chunk(chunk: jax.Array, total: jax.Array) -> jax.Array:
+            marks = _marks(holds(keys[chunk]))
+            return total + marks.reshape(-1, SUBLANES, LANES).sum(0)
 
-    cut = largest(lambda trial: count(lambda keys: keys >= trial) >= k, jnp.int32(LOWEST), 32)
+        return lax.fori_loop(0, num_chunks, add_chunk, jnp.zeros((SUBLANES, LANES))).sum()
 
-    def one_chunk(
-        chunk: jax.Array, so_far: tuple[jax.Array, jax.Array]
+    def k_keys_reach(trial: jax.Array) -> jax.Array:
+        return count(lambda values: values >= trial) >= k
+
+    threshold = largest(k_keys_reach, jnp.int32(LOWEST), 32)
+
+    def list_chunk(
+        chunk: jax.Array, carry: tuple[jax.Array, jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
-        listed, room = so_far
+        num_listed, room_for_ties = carry
         values = keys[chunk]
-        ties = jnp.where(values == cut, 1.0, 0.0)
-        within, before, _ = _running_counts(ties)
-        taken = jnp.where(values > cut, 1.0, jnp.where(before + within <= room, ties, 0.0))
-        return _append(taken, chunk * CHUNK, listed, out), room - ties.sum()
+        ties = _marks(values == threshold)
+        up_to_lane, in_earlier_lines, _ = _running_counts(ties)
+        is_above = values > threshold
+        taken_ties = jnp.where(in_earlier_lines + up_to_lane <= room_for_ties, ties, 0.0)
+        taken = jnp.where(is_above, 1.0, taken_ties)
+        num_listed = _append(taken, chunk * CHUNK, num_listed, out)
+        return num_listed, room_for_ties - ties.sum()
 
-    lax.fori_loop(0, chunks, one_chunk, (jnp.int32(0), k - count(lambda keys: keys > cut)))
+    room_for_ties = k - count(lambda values: values > threshold)
+    lax.fori_loop(0, num_chunks, list_chunk, (jnp.int32(0), room_for_ties))
 
 
 def _running_counts(marks: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """At each place of a square of 0 and 1: the marks in its line up to it, in earlier lines, and in its whole line."""
+    """Three counts for each entry of a square of 0s and 1s.
+
+    They are the marks in its line up to and including it, in earlier lines, and in its whole line.
+    """
     rows = iota(SQUARE, 0)
     columns = iota(SQUARE, 1)
     in_line = _count(marks, jnp.ones(SQUARE))
-    return (
-        _count(marks, jnp.where(rows <= columns, 1.0, 0.0)),
-        _count(jnp.where(columns < rows, 1.0, 0.0), in_line),
-        in_line,
-    )
+    up_to_lane = _count(marks, _marks(rows <= columns))
+    in_earlier_lines = _count(_marks(columns < rows), in_line)
+    return up_to_lane, in_earlier_lines, in_line
 
 
-def _append(marks: jax.Array, first: jax.Array, listed: jax.Array, out: Any) -> jax.Array:
-    """Lists the positions of the marks after the `listed` ones in `out`, and gives the new count."""
-    within, before, in_line = _running_counts(marks)
-    by_lane = within.T
-    end = listed + marks.sum().astype(jnp.int32)
+def _append(
+    marks: jax.Array, first_position: jax.Array, num_listed: jax.Array, out: Ref
+) -> jax.Array:
+    """Lists the marks' positions in `out` after its first `num_listed`, and gives the new count."""
+    up_to_lane, in_earlier_lines, in_line = _running_counts(marks)
+    counts_by_lane = up_to_lane.T
+    end = num_listed + marks.sum().astype(jnp.int32)
 
-    @pl.loop(listed // LANES, pl.cdiv(end, LANES))
+    @pl.loop(num_listed // LANES, pl.cdiv(end, LANES))
     def _(i: jax.Array) -> None:
-        # Each column stands for one place of `out`, and looks for the mark that has `wanted` others before it.
-        places = i * LANES + iota((1, LANES), 1)
-        wanted = (places - listed).astype(jnp.float32)
-        passed = before + in_line <= wanted
-        line, skipped = (
-            jnp.where(passed, each, 0.0).sum(0, keepdims=True) for each in (1.0, in_line)
-        )
-        own_counts = _count(by_lane, jnp.where(iota(SQUARE, 0) == line.astype(jnp.int32), 1.0, 0.0))
-        lane = jnp.where(own_counts <= wanted - skipped, 1.0, 0.0).sum(0, keepdims=True)
-        found = first + (line * LANES + lane).astype(jnp.int32)
-        out[pl.ds(i, 1)] = jnp.where((listed <= places) & (places < end), found, out[pl.ds(i, 1)])
+        # Each column stands for one entry in line i of `out`. It looks for the mark that has
+        # `wanted` others before it: first for that mark's line, and then for its lane.
+        entries = i * LANES + iota((1, LANES), 1)
+        wanted = (entries - num_listed).astype(jnp.float32)
+        is_earlier_line = in_earlier_lines + in_line <= wanted
+        line = _marks(is_earlier_line).sum(0, keepdims=True)
+        skipped = jnp.where(is_earlier_line, in_line, 0.0).sum(0, keepdims=True)
+        counts_in_line = _count(counts_by_lane, _marks(iota(SQUARE, 0) == line.astype(jnp.int32)))
+        lane = _marks(counts_in_line <= wanted - skipped).sum(0, keepdims=True)
+        positions = first_position + (line * LANES + lane).astype(jnp.int32)
+        is_new = (num_listed <= entries) & (entries < end)
+        out[pl.ds(i, 1)] = jnp.where(is_new, positions, out[pl.ds(i, 1)])
 
     return end
 
 
+def _marks(condition: jax.Array) -> jax.Array:
+    return jnp.where(condition, 1.0, 0.0)
+
+
 def _count(a: jax.Array, b: jax.Array) -> jax.Array:
-    """No entry is above 128, so bfloat16 holds them exactly."""
+    """a @ b for counts. No entry of either is above 128, so bfloat16 holds them exactly."""
     return dot(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))

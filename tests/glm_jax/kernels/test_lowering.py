@@ -1,5 +1,7 @@
 """Pallas refuses here what it cannot express for a TPU. Mosaic's own compiler does not run."""
 
+from collections import Counter
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ from glm_jax.kernels.tpu.kernels import PallasKernels
 from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model, describe_layer, specs
 from kvstore.paged import slot_mapping
+from sharding.arithmetic import ceil_div
 from sharding.mesh import EVERYWHERE, program
 from tests.glm_jax.kernels.versions import GLM, slow
 
@@ -25,36 +28,30 @@ KERNELS = {
 
 
 def trace_layer(
-    chip, each, context=200_000, page_size=64, fp8=False, config=GLM, tp=1, kernels=None
+    chip, tile_queries, context=200_000, page_size=64, fp8=False, config=GLM, tp=1, kernels=None
 ):
     """A whole layer with an indexer and experts, on 32 tiles."""
     mesh = CHIPS[chip].mesh(16, tp)
     with jax.sharding.use_abstract_mesh(mesh):
         model = abstract_model(config, mesh, kernels or PallasKernels.for_this_chip())
         layout = config.page_layout(page_size, fp8, model.kernels.needs_packed_rows)
-        pages = -(-context // page_size)
+        pages = ceil_div(context, page_size)
 
         def layer(model, pools, batch):
-            cache = DirectCache(
-                pools, slot_mapping(batch.tables, batch.positions, page_size), layout
-            )
-            h, _ = model.layer(
-                model.embed(batch.tokens), None, describe_layer(config, 6), batch, cache
-            )
-            return model.logits(model.final_norm(h)), cache.pools
+            slots = slot_mapping(batch.tables, batch.positions, page_size)
+            cache = DirectCache(pools, slots, layout)
+            activations = model.first_activations(batch.tokens)
+            activations = model.decoder_layer(activations, describe_layer(config, 6), batch, cache)
+            return model.logits(model.final_norm(activations.hidden)), cache.pools
 
-        pools = {
-            p.name: jax.ShapeDtypeStruct(
-                (p.layers, *layout.block(p, pages)), layout.stored_dtype(p)
-            )
-            for p in layout.parts
-        }
-        batch = Batch(
-            *(jax.ShapeDtypeStruct((32, width), jnp.int32) for width in (each, each, pages))
-        )
-        traced = program(layer, mesh, (specs(model), EVERYWHERE, EVERYWHERE), EVERYWHERE).trace(
-            model, pools, batch
-        )
+        pools = {}
+        for part in layout.parts:
+            shape = (part.layers, *layout.block(part, pages))
+            pools[part.name] = jax.ShapeDtypeStruct(shape, layout.stored_dtype(part))
+        tokens = jax.ShapeDtypeStruct((32, tile_queries), jnp.int32)
+        batch = Batch(tokens, tokens, jax.ShapeDtypeStruct((32, pages), jnp.int32))
+        layer_program = program(layer, mesh, (specs(model), EVERYWHERE, EVERYWHERE), EVERYWHERE)
+        traced = layer_program.trace(model, pools, batch)
         return traced.jaxpr.jaxpr, lambda: lower(traced, mesh)
 
 
@@ -63,55 +60,61 @@ def lower(traced, mesh):
         return traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
+def argument_bytes(call):
+    """A kernel's VMEM and SMEM, counted independently from the references that its body gets."""
+    refs = [variable.aval for variable in call["jaxpr"].invars]
+    double_buffered = range(len(refs))[call["grid_mapping"].slice_block_ops]
+    sizes = Counter()
+    for i, ref in enumerate(refs):
+        space = str(ref.memory_space or "vmem").replace("default", "vmem")
+        if space in ("vmem", "smem"):
+            copies = 2 if i in double_buffered else 1
+            sizes[space] += copies * ref.size * ref.dtype.itemsize
+    return sizes["vmem"], sizes["smem"]
+
+
 @pytest.mark.parametrize(
-    ("chip", "each", "options"),
+    ("chip", "tile_queries", "options"),
     [
         ("v7x", 6, {"fp8": True}),
         pytest.param("v7x", 16, {"context": 1 << 20, "page_size": 16}, marks=slow),
         pytest.param("v7x", 16, {"config": GLM.replace(dtype="float32")}, marks=slow),
-        pytest.param(
-            "v7x", 16, {"tp": 16}, marks=slow
-        ),  # Few heads favour the mask, which must still fit.
+        # Few heads favour the mask, which must still fit.
+        pytest.param("v7x", 16, {"tp": 16}, marks=slow),
         pytest.param("v6e", 1, {"fp8": True, "tp": 16}, marks=slow),
         pytest.param("v5p", 16, {"context": 1 << 20, "page_size": 512}, marks=slow),
     ],
 )
-def test_every_kernel_lowers_and_fits_the_chip(chip, each, options):
-    jaxpr, text = trace_layer(chip, each, **options)
-    text = text()
+def test_every_kernel_lowers_and_fits_the_chip(chip, tile_queries, options):
+    jaxpr, lowered_text = trace_layer(chip, tile_queries, **options)
+    text = lowered_text()
     assert {name for name in KERNELS if f'kernel_name = "{name}"' in text} == KERNELS
 
     with jax.sharding.use_abstract_mesh(CHIPS[chip].mesh()):
         info = pltpu.get_tpu_info()
-    for call in (e.params for e in equations(jaxpr) if e.primitive.name == "pallas_call"):
-        # Counted again, from the references that the kernel's body is given.
-        refs = [v.aval for v in call["jaxpr"].invars]
+    for call in (
+        equation.params for equation in equations(jaxpr) if equation.primitive.name == "pallas_call"
+    ):
+        vmem, smem = argument_bytes(call)
         stated = call["metadata"]
-        sizes = {"vmem": 0, "smem": 0}
-        blocks = call["grid_mapping"].slice_block_ops
-        for i, ref in enumerate(refs):
-            if (space := str(ref.memory_space or "vmem").replace("default", "vmem")) in sizes:
-                sizes[space] += (
-                    ref.size * ref.dtype.itemsize * (2 if i in range(len(refs))[blocks] else 1)
-                )
-        assert 0 < sizes["vmem"] <= int(stated["vmem_bytes"]) <= info.vmem_capacity_bytes, call[
-            "name"
-        ]
-        assert sizes["smem"] <= int(stated["smem_bytes"]) <= info.smem_capacity_bytes, call["name"]
+        assert 0 < vmem <= int(stated["vmem_bytes"]) <= info.vmem_capacity_bytes, call["name"]
+        assert smem <= int(stated["smem_bytes"]) <= info.smem_capacity_bytes, call["name"]
 
 
 @pytest.mark.parametrize(
     "chip", ["v7x", pytest.param("v6e", marks=slow), pytest.param("v5p", marks=slow)]
 )
 def test_experts_that_are_not_fp8_run_on_jaxs_grouped_matmul(chip):
-    jaxpr, text = trace_layer(chip, 16, config=GLM.replace(fp8_block=None))
-    calls = [e for e in equations(jaxpr) if e.primitive.name == "jit" and e.params["name"] == "gmm"]
-    assert len(calls) == 3 and 'kernel_name = "kernel"' in text()
+    jaxpr, lowered_text = trace_layer(chip, 16, config=GLM.replace(fp8_block=None))
+    calls = [
+        equation
+        for equation in equations(jaxpr)
+        if equation.primitive.name == "jit" and equation.params["name"] == "gmm"
+    ]
+    assert len(calls) == 3 and 'kernel_name = "kernel"' in lowered_text()
     for call in calls:  # It reads the whole stack where it lies, and accumulates in float32.
-        assert (
-            call.invars[1].aval.shape[0] == len(GLM.expert_layers) * 16
-            and call.outvars[0].aval.dtype == np.float32
-        )
+        assert call.invars[1].aval.shape[0] == len(GLM.expert_layers) * 16
+        assert call.outvars[0].aval.dtype == np.float32
 
 
 @pytest.mark.parametrize(
@@ -128,13 +131,17 @@ def test_a_context_that_overflows_the_core_is_refused_with_the_numbers(context, 
 
 @pytest.mark.parametrize("kernels", [XLA, None], ids=["xla", "pallas"])
 def test_every_product_accumulates_in_float32_and_float32_inputs_keep_their_precision(kernels):
-    """A CPU does both by itself, so no output shows it. On v7x the default made GLM-5 repeat itself."""
+    """A CPU does both anyway, so no output shows it. The default made GLM-5 loop on v7x."""
     jaxpr, _ = trace_layer("v7x", 1, kernels=kernels)
-    products = [e for e in equations(jaxpr) if e.primitive.name == "dot_general"]
-    precise = [e for e in products if e.invars[0].aval.dtype == np.float32]
-    assert {e.params["preferred_element_type"] for e in products} == {np.dtype("float32")}
-    assert {e.outvars[0].aval.shape[1] for e in precise} == {
-        GLM.n_routed_experts,
-        GLM.index_n_heads,
+    products = [
+        equation for equation in equations(jaxpr) if equation.primitive.name == "dot_general"
+    ]
+    precise = [equation for equation in products if equation.invars[0].aval.dtype == np.float32]
+    assert {equation.params["preferred_element_type"] for equation in products} == {
+        np.dtype("float32")
     }
-    assert {e.params["precision"] for e in precise} == {(jax.lax.Precision.HIGHEST,) * 2}
+    precise_widths = {equation.outvars[0].aval.shape[1] for equation in precise}
+    assert precise_widths == {GLM.n_routed_experts, GLM.index_n_heads}
+    assert {equation.params["precision"] for equation in precise} == {
+        (jax.lax.Precision.HIGHEST,) * 2
+    }

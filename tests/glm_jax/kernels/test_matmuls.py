@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import AbstractMesh
 
 from glm_jax.kernels import trials
-from glm_jax.kernels.trials import SHELF
+from glm_jax.kernels.trials import LOCAL_LAYER
 from glm_jax.model import abstract_model
 from kvstore.paged import NOWHERE
 from sharding.mesh import DATA, TP
@@ -16,7 +16,7 @@ NARROW = GLM.replace(
     hidden_size=256, moe_intermediate_size=128, num_attention_heads=3, n_routed_experts=8
 )
 TOKENS = 40
-HERE = 4
+LOCAL_EXPERTS = 4
 ROUTINGS = {
     "even": np.arange(2 * TOKENS).reshape(-1, 2) % 8,
     "all on one expert": np.tile([2, 7], (TOKENS, 1)),
@@ -24,40 +24,41 @@ ROUTINGS = {
     "a tile and one more, a tile, none, one": np.array(
         [[0, -4]] * 17 + [[1, 4]] * 16 + [[3, 9]] + [[-1, -1]] * 6
     ),
-    "none here": np.full((TOKENS, 2), HERE),
+    "none on this device": np.full((TOKENS, 2), LOCAL_EXPERTS),
 }
 
 
-def model_of(config):
-    return abstract_model(config, AbstractMesh((1, 1), (DATA, TP)))
+def layer_of(config):
+    return abstract_model(config, AbstractMesh((1, 1), (DATA, TP))).decoder_layer
 
 
 def expand(matrices, dtype):
-    value, scale = (
-        None if array is None else np.asarray(array)[SHELF].astype(np.float32) for array in matrices
-    )
-    for axis in () if scale is None else (-2, -1):
-        scale = scale.repeat(value.shape[axis] // scale.shape[axis], axis)
-    return (value if scale is None else value * scale).astype(dtype).astype(np.float64)
+    values, scales = matrices
+    matrix = np.asarray(values)[LOCAL_LAYER].astype(np.float32)
+    if scales is not None:
+        scale = np.asarray(scales)[LOCAL_LAYER]
+        for axis in (-2, -1):
+            scale = scale.repeat(matrix.shape[axis] // scale.shape[axis], axis)
+        matrix = matrix * scale
+    return matrix.astype(dtype).astype(np.float64)
 
 
 def mixed(x, choices, gates, matrices):
     gate, up, down = (expand(matrix, x.dtype) for matrix in matrices)
-    x, gates, total = np.asarray(x, np.float64), np.asarray(gates), np.zeros(x.shape)
-    for (token, place), expert in np.ndenumerate(choices):
+    x = np.asarray(x, np.float64)
+    gates = np.asarray(gates)
+    total = np.zeros(x.shape)
+    for (token, choice), expert in np.ndenumerate(choices):
         if 0 <= expert < len(gate):
             gated = gate[expert] @ x[token]
-            total[token] += (
-                gates[token, place]
-                * down[expert]
-                @ (gated / (1 + np.exp(-gated)) * (up[expert] @ x[token]))
-            )
+            hidden = gated / (1 + np.exp(-gated)) * (up[expert] @ x[token])
+            total[token] += gates[token, choice] * down[expert] @ hidden
     return total
 
 
-def mixture(config, choices, count):
-    experts = model_of(config).decoder_layer.experts
-    return trials.mixture(config, (experts.gate, experts.up, experts.down), choices, count)
+def mixture(config, choices, num_experts):
+    experts = layer_of(config).experts
+    return trials.mixture(config, (experts.gate, experts.up, experts.down), choices, num_experts)
 
 
 @versions()
@@ -65,15 +66,12 @@ def mixture(config, choices, count):
     "config", [NARROW.replace(dtype="float32"), NARROW.replace(fp8_block=None)], ids=["fp8", "bf16"]
 )
 def test_no_routing_drops_a_token(kernels, config):
-    trial = mixture(config, ROUTINGS["even"], HERE)
-    (x, _, gates, matrices) = trial.arguments
+    trial = mixture(config, ROUTINGS["even"], LOCAL_EXPERTS)
+    x, _, gates, matrices = trial.arguments
     program = trial.program(kernels)
     for choices in ROUTINGS.values():
-        assert_close(
-            program(x, choices, gates, matrices),
-            mixed(x, choices, gates, matrices),
-            trial.tolerance,
-        )
+        arguments = (x, choices, gates, matrices)
+        assert_close(program(*arguments), mixed(*arguments), trial.tolerance)
 
 
 @pytest.mark.parametrize(
@@ -110,24 +108,19 @@ def test_an_expert_of_full_size(kernels, config):
     ],
 )
 def test_a_dense_fp8_product(kernels, config, name, tokens):
-    trial = trials.projection(
-        config, getattr(model_of(config).decoder_layer.attention, name), tokens
-    )
+    trial = trials.projection(config, getattr(layer_of(config).attention, name), tokens)
     x, matrices = trial.arguments
-    assert_close(
-        run(trial, kernels),
-        np.asarray(x, np.float64) @ expand(matrices, x.dtype).T,
-        trial.tolerance,
-    )
+    expected = np.asarray(x, np.float64) @ expand(matrices, x.dtype).T
+    assert_close(run(trial, kernels), expected, trial.tolerance)
 
 
 @versions()
 def test_a_layer_past_the_stack_reads_the_last_one(kernels):
     """Decode computes index keys in the layers that have no indexer too, for the layer NOWHERE."""
-    trial = trials.projection(NARROW, model_of(NARROW).decoder_layer.indexer.key, 1)
+    trial = trials.projection(NARROW, layer_of(NARROW).indexer.key, 1)
     project = jax.jit(kernels.project, compiler_options=dict(kernels.compiler_options))
     np.testing.assert_array_equal(
-        project(*trial.arguments, NOWHERE), project(*trial.arguments, SHELF)
+        project(*trial.arguments, NOWHERE), project(*trial.arguments, LOCAL_LAYER)
     )
 
 
@@ -135,11 +128,8 @@ def test_a_layer_past_the_stack_reads_the_last_one(kernels):
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_absorbing_takes_the_scales_of_blocks_that_straddle_heads(kernels, tokens):
     config = NARROW.replace(dtype="float32", num_attention_heads=4)
-    trial = trials.absorption(config, model_of(config).decoder_layer.attention.kv_b, tokens)
+    trial = trials.absorption(config, layer_of(config).attention.kv_b, tokens)
     x, matrices = trial.arguments
     keys, values = np.split(expand(matrices, x.dtype).reshape(4, 448, 512), [192], 1)
-    assert_close(
-        run(trial, kernels),
-        np.einsum("thd,hdr,hvr->thv", x, keys, values, optimize=True),
-        trial.tolerance,
-    )
+    expected = np.einsum("thd,hdr,hvr->thv", x, keys, values, optimize=True)
+    assert_close(run(trial, kernels), expected, trial.tolerance)

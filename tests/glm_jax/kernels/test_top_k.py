@@ -4,22 +4,18 @@ import pytest
 
 from glm_jax.kernels import top_k
 from glm_jax.kernels.tpu import top_k as pallas
-from tests.glm_jax.kernels.versions import PALLAS
+from tests.glm_jax.kernels.versions import PALLAS, slow
 
 
 def with_xla(scores, k):
-    keys = jax.numpy.pad(
-        top_k.ranked(scores),
-        ((0, 0), (0, -scores.shape[1] % top_k.WORD)),
-        constant_values=top_k.LOWEST,
-    )
+    padding = ((0, 0), (0, -scores.shape[1] % top_k.WORD))
+    keys = jax.numpy.pad(top_k.ranked(scores), padding, constant_values=top_k.LOWEST)
     return top_k.top_k(keys, k)
 
 
 def with_pallas(scores, k):
-    padded = jax.numpy.pad(
-        scores, ((0, 0), (0, -scores.shape[1] % pallas.CHUNK)), constant_values=np.nan
-    )
+    padding = ((0, 0), (0, -scores.shape[1] % pallas.CHUNK))
+    padded = jax.numpy.pad(scores, padding, constant_values=np.nan)
     lengths = np.full(len(scores), scores.shape[1])
     return pallas.top_k(PALLAS.core, padded.reshape(len(scores), -1, 128), lengths, k)
 
@@ -47,19 +43,16 @@ def hard_rows(width):
     [
         (2049, 2048),
         (pallas.CHUNK + 1, 2048),
-        *(
-            pytest.param(*sizes, marks=pytest.mark.slow)
-            for sizes in [(300, 1), (300, 129), (2048, 2048)]
-        ),
-        *(
-            pytest.param(n, 2048, marks=pytest.mark.slow)
-            for n in (pallas.CHUNK - 1, pallas.CHUNK, 70_000)
-        ),
+        pytest.param(300, 1, marks=slow),
+        pytest.param(300, 129, marks=slow),
+        pytest.param(2048, 2048, marks=slow),
+        pytest.param(pallas.CHUNK - 1, 2048, marks=slow),
+        pytest.param(pallas.CHUNK, 2048, marks=slow),
+        pytest.param(70_000, 2048, marks=slow),
     ],
 )
 def test_the_largest_are_listed_in_order_and_ties_go_to_the_lower_position(version, width, k):
     names, scores = hard_rows(width)
-    for name, row, chosen in zip(
-        names, scores, jax.jit(version, static_argnums=1)(scores, k), strict=True
-    ):
+    all_chosen = jax.jit(version, static_argnums=1)(scores, k)
+    for name, row, chosen in zip(names, scores, all_chosen, strict=True):
         np.testing.assert_array_equal(chosen, np.sort(np.argsort(-row, kind="stable")[:k]), name)

@@ -18,7 +18,8 @@ if __name__ == "__main__":
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
     choice.small_trials = lambda *arguments: itertools.islice(all_trials(*arguments), 1)
+    kernels = Faulty("compile" if rank == 1 else "")
     try:
-        choice.verify(Faulty("compile" * rank), MINI, MINI.page_layout(64), make_mesh(2))
+        choice.verify(kernels, MINI, MINI.page_layout(64), make_mesh(2))
     except SetupError as error:
         print(error)

@@ -1,4 +1,7 @@
-"""Every version of the operations, and GLM-5's widths. NumPy gives the answers, so references are tested too."""
+"""Every version of the operations, and GLM-5's widths.
+
+The tests compute their answers with NumPy, so the references are tested too.
+"""
 
 from dataclasses import replace
 
@@ -34,12 +37,12 @@ def run(trial, kernels, *arguments):
 
 def in_order(paged, batch, tile):
     """The live rows of a tile's request, from a pool that stores them as they are."""
-    pages = np.asarray(paged.pool, np.float64)[
-        int(paged.local_layer), np.asarray(batch.tables)[tile]
-    ]
-    return pages.reshape(-1, pages.shape[-1])[: np.asarray(batch.positions)[tile].max() + 1]
+    table = np.asarray(batch.tables)[tile]
+    pages = np.asarray(paged.pool, np.float64)[int(paged.local_layer), table]
+    length = np.asarray(batch.positions)[tile].max() + 1
+    return pages.reshape(-1, pages.shape[-1])[:length]
 
 
-def assert_close(given, expected, tolerance):
+def assert_close(actual, expected, tolerance):
     assert np.isfinite(expected).all()
-    np.testing.assert_allclose(given, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
