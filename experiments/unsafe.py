@@ -7,7 +7,7 @@ from serving.scheduler.receiver import IncomingAttempt, Receiver, Write
 
 
 class NoAnswer(Receiver):
-    """Race 1: releases an aborted attempt's slots at once, without waiting to hear that it is safe."""
+    """Race 1: releases an aborted attempt's slots at once, before prefill says that it is safe."""
 
     def abort(self, attempt: IncomingAttempt) -> None:
         super().abort(attempt)
@@ -26,11 +26,15 @@ class NoAnswerNoGeneration(NoAnswer, NoGeneration):
 
 
 class NoIndexWait(LayerwiseLoad):
-    """Race 2: lets the indexer run before its keys have loaded. Late ones are written at the step's end."""
+    """Race 2: lets the indexer run before its keys have loaded.
+
+    Keys that arrive too late are written at the end of the step.
+    """
 
     look_ahead = 1 << 20
 
     def await_layer(self, part: Part, layer: int) -> None:
-        fetch = self.fetching.get((part, self.host_pool.pool.split.local_layer(layer)))
+        local_layer = self.host_pool.pool.split.local_layer(layer)
+        fetch = self.fetching.get((part, local_layer))
         if part.name != INDEX or (fetch and fetch.done()):
             super().await_layer(part, layer)

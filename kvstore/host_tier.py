@@ -1,78 +1,97 @@
-"""HiCache: which pages the host's memory holds, and which are on their way there. The bytes are in `host_pool`."""
+"""HiCache: which pages the host's memory holds, and which are on their way there.
+
+The bytes themselves are in `host_pool`.
+"""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kvstore import parcels
 from kvstore.prefix_tree import PageTable, PrefixTree
 from kvstore.slots import Slots
 
-COPIES_AT_ONCE = 2  # Each has a parcel's worth of device memory until it ends.
+COPIES_AT_ONCE = 2  # Each write-back takes a parcel's worth of device memory until it ends.
 
 
 @dataclass(frozen=True)
 class PageCopy:
-    """The same pages in both tiers."""
+    """The slots of the same pages in both tiers."""
 
     device: tuple[int, ...] = ()
     host: tuple[int, ...] = ()
 
+    @classmethod
+    def concatenate(cls, copies: Iterable["PageCopy"]) -> "PageCopy":
+        device: list[int] = []
+        host: list[int] = []
+        for copy in copies:
+            device += copy.device
+            host += copy.host
+        return cls(tuple(device), tuple(host))
+
 
 class HostTier:
-    """A second prefix tree. Every page that the device tier shares is written back to it.
+    """A second prefix tree. Every page that the device's tree shares is written back to it.
 
-    A page enters this tree before its bytes arrive. Until they have, the write-back keeps the device's page locked, so
-    every request finds it there, and none loads it.
+    A page enters this tree before its bytes arrive. Until they have, the write-back keeps the
+    device's copy locked, so every request finds the page on the device, and none loads it.
     """
 
     def __init__(self, device: PrefixTree, pages: int) -> None:
         self.device = device
         self.tree = PrefixTree(Slots(pages), device.invalidations)
-        self._waiting: deque[PageCopy] = deque()
-        self._copying = 0
+        self._queued_saves = deque[PageCopy]()
+        self._saves_in_flight = 0
 
     def begin_load(self, page_table: PageTable, keys: Sequence[bytes]) -> PageCopy:
-        """What this tier adds to the prefix that `page_table` found on the device. Locked until `end_load`."""
-        host = self.tree.match(keys)[page_table.shared :]
-        self.tree.lock(host)
-        if host:
-            page_table.add_lineage(self.tree.lineage(host[-1]))
-        return PageCopy(
-            tuple(page_table.pages[page_table.shared : page_table.shared + len(host)]), tuple(host)
-        )
+        """The pages that this tier adds to the prefix that `page_table` found on the device.
+
+        They stay locked here until `end_load`.
+        """
+        first_page = page_table.shared
+        host_slots = self.tree.match(keys)[first_page:]
+        self.tree.lock(host_slots)
+        if host_slots:
+            page_table.add_lineage(self.tree.lineage(host_slots[-1]))
+        device_slots = page_table.pages[first_page : first_page + len(host_slots)]
+        return PageCopy(tuple(device_slots), tuple(host_slots))
 
     def end_load(self, copy: PageCopy) -> None:
         self.tree.unlock(copy.host)
 
     def save(self, page_table: PageTable, keys: Sequence[bytes]) -> None:
-        """Queues the write-back of those of the chain's shared pages that this tier lacks, as far as it has room."""
-        if page_table.shared and self.device.is_dropped(page_table.pages[page_table.shared - 1]):
-            return  # No request would find it on the device, so one could load it before its bytes had arrived.
-        here = PageTable.reserve(
-            self.tree, found := self.tree.match(keys[: page_table.shared]), len(found)
-        )
-        here.pages += [
-            self.tree.allocate()
-            for _ in range(min(page_table.shared - len(found), self.tree.available))
-        ]
-        here.add_lineage(page_table.lineage)
-        here.publish(keys, len(here.pages))
-        for part in parcels.cut(len(found), len(here.pages)):
+        """Queues the write-back of the shared pages that this tier lacks, as far as it has room."""
+        num_shared = page_table.shared
+        if num_shared and self.device.is_dropped(page_table.pages[num_shared - 1]):
+            # No request would find that page on the device, so one could load it from here before
+            # its bytes had arrived.
+            return
+        cached = self.tree.match(keys[:num_shared])
+        host_table = PageTable.reserve(self.tree, cached, len(cached))
+        num_new = min(num_shared - len(cached), self.tree.available)
+        host_table.pages += [self.tree.allocate() for _ in range(num_new)]
+        host_table.add_lineage(page_table.lineage)
+        host_table.publish(keys, len(host_table.pages))
+        for pages in parcels.cut(len(cached), len(host_table.pages)):
             copy = PageCopy(
-                tuple(page_table.pages[i] for i in part), tuple(here.pages[i] for i in part)
+                device=tuple(page_table.pages[pages.start : pages.stop]),
+                host=tuple(host_table.pages[pages.start : pages.stop]),
             )
             self.device.lock(copy.device)
             self.tree.lock(copy.host)
-            self._waiting.append(copy)
-        here.release()
+            self._queued_saves.append(copy)
+        host_table.release()
 
-    def begin_saves(self) -> Iterator[PageCopy]:
-        while self._waiting and self._copying < COPIES_AT_ONCE:
-            self._copying += 1
-            yield self._waiting.popleft()
+    def begin_saves(self) -> list[PageCopy]:
+        """The queued write-backs that may start now. Call `end_save` as each one ends."""
+        copies = []
+        while self._queued_saves and self._saves_in_flight < COPIES_AT_ONCE:
+            self._saves_in_flight += 1
+            copies.append(self._queued_saves.popleft())
+        return copies
 
     def end_save(self, copy: PageCopy) -> None:
-        self._copying -= 1
+        self._saves_in_flight -= 1
         self.device.unlock(copy.device)
         self.tree.unlock(copy.host)

@@ -1,9 +1,12 @@
-"""Pages move in parcels of a few fixed sizes, so that the programs that move them are compiled before ready."""
+"""Pages move in *parcels*: runs of consecutive pages, of a few fixed sizes.
+
+With so few sizes, every program that moves pages is compiled before the worker reports ready.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 
-SIZES = (16, 4, 1)
+SIZES = (16, 4, 1)  # In pages.
 
 
 def cut(start: int, end: int) -> Iterator[range]:
@@ -15,7 +18,7 @@ def cut(start: int, end: int) -> Iterator[range]:
 
 
 class PageBudget:
-    """A bound on the pages in parcels under way. No peer gets more than half, so a frozen one leaves room."""
+    """Bounds the pages in transfers. No peer gets over half, so a frozen one cannot block all."""
 
     def __init__(self, pages: int) -> None:
         self._limit = pages
@@ -26,10 +29,13 @@ class PageBudget:
         return self._used.total()
 
     def take(self, peer: str, pages: int) -> bool:
-        if self.used + pages > self._limit or 2 * (self._used[peer] + pages) > self._limit:
+        """Returns False, and takes nothing, if there is no room."""
+        if self.used + pages > self._limit:
+            return False
+        if self._used[peer] + pages > self._limit / 2:
             return False
         self._used[peer] += pages
         return True
 
     def give_back(self, peer: str, pages: int) -> None:
-        self._used -= Counter({peer: pages})
+        self._used -= Counter({peer: pages})  # This also forgets a peer that reaches zero.

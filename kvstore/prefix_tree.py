@@ -1,4 +1,4 @@
-"""Which slots hold which prefixes, and who has them locked."""
+"""The prefix cache: which slots hold which prefixes, and how many locks each slot has."""
 
 import hashlib
 from array import array
@@ -14,42 +14,48 @@ from kvstore.slots import Slots
 def extend_keys(keys: list[bytes], salt: str, tokens: Sequence[int], page_size: int) -> list[bytes]:
     """Appends the key of each further page of `tokens` that is full and has a token after it.
 
-    The key is (salt, parent, tokens, next token). It needs the next token because the page's last MTP row does.
-    It follows that the page with a prompt's last position never has a key, and is always computed.
+    A key is the hash of (salt, parent, tokens, next token). It needs the next token because the
+    page's last MTP row depends on that. So the page with a prompt's last position never has a key,
+    and is always computed.
     """
     parent = keys[-1] if keys else hashlib.sha256(salt.encode()).digest()
     for start in range(len(keys) * page_size, len(tokens) - page_size, page_size):
-        parent = hashlib.sha256(
-            parent + array("i", tokens[start : start + page_size + 1]).tobytes()
-        ).digest()
-        keys.append(parent)
+        page_and_next_token = array("i", tokens[start : start + page_size + 1])
+        key = hashlib.sha256(parent + page_and_next_token.tobytes()).digest()
+        keys.append(key)
+        parent = key
     return keys
 
 
-class Shared(NamedTuple):
+class SharedPage(NamedTuple):
+    """A node of the tree."""
+
     key: bytes
-    parent: int | None  # Its slot.
+    parent: int | None  # The slot of the page before it.
     page: int  # Its number in every request that has it.
-    lineage: Lineage  # Of the whole request that shared it, so one object serves many pages. It includes the parent's.
+    # Of the whole request that shared it, so one object serves many pages. Includes the parent's.
+    lineage: Lineage
 
 
 class PrefixTree:
-    """A slot is free, private to whoever allocated it, or shared: in the tree, under a key, never written again.
+    """A slot is free, private to whoever allocated it, or shared.
 
-    A locked shared page locks its parent. So a page falls idle no later than its ancestors, and the one that has been
-    idle longest, which is the next to be evicted, is always a leaf.
+    A shared page is in the tree under a key, and is never written again. With no lock on it, it is
+    *idle*, and may be evicted.
+
+    A locked shared page holds one lock on its parent. So a page falls idle no later than its
+    ancestors, and the page that has been idle longest, which is evicted next, is always a leaf.
     """
 
     def __init__(self, slots: Slots, invalidations: Invalidations) -> None:
         self.slots = slots
         self.invalidations = invalidations
-        self._locks: dict[int, int] = {}
+        self._locks: dict[int, int] = {}  # The count for each slot that has any.
         self._by_key: dict[bytes, int] = {}
-        self._shared: dict[int, Shared] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._dropped: set[int] = (
-            set()
-        )  # Shared pages that no key finds. They go as soon as they fall idle.
+        self._shared: dict[int, SharedPage] = {}  # By slot. A parent comes before its children.
+        self._idle = OrderedDict[int, None]()  # The longest idle first.
+        # Shared pages that were invalidated. No key finds them, and they go when they fall idle.
+        self._dropped: set[int] = set()
 
     @property
     def in_use(self) -> int:
@@ -61,12 +67,12 @@ class PrefixTree:
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The slots of the longest prefix of `keys` that is here."""
-        found = []
+        slots = []
         for key in keys:
             if key not in self._by_key:
                 break
-            found.append(self._by_key[key])
-        return found
+            slots.append(self._by_key[key])
+        return slots
 
     def is_idle(self, slot: int) -> bool:
         return slot in self._idle
@@ -75,43 +81,52 @@ class PrefixTree:
         return slot in self._dropped
 
     def lineage(self, slot: int) -> Lineage:
-        """Of a shared page and those before it."""
+        """The lineage of a shared page and those before it."""
         shared = self._shared[slot]
         return shared.lineage.prefix(shared.page + 1)
 
     def wrote(self, computation: int, slot: int) -> bool:
+        """Whether that computation wrote the shared page in `slot`."""
         shared = self._shared[slot]
         return shared.lineage.wrote(computation, shared.page)
 
     def fits(self, cached: Sequence[int], fresh: int) -> bool:
-        """Whether `fresh` slots can be allocated while `cached` are locked."""
-        return fresh + sum(slot in self._idle for slot in cached) <= self.available
+        """Whether `fresh` slots can be allocated while the slots in `cached` are locked."""
+        idle_cached = [slot for slot in cached if slot in self._idle]
+        return fresh + len(idle_cached) <= self.available
 
     def allocate(self) -> int:
         """A private slot, locked once."""
         if not self.slots.free:
-            self._evict(next(iter(self._idle)))
+            longest_idle = next(iter(self._idle))
+            self._evict(longest_idle)
         slot = self.slots.take()
         self._locks[slot] = 1
         return slot
 
-    def share(self, slot: int, shared: Shared, invalidated: bool) -> int:
-        """Publishes a private page. If its key is here already, the caller's lock moves to that slot instead."""
+    def share(self, slot: int, shared: SharedPage, invalidated: bool) -> int:
+        """Puts a private page in the tree, and returns the slot that the caller now holds.
+
+        If the key is here already, the caller's lock moves to that earlier copy.
+        """
         if invalidated or shared.parent in self._dropped:
             self._dropped.add(slot)
-        elif (earlier := self._by_key.get(shared.key)) is not None:
-            self.lock([earlier])
+        elif shared.key in self._by_key:
+            earlier_copy = self._by_key[shared.key]
+            self.lock([earlier_copy])
             self.unlock([slot])
-            return earlier
+            return earlier_copy
         else:
             self._by_key[shared.key] = slot
         self._shared[slot] = shared
-        self.lock([] if shared.parent is None else [shared.parent])
+        if shared.parent is not None:
+            self.lock([shared.parent])
         return slot
 
     def lock(self, slots: Iterable[int]) -> None:
         for first in slots:
             slot: int | None = first
+            # An idle page's first lock also locks its parent, which may have been idle too.
             while slot is not None and slot not in self._locks:
                 del self._idle[slot]
                 self._locks[slot] = 1
@@ -122,17 +137,9 @@ class PrefixTree:
     def unlock(self, slots: Iterable[int]) -> None:
         for first in slots:
             slot: int | None = first
+            # A page's last lock takes the page's lock on its parent with it.
             while slot is not None and self._locks[slot] == 1:
-                del self._locks[slot]
-                if slot in self._shared:
-                    self._idle[slot] = None
-                    parent = self._shared[slot].parent
-                    if slot in self._dropped:
-                        self._evict(slot)
-                    slot = parent
-                else:
-                    self.slots.release(slot)
-                    slot = None
+                slot = self._remove_last_lock(slot)
             if slot is not None:
                 self._locks[slot] -= 1
 
@@ -142,26 +149,40 @@ class PrefixTree:
             self._evict(slot)
 
     def drop_invalidated(self) -> None:
-        """No key finds a barred page from now on, or any that follows it. Whoever has one locked keeps it."""
-        first_invalid: dict[int, int | None] = {}  # By the id of a lineage.
-        for slot, shared in self._shared.items():  # Parents come first.
-            if id(shared.lineage) not in first_invalid:
-                first_invalid[id(shared.lineage)] = self.invalidations.first_invalid_page(
-                    shared.lineage
-                )
-            first = first_invalid[id(shared.lineage)]
-            invalidated = first is not None and shared.page >= first
-            if (invalidated or shared.parent in self._dropped) and slot not in self._dropped:
+        """Hides the invalidated pages and all that follow them. Whoever has one locked keeps it."""
+        first_invalid_pages: dict[int, int | None] = {}  # Many pages share one lineage object.
+        for slot, shared in self._shared.items():
+            if slot in self._dropped:
+                continue
+            lineage = shared.lineage
+            if id(lineage) not in first_invalid_pages:
+                first_invalid_pages[id(lineage)] = self.invalidations.first_invalid_page(lineage)
+            first_invalid = first_invalid_pages[id(lineage)]
+            invalidated = first_invalid is not None and shared.page >= first_invalid
+            if invalidated or shared.parent in self._dropped:
                 self._dropped.add(slot)
                 del self._by_key[shared.key]
         for slot in self._dropped & self._idle.keys():
             self._evict(slot)
 
     def check_idle(self) -> None:
+        """Call it when the worker has no work. Every slot must then be free or idle."""
         if self._locks or self.available != self.slots.count:
             raise RuntimeError(
                 f"pages leaked: an idle worker can use only {self.available} of {self.slots.count}"
             )
+
+    def _remove_last_lock(self, slot: int) -> int | None:
+        """Frees a private page, or makes a shared one idle. Returns its parent, if it has one."""
+        del self._locks[slot]
+        if slot not in self._shared:
+            self.slots.release(slot)
+            return None
+        parent = self._shared[slot].parent
+        self._idle[slot] = None
+        if slot in self._dropped:
+            self._evict(slot)
+        return parent
 
     def _evict(self, slot: int) -> None:
         del self._idle[slot]
@@ -175,18 +196,18 @@ class PrefixTree:
 
 @dataclass
 class PageTable:
-    """One request's pages in order, each locked once. The first `shared` are in the tree, and the rest are private."""
+    """The slots of one request's pages, in order. It holds one lock on each."""
 
     tree: PrefixTree
     pages: list[int]
-    shared: int
+    shared: int  # How many of the first pages are in the tree. The rest are private.
     lineage: Lineage = field(default_factory=Lineage)  # Of every page that it holds or has held.
 
     @classmethod
-    def reserve(cls, tree: PrefixTree, cached: list[int], total: int) -> "PageTable":
-        """`cached`, then fresh pages up to `total`. The tree must fit them."""
+    def reserve(cls, tree: PrefixTree, cached: list[int], num_pages: int) -> "PageTable":
+        """The slots in `cached`, then fresh ones up to `num_pages`. The tree must fit them."""
         tree.lock(cached)
-        fresh = [tree.allocate() for _ in range(total - len(cached))]
+        fresh = [tree.allocate() for _ in range(num_pages - len(cached))]
         lineage = tree.lineage(cached[-1]) if cached else Lineage()
         return cls(tree, cached + fresh, len(cached), lineage)
 
@@ -194,25 +215,26 @@ class PageTable:
         """Call it before publishing the pages that `lineage` describes."""
         self.lineage = self.lineage.merged(lineage)
 
-    def publish(self, keys: Sequence[bytes], final: int) -> None:
-        """Shares those of the first `final` pages that have a key. No write may still name them."""
-        pages = range(self.shared, min(final, len(keys)))
+    def publish(self, keys: Sequence[bytes], num_final: int) -> None:
+        """Shares those of the first `num_final` pages that have a key. No write may name them."""
+        pages = range(self.shared, min(num_final, len(keys)))
         if not pages:
             return
         first_invalid = self.tree.invalidations.first_invalid_page(self.lineage)
         for page in pages:
-            own = self.pages[page]
+            private_slot = self.pages[page]
             parent = self.pages[page - 1] if page else None
             invalidated = first_invalid is not None and page >= first_invalid
-            self.pages[page] = self.tree.share(
-                own, Shared(keys[page], parent, page, self.lineage), invalidated
-            )
-            if self.pages[page] != own:
-                self.add_lineage(self.tree.lineage(self.pages[page]))
+            node = SharedPage(keys[page], parent, page, self.lineage)
+            shared_slot = self.tree.share(private_slot, node, invalidated)
+            if shared_slot != private_slot:
+                # The tree had an earlier copy, which the request reads from now on.
+                self.pages[page] = shared_slot
+                self.add_lineage(self.tree.lineage(shared_slot))
         self.shared = pages.stop
 
     def wrote(self, computation: int, page: int) -> bool:
-        """Whether the copy of `page` that it now holds is that computation's."""
+        """Whether that computation wrote the copy of `page` that the table now holds."""
         if page < self.shared:
             return self.tree.wrote(computation, self.pages[page])
         return self.lineage.wrote(computation, page)

@@ -1,19 +1,21 @@
-"""Generation-counted slots: what makes a late write harmless."""
+"""A pool's slots, each of which holds one page.
+
+A slot's *generation* rises each time it is released. A write names the generations that it was
+planned for, so a late one can be recognized and dropped.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 
 class Handle(NamedTuple):
-    """The right to write a slot, for as long as its present owner has it. It never leaves its process."""
+    """The right to write a slot until it is next released. It never leaves its process."""
 
     slot: int
     generation: int
 
 
 class Slots:
-    """The places of one pool. A slot's generation rises each time it is released."""
-
     def __init__(self, count: int) -> None:
         self.count = count
         self._free = list(reversed(range(count)))

@@ -1,1 +1,1 @@
-"""What a worker does next: plain Python over plain data, with no JAX, no I/O and an injected clock."""
+"""What a worker does next: plain Python over plain data, with no JAX, I/O or real clock."""

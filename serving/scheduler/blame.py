@@ -1,40 +1,43 @@
-"""Which pages to bar, once a request's cache has been found wrong."""
+"""Which pages to invalidate, once a request's cache has been found wrong."""
 
 from kvstore.lineage import Invalidation, Lineage
 from kvstore.prefix_tree import PageTable
 
 
-def bars_on_everything(lineage: Lineage) -> list[Invalidation]:
-    """For logits that are not finite. Any page that was read may be the cause, and would fail every retry."""
-    return bars_from(lineage, 0)
+def invalidations_of_all_pages(lineage: Lineage) -> list[Invalidation]:
+    """For logits that are not finite.
+
+    Any page that the request read may be the cause, and if it stayed cached every retry would fail.
+    """
+    return invalidations_from_page(lineage, 0)
 
 
-def bars_from(lineage: Lineage, page: int) -> list[Invalidation]:
-    """Drops whatever a request read from that page on."""
-    later = {computation: span for computation, span in lineage.spans.items() if span.stop > page}
+def invalidations_from_page(lineage: Lineage, page: int) -> list[Invalidation]:
+    """They drop whatever a request read from `page` on, and fail no other request."""
     return [
         Invalidation(computation, max(page, span.start), corrupt=False)
-        for computation, span in later.items()
+        for computation, span in lineage.spans.items()
+        if span.stop > page
     ]
 
 
-def bars_for_corruption(page_table: PageTable, page: int) -> list[Invalidation]:
-    """For the first of the chain's pages in which an audit found the model's rows wrong.
+def invalidations_for_corruption(page_table: PageTable, bad_page: int) -> list[Invalidation]:
+    """`bad_page` is the request's first page in which an audit found the model's rows wrong.
 
-    Prefill may have computed that page from copies of its own of the earlier ones. The audit saw only decode's, so
-    the fault may lie in prefill's, and they are dropped too.
+    Prefill may have computed that page from its own copies of the earlier pages. The audit saw only
+    decode's copies, so the fault may lie in prefill's, and those are dropped too.
     """
-    lineage = (
-        page_table.tree.lineage(page_table.pages[page])
-        if page < page_table.shared
-        else page_table.lineage
-    )
+    if bad_page < page_table.shared:
+        lineage = page_table.tree.lineage(page_table.pages[bad_page])
+    else:
+        lineage = page_table.lineage
     invalidations = []
     for computation, span in lineage.spans.items():
-        if page_table.wrote(computation, page):
-            invalidations.append(Invalidation(computation, page, corrupt=True))
-        earlier = range(span.start, min(span.stop, page))
-        unseen = next((each for each in earlier if not page_table.wrote(computation, each)), None)
-        if unseen is not None:
-            invalidations.append(Invalidation(computation, unseen, corrupt=False))
+        if page_table.wrote(computation, bad_page):
+            invalidations.append(Invalidation(computation, bad_page, corrupt=True))
+        for page in range(span.start, min(span.stop, bad_page)):
+            was_audited = page_table.wrote(computation, page)
+            if not was_audited:
+                invalidations.append(Invalidation(computation, page, corrupt=False))
+                break
     return invalidations

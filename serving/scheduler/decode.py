@@ -1,64 +1,73 @@
-"""Decode's scheduler: admission, continuous batching, preemption and audits."""
+"""Decode's scheduler: admission, continuous batching and preemption.
+
+A request waits in the queue until a dp rank has room for it. An attempt then fills its pages from
+prefill (`receiver.py`), and it takes steps until it finishes. Each step's result goes through the
+auditor (`audits.py`) to the client. `request.py` has the states.
+"""
 
 import bisect
 import functools
 import itertools
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
-from kvstore.lineage import Invalidation, Lineage
+from kvstore.lineage import Lineage
 from kvstore.prefix_tree import PageTable, PrefixTree
-from serving.errors import (
-    RequestError,
-    corrupt,
-    invalid,
-    no_cache,
-    not_finite,
-    too_long,
-    unavailable,
-)
-from serving.protocol.messages import EngineOutput, EngineRequest, FinishReason
+from serving.errors import RequestError, invalid, no_cache, not_finite, too_long, unavailable
+from serving.protocol.messages import EngineOutput, EngineRequest
 from serving.protocol.sampling import Token
 from serving.protocol.scores import ScoreBlock
-from serving.scheduler.base import Commands, Limits, Stats
-from serving.scheduler.blame import bars_for_corruption, bars_from, bars_on_everything
+from serving.scheduler.audits import Auditor, SchedulerActions
+from serving.scheduler.base import Limits, Stats
+from serving.scheduler.blame import invalidations_of_all_pages
 from serving.scheduler.commands import DecodeRow, DecodeStart, DecodeStep, StepResult
-from serving.scheduler.handoff import FirstToken, Open, Purge, ToDecode, ToPrefill
+from serving.scheduler.handoff import FirstToken, Open, ToDecode, ToPrefill
 from serving.scheduler.interfaces import Clock, Executor, Link
-from serving.scheduler.keys import Keys
-from serving.scheduler.monitor import (
-    AcceptanceWindow,
-    Finding,
-    Monitor,
-    MonitorRules,
-    Rule,
-    Verdict,
-)
-from serving.scheduler.receiver import IncomingAttempt, Receiver
-from serving.scheduler.request import Audit, Request
+from serving.scheduler.keys import PageKeys
+from serving.scheduler.monitor import AcceptanceWindow, Monitor, MonitorRules
+from serving.scheduler.pending import PendingCommands
+from serving.scheduler.receiver import IncomingAttempt, OnAttemptEnd, Receiver
+from serving.scheduler.request import Emit, Request, RequestStatus
+from sharding.arithmetic import ceil_div
 
 STEPS_AT_ONCE = 2  # The host prepares one while the device runs the other.
 
 
 @dataclass(frozen=True)
 class DecodeLimits:
-    ranks: int
-    running: int  # Over all ranks.
+    ranks: int  # The dp size.
+    running: int  # The most requests in the batch, over all ranks.
     prefill_timeout: float
-    drafts: int = 0
+    drafts: int = 0  # In each step.
     monitor: MonitorRules = field(default_factory=MonitorRules)
 
     @property
-    def seats(self) -> int:
-        """On one rank."""
-        return -(-self.running // self.ranks)
+    def running_per_rank(self) -> int:
+        return ceil_div(self.running, self.ranks)
+
+
+@dataclass
+class DecodeTotals:
+    """The fields are the metrics' names."""
+
+    num_requests_total: int = 0
+    num_aborted_requests_total: int = 0
+    num_retracted_requests_total: int = 0  # SGLang's word for preempted.
+    generation_tokens_total: int = 0
+
+
+class Placement(NamedTuple):
+    """A rank that has room for a request."""
+
+    rank: int
+    cached: list[int]  # The slots of the prefix that the rank has.
 
 
 class ScheduledRequest(NamedTuple):
-    """A request in a step. The step has locks of its own on the pages that it names, so the request may leave."""
+    """A request in a step. The step locks the pages that it names, so the request may leave."""
 
     request: Request
     page_table: PageTable
@@ -66,11 +75,12 @@ class ScheduledRequest(NamedTuple):
 
     @property
     def has_left(self) -> bool:
+        """The status cannot tell, because a preempted request may be running again by now."""
         return self.request.page_table is not self.page_table
 
 
 class DecodeScheduler:
-    """Call `plan` after any other method."""
+    """Call `plan` after any other method, and after any command has ended."""
 
     def __init__(
         self,
@@ -82,78 +92,92 @@ class DecodeScheduler:
         link: Link[ToPrefill],
         receiver_type: type[Receiver] = Receiver,
     ) -> None:
+        """`trees` has one tree for each dp rank, and they all share one `Invalidations`."""
         self.limits = limits
         self.decode_limits = decode_limits
+        self.trees = list(trees)
         self.clock = clock
-        self.commands = Commands(limits, clock, executor)
-        self.invalidations = trees[0].invalidations  # All the trees share it.
-        self.trees = list(trees)  # One for each dp rank.
-        self.keys = Keys(limits.page_size, self.trees)
+        self.commands = PendingCommands(limits, clock, executor)
+        self.keys = PageKeys(limits.page_size, self.trees)
         self.receiver = receiver_type(limits, clock, self.commands, link)
         self.monitor = Monitor(decode_limits.monitor, limits.page_size, clock)
-        self.queue: list[Request] = []  # Oldest first, which puts the preempted before new work.
-        self.running: list[list[Request]] = [[] for _ in self.trees]  # Oldest first.
-        self._steps: deque[list[ScheduledRequest]] = deque()
-        self._name = f"{clock.random_id():x}"
-        self._ages = itertools.count()
-        self._counts = Counter[str]()
-
-    def submit(
-        self, job: EngineRequest, emit: Callable[[EngineOutput | RequestError], None]
-    ) -> Request:
-        """`emit` gets outputs until one finishes, or one error. A request that is refused at once raises instead."""
-        self._counts["num_requests_total"] += 1
-        if len(job.prompt) > (longest := self.limits.context_length - min(job.max_tokens, 1)):
-            raise too_long(len(job.prompt), longest)
-        if (largest := max(job.prompt)) >= self.limits.vocab_size:
-            raise invalid(
-                f"token id {largest} is outside the vocabulary of {self.limits.vocab_size}"
-            )
-        if len(self.queue) >= self.limits.queue:
-            raise unavailable(f"overloaded: {len(self.queue)} requests are waiting")
-        end = min(len(job.prompt) + job.max_tokens, self.limits.context_length)
-        salt = self.keys.salt(job.salt)
-        watch = AcceptanceWindow(self.decode_limits.monitor)
-        request = Request(
-            job, emit, next(self._ages), salt, list(job.prompt), end, self._deadline(), watch
+        self.auditor = Auditor(
+            limits,
+            has_drafts=decode_limits.drafts > 0,
+            trees=self.trees,
+            monitor=self.monitor,
+            receiver=self.receiver,
+            scheduler=SchedulerActions(
+                live_requests=self._live_requests,
+                open_audit=self._open_audit,
+                accept_step=self._accept_step,
+                preempt=self._preempt,
+                cancel=self.cancel,
+            ),
         )
-        self.keys.extend(request.keys, salt, request.tokens)
+        # The QUEUED requests, oldest first, which puts preempted ones before new work.
+        self.queue: list[Request] = []
+        # The batch: each rank's RECEIVING, RUNNING and AUDITING requests, oldest first.
+        self.running: list[list[Request]] = [[] for _ in self.trees]
+        self._steps_in_flight = deque[list[ScheduledRequest]]()
+        self._worker_id = f"{clock.random_id():x}"
+        self._arrivals = itertools.count()
+        self._totals = DecodeTotals()
+
+    def submit(self, job: EngineRequest, emit: Emit) -> Request:
+        """Queues a request, or raises if it is refused.
+
+        `emit` then gets outputs until one has a finish reason, or until an error.
+        """
+        self._totals.num_requests_total += 1
+        self._check_acceptable(job)
+        request = Request(
+            job=job,
+            emit=emit,
+            arrival=next(self._arrivals),
+            salt=self.keys.salt(job.salt),
+            tokens=list(job.prompt),
+            max_length=min(len(job.prompt) + job.max_tokens, self.limits.context_length),
+            deadline=self._new_deadline(),
+            window=AcceptanceWindow(self.decode_limits.monitor),
+        )
+        self.keys.extend(request.keys, request.salt, request.tokens)
         self.queue.append(request)
         return request
 
     def cancel(self, request: Request, error: RequestError | None = None) -> None:
-        if not request.ended:
-            self._counts["num_aborted_requests_total"] += 1
-            self._end(request)
-            if error:
-                request.emit(error)
+        """Ends a request in any state. Its client hears of that only if there is an `error`."""
+        if request.status is RequestStatus.ENDED:
+            return
+        self._totals.num_aborted_requests_total += 1
+        self._end(request)
+        if error:
+            request.emit(error)
 
     def receive(self, peer: str, message: ToDecode) -> None:
         self.receiver.receive(peer, message)
 
     def tick(self) -> None:
+        """Enforces deadlines and sends heartbeats. Call it several times a second."""
         self.commands.check_progress()
         self.receiver.tick()
         now = self.clock.now()
-        late = f"timed out after {self.decode_limits.prefill_timeout:g} s waiting for"
-        for request in [*self.queue, *itertools.chain(*self.running)]:
-            if now < request.deadline:
-                continue
-            if request.audit:
-                self.receiver.abort(request.audit.attempt)
-                self._audited(request, unavailable(f"{late} fresh pages"))
-            elif request.attempt:
-                self.cancel(request, no_cache(f"{late} the prompt's cache"))
-            elif not request.page_table:
-                self.cancel(request, unavailable(f"{late} room on the decode worker"))
+        for request in self._live_requests():
+            if now >= request.deadline:
+                self._time_out(request)
 
     def plan(self) -> None:
+        """Starts whatever can start now."""
         self.receiver.start_pulls()
-        for _ in range(STEPS_AT_ONCE - len(self._steps)):
+        for _ in range(STEPS_AT_ONCE - len(self._steps_in_flight)):
             self._step()
-        while self.queue and self._admit(self.queue[0]):
-            del self.queue[0]
-        if not (any(self.running) or self.receiver.attempts or self.commands):
+        while self.queue:
+            placement = self._place(self.queue[0])
+            if placement is None:
+                break
+            self._admit(self.queue.pop(0), placement)
+        is_busy = any(self.running) or self.receiver.attempts or self.commands
+        if not is_busy:
             for tree in self.trees:
                 tree.check_idle()
 
@@ -161,61 +185,109 @@ class DecodeScheduler:
         self.keys.flush(namespace)
 
     def stats(self) -> Stats:
-        in_use = sum(tree.in_use for tree in self.trees)
-        counted = (
-            "num_requests",
-            "num_aborted_requests",
-            "num_retracted_requests",
-            "generation_tokens",
-        )
-        return {f"{name}_total": self._counts[f"{name}_total"] for name in counted} | {
-            "num_running_reqs": sum(map(len, self.running)),
+        pages_in_use = sum(tree.in_use for tree in self.trees)
+        return {
+            **asdict(self._totals),
+            "num_running_reqs": self._batch_size(),
             "num_queue_reqs": len(self.queue),
-            "kv_pages_in_use": in_use,
-            "token_usage": in_use / (self.limits.pages * self.decode_limits.ranks),
+            "kv_pages_in_use": pages_in_use,
+            "token_usage": pages_in_use / (self.limits.pages * self.decode_limits.ranks),
             "kv_transfer_tokens_total": self.receiver.tokens_received,
             "stale_writes_dropped_total": self.receiver.stale_writes,
             **self.monitor.stats(),
         }
 
-    def _deadline(self) -> float:
+    def _live_requests(self) -> list[Request]:
+        return [*self.queue, *itertools.chain(*self.running)]
+
+    def _batch_size(self) -> int:
+        return sum(len(requests) for requests in self.running)
+
+    def _new_deadline(self) -> float:
         return self.clock.now() + self.decode_limits.prefill_timeout
 
-    def _admit(self, request: Request) -> bool:
-        """All or nothing, and only if it leaves a page for each request that is already there to grow into."""
-        if sum(map(len, self.running)) >= self.decode_limits.running:
-            return False
-        total = self.limits.pages_for(len(request.tokens))
-        choices = []
-        for rank, (tree, running) in enumerate(zip(self.trees, self.running, strict=True)):
-            cached = tree.match(request.keys)
-            if len(running) < self.decode_limits.seats and tree.fits(
-                cached, total - len(cached) + len(running)
-            ):
-                # A prefix that running requests hold is a common one, and must not draw every request to one rank.
-                own = len(cached) if cached and tree.is_idle(cached[-1]) else 0
-                choices.append((-own, len(running), -len(cached), rank, cached))
-        if not choices:
-            return False
-        *_, request.rank, cached = min(choices)
-        request.page_table = PageTable.reserve(self.trees[request.rank], cached, total)
-        request.request_index = min(
-            set(range(self.decode_limits.seats))
-            - {other.request_index for other in self.running[request.rank]}
-        )
-        bisect.insort(self.running[request.rank], request, key=lambda r: r.age)
-        request.attempt = self._open(request, request.page_table, audit=False)
-        return True
+    def _time_out(self, request: Request) -> None:
+        timed_out = f"timed out after {self.decode_limits.prefill_timeout:g} s waiting for"
+        match request.status:
+            case RequestStatus.QUEUED:
+                self.cancel(request, unavailable(f"{timed_out} room on the decode worker"))
+            case RequestStatus.RECEIVING:
+                self.cancel(request, no_cache(f"{timed_out} the prompt's cache"))
+            case RequestStatus.AUDITING:
+                self.auditor.time_out(request, unavailable(f"{timed_out} fresh pages"))
 
-    def _open(self, request: Request, page_table: PageTable, audit: bool) -> IncomingAttempt:
+    # Admission: from QUEUED through RECEIVING to RUNNING.
+
+    def _check_acceptable(self, job: EngineRequest) -> None:
+        longest_prompt = self.limits.context_length
+        if job.max_tokens > 0:
+            longest_prompt -= 1
+        if len(job.prompt) > longest_prompt:
+            raise too_long(len(job.prompt), longest_prompt)
+        largest_id = max(job.prompt)
+        vocab_size = self.limits.vocab_size
+        if largest_id >= vocab_size:
+            raise invalid(f"token id {largest_id} is outside the vocabulary of {vocab_size}")
+        if len(self.queue) >= self.limits.queue:
+            raise unavailable(f"overloaded: {len(self.queue)} requests are waiting")
+
+    def _place(self, request: Request) -> Placement | None:
+        """The best rank that has room for all of the request's tokens, if any has."""
+        if self._batch_size() >= self.decode_limits.running:
+            return None
+        num_pages = self.limits.pages_for(len(request.tokens))
+        placements = []
+        for rank, tree in enumerate(self.trees):
+            num_running = len(self.running[rank])
+            if num_running >= self.decode_limits.running_per_rank:
+                continue
+            cached = tree.match(request.keys)
+            # Each request that is already there must be left a page to grow into.
+            if tree.fits(cached, fresh=num_pages - len(cached) + num_running):
+                placements.append(Placement(rank, cached))
+        return max(placements, key=self._preference, default=None)
+
+    def _preference(self, placement: Placement) -> tuple[int, int, int]:
+        """Prefers the rank with this conversation's cache, then the least busy, then more hits."""
+        rank, cached = placement
+        # A prefix that running requests hold is a common one, such as a system prompt. It must not
+        # draw every request to one rank.
+        conversation_pages = 0
+        if cached and self.trees[rank].is_idle(cached[-1]):
+            conversation_pages = len(cached)
+        return conversation_pages, -len(self.running[rank]), len(cached)
+
+    def _admit(self, request: Request, placement: Placement) -> None:
+        request.move_to(RequestStatus.RECEIVING)
+        rank, cached = placement
+        indices_in_use = {other.request_index for other in self.running[rank]}
+        free_indices = set(range(self.decode_limits.running_per_rank)) - indices_in_use
+        num_pages = self.limits.pages_for(len(request.tokens))
+        request.rank = rank
+        request.request_index = min(free_indices)
+        request.page_table = PageTable.reserve(self.trees[rank], cached, num_pages)
+        _insert_by_arrival(self.running[rank], request)
+        on_end = functools.partial(self._attempt_ended, request)
+        request.attempt = self._open_attempt(request, request.page_table, on_end, audit=False)
+
+    def _open_audit(
+        self, request: Request, page_table: PageTable, on_end: OnAttemptEnd
+    ) -> IncomingAttempt:
+        request.deadline = self._new_deadline()
+        return self._open_attempt(request, page_table, on_end, audit=True)
+
+    def _open_attempt(
+        self, request: Request, page_table: PageTable, on_end: OnAttemptEnd, audit: bool
+    ) -> IncomingAttempt:
         job = request.job
         # A running request may not yet have a page for its last token, which no step has read.
         tokens = request.tokens[: len(page_table.pages) * self.limits.page_size]
+        is_first_attempt = not (request.preempted or audit)
         opening = Open(
             ticket=self.clock.random_id(),
-            worker=self._name,
+            worker=self._worker_id,
             fingerprint=self.limits.fingerprint,
-            room=None if request.preempted or audit else job.room,
+            room=job.room if is_first_attempt else None,
             tokens=tuple(tokens),
             salt=job.salt,
             sampling=job.sampling,
@@ -226,277 +298,232 @@ class DecodeScheduler:
             cached=page_table.lineage,
             invalidations=request.invalidations,
         )
-        on_end = functools.partial(self._audited if audit else self._received, request)
         attempt = IncomingAttempt(
-            opening,
-            job.prefill,
-            request.rank,
-            page_table,
-            () if audit else tuple(request.keys),
-            on_end,
+            opening=opening,
+            peer=job.prefill,
+            rank=request.rank,
+            page_table=page_table,
+            keys=() if audit else tuple(request.keys),
+            on_end=on_end,
         )
         self.receiver.open(attempt)
         return attempt
 
-    def _received(self, request: Request, outcome: FirstToken | RequestError) -> None:
+    def _attempt_ended(self, request: Request, outcome: FirstToken | RequestError) -> None:
         request.attempt = None
-        page_table = request.page_table
-        request.page_table = None  # It does not run on these pages until they have passed the bars.
         if isinstance(outcome, RequestError):
+            request.page_table = None  # The receiver releases the pages, after their quarantine.
             self.cancel(request, outcome)
             return
-        assert page_table
-        if not request.has_output:  # What any of its attempts had to compute was no saving.
+        if not request.has_output:
+            # Tokens that any of its attempts had to compute were no saving.
             request.cached_tokens = min(request.cached_tokens, outcome.cached_tokens)
-        self._bar(outcome.invalidations)
-        request.invalidations = self.invalidations.on(page_table.lineage)
-        if request.invalidations or request.ended:
-            page_table.release()
-            if not request.ended:
-                self._requeue(request)
-            return
-        request.page_table = page_table
-        next_page = len(request.tokens) // self.limits.page_size
-        page_table.add_lineage(
-            Lineage.of(self.clock.random_id(), next_page, self.limits.pages_for(request.end))
-        )
-        request.start = DecodeStart(outcome.token.id, len(request.tokens), outcome.token.state)
-        request.settled = 0
-        self._append(request, [replace(outcome.token, state=b"")], prompt=outcome.prompt)
+        self.auditor.invalidate(outcome.invalidations)
+        if request.status is RequestStatus.ENDED:
+            return  # One of the invalidations showed that its earlier output is suspect.
+        page_table = request.page_table
+        assert page_table
+        request.invalidations = page_table.tree.invalidations.reaching(page_table.lineage)
+        if request.invalidations:
+            self._requeue(request)
+        else:
+            self._start_running(request, outcome)
+
+    def _start_running(self, request: Request, first: FirstToken) -> None:
+        assert request.page_table
+        request.move_to(RequestStatus.RUNNING)
+        # The rows that decode writes from here on are a computation of their own.
+        first_page = len(request.tokens) // self.limits.page_size
+        end_page = self.limits.pages_for(request.max_length)
+        request.page_table.add_lineage(Lineage.of(self.clock.random_id(), first_page, end_page))
+        request.start = DecodeStart(first.token.id, len(request.tokens), first.token.state)
+        request.pages_sent = 0
+        token = replace(first.token, state=b"")  # The draft state is for the device alone.
+        self._append_tokens(request, [token], prompt_scores=first.prompt)
+
+    # Stepping.
 
     def _step(self) -> None:
-        ranks = [[r for r in list(running) if self._make_room(r)] for running in self.running]
-        if any(ranks):
-            self._steps.append(riders := list[ScheduledRequest]())
-            step = DecodeStep(
-                tuple(tuple(_board(request, riders) for request in rank) for rank in ranks)
-            )
-            self.commands.issue(step, self._stepped)
+        batch = [self._select_requests(rank) for rank in range(len(self.trees))]
+        if not any(batch):
+            return
+        self._steps_in_flight.append([_lock_pages(request) for request in itertools.chain(*batch)])
+        rows = [tuple(_next_row(request) for request in requests) for requests in batch]
+        self.commands.submit(DecodeStep(tuple(rows)), self._stepped)
 
-    def _make_room(self, request: Request) -> bool:
-        """Whether the request has a step to take, and pages for all it may write. Only younger ones yield to it."""
-        length = len(request.tokens)
-        drafts = self.decode_limits.drafts
-        if request.attempt or request.audit or length + request.stepping >= request.end:
-            return False
-        rows = min(length + request.stepping * (1 + drafts) + drafts, request.end - 1)
-        while page_table := request.page_table:
-            if len(page_table.pages) >= self.limits.pages_for(rows):
-                return True
-            if page_table.tree.available:
-                page_table.pages.append(page_table.tree.allocate())
-            elif (
-                request.stepping
-                or self._pages_are_coming_back(request.rank)
-                or self.running[request.rank][-1].audit
-            ):
-                break  # It may not need any, or soon will have them; and no audit is cut short. Sit this step out.
-            else:
-                self._preempt(self.running[request.rank][-1])
-        return False
-
-    def _pages_are_coming_back(self, rank: int) -> bool:
-        riders = itertools.chain(*self._steps)
-        return self.receiver.in_quarantine(rank) or any(
-            r.has_left and r.page_table.tree is self.trees[rank] for r in riders
-        )
-
-    def _preempt(self, request: Request) -> None:
-        if request.is_running:
-            assert request.page_table
-            request.deadline = self._deadline()
-            request.past = request.past.merged(request.page_table.lineage)
-        self._requeue(request)
-
-    def _requeue(self, request: Request) -> None:
-        self._counts["num_retracted_requests_total"] += 1
-        self._unseat(request)
-        request.preempted = True
-        bisect.insort(self.queue, request, key=lambda r: r.age)
+    def _select_requests(self, rank: int) -> list[Request]:
+        """The rank's requests that take the next step. It may preempt others to make room."""
+        selected = []
+        for request in list(self.running[rank]):
+            if request.status is not RequestStatus.RUNNING:
+                continue
+            # Every step in flight gives at least one token.
+            if len(request.tokens) + request.steps_in_flight >= request.max_length:
+                continue
+            if self._allocate_for_step(request):
+                selected.append(request)
+        return selected
 
     def _stepped(self, results: list[list[StepResult]]) -> None:
-        for rider, step in zip(self._steps.popleft(), itertools.chain(*results), strict=True):
-            rider.page_table.tree.unlock(rider.locked)
-            if not rider.has_left:
-                rider.request.stepping -= 1
-                self._observe(rider.request, step)
+        scheduled_requests = self._steps_in_flight.popleft()
+        for scheduled, result in zip(scheduled_requests, itertools.chain(*results), strict=True):
+            scheduled.page_table.tree.unlock(scheduled.locked)
+            if not scheduled.has_left:
+                scheduled.request.steps_in_flight -= 1
+                self.auditor.observe(scheduled.request, result)
 
-    def _observe(self, request: Request, step: StepResult) -> None:
-        if request.audit:
-            request.audit.held.append(step)
-            return
-        self.monitor.observe(step)
-        if self.decode_limits.drafts and (rule := request.watch.observe(step)):
-            if self.monitor.may_audit():
-                return self._audit(request, rule, step)
-            self._record(request, rule, "skipped", "the audits' budget is spent")
-        self._append(request, step.tokens, len(step.drafts))
+    def _accept_step(self, request: Request, step: StepResult) -> None:
+        self._append_tokens(request, step.tokens, num_drafts=len(step.drafts))
 
-    def _audit(self, request: Request, rule: Rule, tripped: StepResult | None) -> None:
-        """The fresh pages are compared in staging, so an audit needs no room in the pool."""
-        assert request.page_table
-        tree = request.page_table.tree
-        pages = request.page_table.pages[: self.limits.pages_for(len(request.tokens))]
-        tree.lock(pages)
-        request.deadline = self._deadline()
-        request.audit = Audit(
-            rule, self._open(request, PageTable(tree, pages, 0), audit=True), tripped
-        )
-
-    def _audited(self, request: Request, outcome: FirstToken | RequestError) -> None:
-        audit = request.audit
-        request.audit = None
-        assert audit
-        if isinstance(outcome, RequestError):
-            self._record(request, audit.rule, "failed", outcome.message)
-            if audit.required:
-                return self.cancel(request, corrupt())
-        else:
-            audit.attempt.page_table.release()
-            finding = self.monitor.judge(audit.attempt.row_errors(len(request.tokens) - 1))
-            self._record(request, audit.rule, finding.verdict, str(finding))
-            if finding.verdict != "healthy":
-                return self._drop_bad_pages(request, finding)
-        if audit.tripped:
-            self._append(request, audit.tripped.tokens, len(audit.tripped.drafts))
-        for step in audit.held:
-            if not request.ended:
-                self._observe(request, step)
-
-    def _record(self, request: Request, rule: Rule, verdict: Verdict, detail: str) -> None:
-        self.monitor.record(request.job.id, request.watch, rule, verdict, detail)
-        request.watch.rest()
-
-    def _drop_bad_pages(self, request: Request, finding: Finding) -> None:
-        """Wrong MTP rows cost a request its pages. Wrong rows of the model's fail whoever runs on that very copy."""
-        page_table = request.page_table
-        page = finding.model_page
-        assert page_table and finding.first_bad_page is not None
-        invalidations = bars_from(page_table.lineage, finding.first_bad_page)
-        if page is None:
-            self._preempt(request)
-        else:
-            invalidations += bars_for_corruption(page_table, page)
-            slot = page_table.pages[page]
-            for reader in [other for other in self.running[request.rank] if other.runs_on(slot)]:
-                self.cancel(reader, corrupt())
-        self._purge(request, invalidations)
-
-    def _purge(self, request: Request, invalidations: list[Invalidation]) -> None:
-        """Drops pages here and on the request's prefill worker."""
-        request.invalidations = tuple(invalidations)
-        self._bar(invalidations)
-        self.receiver.purge(
-            request.job.prefill, Purge(self.clock.random_id(), request.invalidations)
-        )
-
-    def _bar(self, invalidations: Iterable[Invalidation]) -> None:
-        news = [
-            invalidation for invalidation in invalidations if self.invalidations.add(invalidation)
-        ]
-        if not news:
-            return
-        for tree in self.trees:
-            tree.drop_invalidated()
-        if corruptions := [invalidation for invalidation in news if invalidation.corrupt]:
-            for request in [*self.queue, *itertools.chain(*self.running)]:
-                self._examine(request, corruptions)
-
-    def _examine(self, request: Request, corruptions: list[Invalidation]) -> None:
-        """Another copy of a corrupt page may be good, if the damage came after the two parted. An audit tells."""
-        if any(map(request.past.is_under, corruptions)):
-            self.cancel(
-                request, corrupt()
-            )  # It no longer has the pages, so nothing can clear its tokens.
-        elif (
-            request.page_table
-            and request.is_running
-            and any(map(request.page_table.lineage.is_under, corruptions))
-        ):
-            if not request.audit:
-                self._audit(request, "bar", None)
-            assert request.audit
-            request.audit.required = True
-
-    def _append(
+    def _append_tokens(
         self,
         request: Request,
-        given: Sequence[Token],
-        proposed: int = 0,
-        prompt: tuple[ScoreBlock, ...] = (),
+        new_tokens: Sequence[Token],
+        num_drafts: int = 0,
+        prompt_scores: tuple[ScoreBlock, ...] = (),
     ) -> None:
-        """Every token of `given` but its last was a draft. Those after a stop token are dropped."""
+        """Every one of `new_tokens` but the last is a draft that was accepted."""
         job = request.job
         assert request.page_table
-        stop = next((i + 1 for i, token in enumerate(given) if token.id in job.stop_tokens), None)
-        tokens = tuple(given[:stop])
+        tokens = _through_first_stop(new_tokens, job.stop_tokens)
         if not all(math.isfinite(token.logprob) for token in tokens):
-            self._purge(request, bars_on_everything(request.page_table.lineage))
+            self.auditor.purge(request, invalidations_of_all_pages(request.page_table.lineage))
             self.cancel(request, not_finite())
             return
+
         request.tokens += [token.id for token in tokens]
-        request.page_table.publish(
-            self.keys.extend(request.keys, request.salt, request.tokens), len(request.keys)
-        )
-        tokens, accepted = tokens[: job.max_tokens], min(len(tokens), len(given) - 1)
-        finish: FinishReason | None = (
-            "stop" if tokens and stop else "length" if len(request.tokens) >= request.end else None
-        )
-        self._counts["generation_tokens_total"] += len(tokens)
-        if finish:
+        self.keys.extend(request.keys, request.salt, request.tokens)
+        request.page_table.publish(request.keys, len(request.keys))
+
+        num_accepted = min(len(tokens), len(new_tokens) - 1)
+        if job.max_tokens == 0:
+            tokens = ()  # Prefill samples a token even for a request that wants none.
+        hit_stop_token = any(token.id in job.stop_tokens for token in tokens)
+        finish_reason = request.finish_reason(hit_stop_token)
+        self._totals.generation_tokens_total += len(tokens)
+        if finish_reason:
             self._end(request)
         request.emit(
             EngineOutput(
-                tokens, finish, request.cached_tokens, prompt, accepted, proposed - accepted
+                tokens=tokens,
+                finish=finish_reason,
+                cached_tokens=request.cached_tokens,
+                prompt=prompt_scores,
+                accepted=num_accepted,
+                rejected=num_drafts - num_accepted,
             )
         )
 
-    def _end(self, request: Request) -> None:
-        request.ended = True
-        if request in self.running[request.rank]:
-            self._unseat(request)
-        else:
-            self.queue.remove(request)
+    # Preemption, and leaving the batch.
 
-    def _unseat(self, request: Request) -> None:
+    def _allocate_for_step(self, request: Request) -> bool:
+        """Gives the request pages for every row that its next step may write, if that is possible.
+
+        When the pool is full the rank's youngest request is preempted, which may be this one.
+        """
+        page_table = request.page_table
+        assert page_table
+        drafts = self.decode_limits.drafts
+        # The steps in flight may accept all of their drafts.
+        longest_length = len(request.tokens) + request.steps_in_flight * (1 + drafts)
+        num_rows = min(longest_length + drafts, request.max_length - 1)
+        while len(page_table.pages) < self.limits.pages_for(num_rows):
+            if page_table.tree.available:
+                page_table.pages.append(page_table.tree.allocate())
+                continue
+            if self._should_wait_for_pages(request):
+                return False
+            youngest = self.running[request.rank][-1]
+            self._preempt(youngest)
+            if youngest is request:
+                return False
+        return True
+
+    def _should_wait_for_pages(self, request: Request) -> bool:
+        """Whether a request that finds the pool full should skip a step rather than preempt."""
+        rank = request.rank
+        if request.steps_in_flight:
+            return True  # If those steps reject drafts or finish it, it needs no more pages.
+        if self.running[rank][-1].status is RequestStatus.AUDITING:
+            return True  # To preempt that request would leave its suspect tokens without a verdict.
+        # Pages come back by themselves from a quarantine, and from steps whose request has left.
+        if self.receiver.in_quarantine(rank):
+            return True
+        return any(
+            scheduled.has_left and scheduled.page_table.tree is self.trees[rank]
+            for scheduled in itertools.chain(*self._steps_in_flight)
+        )
+
+    def _preempt(self, request: Request) -> None:
+        if request.has_cache:
+            assert request.page_table
+            request.deadline = self._new_deadline()
+            request.past_lineage = request.past_lineage.merged(request.page_table.lineage)
+        self._requeue(request)
+
+    def _requeue(self, request: Request) -> None:
+        self._totals.num_retracted_requests_total += 1
+        self._leave_batch(request)
+        request.move_to(RequestStatus.QUEUED)
+        request.preempted = True
+        _insert_by_arrival(self.queue, request)
+
+    def _end(self, request: Request) -> None:
+        if request.status is RequestStatus.QUEUED:
+            self.queue.remove(request)
+        else:
+            self._leave_batch(request)
+        request.move_to(RequestStatus.ENDED)
+
+    def _leave_batch(self, request: Request) -> None:
+        """Gives back whatever the request holds."""
         self.running[request.rank].remove(request)
         if request.audit:
-            self.receiver.abort(request.audit.attempt)
-            self.monitor.record(
-                request.job.id,
-                request.watch,
-                request.audit.rule,
-                "failed",
-                "the request left its seat",
-            )
+            self.auditor.abandon(request)
         if request.attempt:
-            self.receiver.abort(request.attempt)
+            self.receiver.abort(request.attempt)  # It releases the pages, after their quarantine.
         elif request.page_table:
             request.page_table.release()
         request.page_table = None
         request.attempt = None
-        request.audit = None
-        request.stepping = 0
+        request.steps_in_flight = 0
 
 
-def _board(request: Request, riders: list[ScheduledRequest]) -> DecodeRow:
+def _insert_by_arrival(requests: list[Request], request: Request) -> None:
+    bisect.insort(requests, request, key=lambda other: other.arrival)
+
+
+def _lock_pages(request: Request) -> ScheduledRequest:
+    """Locks the request's pages for a step."""
     page_table = request.page_table
     assert page_table
-    locked = page_table.pages[
-        max(page_table.shared - 1, 0) :
-    ]  # A shared page's lock holds those before it.
+    # A lock on a shared page holds all the pages before it, so the last shared one is enough.
+    locked = page_table.pages[max(page_table.shared - 1, 0) :]
     page_table.tree.lock(locked)
-    riders.append(ScheduledRequest(request, page_table, locked))
-    pages = tuple(page_table.pages[request.settled :])
+    return ScheduledRequest(request, page_table, locked)
+
+
+def _next_row(request: Request) -> DecodeRow:
+    """The request's row in its next step. Notes on the request what the executor then knows."""
+    page_table = request.page_table
+    assert page_table
     row = DecodeRow(
-        request.request_index,
-        request.end,
-        request.job.sampling,
-        pages,
-        request.settled,
-        request.start,
+        request_index=request.request_index,
+        end=request.max_length,
+        sampling=request.job.sampling,
+        pages=tuple(page_table.pages[request.pages_sent :]),
+        first_page=request.pages_sent,
+        start=request.start,
     )
     request.start = None
-    request.settled = page_table.shared
-    request.stepping = request.stepping + 1
+    # A private page is sent again, because publishing may replace it with an earlier copy.
+    request.pages_sent = page_table.shared
+    request.steps_in_flight += 1
     return row
+
+
+def _through_first_stop(tokens: Sequence[Token], stop_tokens: frozenset[int]) -> tuple[Token, ...]:
+    for index, token in enumerate(tokens):
+        if token.id in stop_tokens:
+            return tuple(tokens[: index + 1])
+    return tuple(tokens)

@@ -1,7 +1,10 @@
 """The hand-off protocol: its messages, states and deadlines. docs/cache.md has the diagram.
 
-Any message may be lost, late or repeated. So each side repeats where it stands at every heartbeat, and a message that
-was seen before changes nothing. Messages name an attempt by its random ticket, and never name a slot.
+An *attempt* is one try at bringing a request's cache from prefill to decode. Messages name it by a
+random *ticket*, and never name a slot. Its pages travel in *parcels*, which decode pulls.
+
+Any message may be lost, late or repeated. So each side repeats where it stands at every heartbeat,
+and a message that was seen before changes nothing.
 """
 
 import enum
@@ -12,7 +15,7 @@ from serving.protocol.sampling import Sampling, Token
 from serving.protocol.scores import ScoreBlock
 from serving.scheduler.commands import Source
 
-VERSION = 4
+VERSION = 4  # Part of the fingerprint. Raise it with any change to a message.
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Timing:
     """In seconds."""
 
     heartbeat: float = 1
-    silence: float = 10  # A peer that says nothing of an attempt for this long is given up.
+    silence: float = 10  # An attempt is aborted if the peer says nothing of it for this long.
     lease: float = 10  # The longest quarantine.
     offer: float = 20  # How long a parcel waits to be pulled.
     tombstone: float = 120  # How long prefill remembers an attempt that has ended.
@@ -28,25 +31,30 @@ class Timing:
     command: float = 600  # Any other command that takes this long has hung.
 
 
-class State(enum.Enum):
-    OPEN = enum.auto()  # Pages are being computed and moved.
-    ABORTED = (
-        enum.auto()
-    )  # Nothing more is offered, and what was offered is still pulled. On decode: the quarantine.
-    CLOSED = enum.auto()  # The ticket means nothing any more.
+class AttemptState(enum.Enum):
+    # Pages are being computed and moved.
+    OPEN = enum.auto()
+    # Prefill offers nothing more. Decode still pulls what was offered, into quarantined slots.
+    ABORTED = enum.auto()
+    # The ticket means nothing any more.
+    CLOSED = enum.auto()
 
 
-TRANSITIONS = {
-    State.OPEN: {State.ABORTED, State.CLOSED},
-    State.ABORTED: {State.CLOSED},
-    State.CLOSED: set(),
+TRANSITIONS: dict[AttemptState, set[AttemptState]] = {
+    AttemptState.OPEN: {AttemptState.ABORTED, AttemptState.CLOSED},
+    AttemptState.ABORTED: {AttemptState.CLOSED},
+    AttemptState.CLOSED: set(),
 }
 
 
-def move(state: State, to: State) -> State:
-    if to not in TRANSITIONS[state]:
-        raise RuntimeError(f"an attempt cannot go from {state.name} to {to.name}")
-    return to
+def transition(state: AttemptState, new_state: AttemptState) -> AttemptState:
+    """Returns `new_state`, if an attempt may move there."""
+    if new_state not in TRANSITIONS[state]:
+        raise RuntimeError(f"an attempt cannot go from {state.name} to {new_state.name}")
+    return new_state
+
+
+# From decode to prefill.
 
 
 @dataclass(frozen=True)
@@ -54,11 +62,9 @@ class Open:
     """Decode has reserved its slots. It lacks the pages from `first_page` on."""
 
     ticket: int
-    worker: str  # Decode's process: a restarted one is another.
+    worker: str  # A random id of decode's process, which changes when it restarts.
     fingerprint: str
-    room: (
-        int | None
-    )  # The /generate call that waits on prefill. None after a preemption, and in an audit.
+    room: int | None  # The call that waits on prefill. None after a preemption, and in an audit.
     tokens: tuple[int, ...]
     salt: str
     sampling: Sampling
@@ -67,17 +73,8 @@ class Open:
     seconds: float  # How much longer decode will wait.
     audit: bool = False  # Every page is to be computed afresh, and none cached.
     cached: Lineage = field(default_factory=Lineage)  # Of the pages that decode has.
-    invalidations: tuple[
-        Invalidation, ...
-    ] = ()  # On the pages of this request's last attempt, so that they are not offered again.
-
-
-@dataclass(frozen=True)
-class Purge:
-    """Repeated until prefill answers, or for as long as it keeps a tombstone."""
-
-    ticket: int  # Its own.
-    invalidations: tuple[Invalidation, ...]
+    # On the pages of this request's last attempt, so that they are not offered again.
+    invalidations: tuple[Invalidation, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -86,13 +83,26 @@ class Ack:
 
     ticket: int
     landed: tuple[int, ...]  # The parcels whose write has ended.
-    has_first: bool
+    has_first: bool  # Whether the `FirstToken` has arrived.
 
 
 @dataclass(frozen=True)
 class Abort:
+    """Decode's heartbeat once it has given the attempt up."""
+
     ticket: int
     landed: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Purge:
+    """Asks prefill to drop pages. It is repeated until prefill answers, for `Timing.tombstone`."""
+
+    ticket: int  # A new one: a purge belongs to no attempt.
+    invalidations: tuple[Invalidation, ...]
+
+
+# From prefill to decode.
 
 
 @dataclass(frozen=True)
@@ -104,33 +114,38 @@ class Alive:
 
 @dataclass(frozen=True)
 class Offer:
+    """A parcel is ready to be pulled."""
+
     ticket: int
     parcel: int
     first_page: int
-    pages: int
+    pages: int  # How many.
     sources: tuple[Source, ...]
     lineage: Lineage
+
+    @property
+    def page_range(self) -> range:
+        return range(self.first_page, self.first_page + self.pages)
 
 
 @dataclass(frozen=True)
 class FirstToken:
-    """The token after the attempt's, and the scores of the prompt from its second token on, if they were asked for."""
+    """The token that follows the attempt's tokens. Prefill has computed every page."""
 
     ticket: int
     token: Token
-    prompt: tuple[ScoreBlock, ...]
+    prompt: tuple[ScoreBlock, ...]  # If they were asked for: scores from the second token on.
     cached_tokens: int
-    invalidations: tuple[
-        Invalidation, ...
-    ] = ()  # On either side's pages of this attempt, and the latest that any audit found.
+    # Those on either side's pages of this attempt, and the latest corruptions that any audit found.
+    invalidations: tuple[Invalidation, ...] = ()
 
 
 @dataclass(frozen=True)
 class Closed:
-    """Prefill's abort, and its answer to decode's. It is `safe` to release if no write began, or all have ended."""
+    """Prefill's own abort, or its answer to decode's."""
 
     ticket: int
-    safe: bool
+    safe: bool  # No write began, or all have ended, so decode may release the slots.
     reason: str
     status: int = 503
     code: str | None = None
@@ -138,6 +153,8 @@ class Closed:
 
 @dataclass(frozen=True)
 class Purged:
+    """The answer to a `Purge`."""
+
     ticket: int
 
 

@@ -1,9 +1,10 @@
-"""Watches draft acceptance for signs of a wrong cache, and judges the audits that settle them.
+"""Watches draft acceptance for signs of a wrong cache, and judges what an audit measured.
 
-Garbled text has a very short accept length, and loops have a very high accept rate. Healthy text can have either, so a
-trip is only a suspicion: the request's rows are computed again with no cache, and compared with those that it has.
+Garbled text has a very short accept length, and loops have a very high accept rate. Healthy text
+can have either, so a request that trips a rule is only suspect. An audit settles it (`audits.py`).
 """
 
+import functools
 import itertools
 import logging
 import statistics
@@ -15,20 +16,20 @@ from typing import Literal, NamedTuple, get_args
 from serving.scheduler.base import Stats
 from serving.scheduler.commands import RowErrors, StepResult
 from serving.scheduler.interfaces import Clock
+from sharding.arithmetic import ceil_div
 
 log = logging.getLogger(__name__)
 
-type Rule = Literal[
-    "short", "loop", "bar"
-]  # The last: another copy of one of its pages was found corrupt.
+# Why a request is audited. "bar" means that another copy of one of its pages was found corrupt.
+type Rule = Literal["short", "loop", "bar"]
 type Verdict = Literal["healthy", "corrupt", "corrupt_drafts", "failed", "skipped"]
 
-PHRASE = 8
-PHRASE_REACH = (
-    512  # A token repeats if the phrase that it ends was also output at most this far back.
-)
-FEWEST_ROWS = 16  # In a median. Rounding can send a single token to other experts or keys.
-GAUGE_STEPS = 1024
+# A token is a repeat if the phrase that it ends was also output at most this many tokens before.
+PHRASE_LENGTH = 8
+PHRASE_REACH = 512
+# The fewest rows in a median. Rounding can send a single token to other experts or keys.
+MIN_ROWS = 16
+GAUGE_STEPS = 1024  # The gauges of acceptance cover this many of the latest steps.
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,23 @@ class MonitorRules:
 
 
 class Tally(NamedTuple):
+    """Sums over some steps."""
+
     steps: int = 0
-    accepted: int = 0
-    proposed: int = 0
-    repeated: int = 0
+    accepted: int = 0  # Drafts.
+    proposed: int = 0  # Drafts.
+    repeated: int = 0  # Tokens.
 
     @classmethod
     def of(cls, step: StepResult, repeated: int = 0) -> "Tally":
-        return cls(1, len(step.tokens) - 1, len(step.drafts), repeated)
+        accepted = len(step.tokens) - 1
+        return cls(steps=1, accepted=accepted, proposed=len(step.drafts), repeated=repeated)
 
-    def plus(self, other: "Tally", sign: int = 1) -> "Tally":
-        return Tally(*(own + sign * theirs for own, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(*(total + count for total, count in zip(self, other, strict=True)))
+
+    def minus(self, other: "Tally") -> "Tally":
+        return Tally(*(total - count for total, count in zip(self, other, strict=True)))
 
     @property
     def tokens(self) -> int:
@@ -70,148 +77,173 @@ class Tally(NamedTuple):
 
 
 class AcceptanceWindow:
-    """One request's latest steps: the fewest that gave a window of tokens."""
+    """One request's latest steps: the fewest that together gave `rules.window` tokens."""
 
     def __init__(self, rules: MonitorRules) -> None:
         self._rules = rules
         self._steps = deque[Tally]()
-        self.latest = Tally()
-        self._phrase = deque[int](maxlen=PHRASE)
-        self._last_seen = dict[int, int]()
-        self._tokens = 0
-        self._quiet_until = rules.window
-        self._interval = rules.window
+        self.total = Tally()  # Of those steps.
+        self._phrase = deque[int](maxlen=PHRASE_LENGTH)
+        self._phrase_last_seen: dict[int, int] = {}  # Positions in the output, by a phrase's hash.
+        self._num_tokens = 0
+        self._quiet_until = rules.window  # No rule trips until the output is this long.
+        self._quiet_tokens = rules.window
 
     def observe(self, step: StepResult) -> Rule | None:
-        """The rule that it trips, if any."""
+        """Adds a step, and returns the rule that it trips, if any."""
+        num_repeats = 0
+        for token in step.tokens:
+            is_repeat = self._add_token(token.id)
+            if is_repeat:
+                num_repeats += 1
+        tally = Tally.of(step, num_repeats)
+        self._steps.append(tally)
+        self.total = self.total.plus(tally)
+        while self.total.tokens - self._steps[0].tokens >= self._rules.window:
+            self.total = self.total.minus(self._steps.popleft())
+        return self._tripped_rule()
+
+    def back_off(self) -> None:
+        """Call it after a trip.
+
+        Each quiet time is twice as long as the last, so long healthy text costs few audits.
+        """
+        self._quiet_tokens *= 2
+        self._quiet_until = self._num_tokens + self._quiet_tokens
+
+    def _tripped_rule(self) -> Rule | None:
         rules = self._rules
-        repeated = sum(self._repeats(token.id) for token in step.tokens)
-        self._steps.append(Tally.of(step, repeated))
-        self.latest = self.latest.plus(self._steps[-1])
-        while self.latest.tokens - self._steps[0].tokens >= rules.window:
-            self.latest = self.latest.plus(self._steps.popleft(), -1)
-        if self._tokens < self._quiet_until or not self.latest.proposed:
+        total = self.total
+        if self._num_tokens < self._quiet_until or not total.proposed:
             return None
-        if self.latest.accept_length < rules.min_accept_length:
+        if total.accept_length < rules.min_accept_length:
             return "short"
-        repeats = self.latest.repeated >= rules.min_repetition * self.latest.tokens
-        return "loop" if repeats and self.latest.accept_rate > rules.max_accept_rate else None
+        is_repetitive = total.repeated >= rules.min_repetition * total.tokens
+        if is_repetitive and total.accept_rate > rules.max_accept_rate:
+            return "loop"
+        return None
 
-    def rest(self) -> None:
-        """After a trip. Each rest is twice as long as the last, so healthy text costs few audits however long it is."""
-        self._interval *= 2
-        self._quiet_until = self._tokens + self._interval
-
-    def _repeats(self, token: int) -> bool:
-        self._tokens += 1
+    def _add_token(self, token: int) -> bool:
+        """Returns whether the token is a repeat."""
+        self._num_tokens += 1
         self._phrase.append(token)
         phrase = hash(tuple(self._phrase))
-        earlier = self._last_seen.get(phrase)
-        self._last_seen[phrase] = self._tokens
-        return earlier is not None and self._tokens - earlier <= PHRASE_REACH
+        last_seen = self._phrase_last_seen.get(phrase)
+        self._phrase_last_seen[phrase] = self._num_tokens
+        return last_seen is not None and self._num_tokens - last_seen <= PHRASE_REACH
 
 
-def page_errors(rows: Sequence[float], page_size: int) -> dict[int, float]:
-    """The median of the rows' errors, by page. Small pages are taken together, and missing rows count as right."""
-    span = -(-FEWEST_ROWS // page_size) * page_size
-    spans = (part + (0.0,) * (span - len(part)) for part in itertools.batched(rows, span))
-    return {i * span // page_size: statistics.median_high(part) for i, part in enumerate(spans)}
+def page_errors(row_errors: Sequence[float], page_size: int) -> dict[int, float]:
+    """The median of the rows' errors, by page.
+
+    Pages of fewer than `MIN_ROWS` rows are judged in groups, each under its first page. The rows
+    that the last group lacks count as having no error.
+    """
+    pages_per_group = ceil_div(MIN_ROWS, page_size)
+    rows_per_group = pages_per_group * page_size
+    medians = {}
+    for index, group in enumerate(itertools.batched(row_errors, rows_per_group)):
+        padding = (0.0,) * (rows_per_group - len(group))
+        medians[index * pages_per_group] = statistics.median_high(group + padding)
+    return medians
 
 
-class Finding(NamedTuple):
-    """What an audit found. Each page is the first that is bad, if any is."""
-
-    model_page: int | None
-    draft_page: int | None  # In the MTP layer's rows.
+class AuditResult(NamedTuple):
+    model_page: int | None  # The first page whose rows are wrong in the model's own layers.
+    draft_page: int | None  # The first whose rows are wrong in the MTP layer.
     largest_error: float
 
     @property
     def first_bad_page(self) -> int | None:
-        return min(
-            (page for page in (self.model_page, self.draft_page) if page is not None), default=None
-        )
+        bad_pages = [page for page in (self.model_page, self.draft_page) if page is not None]
+        return min(bad_pages, default=None)
 
     @property
     def verdict(self) -> Verdict:
         if self.model_page is not None:
             return "corrupt"
-        return "healthy" if self.draft_page is None else "corrupt_drafts"
+        if self.draft_page is not None:
+            return "corrupt_drafts"
+        return "healthy"
 
     def __str__(self) -> str:
-        where = (
-            ""
-            if self.first_bad_page is None
-            else f", the first bad one is page {self.first_bad_page}"
-        )
-        return f"the pages' largest error is {self.largest_error:.3f}{where}"
+        text = f"the pages' largest error is {self.largest_error:.3f}"
+        if self.first_bad_page is not None:
+            text += f", the first bad one is page {self.first_bad_page}"
+        return text
 
 
 class Monitor:
-    """What all of a worker's requests share: the audits' budget, and the counts."""
+    """What all of a worker's requests share: the budget for audits, and the metrics."""
 
     def __init__(self, rules: MonitorRules, page_size: int, clock: Clock) -> None:
         self.rules = rules
         self._page_size = page_size
         self._clock = clock
-        self._audits = deque[float](maxlen=rules.audits_per_minute)  # When the latest ones began.
-        self._trips = dict.fromkeys(
-            itertools.product(get_args(Rule.__value__), get_args(Verdict.__value__)), 0
-        )
-        self._steps = deque[Tally](maxlen=GAUGE_STEPS)
+        self._audit_starts = deque[float](maxlen=rules.audits_per_minute)
+        labels = itertools.product(get_args(Rule.__value__), get_args(Verdict.__value__))
+        self._trips = dict.fromkeys(labels, 0)
+        self._latest_steps = deque[Tally](maxlen=GAUGE_STEPS)
         self._total = Tally()
 
     def observe(self, step: StepResult) -> None:
         if step.drafts:
-            self._steps.append(Tally.of(step))
-            self._total = self._total.plus(self._steps[-1])
+            tally = Tally.of(step)
+            self._latest_steps.append(tally)
+            self._total = self._total.plus(tally)
 
-    def may_audit(self) -> bool:
+    def take_audit_from_budget(self) -> bool:
+        """Returns False if the last minute has had all the audits that it may."""
         now = self._clock.now()
-        if sum(now - began < 60 for began in self._audits) >= self.rules.audits_per_minute:
+        in_last_minute = [began for began in self._audit_starts if now - began < 60]
+        if len(in_last_minute) >= self.rules.audits_per_minute:
             return False
-        self._audits.append(now)
+        self._audit_starts.append(now)
         return True
 
-    def judge(self, errors: RowErrors) -> Finding:
-        model, drafts = (page_errors(rows, self._page_size) for rows in errors)
-        largest = max(*model.values(), *drafts.values())
-        return Finding(
-            self._first_bad(model, errors.model), self._first_bad(drafts, errors.drafts), largest
+    def judge(self, errors: RowErrors) -> AuditResult:
+        model_errors = page_errors(errors.model, self._page_size)
+        draft_errors = page_errors(errors.drafts, self._page_size)
+        return AuditResult(
+            model_page=self._first_bad_page(model_errors, errors.model),
+            draft_page=self._first_bad_page(draft_errors, errors.drafts),
+            largest_error=max(*model_errors.values(), *draft_errors.values()),
         )
 
-    def _first_bad(self, by_page: dict[int, float], rows: Sequence[float]) -> int | None:
+    def _first_bad_page(
+        self, group_errors: dict[int, float], row_errors: Sequence[float]
+    ) -> int | None:
         tolerance = self.rules.tolerance
-        page = next((page for page, error in by_page.items() if error > tolerance), None)
-        if page is None:
+        bad_groups = [page for page, error in group_errors.items() if error > tolerance]
+        if not bad_groups:
             return None
-        # Small pages were judged together, and readers of only the good ones among them must not fail.
-        pages = itertools.batched(rows[page * self._page_size :], self._page_size)
+        # A group may begin with good pages, and a request that read only those must not fail.
+        first_page = bad_groups[0]
+        pages = itertools.batched(row_errors[first_page * self._page_size :], self._page_size)
         return next(
-            number
-            for number, own in enumerate(pages, page)
-            if statistics.median_high(own) > tolerance
+            page
+            for page, rows in enumerate(pages, first_page)
+            if statistics.median_high(rows) > tolerance
         )
 
     def record(
-        self, request_id: str, watch: AcceptanceWindow, rule: Rule, verdict: Verdict, detail: str
+        self, request_id: str, window: AcceptanceWindow, rule: Rule, verdict: Verdict, detail: str
     ) -> None:
+        """Counts and logs a trip."""
         self._trips[rule, verdict] += 1
-        figures = (
-            f"accept length {watch.latest.accept_length:.2f}, rate {watch.latest.accept_rate:.2f}"
-        )
-        level = logging.INFO if verdict == "healthy" else logging.WARNING
         log.log(
-            level,
-            "[%s] tripped the %s rule (%s): %s, %s",
+            logging.INFO if verdict == "healthy" else logging.WARNING,
+            "[%s] tripped the %s rule (accept length %.2f, rate %.2f): %s, %s",
             request_id,
             rule,
-            figures,
+            window.total.accept_length,
+            window.total.accept_rate,
             verdict,
             detail,
         )
 
     def stats(self) -> Stats:
-        latest = Tally(*map(sum, zip(*self._steps, strict=True)))
+        latest = functools.reduce(Tally.plus, self._latest_steps, Tally())
         return {
             "spec_accept_length": latest.accept_length,
             "spec_accept_rate": latest.accept_rate,

@@ -1,11 +1,15 @@
-"""Prefill's scheduler: matches both cache tiers, and packs chunks of several requests into a step."""
+"""Prefill's scheduler: matches both cache tiers, and packs several requests' chunks into a step.
+
+Each attempt that decode opens becomes a task. The task waits in the queue, reserves its pages, and
+is computed a chunk at a time. The sender (`sender.py`) offers its pages to decode as they finish.
+"""
 
 import bisect
 import functools
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from kvstore.host_tier import HostTier, PageCopy
 from kvstore.lineage import Invalidation, Lineage
@@ -14,60 +18,94 @@ from serving.errors import RequestError, invalid, not_finite, too_long, unavaila
 from serving.protocol.messages import PrefillResult
 from serving.protocol.sampling import Token
 from serving.protocol.scores import ScoreBlock, pack_scores
-from serving.scheduler.base import Commands, Limits
-from serving.scheduler.blame import bars_on_everything
+from serving.scheduler.base import Limits, Stats
+from serving.scheduler.blame import invalidations_of_all_pages
 from serving.scheduler.commands import Chunk, PrefillStep, Source, WriteBack
-from serving.scheduler.handoff import FirstToken, Open, Purge, Purged, State, ToDecode, ToPrefill
-from serving.scheduler.interfaces import Clock, Executor, Link
-from serving.scheduler.keys import Keys
-from serving.scheduler.pace import Pace
-from serving.scheduler.rooms import Rooms
-from serving.scheduler.sender import DECODE_ABORTED, OutgoingAttempt, Sender
-
-COUNTED = (
-    "num_requests", "num_aborted_requests", "prefill_steps",
-    "prompt_tokens", "cached_tokens", "load_back_tokens", "monitor_audit_tokens",
-)  # fmt: skip
-ANNOUNCED_BARS = (
-    16  # With every first token, so that they reach the decode workers that have copies.
+from serving.scheduler.handoff import (
+    AttemptState,
+    FirstToken,
+    Open,
+    Purge,
+    Purged,
+    ToDecode,
+    ToPrefill,
 )
+from serving.scheduler.interfaces import Clock, Executor, Link
+from serving.scheduler.keys import PageKeys
+from serving.scheduler.pace import Pace
+from serving.scheduler.pending import PendingCommands
+from serving.scheduler.rooms import Outcome, Rooms
+from serving.scheduler.sender import DECODE_ABORTED, OutgoingAttempt, Sender
+from sharding.arithmetic import ceil_div
+
+# Every first token names this many of the latest corruptions, so that the news reaches other
+# decode workers that have copies of the pages.
+ANNOUNCED_CORRUPTIONS = 16
+ROOMS_PER_QUEUE_PLACE = 8  # Calls also wait here for requests that are queued on decode workers.
+
 HUNG_UP = unavailable("the request was aborted on the prefill worker")
 TOO_SLOW = unavailable("overloaded: the prompt cannot be prefilled within the prefill timeout")
+WORKERS_DIFFER = unavailable(
+    "the prefill and decode workers differ in weights, dtype, page size, drafts or version"
+)
 
 
 @dataclass(frozen=True)
 class PrefillLimits:
+    """The `step_*` fields are the most that one step may have."""
+
     step_tokens: int
-    step_tiles: int  # A chunk takes whole tiles.
+    step_tiles: int
     step_requests: int
-    step_pages: int  # The most that a step's requests may have between them.
-    tile: int
-    room_timeout: float
+    step_pages: int  # Of all its requests' contexts together.
+    tile: int  # In tokens. A chunk takes whole tiles.
+    room_timeout: float  # How long a call waits for decode's attempt.
+
+
+@dataclass
+class PrefillTotals:
+    """The fields are the metrics' names."""
+
+    num_requests_total: int = 0
+    num_aborted_requests_total: int = 0
+    prefill_steps_total: int = 0
+    prompt_tokens_total: int = 0
+    cached_tokens_total: int = 0
+    load_back_tokens_total: int = 0
+    monitor_audit_tokens_total: int = 0
 
 
 @dataclass(eq=False)
-class Task:
-    """An attempt's work. It holds pages from its admission until it has offered the last."""
+class PrefillTask:
+    """An attempt's work. It holds pages from its admission until it has offered the last one."""
 
     attempt: OutgoingAttempt
-    keys: list[bytes]
+    keys: list[bytes]  # Empty in an audit, which neither reads the cache nor adds to it.
     deadline: float
-    page_table: PageTable
-    load: PageCopy = field(default_factory=PageCopy)
-    owed: int = (
-        0  # Tokens that, when it arrived, were neither cached nor another task's to compute.
-    )
-    cached: int = 0
-    computed: int = 0  # Tokens whose rows are on the device, or will be once `load` is done.
+    page_table: PageTable  # Empty until it is admitted.
+    load: PageCopy = field(default_factory=PageCopy)  # From the host tier, in its first step.
+    # The tokens that, when it arrived, were neither cached nor for another task to compute.
+    new_tokens: int = 0
+    cached_tokens: int = 0
+    computed_tokens: int = 0  # Their rows are on the device, or will be once `load` is done.
     scores: list[ScoreBlock] = field(default_factory=list)
 
     @property
+    def opening(self) -> Open:
+        return self.attempt.opening
+
+    @property
     def remaining(self) -> int:
-        return len(self.attempt.opening.tokens) - self.computed
+        return len(self.opening.tokens) - self.computed_tokens
+
+    @property
+    def lookup_keys(self) -> list[bytes]:
+        """A prompt's scores need every position's logits, which no cache holds."""
+        return [] if self.opening.scores_prompt else self.keys
 
 
 class PrefillScheduler:
-    """Call `plan` after any other method."""
+    """Call `plan` after any other method, and after any command has ended."""
 
     def __init__(
         self,
@@ -79,76 +117,59 @@ class PrefillScheduler:
         link: Link[ToDecode],
         sources: tuple[Source, ...],
     ) -> None:
+        """`sources` says where decode finds the parcels that this worker exports."""
         self.limits = limits
         self.prefill_limits = prefill_limits
-        self.clock = clock
-        self.link = link
-        self.commands = Commands(limits, clock, executor)
-        self.invalidations = host_tier.device.invalidations
-        self._announced = deque[Invalidation](maxlen=ANNOUNCED_BARS)
         self.tree = host_tier.device
         self.host = host_tier
+        self.clock = clock
+        self.link = link
+        self.commands = PendingCommands(limits, clock, executor)
+        self.keys = PageKeys(limits.page_size, (self.tree, self.host.tree))
         self.sender = Sender(limits, clock, self.commands, link, sources)
-        self.rooms = Rooms(clock, 8 * limits.queue, prefill_limits.room_timeout)
-        self.queue: list[Task] = []
-        self.running: list[Task] = []
-        self._stepping: list[Task] = []
-        self.keys = Keys(limits.page_size, (self.tree, self.host.tree))
+        self.rooms = Rooms(clock, ROOMS_PER_QUEUE_PLACE * limits.queue, prefill_limits.room_timeout)
+        self.queue: list[PrefillTask] = []
+        self.running: list[PrefillTask] = []
+        self._stepping: list[PrefillTask] = []  # The tasks in the one step that is in flight.
+        self._latest_corruptions = deque[Invalidation](maxlen=ANNOUNCED_CORRUPTIONS)
         self._pace = Pace(clock)
-        self._counts = Counter[str]()
+        self._totals = PrefillTotals()
 
     def receive(self, peer: str, message: ToPrefill) -> None:
-        if isinstance(message, Purge):
-            self._bar(message.invalidations)
-            self.link.send(peer, Purged(message.ticket))
-        elif not isinstance(message, Open):
-            self.sender.receive(peer, message)
-        elif attempt := self.sender.open(peer, message, lambda error: self._end(task, error)):
-            self._counts["num_requests_total"] += 1
-            self._bar(message.invalidations)
-            keys = [] if message.audit else self._keys(message.salt, message.tokens)
-            task = Task(
-                attempt, keys, self.clock.now() + message.seconds, PageTable(self.tree, [], 0)
-            )
-            task.owed = self._owed(task)
-            refusal = self._refusal(task)
-            # A request that was preempted or is audited has no room, and goes before new work.
-            bisect.insort(self.queue, task, key=lambda t: t.attempt.opening.room is not None)
-            if refusal:
-                self.sender.abort(attempt, refusal)
+        match message:
+            case Open():
+                self._enqueue(peer, message)
+            case Purge():
+                self._invalidate(message.invalidations)
+                self.link.send(peer, Purged(message.ticket))
+            case _:
+                self.sender.receive(peer, message)
 
     def hang_up(self, room: int) -> None:
-        if self.rooms.abandon(room):
-            for task in [t for t in (*self.queue, *self.running) if t.attempt.opening.room == room]:
+        """For a caller that no longer waits in `room`. Aborts the request."""
+        if not self.rooms.abandon(room):
+            return
+        for task in self._live_tasks():
+            if task.opening.room == room:
                 self.sender.abort(task.attempt, HUNG_UP)
 
     def tick(self) -> None:
+        """Enforces deadlines and sends heartbeats. Call it several times a second."""
         self.commands.check_progress()
         self.sender.tick()
         now = self.clock.now()
-        tasks = [*self.queue, *self.running]
-        self.rooms.expire({task.attempt.opening.room for task in tasks})
+        tasks = self._live_tasks()
+        self.rooms.expire({task.opening.room for task in tasks})
         for task in tasks:
             if now >= task.deadline:
                 self.sender.abort(task.attempt, unavailable("timed out on the prefill worker"))
 
     def plan(self) -> None:
+        """Starts whatever can start now."""
         for task in list(self.running):
-            finished = (
-                task.computed // self.limits.page_size
-                if task.attempt.opening.audit
-                else task.page_table.shared
-            )
-            self.sender.offer(
-                task.attempt,
-                task.page_table,
-                finished if task.remaining else len(task.page_table.pages),
-            )
-            first = task.attempt.first
-            if first and self.sender.offered_all(task.attempt):
-                self._end(task, PrefillResult(first.token, first.cached_tokens))
+            self._offer_finished_pages(task)
         for copy in self.host.begin_saves():
-            self.commands.issue(WriteBack(copy), lambda _, copy=copy: self.host.end_save(copy))  # type: ignore[misc]
+            self._write_back(copy)
         if not self._stepping:
             self._step()
         if not (self.running or self.commands):
@@ -158,187 +179,263 @@ class PrefillScheduler:
     def flush(self, namespace: str | None = None) -> None:
         self.keys.flush(namespace)
 
-    def stats(self) -> dict[str, float]:
-        return {f"{name}_total": self._counts[f"{name}_total"] for name in COUNTED} | {
+    def stats(self) -> Stats:
+        totals = self._totals
+        return {
+            **asdict(totals),
             "num_running_reqs": len(self.running),
             "num_queue_reqs": len(self.queue),
             "kv_pages_in_use": self.tree.in_use,
             "kv_host_pages_in_use": self.host.tree.in_use,
             "token_usage": self.tree.in_use / self.limits.pages,
-            "cache_hit_rate": self._counts["cached_tokens_total"]
-            / max(self._counts["prompt_tokens_total"], 1),
+            "cache_hit_rate": totals.cached_tokens_total / max(totals.prompt_tokens_total, 1),
         }
 
-    def _keys(self, salt: str, tokens: tuple[int, ...]) -> list[bytes]:
-        return self.keys.extend([], self.keys.salt(salt), tokens)
+    def _live_tasks(self) -> list[PrefillTask]:
+        return [*self.queue, *self.running]
 
-    def _bar(self, invalidations: Iterable[Invalidation]) -> None:
-        """A task that has read a barred page goes on. Its first token names the bar, and decode then asks again."""
-        news = [
-            invalidation for invalidation in invalidations if self.invalidations.add(invalidation)
-        ]
-        if news:
-            self._announced.extend(invalidation for invalidation in news if invalidation.corrupt)
-            self.tree.drop_invalidated()
-            self.host.tree.drop_invalidated()
+    def _invalidate(self, invalidations: Iterable[Invalidation]) -> None:
+        """Drops pages from both tiers.
 
-    def _refusal(self, task: Task) -> RequestError | None:
+        A task that has already read one goes on. Its first token names the invalidation, and
+        decode then asks again.
+        """
+        new_invalidations = self.tree.invalidations.add_all(invalidations)
+        if not new_invalidations:
+            return
+        for invalidation in new_invalidations:
+            if invalidation.corrupt:
+                self._latest_corruptions.append(invalidation)
+        self.tree.drop_invalidated()
+        self.host.tree.drop_invalidated()
+
+    # Arrival.
+
+    def _enqueue(self, peer: str, opening: Open) -> None:
+        attempt = self.sender.open(peer, opening, on_abort=lambda error: self._end(task, error))
+        if attempt is None:
+            return
+        self._totals.num_requests_total += 1
+        self._invalidate(opening.invalidations)
+        task = PrefillTask(
+            attempt,
+            keys=[],
+            deadline=self.clock.now() + opening.seconds,
+            page_table=PageTable(self.tree, pages=[], shared=0),
+        )
+        if not opening.audit:
+            self.keys.extend(task.keys, self.keys.salt(opening.salt), opening.tokens)
+        task.new_tokens = self._count_new_tokens(task)
+        refusal = self._refusal(task)
+        # An attempt without a room is for a preempted or audited request. It goes before new work.
+        bisect.insort(self.queue, task, key=lambda other: other.opening.room is not None)
+        if refusal:
+            self.sender.abort(attempt, refusal)
+
+    def _count_new_tokens(self, task: PrefillTask) -> int:
+        keys = task.lookup_keys
+        known_pages = self._count_cached_pages(keys)
+        for other in self._live_tasks():
+            comparable_pages = min(len(keys), len(other.keys))
+            while known_pages < comparable_pages and keys[known_pages] == other.keys[known_pages]:
+                known_pages += 1
+        return len(task.opening.tokens) - known_pages * self.limits.page_size
+
+    def _count_cached_pages(self, keys: list[bytes]) -> int:
+        return max(len(self.tree.match(keys)), len(self.host.tree.match(keys)))
+
+    def _refusal(self, task: PrefillTask) -> RequestError | None:
+        """Why a task that has just arrived cannot be served, if it cannot."""
         limits = self.limits
-        opening = task.attempt.opening
-        tokens = task.attempt.opening.tokens
+        opening = task.opening
+        tokens = opening.tokens
         if opening.fingerprint != limits.fingerprint:
-            return unavailable(
-                "the prefill and decode workers differ in weights, dtype, page size, drafts or version"
-            )
+            return WORKERS_DIFFER
         if len(tokens) > limits.context_length:
             return too_long(len(tokens), limits.context_length)
         in_vocabulary = tokens and min(tokens) >= 0 and max(tokens) < limits.vocab_size
         if not in_vocabulary or not 0 <= opening.first_page < limits.pages_for(len(tokens)):
             return invalid("the attempt's tokens or pages are out of range")
+        if opening.room is None:
+            return None  # It goes ahead of the queue, so the load is no reason to refuse it.
         if self.rooms.is_abandoned(opening.room):
             return HUNG_UP
-        if opening.room is None:
-            return None  # It resumes, ahead of the queue.
         if len(self.queue) >= limits.queue:
             return unavailable(f"overloaded: {len(self.queue)} requests are waiting")
-        ahead = sum(min(other.owed, other.remaining) for other in (*self.running, *self.queue))
-        return (
-            TOO_SLOW
-            if self._pace.is_too_slow(ahead + task.owed, task.deadline, contended=ahead > 0)
-            else None
+        backlog = sum(min(other.new_tokens, other.remaining) for other in self._live_tasks())
+        if self._pace.is_too_slow(backlog + task.new_tokens, task.deadline, contended=backlog > 0):
+            return TOO_SLOW
+        return None
+
+    # Admission.
+
+    def _awaits_another_task(self, task: PrefillTask) -> bool:
+        """Whether a running task is about to share the first page that this one lacks."""
+        keys = task.lookup_keys
+        page = len(self.tree.match(keys))
+        if page == len(keys):
+            return False
+        return any(
+            page < len(other.keys) and other.keys[page] == keys[page] for other in self.running
         )
 
-    def _owed(self, task: Task) -> int:
-        keys = self._usable_keys(task)
-        known = max(len(self.tree.match(keys)), len(self.host.tree.match(keys)))
-        for other in (*self.running, *self.queue):
-            while known < min(len(keys), len(other.keys)) and keys[known] == other.keys[known]:
-                known += 1
-        return len(task.attempt.opening.tokens) - known * self.limits.page_size
-
-    def _step(self) -> None:
-        tokens = self.prefill_limits.step_tokens
-        tiles = self.prefill_limits.step_tiles
-        pages = set[int]()
-        chunks: dict[Task, Chunk] = {}
-        for task in [*(t for t in self.running if t.remaining), *self.queue]:
-            opening = task.attempt.opening
-            full = not tokens or not tiles or len(chunks) == self.prefill_limits.step_requests
-            if full or (
-                chunks
-                and len(pages) + self.limits.pages_for(len(opening.tokens))
-                > self.prefill_limits.step_pages
-            ):
-                break
-            if not task.page_table.pages and not self._admit(task):
-                if task.attempt.state is State.OPEN and not self._awaits_another(task):
-                    break  # It waits for pages, and nothing may overtake it.
-                continue
-            start = task.computed
-            end = task.computed + min(task.remaining, tokens, tiles * self.prefill_limits.tile)
-            reach = tuple(task.page_table.pages[: self.limits.pages_for(end)])
-            next_token = opening.tokens[end] if end < len(opening.tokens) else None
-            chunks[task] = Chunk(
-                opening.tokens[start:end],
-                start,
-                reach,
-                opening.sampling,
-                next_token,
-                opening.scores_prompt,
-            )
-            tokens = tokens - (end - start)
-            tiles = tiles - -(-(end - start) // self.prefill_limits.tile)
-            pages.update(reach)
-        if chunks:
-            self._stepping = list(chunks)
-            self._counts["prefill_steps_total"] += 1
-            load = PageCopy(
-                *(sum((getattr(t.load, side) for t in chunks), ()) for side in ("device", "host"))
-            )
-            then = functools.partial(self._stepped, chunks, self.clock.now())
-            self.commands.issue(PrefillStep(tuple(chunks.values()), load), then)
-
-    def _usable_keys(self, task: Task) -> list[bytes]:
-        """Scores need every position's logits, which no cache holds."""
-        return [] if task.attempt.opening.scores_prompt else task.keys
-
-    def _awaits_another(self, task: Task) -> bool:
-        """Whether a running task is about to share this one's next missing page."""
-        keys = self._usable_keys(task)
-        i = len(self.tree.match(keys))
-        return i < len(keys) and any(other.keys[i : i + 1] == [keys[i]] for other in self.running)
-
-    def _admit(self, task: Task) -> bool:
-        keys = self._usable_keys(task)
-        size = self.limits.page_size
-        length = len(task.attempt.opening.tokens)
-        cached = self.tree.match(keys)
-        total = self.limits.pages_for(length)
-        if self._awaits_another(task) or not self.tree.fits(cached, total - len(cached)):
+    def _try_to_admit(self, task: PrefillTask) -> bool:
+        """Reserves all of a queued task's pages or none. Aborts it if it would end too late."""
+        keys = task.lookup_keys
+        page_size = self.limits.page_size
+        num_tokens = len(task.opening.tokens)
+        num_pages = self.limits.pages_for(num_tokens)
+        on_device = self.tree.match(keys)
+        if not self.tree.fits(on_device, fresh=num_pages - len(on_device)):
             return False
-        task.cached = size * max(len(cached), len(self.host.tree.match(keys)))
-        if self._pace.is_too_slow(
-            length - task.cached, task.deadline, contended=len(self.queue) > 1
-        ):
+        cached_pages = self._count_cached_pages(keys)
+        cached_tokens = cached_pages * page_size
+        others_wait = len(self.queue) > 1
+        if self._pace.is_too_slow(num_tokens - cached_tokens, task.deadline, others_wait):
             self.sender.abort(task.attempt, TOO_SLOW)
             return False
-        task.page_table = PageTable.reserve(self.tree, cached, total)
-        task.computed = task.cached
+
+        task.cached_tokens = cached_tokens
+        task.computed_tokens = cached_tokens
+        task.page_table = PageTable.reserve(self.tree, on_device, num_pages)
         task.load = self.host.begin_load(task.page_table, keys)
-        task.page_table.add_lineage(Lineage.of(self.clock.random_id(), task.cached // size, total))
+        task.page_table.add_lineage(Lineage.of(self.clock.random_id(), cached_pages, num_pages))
         self.queue.remove(task)
         self.running.append(task)
-        self._counts.update(
-            {
-                "monitor_audit_tokens_total"
-                if task.attempt.opening.audit
-                else "prompt_tokens_total": length
-            },
-            cached_tokens_total=task.cached,
-            load_back_tokens_total=size * len(task.load.host),
-        )
+
+        if task.opening.audit:
+            self._totals.monitor_audit_tokens_total += num_tokens
+        else:
+            self._totals.prompt_tokens_total += num_tokens
+        self._totals.cached_tokens_total += cached_tokens
+        self._totals.load_back_tokens_total += len(task.load.host) * page_size
         return True
 
-    def _stepped(self, chunks: dict[Task, Chunk], began: float, results: list[list[Token]]) -> None:
+    # Stepping.
+
+    def _step(self) -> None:
+        chunks = self._pack_chunks()
+        if not chunks:
+            return
+        self._stepping = list(chunks)
+        self._totals.prefill_steps_total += 1
+        load = PageCopy.concatenate(task.load for task in chunks)
+        on_done = functools.partial(self._stepped, chunks, self.clock.now())
+        self.commands.submit(PrefillStep(tuple(chunks.values()), load), on_done)
+
+    def _pack_chunks(self) -> dict[PrefillTask, Chunk]:
+        """Fills a step with the running tasks' next chunks, and then admits tasks to fill it up."""
+        step_limits = self.prefill_limits
+        tokens_left = step_limits.step_tokens
+        tiles_left = step_limits.step_tiles
+        context_pages = set[int]()
+        chunks: dict[PrefillTask, Chunk] = {}
+        unfinished = [task for task in self.running if task.remaining]
+        for task in [*unfinished, *self.queue]:
+            if not tokens_left or not tiles_left or len(chunks) == step_limits.step_requests:
+                break
+            num_pages = self.limits.pages_for(len(task.opening.tokens))
+            if chunks and len(context_pages) + num_pages > step_limits.step_pages:
+                break
+            if task not in unfinished:
+                if self._awaits_another_task(task):
+                    continue
+                if not self._try_to_admit(task):
+                    if task.attempt.state is AttemptState.OPEN:
+                        break  # It waits for pages. It could starve if smaller tasks overtook it.
+                    continue
+            num_tokens = min(task.remaining, tokens_left, tiles_left * step_limits.tile)
+            chunks[task] = self._next_chunk(task, num_tokens)
+            tokens_left -= num_tokens
+            tiles_left -= ceil_div(num_tokens, step_limits.tile)
+            context_pages.update(chunks[task].pages)
+        return chunks
+
+    def _next_chunk(self, task: PrefillTask, num_tokens: int) -> Chunk:
+        opening = task.opening
+        start = task.computed_tokens
+        end = start + num_tokens
+        return Chunk(
+            tokens=opening.tokens[start:end],
+            start=start,
+            pages=tuple(task.page_table.pages[: self.limits.pages_for(end)]),
+            sampling=opening.sampling,
+            next_token=opening.tokens[end] if end < len(opening.tokens) else None,
+            scores_prompt=opening.scores_prompt,
+        )
+
+    def _stepped(
+        self, chunks: dict[PrefillTask, Chunk], began: float, results: list[list[Token]]
+    ) -> None:
         self._stepping = []
-        if sum(len(chunk.tokens) for chunk in chunks.values()) == self.prefill_limits.step_tokens:
-            self._pace.observe(self.prefill_limits.step_tokens, began)
+        num_tokens = sum(len(chunk.tokens) for chunk in chunks.values())
+        if num_tokens == self.prefill_limits.step_tokens:
+            self._pace.observe(num_tokens, began)
         for (task, chunk), tokens in zip(chunks.items(), results, strict=True):
-            self.host.end_load(task.load)
-            task.load = PageCopy()
-            task.computed = task.computed + len(chunk.tokens)
-            task.scores += pack_scores(tokens if task.remaining else tokens[:-1])
-            task.page_table.publish(task.keys, task.computed // self.limits.page_size)
-            self.host.save(task.page_table, task.keys)
-            if (
-                task not in self.running
-            ):  # Aborted during the step. What it finished stays in the cache.
-                task.page_table.release()
-            elif not all(math.isfinite(token.logprob) for token in tokens):
-                self._bar(bars_on_everything(task.page_table.lineage))
-                self.sender.abort(task.attempt, not_finite())
-            elif not task.remaining:
-                self._hand_over(task, tokens[-1])
+            self._finish_chunk(task, chunk, tokens)
 
-    def _hand_over(self, task: Task, token: Token) -> None:
-        opening = task.attempt.opening
+    def _finish_chunk(self, task: PrefillTask, chunk: Chunk, tokens: list[Token]) -> None:
+        self.host.end_load(task.load)
+        task.load = PageCopy()
+        task.computed_tokens += len(chunk.tokens)
+        # The last chunk's last token is the sampled one, which is no part of the prompt.
+        task.scores += pack_scores(tokens if task.remaining else tokens[:-1])
+        task.page_table.publish(task.keys, task.computed_tokens // self.limits.page_size)
+        self.host.save(task.page_table, task.keys)
+        if task not in self.running:
+            # It was aborted during the step. The pages that it finished stay in the cache.
+            task.page_table.release()
+        elif not all(math.isfinite(token.logprob) for token in tokens):
+            self._invalidate(invalidations_of_all_pages(task.page_table.lineage))
+            self.sender.abort(task.attempt, not_finite())
+        elif not task.remaining:
+            self._send_first_token(task, tokens[-1])
+
+    def _write_back(self, copy: PageCopy) -> None:
+        self.commands.submit(WriteBack(copy), lambda _: self.host.end_save(copy))
+
+    # The hand-off to decode.
+
+    def _offer_finished_pages(self, task: PrefillTask) -> None:
+        """Ends the task once the last of them has been offered."""
+        if not task.remaining:
+            finished_pages = len(task.page_table.pages)
+        elif task.opening.audit:
+            finished_pages = task.computed_tokens // self.limits.page_size  # It shares none.
+        else:
+            finished_pages = task.page_table.shared
+        self.sender.offer(task.attempt, task.page_table, finished_pages)
+        first = task.attempt.first_token
+        if first and self.sender.offered_all(task.attempt):
+            self._end(task, PrefillResult(first.token, first.cached_tokens))
+
+    def _send_first_token(self, task: PrefillTask, token: Token) -> None:
         invalidations = (
-            *self.invalidations.on(task.page_table.lineage),
-            *self.invalidations.on(opening.cached),
-            *self._announced,
+            *self.tree.invalidations.reaching(task.page_table.lineage),
+            *self.tree.invalidations.reaching(task.opening.cached),
+            *self._latest_corruptions,
         )
-        self.sender.hand_over(
-            task.attempt,
-            FirstToken(opening.ticket, token, tuple(task.scores), task.cached, invalidations),
+        first = FirstToken(
+            ticket=task.opening.ticket,
+            token=token,
+            prompt=tuple(task.scores),
+            cached_tokens=task.cached_tokens,
+            invalidations=invalidations,
         )
+        self.sender.send_first_token(task.attempt, first)
 
-    def _end(self, task: Task, outcome: PrefillResult | RequestError) -> None:
-        if task not in (held := self.running if task in self.running else self.queue):
-            return  # Its attempt was aborted after the last offer.
-        held.remove(task)
-        self._counts["num_aborted_requests_total"] += isinstance(outcome, RequestError)
-        if task not in self._stepping:
+    def _end(self, task: PrefillTask, outcome: Outcome) -> None:
+        if task in self.running:
+            self.running.remove(task)
+        elif task in self.queue:
+            self.queue.remove(task)
+        else:
+            return  # It ended with its last offer, and its attempt was aborted after that.
+        if isinstance(outcome, RequestError):
+            self._totals.num_aborted_requests_total += 1
+        if task not in self._stepping:  # Otherwise its pages are released when the step ends.
             task.page_table.release()
         if outcome is DECODE_ABORTED:
             outcome = PrefillResult(token=None)
-        self.rooms.settle(task.attempt.opening.room, outcome)
+        if task.opening.room is not None:
+            self.rooms.settle(task.opening.room, outcome)

@@ -1,33 +1,40 @@
-"""Decode's side of the hand-off: pulls parcels, commits or compares them, and keeps aborted slots in quarantine."""
+"""Decode's side of the hand-off.
+
+It pulls each offered parcel into staging, and then commits it to the request's slots or, in an
+audit, compares it with them. It keeps an aborted attempt's slots in quarantine.
+"""
 
 import functools
-import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvstore.parcels import SIZES, PageBudget
+from kvstore import parcels
+from kvstore.lineage import Invalidation
 from kvstore.prefix_tree import PageTable
 from kvstore.slots import Handle
 from serving.errors import ErrorCode, RequestError, no_cache
-from serving.scheduler.base import Commands, Limits
+from serving.scheduler.base import Limits
 from serving.scheduler.commands import Commit, Compare, Pull, RowErrors
 from serving.scheduler.handoff import (
     Abort,
     Ack,
     Alive,
+    AttemptState,
     Closed,
     FirstToken,
     Offer,
     Open,
     Purge,
     Purged,
-    State,
     ToDecode,
     ToPrefill,
-    move,
+    transition,
 )
 from serving.scheduler.interfaces import Clock, Link
+from serving.scheduler.pending import PendingCommands
+
+type OnAttemptEnd = Callable[[FirstToken | RequestError], None]
 
 
 @dataclass(eq=False)
@@ -35,35 +42,42 @@ class IncomingAttempt:
     opening: Open
     peer: str
     rank: int
-    page_table: PageTable  # The attempt's until it succeeds. One that is aborted releases it.
-    keys: tuple[
-        bytes, ...
-    ]  # Of its own tokens. Its request may go on elsewhere, and fill what is here a partial page.
-    on_end: Callable[[FirstToken | RequestError], None]  # Not called after the caller's own abort.
+    # The attempt owns these pages until it succeeds. If it is aborted, it releases them itself.
+    page_table: PageTable
+    # A copy of the request's keys. After an abort the request may go on in other slots, and get a
+    # key for a page that is only partly filled in these.
+    keys: tuple[bytes, ...]
+    on_end: OnAttemptEnd  # Not called if the scheduler itself aborts the attempt.
 
-    state: State = State.OPEN
-    heard: float = 0
-    spoke: float = 0
-    lease: float = 0
-    answered: bool = False
-    first: FirstToken | None = None
-    unoffered: dict[int, Handle] = field(default_factory=dict)
-    missing: set[int] = field(default_factory=set)
-    offered: set[int] = field(default_factory=set)
-    landed: list[int] = field(default_factory=list)
-    writing: int = 0  # Commits that the executor has not finished.
-    errors: dict[int, RowErrors] = field(
-        default_factory=dict
-    )  # An audit's, by each parcel's first page.
+    state: AttemptState = AttemptState.OPEN
+    last_heard: float = 0
+    last_heartbeat: float = 0
+    quarantine_ends: float = 0
+    answered: bool = False  # Whether prefill has said anything about it.
+    first_token: FirstToken | None = None
+    unoffered_pages: dict[int, Handle] = field(default_factory=dict)
+    missing_pages: set[int] = field(default_factory=set)  # Those that have not landed.
+    offered_parcels: set[int] = field(default_factory=set)
+    landed_parcels: list[int] = field(default_factory=list)
+    writes_in_flight: int = 0
+    errors: dict[int, RowErrors] = field(default_factory=dict)  # By each parcel's first page.
 
-    def row_errors(self, rows: int) -> RowErrors:
-        sides = zip(*(self.errors[page] for page in sorted(self.errors)), strict=True)
-        return RowErrors(*(list(itertools.chain(*side))[:rows] for side in sides))
+    def row_errors(self, num_rows: int) -> RowErrors:
+        """What an audit measured in the request's first `num_rows` rows."""
+        model: list[float] = []
+        drafts: list[float] = []
+        for first_page in sorted(self.errors):
+            model += self.errors[first_page].model
+            drafts += self.errors[first_page].drafts
+        return RowErrors(model[:num_rows], drafts[:num_rows])
 
 
 @dataclass(frozen=True)
 class Write:
-    """A parcel on its way into slots. It outlives its attempt if the copy is slow, and so names their generations."""
+    """A parcel on its way into slots.
+
+    A slow pull can outlive its attempt, so the write names the generations of its slots.
+    """
 
     attempt: IncomingAttempt
     offer: Offer
@@ -71,189 +85,230 @@ class Write:
 
     @property
     def source(self) -> str:
+        """The prefill process that the parcel comes from. A restarted one has another address."""
         return self.offer.sources[0].address
+
+
+@dataclass
+class UnansweredPurge:
+    peer: str
+    message: Purge
+    repeat_at: float
+    give_up_at: float
 
 
 class Receiver:
     def __init__(
-        self, limits: Limits, clock: Clock, commands: Commands, link: Link[ToPrefill]
+        self, limits: Limits, clock: Clock, commands: PendingCommands, link: Link[ToPrefill]
     ) -> None:
         self.limits = limits
         self.clock = clock
-        self.link = link
         self.commands = commands
-        self.attempts: dict[int, IncomingAttempt] = {}
-        self.staging = PageBudget(
-            limits.parcel_pages
-        )  # A pull that hangs counts for as long as it does.
-        self.stale_writes = self.tokens_received = 0
-        self._waiting: deque[Write] = deque()
-        self._purges: dict[
-            int, tuple[str, Purge, float, float]
-        ] = {}  # Unanswered: to whom, what, next, until.
+        self.link = link
+        self.attempts: dict[int, IncomingAttempt] = {}  # By their tickets.
+        # A pull that hangs counts for as long as it hangs.
+        self.staging = parcels.PageBudget(limits.parcel_pages)
+        self.stale_writes = 0
+        self.tokens_received = 0
+        self._waiting_for_staging = deque[Write]()
+        self._purges: dict[int, UnansweredPurge] = {}  # By their tickets.
 
     def open(self, attempt: IncomingAttempt) -> None:
         page_table = attempt.page_table
-        attempt.missing = set(range(page_table.shared, len(page_table.pages)))
-        attempt.unoffered = {
-            i: page_table.tree.slots.handle(page_table.pages[i]) for i in attempt.missing
-        }
-        attempt.heard = self.clock.now()
+        for page in range(page_table.shared, len(page_table.pages)):
+            attempt.missing_pages.add(page)
+            attempt.unoffered_pages[page] = page_table.tree.slots.handle(page_table.pages[page])
+        attempt.last_heard = self.clock.now()
         self.attempts[attempt.opening.ticket] = attempt
-        self._speak(attempt)
+        self._send_heartbeat(attempt)
 
     def abort(self, attempt: IncomingAttempt) -> None:
-        attempt.state = move(attempt.state, State.ABORTED)
-        attempt.lease = self.clock.now() + self.limits.timing.lease
-        self._speak(attempt)
+        """Puts the attempt's slots in quarantine, until prefill answers or the lease ends."""
+        attempt.state = transition(attempt.state, AttemptState.ABORTED)
+        attempt.quarantine_ends = self.clock.now() + self.limits.timing.lease
+        self._send_heartbeat(attempt)
 
-    def purge(self, peer: str, message: Purge, until: float | None = None) -> None:
+    def purge(self, peer: str, invalidations: tuple[Invalidation, ...]) -> None:
+        """Tells a prefill worker to drop pages."""
         now = self.clock.now()
         timing = self.limits.timing
-        self._purges[message.ticket] = (
-            peer,
-            message,
-            now + timing.heartbeat,
-            until or now + timing.tombstone,
+        message = Purge(self.clock.random_id(), invalidations)
+        self._purges[message.ticket] = UnansweredPurge(
+            peer, message, repeat_at=now + timing.heartbeat, give_up_at=now + timing.tombstone
         )
         self.link.send(peer, message)
 
     def in_quarantine(self, rank: int) -> bool:
-        return any(a.state is State.ABORTED and a.rank == rank for a in self.attempts.values())
+        """Whether any of the rank's slots are."""
+        return any(
+            attempt.state is AttemptState.ABORTED and attempt.rank == rank
+            for attempt in self.attempts.values()
+        )
 
     def receive(self, peer: str, message: ToDecode) -> None:
         if isinstance(message, Purged):
             self._purges.pop(message.ticket, None)
-        if (attempt := self.attempts.get(message.ticket)) is None:
-            if isinstance(message, Alive):  # Prefill is working for nobody.
-                self.link.send(peer, Abort(message.ticket, ()))
             return
-        attempt.heard = self.clock.now()
+        attempt = self.attempts.get(message.ticket)
+        if attempt is None:
+            if isinstance(message, Alive):  # Prefill is working on an attempt that has closed here.
+                self.link.send(peer, Abort(message.ticket, landed=()))
+            return
+        attempt.last_heard = self.clock.now()
         attempt.answered = True
         match message:
-            case Offer() if message.parcel not in attempt.offered:
-                self._accept(attempt, message)
-            case FirstToken() if attempt.state is State.OPEN:
-                attempt.first = message
-                self._advance(attempt)
+            case Offer() if message.parcel not in attempt.offered_parcels:
+                self._accept_offer(attempt, message)
+            case FirstToken() if attempt.state is AttemptState.OPEN:
+                attempt.first_token = message
+                self._report_progress(attempt)
             case Closed():
-                code = message.code or (ErrorCode.NO_CACHE if message.status >= 500 else None)
-                self._fail(attempt, RequestError(message.status, message.reason, code))
-                if message.safe and attempt.state is State.ABORTED:
+                self._fail(attempt, _error_from(message))
+                if message.safe and attempt.state is AttemptState.ABORTED:
                     self.end_quarantine(attempt)
 
     def tick(self) -> None:
         now = self.clock.now()
         timing = self.limits.timing
         for attempt in list(self.attempts.values()):
-            if attempt.state is State.ABORTED and now >= attempt.lease:
+            if attempt.state is AttemptState.ABORTED and now >= attempt.quarantine_ends:
                 self.end_quarantine(attempt)
-            elif attempt.state is State.OPEN and now - attempt.heard >= timing.silence:
+            elif attempt.state is AttemptState.OPEN and now - attempt.last_heard >= timing.silence:
                 self._fail(attempt, no_cache(f"prefill worker {attempt.peer} does not answer"))
-            elif now - attempt.spoke >= timing.heartbeat:
-                self._speak(attempt)
-        for peer, purge, due, until in list(self._purges.values()):
-            if now >= until:
-                del self._purges[purge.ticket]
-            elif now >= due:
-                self.purge(peer, purge, until)
+            elif now - attempt.last_heartbeat >= timing.heartbeat:
+                self._send_heartbeat(attempt)
+        for ticket, purge in list(self._purges.items()):
+            if now >= purge.give_up_at:
+                del self._purges[ticket]
+            elif now >= purge.repeat_at:
+                purge.repeat_at = now + timing.heartbeat
+                self.link.send(purge.peer, purge.message)
 
     def start_pulls(self) -> None:
-        for _ in range(len(self._waiting)):
-            write = self._waiting.popleft()
-            offer = write.offer
-            attempt = write.attempt
-            if attempt.state is State.CLOSED:
+        """Pulls the offered parcels that staging has room for."""
+        for _ in range(len(self._waiting_for_staging)):
+            write = self._waiting_for_staging.popleft()
+            if write.attempt.state is AttemptState.CLOSED:
                 continue
-            if self.staging.take(write.source, offer.pages):
-                pull = Pull(
-                    offer.parcel, offer.pages, offer.sources, attempt.rank, self.limits.timing.offer
-                )
-                self.commands.issue(pull, functools.partial(self._pulled, write))
+            if self.staging.take(write.source, write.offer.pages):
+                self._pull(write)
             else:
-                self._waiting.append(write)
+                self._waiting_for_staging.append(write)
 
     def end_quarantine(self, attempt: IncomingAttempt) -> None:
         self._close(attempt)
-        if not attempt.writing:
+        if not attempt.writes_in_flight:  # Otherwise the last write to end releases the pages.
             attempt.page_table.release()
 
     def may_write(self, write: Write) -> bool:
-        """Commits run in the order issued, so what holds here still holds when the write happens."""
+        """Commands run in order, so slots that are current now are current when the write runs."""
         return write.attempt.page_table.tree.slots.are_current(write.handles)
 
-    def _accept(self, attempt: IncomingAttempt, offer: Offer) -> None:
-        attempt.offered.add(offer.parcel)
-        pages = range(offer.first_page, offer.first_page + offer.pages)
-        if offer.pages in SIZES and offer.sources and all(i in attempt.unoffered for i in pages):
-            self._waiting.append(
-                Write(attempt, offer, tuple(attempt.unoffered.pop(i) for i in pages))
-            )
-        else:  # A page is written once: it may be shared by now.
+    def _accept_offer(self, attempt: IncomingAttempt, offer: Offer) -> None:
+        attempt.offered_parcels.add(offer.parcel)
+        is_well_formed = offer.pages in parcels.SIZES and offer.sources
+        # A page is written only once, because it may have been shared since.
+        if is_well_formed and all(page in attempt.unoffered_pages for page in offer.page_range):
+            handles = tuple(attempt.unoffered_pages.pop(page) for page in offer.page_range)
+            self._waiting_for_staging.append(Write(attempt, offer, handles))
+        else:
             self._fail(attempt, no_cache("prefill offered pages that were not asked for"))
+
+    def _pull(self, write: Write) -> None:
+        pull = Pull(
+            parcel=write.offer.parcel,
+            pages=write.offer.pages,
+            sources=write.offer.sources,
+            rank=write.attempt.rank,
+            seconds=self.limits.timing.offer,
+        )
+        self.commands.submit(pull, functools.partial(self._pulled, write))
 
     def _pulled(self, write: Write, arrived: bool) -> None:
         attempt = write.attempt
-        allowed = arrived and self.may_write(write)
         if not arrived:
-            self._fail(
-                attempt,
-                no_cache(f"the cache could not be fetched from prefill worker {attempt.peer}"),
-            )
-        self.stale_writes += arrived and not allowed and not attempt.opening.audit
-        attempt.writing += allowed
-        kind = Compare if attempt.opening.audit and allowed else Commit
-        command = kind(
-            write.offer.parcel,
-            attempt.rank,
-            tuple(h.slot for h in write.handles) if allowed else (),
-        )
-        self.commands.issue(command, functools.partial(self._committed, write, allowed))
+            message = f"the cache could not be fetched from prefill worker {attempt.peer}"
+            self._fail(attempt, no_cache(message))
+            self._discard(write)
+        elif self.may_write(write):
+            self._commit_or_compare(write)
+        else:
+            if not attempt.opening.audit:  # An audit would only have read the slots.
+                self.stale_writes += 1
+            self._discard(write)
 
-    def _committed(self, write: Write, written: bool, errors: RowErrors | None) -> None:
+    def _discard(self, write: Write) -> None:
+        """Frees the parcel's staging."""
+        drop = Commit(write.offer.parcel, write.attempt.rank, pages=())
+        self.commands.submit(drop, lambda _: self._free_staging(write))
+
+    def _free_staging(self, write: Write) -> None:
+        self.staging.give_back(write.source, write.offer.pages)
+
+    def _commit_or_compare(self, write: Write) -> None:
+        attempt = write.attempt
+        attempt.writes_in_flight += 1
+        slots = tuple(handle.slot for handle in write.handles)
+        on_done = functools.partial(self._written, write)
+        if attempt.opening.audit:
+            self.commands.submit(Compare(write.offer.parcel, attempt.rank, slots), on_done)
+        else:
+            self.commands.submit(Commit(write.offer.parcel, attempt.rank, slots), on_done)
+
+    def _written(self, write: Write, errors: RowErrors | None) -> None:
         attempt = write.attempt
         offer = write.offer
-        size = self.limits.page_size
-        self.staging.give_back(write.source, offer.pages)
-        attempt.writing -= written
-        if attempt.state is State.CLOSED and not attempt.writing:
-            attempt.page_table.release()
-        elif attempt.state is not State.CLOSED and written:
-            self.tokens_received += min(
-                offer.pages * size, len(attempt.opening.tokens) - offer.first_page * size
-            )
-            attempt.landed.append(offer.parcel)
-            attempt.errors |= {offer.first_page: errors} if errors else {}
-            attempt.missing -= set(range(offer.first_page, offer.first_page + offer.pages))
-            attempt.page_table.add_lineage(offer.lineage)
-            attempt.page_table.publish(
-                attempt.keys, min(attempt.missing, default=len(attempt.page_table.pages))
-            )
-            self._advance(attempt)
+        page_table = attempt.page_table
+        self._free_staging(write)
+        attempt.writes_in_flight -= 1
+        if attempt.state is AttemptState.CLOSED:
+            if not attempt.writes_in_flight:
+                page_table.release()
+            return
 
-    def _advance(self, attempt: IncomingAttempt) -> None:
-        self._speak(attempt)
-        if attempt.state is State.OPEN and attempt.first and not attempt.missing:
+        page_size = self.limits.page_size
+        end_token = min(offer.page_range.stop * page_size, len(attempt.opening.tokens))
+        self.tokens_received += end_token - offer.first_page * page_size
+        attempt.landed_parcels.append(offer.parcel)
+        attempt.missing_pages.difference_update(offer.page_range)
+        if errors is not None:
+            attempt.errors[offer.first_page] = errors
+        page_table.add_lineage(offer.lineage)
+        first_missing_page = min(attempt.missing_pages, default=len(page_table.pages))
+        page_table.publish(attempt.keys, first_missing_page)
+        self._report_progress(attempt)
+
+    def _report_progress(self, attempt: IncomingAttempt) -> None:
+        """Tells prefill what has arrived. If that is everything, the attempt has succeeded."""
+        self._send_heartbeat(attempt)
+        if attempt.state is AttemptState.OPEN and attempt.first_token and not attempt.missing_pages:
             self._close(attempt)
-            attempt.on_end(attempt.first)
+            attempt.on_end(attempt.first_token)
 
     def _fail(self, attempt: IncomingAttempt, error: RequestError) -> None:
-        if attempt.state is State.OPEN:
+        if attempt.state is AttemptState.OPEN:
             self.abort(attempt)
             attempt.on_end(error)
 
     def _close(self, attempt: IncomingAttempt) -> None:
-        attempt.state = move(attempt.state, State.CLOSED)
+        attempt.state = transition(attempt.state, AttemptState.CLOSED)
         del self.attempts[attempt.opening.ticket]
 
-    def _speak(self, attempt: IncomingAttempt) -> None:
+    def _send_heartbeat(self, attempt: IncomingAttempt) -> None:
+        attempt.last_heartbeat = self.clock.now()
         ticket = attempt.opening.ticket
-        landed = tuple(attempt.landed)
-        attempt.spoke = self.clock.now()
-        if attempt.state is State.ABORTED:
+        landed = tuple(attempt.landed_parcels)
+        if attempt.state is AttemptState.ABORTED:
             self.link.send(attempt.peer, Abort(ticket, landed))
+        elif attempt.answered:
+            has_first = attempt.first_token is not None
+            self.link.send(attempt.peer, Ack(ticket, landed, has_first))
         else:
-            self.link.send(
-                attempt.peer,
-                Ack(ticket, landed, bool(attempt.first)) if attempt.answered else attempt.opening,
-            )
+            self.link.send(attempt.peer, attempt.opening)
+
+
+def _error_from(closed: Closed) -> RequestError:
+    code = closed.code
+    if not code and closed.status >= 500:
+        code = ErrorCode.NO_CACHE
+    return RequestError(closed.status, closed.reason, code)

@@ -1,4 +1,7 @@
-"""Prefill's side of the hand-off: offers pages, and says when an aborted attempt's slots are safe to release."""
+"""Prefill's side of the hand-off.
+
+It offers pages in parcels, and tells decode when an aborted attempt's slots are safe to release.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,27 +9,29 @@ from dataclasses import dataclass, field
 from kvstore import parcels
 from kvstore.prefix_tree import PageTable
 from serving.errors import RequestError, unavailable
-from serving.scheduler.base import Commands, Limits, Recent
+from serving.scheduler.base import Limits
 from serving.scheduler.commands import Export, Source, Withdraw
+from serving.scheduler.expiring import ExpiringTable
 from serving.scheduler.handoff import (
     Abort,
     Ack,
     Alive,
+    AttemptState,
     Closed,
     FirstToken,
     Offer,
     Open,
-    State,
     ToDecode,
-    move,
+    transition,
 )
 from serving.scheduler.interfaces import Clock, Link
+from serving.scheduler.pending import PendingCommands
 
 DECODE_ABORTED = RequestError(499, "the decode worker aborted the attempt")
 
 
 @dataclass
-class Parcel:
+class OutgoingParcel:
     offer: Offer
     expires: float | None = None  # None until it has been exported.
 
@@ -37,161 +42,189 @@ class OutgoingAttempt:
     peer: str
     on_abort: Callable[[RequestError], None]
     next_page: int  # The first that has not been offered.
-    heard: float
-    spoke: float
+    last_heard: float
+    last_heartbeat: float
 
-    state: State = State.OPEN
-    parcels: dict[int, Parcel] = field(
-        default_factory=dict
-    )  # Those that decode has not said have landed.
-    unaccounted: bool = False  # A parcel expired: its write may yet happen.
-    first: FirstToken | None = None
-    first_arrived: bool = False
+    state: AttemptState = AttemptState.OPEN
+    # The parcels that decode has not yet reported as landed, by their ids.
+    parcels: dict[int, OutgoingParcel] = field(default_factory=dict)
+    # Decode may have pulled a parcel just before it expired, and may write it at any later time.
+    has_expired_parcel: bool = False
+    first_token: FirstToken | None = None
+    first_token_arrived: bool = False
     error: RequestError = DECODE_ABORTED
 
-    @property
-    def answer(self) -> Closed:
-        safe = not self.parcels and not self.unaccounted
+    def closed_message(self) -> Closed:
         return Closed(
-            self.opening.ticket, safe, self.error.message, self.error.status, self.error.code
+            ticket=self.opening.ticket,
+            safe=not self.parcels and not self.has_expired_parcel,
+            reason=self.error.message,
+            status=self.error.status,
+            code=self.error.code,
         )
 
 
 class Sender:
+    """Every parcel that it exports is either reported as landed or withdrawn."""
+
     def __init__(
         self,
         limits: Limits,
         clock: Clock,
-        commands: Commands,
+        commands: PendingCommands,
         link: Link[ToDecode],
         sources: tuple[Source, ...],
     ) -> None:
         self.limits = limits
         self.clock = clock
-        self.link = link
         self.commands = commands
+        self.link = link
         self.sources = sources
-        self.attempts: dict[int, OutgoingAttempt] = {}
-        self.budget = parcels.PageBudget(
-            limits.parcel_pages
-        )  # A parcel that nobody pulls counts until it expires.
-        self._tombstones = Recent[int, Closed](clock, limits.timing.tombstone)
+        self.attempts: dict[int, OutgoingAttempt] = {}  # By their tickets.
+        # A parcel that nobody pulls counts until it expires.
+        self.budget = parcels.PageBudget(limits.parcel_pages)
+        # The answer to any further message about an attempt that has closed.
+        self._tombstones = ExpiringTable[int, Closed](clock, limits.timing.tombstone)
 
     def open(
         self, peer: str, opening: Open, on_abort: Callable[[RequestError], None]
     ) -> OutgoingAttempt | None:
-        """None if the message is a repeat, or its abort overtook it."""
+        """Returns None if the message is a repeat, or if its `Abort` overtook it."""
         ticket = opening.ticket
-        now = self.clock.now()
         if ticket in self.attempts or self._tombstones.get(ticket):
-            self.receive(peer, Ack(ticket, (), has_first=False))
+            self.receive(peer, Ack(ticket, landed=(), has_first=False))  # It counts as a heartbeat.
             return None
-        attempt = self.attempts[ticket] = OutgoingAttempt(
-            opening, peer, on_abort, opening.first_page, now, now
+        now = self.clock.now()
+        attempt = OutgoingAttempt(
+            opening=opening,
+            peer=peer,
+            on_abort=on_abort,
+            next_page=opening.first_page,
+            last_heard=now,
+            last_heartbeat=now,
         )
+        self.attempts[ticket] = attempt
         self.link.send(peer, Alive(ticket))
         return attempt
 
     def receive(self, peer: str, message: Ack | Abort) -> None:
-        ticket = message.ticket
-        if (attempt := self.attempts.get(ticket)) is None:
-            answer = self._tombstones.get(ticket) or Closed(
-                ticket, True, "the prefill worker has lost the request"
-            )
-            self._tombstones.put(ticket, answer)
-            self.link.send(peer, answer)
+        attempt = self.attempts.get(message.ticket)
+        if attempt is None:
+            self._answer_from_tombstone(peer, message.ticket)
             return
-        attempt.heard = self.clock.now()
-        for parcel in message.landed:
-            self._forget(attempt, parcel)
-        attempt.first_arrived |= isinstance(message, Ack) and message.has_first
-        if isinstance(message, Abort) or attempt.state is State.ABORTED:
+        attempt.last_heard = self.clock.now()
+        for parcel_id in message.landed:
+            self._forget_parcel(attempt, parcel_id)
+        if isinstance(message, Ack) and message.has_first:
+            attempt.first_token_arrived = True
+        if isinstance(message, Abort) or attempt.state is AttemptState.ABORTED:
             self.abort(attempt, DECODE_ABORTED)
-        elif attempt.first_arrived and not attempt.parcels and self.offered_all(attempt):
+        elif attempt.first_token_arrived and not attempt.parcels and self.offered_all(attempt):
             self._close(attempt)
 
     def abort(self, attempt: OutgoingAttempt, error: RequestError) -> None:
-        """Stops offering. Called again, it closes the attempt once no parcel is under way."""
-        newly = attempt.state is State.OPEN
-        if newly:
-            attempt.state = move(attempt.state, State.ABORTED)
+        """Stops offering. The first call that finds no parcel under way closes the attempt."""
+        was_open = attempt.state is AttemptState.OPEN
+        if was_open:
+            attempt.state = transition(attempt.state, AttemptState.ABORTED)
             attempt.error = error
             attempt.on_abort(error)
         if not attempt.parcels:
             self._close(attempt)
-        if newly or not attempt.parcels:
-            self.link.send(attempt.peer, attempt.answer)
+        if was_open or not attempt.parcels:
+            self.link.send(attempt.peer, attempt.closed_message())
 
-    def offer(self, attempt: OutgoingAttempt, page_table: PageTable, finished: int) -> None:
-        """Exports those of the first `finished` pages that decode lacks, as far as the budget allows."""
-        for part in parcels.cut(attempt.next_page, finished):
-            if not self.budget.take(attempt.opening.worker, len(part)):
+    def offer(self, attempt: OutgoingAttempt, page_table: PageTable, finished_pages: int) -> None:
+        """Exports the finished pages that decode still lacks, as far as the budget allows."""
+        for pages in parcels.cut(attempt.next_page, finished_pages):
+            if not self.budget.take(attempt.opening.worker, len(pages)):
                 return
-            attempt.next_page = part.stop
-            self._export(attempt, page_table, part)
+            attempt.next_page = pages.stop
+            self._export(attempt, page_table, pages)
 
     def offered_all(self, attempt: OutgoingAttempt) -> bool:
         return attempt.next_page == self.limits.pages_for(len(attempt.opening.tokens))
 
-    def hand_over(self, attempt: OutgoingAttempt, first: FirstToken) -> None:
-        attempt.first = first
-        self.link.send(attempt.peer, first)
+    def send_first_token(self, attempt: OutgoingAttempt, first_token: FirstToken) -> None:
+        attempt.first_token = first_token
+        self.link.send(attempt.peer, first_token)
 
     def tick(self) -> None:
         now = self.clock.now()
         timing = self.limits.timing
         for attempt in list(self.attempts.values()):
             expired = [
-                id
-                for id, parcel in attempt.parcels.items()
-                if parcel.expires and now >= parcel.expires
+                parcel_id
+                for parcel_id, parcel in attempt.parcels.items()
+                if parcel.expires is not None and now >= parcel.expires
             ]
-            for parcel in expired:
-                self._forget(attempt, parcel)
-                attempt.unaccounted = True
-                # The hosts of a shared mesh must agree, so none frees a parcel by its own clock.
-                self.commands.issue(Withdraw(parcel), lambda _: None)
-            if expired or (attempt.state is State.OPEN and now - attempt.heard >= timing.silence):
-                self.abort(
-                    attempt,
-                    unavailable(f"decode worker {attempt.peer} did not fetch the cache in time"),
-                )
-            elif now - attempt.spoke >= timing.heartbeat:
-                self._repeat(attempt)
+            for parcel_id in expired:
+                self._withdraw(attempt, parcel_id)
+            is_silent = now - attempt.last_heard >= timing.silence
+            if expired or (is_silent and attempt.state is AttemptState.OPEN):
+                message = f"decode worker {attempt.peer} did not fetch the cache in time"
+                self.abort(attempt, unavailable(message))
+            elif now - attempt.last_heartbeat >= timing.heartbeat:
+                self._send_heartbeat(attempt)
 
-    def _export(self, attempt: OutgoingAttempt, page_table: PageTable, part: range) -> None:
-        pages = tuple(page_table.pages[part.start : part.stop])
-        ticket = attempt.opening.ticket
+    def _export(self, attempt: OutgoingAttempt, page_table: PageTable, pages: range) -> None:
+        slots = tuple(page_table.pages[pages.start : pages.stop])
+        seconds = self.limits.timing.offer
         offer = Offer(
-            ticket, self.clock.random_id(), part.start, len(pages), self.sources, page_table.lineage
+            ticket=attempt.opening.ticket,
+            parcel=self.clock.random_id(),
+            first_page=pages.start,
+            pages=len(pages),
+            sources=self.sources,
+            lineage=page_table.lineage,
         )
-        parcel = attempt.parcels[offer.parcel] = Parcel(offer)
+        parcel = OutgoingParcel(offer)
+        attempt.parcels[offer.parcel] = parcel
 
         def exported(_: None) -> None:
-            page_table.tree.unlock(pages)
-            parcel.expires = self.clock.now() + self.limits.timing.offer
+            page_table.tree.unlock(slots)
+            parcel.expires = self.clock.now() + seconds
             self.link.send(attempt.peer, offer)
 
-        page_table.tree.lock(pages)
-        self.commands.issue(Export(offer.parcel, pages, self.limits.timing.offer), exported)
+        page_table.tree.lock(slots)
+        self.commands.submit(Export(offer.parcel, slots, seconds), exported)
 
-    def _repeat(self, attempt: OutgoingAttempt) -> None:
-        attempt.spoke = self.clock.now()
+    def _withdraw(self, attempt: OutgoingAttempt, parcel_id: int) -> None:
+        """The hosts of a shared mesh must agree, so none frees a parcel by its own clock.
+
+        Decode may have pulled the parcel without reporting it yet. The command then does nothing.
+        """
+        self._forget_parcel(attempt, parcel_id)
+        attempt.has_expired_parcel = True
+        self.commands.submit(Withdraw(parcel_id), lambda _: None)
+
+    def _forget_parcel(self, attempt: OutgoingAttempt, parcel_id: int) -> None:
+        parcel = attempt.parcels.pop(parcel_id, None)
+        if parcel:
+            self.budget.give_back(attempt.opening.worker, parcel.offer.pages)
+
+    def _send_heartbeat(self, attempt: OutgoingAttempt) -> None:
+        """Repeats everything that decode has not acknowledged."""
+        attempt.last_heartbeat = self.clock.now()
         for parcel in attempt.parcels.values():
-            if parcel.expires:
+            if parcel.expires is not None:
                 self.link.send(attempt.peer, parcel.offer)
-        standing = (
-            attempt.first
-            if attempt.first and not attempt.first_arrived
-            else Alive(attempt.opening.ticket)
-        )
-        self.link.send(attempt.peer, standing if attempt.state is State.OPEN else attempt.answer)
+        if attempt.state is not AttemptState.OPEN:
+            self.link.send(attempt.peer, attempt.closed_message())
+        elif attempt.first_token and not attempt.first_token_arrived:
+            self.link.send(attempt.peer, attempt.first_token)
+        else:
+            self.link.send(attempt.peer, Alive(attempt.opening.ticket))
 
-    def _forget(self, attempt: OutgoingAttempt, parcel: int) -> None:
-        if gone := attempt.parcels.pop(parcel, None):
-            self.budget.give_back(attempt.opening.worker, gone.offer.pages)
+    def _answer_from_tombstone(self, peer: str, ticket: int) -> None:
+        """An unknown ticket gets a tombstone too, in case its `Open` is yet to arrive."""
+        answer = self._tombstones.get(ticket)
+        if answer is None:
+            answer = Closed(ticket, safe=True, reason="the prefill worker has lost the request")
+        self._tombstones.put(ticket, answer)
+        self.link.send(peer, answer)
 
     def _close(self, attempt: OutgoingAttempt) -> None:
-        attempt.state = move(attempt.state, State.CLOSED)
+        attempt.state = transition(attempt.state, AttemptState.CLOSED)
         del self.attempts[attempt.opening.ticket]
-        self._tombstones.put(attempt.opening.ticket, attempt.answer)
+        self._tombstones.put(attempt.opening.ticket, attempt.closed_message())

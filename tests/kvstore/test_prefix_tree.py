@@ -21,14 +21,15 @@ def cache(tree, tokens, computation=0):
 
 def test_a_key_depends_on_the_salt_the_parent_the_tokens_and_the_next_token():
     variants = [
+        keys_of([1, 2, 3, 4, 5]),
         keys_of([1, 2, 3, 4, 5], "salt"),
-        *map(keys_of, ([1, 2, 3, 4, 5], [0, 2, 3, 4, 5], [1, 2, 3, 0, 5], [1, 2, 3, 4, 0])),
+        keys_of([0, 2, 3, 4, 5]),
+        keys_of([1, 2, 3, 0, 5]),
+        keys_of([1, 2, 3, 4, 0]),
     ]
     assert len({keys[1] for keys in variants}) == 5
-    assert (
-        keys_of([1, 2, 3, 4]) == variants[1][:1]
-        and extend_keys(keys_of([1, 2, 3]), "", [1, 2, 3, 4, 5], 2) == variants[1]
-    )
+    assert keys_of([1, 2, 3, 4]) == variants[0][:1]
+    assert extend_keys(keys_of([1, 2, 3]), "", [1, 2, 3, 4, 5], 2) == variants[0]
 
 
 def test_the_least_recently_used_leaf_goes_first():
@@ -53,18 +54,18 @@ def test_a_locked_page_keeps_its_ancestors():
 def test_a_page_computed_twice_is_kept_once():
     tree = PrefixTree(Slots(4), Invalidations())
     keys = keys_of([1] * 5)
-    chains = [PageTable.reserve(tree, [], 2) for _ in range(2)]
-    for page_table in chains:
+    page_tables = [PageTable.reserve(tree, [], 2) for _ in range(2)]
+    for page_table in page_tables:
         page_table.publish(keys, 2)
-    assert chains[0].pages == chains[1].pages and tree.available == 2
+    assert page_tables[0].pages == page_tables[1].pages and tree.available == 2
 
 
-def test_a_bar_hides_a_locked_page_and_those_after_it_and_not_a_later_copy():
+def test_an_invalidation_hides_a_locked_page_and_those_after_it_and_not_a_later_copy():
     tree = PrefixTree(Slots(8), Invalidations())
     keys = keys_of([1] * 9)
     cache(tree, [1] * 5, computation=1).release()
     reader = cache(tree, [1] * 9, computation=2)
-    tree.invalidations.add(Invalidation(1, 1, corrupt=True))
+    tree.invalidations.add_all([Invalidation(1, 1, corrupt=True)])
     tree.drop_invalidated()
     assert tree.match(keys) == reader.pages[:1] and tree.in_use == 4
     again = cache(tree, [1] * 9, computation=3)
@@ -73,14 +74,14 @@ def test_a_bar_hides_a_locked_page_and_those_after_it_and_not_a_later_copy():
     assert tree.match(keys) == again.pages and tree.slots.free == 4
 
 
-def test_a_page_that_was_barred_in_flight_is_never_found():
+def test_a_page_that_was_invalidated_in_flight_is_never_found():
     tree = PrefixTree(Slots(4), Invalidations())
-    tree.invalidations.add(Invalidation(1, 2, corrupt=False))
+    tree.invalidations.add_all([Invalidation(1, 2, corrupt=False)])
     cache(tree, [1] * 9, computation=1).release()
     assert len(tree.match(keys_of([1] * 9))) == 2 == tree.slots.free
 
 
-def test_a_chain_that_takes_an_earlier_copy_in_place_of_its_own_has_read_both():
+def test_a_page_table_that_takes_an_earlier_copy_in_place_of_its_own_has_read_both():
     tree = PrefixTree(Slots(4), Invalidations())
     keys = keys_of([1] * 5)
     late = PageTable.reserve(tree, [], 2)

@@ -1,4 +1,4 @@
-"""Clients, faults, a clock and a network for `nodes`, all drawn from one seed."""
+"""Clients, faults and time for the simulated workers, all drawn from one seed."""
 
 import functools
 import heapq
@@ -6,6 +6,7 @@ import itertools
 import random
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from serving.errors import RequestError
 from serving.protocol.messages import EngineRequest
@@ -14,12 +15,15 @@ from serving.scheduler.handoff import Timing
 from serving.scheduler.monitor import MonitorRules
 from serving.scheduler.receiver import Receiver
 from tests.serving.scheduler.causes import has_cause
-from tests.serving.scheduler.nodes import VOCABULARY, Decode, Prefill, digests, rows_of
+from tests.serving.scheduler.nodes import Node
+from tests.serving.scheduler.rows import VOCABULARY, continuation, expected_values
+from tests.serving.scheduler.workers import Decode, Prefill
 
 
 @dataclass(frozen=True)
 class Setup:
     workers: int = 2  # Of each role.
+    colocated: bool = False  # Each prefill worker shares a node with the one decode that it serves.
     ranks: int = 2
     prefill_pages: int = 40
     decode_pages: int = 32
@@ -35,17 +39,25 @@ class Setup:
     drafts: int = 0
     accept: float = 0.6  # The chance of each draft.
     monitor: MonitorRules = field(default_factory=MonitorRules)
-    # Faults, each as a probability: of a message, of a copy, or with each new request.
-    lose: float = 0
+
+    # Faults of the network, which colocated workers do not use.
+    always_lose: tuple = ()  # Types of messages.
+    lose: float = 0  # This and the next two are the chances for each message.
     repeat: float = 0
     delay: float = 0
+    # The chance that a copy of pages is slow.
     stall: float = 0
+    # The chances of other faults, with each new request.
     hang_up: float = 0
     crash: float = 0
     freeze: float = 0
     flush: float = 0
     damage: float = 0
-    always_lose: tuple = ()
+
+
+class Backlog(NamedTuple):
+    requests: int
+    tokens: int
 
 
 @dataclass(eq=False)
@@ -54,49 +66,55 @@ class Call:
 
     job: EngineRequest
     truth: list  # The prompt and all that follows it.
-    rows: list
+    expected_values: list  # Of its rows.
     prefill: Prefill
     decode: Decode
-    request: object = None
+    request: object = None  # Once decode has accepted it.
     output: list = field(default_factory=list)
     cached: int = 0
     accepted: int = 0
-    ending: object = None
+    ending: object = None  # "finished", "hung up", "lost" or an error.
     ended_at: float = 0
     room_answered: bool = False
+    prefill_outcome: object = None
+
     # What may explain an error.
     sent_at: float = 0
     damages: set = field(default_factory=set)  # Of the rows that it read.
     ancestry: int = 0  # Of those rows.
     audit_failed: bool = False
     left_prefill: bool = False
-    refusals: dict = field(
-        default_factory=dict
-    )  # By prefill's reason: the requests and tokens that it then had.
+    refusals: dict = field(default_factory=dict)  # Prefill's backlog, by the reason that it gave.
     provoked: bool = False  # A test did something to it that is no fault of the simulation's.
 
-    def note(self, rows):
-        """Notes rows that it reads, and gives their kinds of damage."""
+    def note_read(self, rows):
+        """Notes rows that it reads, and returns their kinds of damage and their ancestry."""
         damages = {row.damage for row in rows}
-        self.damages |= damages
+        ancestry = 0
         for row in rows:
-            self.ancestry |= row.ancestry
-        return damages
+            ancestry |= row.ancestry
+        self.damages |= damages
+        self.ancestry |= ancestry
+        return damages, ancestry
 
     def note_refusal(self, reason, prefill):
         tokens = sum(task.remaining for task in (*prefill.queue, *prefill.running))
-        self.refusals.setdefault(reason, (len(prefill.queue), tokens))
+        self.refusals.setdefault(reason, Backlog(len(prefill.queue), tokens))
 
     @property
     def expected(self):
         """Its whole output, and why that ends."""
-        output = self.truth[len(self.job.prompt) : self.decode.limits.context_length][
-            : self.job.max_tokens
-        ]
+        start = len(self.job.prompt)
+        end = min(start + self.job.max_tokens, self.decode.limits.context_length)
+        output = self.truth[start:end]
         for count, token in enumerate(output, 1):
             if token in self.job.stop_tokens:
                 return output[:count], "stop"
         return output, "length"
+
+    @property
+    def has_ended_on_both_workers(self):
+        return self.ending and (self.room_answered or self.prefill.node.dead)
 
 
 class Simulation:
@@ -104,95 +122,87 @@ class Simulation:
         self.random = random.Random(seed)
         self.setup = setup
         self.time = 0.0
-        self.counts = Counter()
-        self.calls = []
-        self.transfers = {}
         self.faulty = True
-        self._heap = []
-        self._order = itertools.count()
-        self.nodes = {}
-        self.pages = {}
-        self.tickets = {}
-        self.troubled_tickets = set()
+        self.counts = Counter()
+        self.calls = []  # A request's index here is also its room, its seed and its id.
+        self.workers = {}  # By name.
+        self.transfer_servers = {}  # Every prefill worker that has ever run, by its address.
+        self.values_by_key = {}
+        self.calls_by_ticket = {}
+        self.troubled_tickets = set()  # One of their messages was lost or late.
         self.crashed_at = {}
         self.writers = itertools.count()
         self.spoiled_writers = 0
-        for i, kind in itertools.product(range(setup.workers), (Prefill, Decode)):
-            self.nodes[f"{kind.__name__}{i}"] = kind(self, f"{kind.__name__}{i}")
+        self._events = []
+        self._event_numbers = itertools.count()
+        for index in range(setup.workers):
+            prefill = {f"Prefill{index}": Prefill}
+            decode = {f"Decode{index}": Decode}
+            if setup.colocated:
+                self._start_node(prefill | decode)
+            else:
+                self._start_node(prefill)
+                self._start_node(decode)
 
     def at(self, time, action, counted=True):
-        heapq.heappush(self._heap, (time, next(self._order), action, counted))
+        """Timers' ticks and the like are not `counted` as events."""
+        heapq.heappush(self._events, (time, next(self._event_numbers), action, counted))
 
     def happens(self, probability):
         return self.faulty and probability > 0 and self.random.random() < probability
 
     def duration(self, usual, probability, longest):
+        """Up to `usual` seconds or, with that probability, up to `longest`."""
         return self.random.uniform(0, longest if self.happens(probability) else usual)
 
     def run_until(self, condition, seconds=600):
         deadline = self.time + seconds
         while not condition():
             assert self.time < deadline, "the simulation is stuck"
-            self.time, _, action, counted = heapq.heappop(self._heap)
-            self.counts["events"] += counted  # Timers' ticks do not count.
+            self.time, _, action, counted = heapq.heappop(self._events)
+            if counted:
+                self.counts["events"] += 1
             action()
 
     def run_for(self, seconds):
-        self.at(end := self.time + seconds, lambda: None)
+        end = self.time + seconds
+        self.at(end, lambda: None)
         self.run_until(lambda: self.time >= end, seconds + 1)
 
     def load(self, events):
-        """Random requests and faults until that many events have happened. Then everything must end and be released."""
+        """Sends random requests and faults until that many events have happened, then settles."""
         while self.counts["events"] < events:
             self.run_for(self.random.expovariate(6))
             self._random_call()
-            node = self.random.choice(list(self.nodes.values()))
-            if self.happens(self.setup.crash):
-                self.crash(node.name)
-            elif self.happens(self.setup.freeze):
-                node.frozen_until = max(node.frozen_until, self.time + self.random.uniform(0, 25))
-            elif self.happens(self.setup.flush):
-                node.later(
-                    0,
-                    functools.partial(
-                        node.scheduler.flush, self.random.choice([None, "", "other"])
-                    ),
-                )
-            elif self.happens(self.setup.damage):
-                node.spoil_at_random()
+            self._random_fault()
         self.faulty = False
         self.settle()
         return self
 
     def settle(self):
-        def ended(call):
-            return call.ending and (call.room_answered or call.prefill.dead)
-
-        self.run_until(
-            lambda: (
-                all(map(ended, reversed(self.calls)))
-                and all(n.is_idle() for n in self.nodes.values())
-            )
-        )
-        for node in self.nodes.values():
-            assert not node.budget.used
-            for tree in node.trees:
+        """Runs until every request has ended. Nothing may then be held."""
+        self.run_until(self._is_idle)
+        for worker in self.workers.values():
+            assert not worker.budget.used
+            for tree in worker.trees:
                 tree.check_idle()
-            stats = node.scheduler.stats()
-            self.counts.update(
-                {k: v for k, v in stats.items() if k.endswith("_total") and isinstance(v, int)}
-            )
-        self.counts += sum(
-            (node.verdicts for node in self.nodes.values() if isinstance(node, Decode)), Counter()
-        )
+            for name, value in worker.scheduler.stats().items():
+                if name.endswith("_total") and isinstance(value, int):
+                    self.counts[name] += value
+            if isinstance(worker, Decode):
+                self.counts.update(worker.verdicts)
+            else:
+                assert not worker.exported, "a parcel was neither pulled nor withdrawn"
 
     def crash(self, name):
-        old = self.nodes[name]
-        old.dead = True
-        self.nodes[name] = type(old)(self, name)
-        self.crashed_at[name] = self.time
+        """Kills that worker's process, and starts another in its place."""
+        node = self.workers[name].node
+        node.dead = True
+        self._start_node({worker.name: type(worker) for worker in node.workers.values()})
+        for worker in node.workers.values():
+            self.crashed_at[worker.name] = self.time
         for call in self.calls:
-            if call.decode is old:
+            if call.decode.node is node:
                 self._end(call, "lost")
 
     def submit(
@@ -205,53 +215,31 @@ class Simulation:
         scores_prompt=False,
         stops=(),
     ):
-        """Sends a job to both workers, in either order."""
-        truth = list(prompt)
-        for _ in range(max_tokens + 1):
-            truth.append(digests(salt, truth)[-1] % VOCABULARY)
+        """Sends a request to both workers, which get it in either order."""
+        truth = [*prompt, *continuation(salt, prompt, max_tokens + 1)]
         number = len(self.calls)
-        sampling = Sampling(seed=number)
         job = EngineRequest(
-            tuple(prompt),
-            max_tokens,
-            prefill,
-            number,
-            sampling,
-            frozenset(stops),
-            salt,
-            scores_prompt,
-            str(number),
+            prompt=tuple(prompt),
+            max_tokens=max_tokens,
+            prefill=prefill,
+            room=number,
+            sampling=Sampling(seed=number),
+            stop_tokens=frozenset(stops),
+            salt=salt,
+            scores_prompt=scores_prompt,
+            id=str(number),
         )
         call = Call(
             job,
             truth,
-            rows_of(salt, truth),
-            self.nodes[prefill],
-            self.nodes[decode],
+            expected_values(salt, truth),
+            self.workers[prefill],
+            self.workers[decode],
             sent_at=self.time,
         )
         self.calls.append(call)
-
-        def reach_decode():
-            try:
-                if not call.ending:
-                    call.request = call.decode.scheduler.submit(
-                        job, functools.partial(self._hear, call)
-                    )
-            except RequestError as error:
-                self._hear(call, error)
-
-        def reach_prefill():
-            try:
-                if not call.room_answered:
-                    call.prefill.scheduler.rooms.wait(
-                        number, lambda _: setattr(call, "room_answered", True)
-                    )
-            except RequestError:
-                call.room_answered = True
-
-        call.decode.later(self.random.uniform(0, 0.01), reach_decode)
-        call.prefill.later(self.random.uniform(0, 0.01), reach_prefill)
+        call.decode.node.later(self.random.uniform(0, 0.01), lambda: self._reach_decode(call))
+        call.prefill.node.later(self.random.uniform(0, 0.01), lambda: self._reach_prefill(call))
         return call
 
     def hang_up(self, call, on_decode=True, on_prefill=True):
@@ -261,52 +249,99 @@ class Simulation:
                 call.decode.scheduler.cancel(call.request)
 
         def close_prefill():
-            call.room_answered = call.left_prefill = True
+            call.room_answered = True
+            call.left_prefill = True
             call.prefill.scheduler.hang_up(call.job.room)
 
         if on_decode:
-            call.decode.later(0, close_decode)
+            call.decode.node.later(0, close_decode)
         if on_prefill:
-            call.prefill.later(0, close_prefill)
+            call.prefill.node.later(0, close_prefill)
+
+    def _start_node(self, worker_types):
+        node = Node(self)
+        for name, worker_type in worker_types.items():
+            self.workers[name] = worker_type(node, name)
+
+    def _is_idle(self):
+        if not all(call.has_ended_on_both_workers for call in reversed(self.calls)):
+            return False
+        return all(worker.is_idle() for worker in self.workers.values())
+
+    def _reach_decode(self, call):
+        if call.ending:
+            return
+        emit = functools.partial(self._check_output, call)
+        try:
+            call.request = call.decode.scheduler.submit(call.job, emit)
+        except RequestError as error:
+            emit(error)
+
+    def _reach_prefill(self, call):
+        def answer(outcome):
+            call.room_answered = True
+            call.prefill_outcome = outcome
+
+        if call.room_answered:
+            return
+        try:
+            call.prefill.scheduler.rooms.wait(call.job.room, answer)
+        except RequestError as error:
+            answer(error)
 
     def _random_call(self):
         """Most prompts continue an earlier conversation, or branch off it."""
-        choice = self.random
+        rng = self.random
         longest = self.setup.context_length - 12
-        earlier = (
-            choice.choice(self.calls[-20:]).truth if self.calls and choice.random() < 0.7 else []
+        earlier = []
+        if self.calls and rng.random() < 0.7:
+            earlier = rng.choice(self.calls[-20:]).truth
+        prefix = earlier[: rng.randint(0, longest)]
+        prompt = prefix + rng.choices(range(VOCABULARY), k=rng.randint(1, 16))
+        prefill_index = rng.randrange(self.setup.workers)
+        decode_index = prefill_index if self.setup.colocated else rng.randrange(self.setup.workers)
+        call = self.submit(
+            prompt[:longest],
+            prefill=f"Prefill{prefill_index}",
+            decode=f"Decode{decode_index}",
+            salt=rng.choice(["", "", "", "other"]),
+            scores_prompt=rng.random() < 0.05,
+            stops=[rng.randrange(VOCABULARY)] if rng.random() < 0.25 else [],
+            max_tokens=rng.randint(0, 30),
         )
-        prompt = earlier[: choice.randint(0, longest)] + choice.choices(
-            range(VOCABULARY), k=choice.randint(1, 16)
-        )
-        prefill, decode = (
-            f"{role}{choice.randrange(self.setup.workers)}" for role in ("Prefill", "Decode")
-        )
-        options = {
-            "salt": choice.choice(["", "", "", "other"]),
-            "scores_prompt": choice.random() < 0.05,
-            "stops": [choice.randrange(VOCABULARY)] if choice.random() < 0.25 else [],
-        }
-        call = self.submit(prompt[:longest], choice.randint(0, 30), prefill, decode, **options)
         if self.happens(self.setup.hang_up):
-            sides = choice.choice([(True, True), (True, False), (False, True)])
-            self.at(self.time + choice.expovariate(8), lambda: self.hang_up(call, *sides))
+            sides = rng.choice([(True, True), (True, False), (False, True)])
+            self.at(self.time + rng.expovariate(8), lambda: self.hang_up(call, *sides))
 
-    def _hear(self, call, output):
-        assert not call.ending, "a request spoke after its end"
+    def _random_fault(self):
+        worker = self.random.choice(list(self.workers.values()))
+        node = worker.node
+        if self.happens(self.setup.crash):
+            self.crash(worker.name)
+        elif self.happens(self.setup.freeze):
+            node.frozen_until = max(node.frozen_until, self.time + self.random.uniform(0, 25))
+        elif self.happens(self.setup.flush):
+            namespace = self.random.choice([None, "", "other"])
+            node.later(0, lambda: worker.scheduler.flush(namespace))
+        elif self.happens(self.setup.damage):
+            worker.spoil_at_random()
+
+    def _check_output(self, call, output):
+        assert not call.ending, "a request had an output after its end"
         if isinstance(output, RequestError):
-            assert has_cause(self, call, output), (
-                f"request {call.job.room} failed for no cause: {output.message}"
-            )
+            complaint = f"request {call.job.room} failed for no cause: {output.message}"
+            assert has_cause(self, call, output), complaint
             self.counts[output.code or f"status {output.status}"] += 1
             self._end(call, output)
             return
-        length = len(call.job.prompt)
-        scored = call.truth[1:length] if call.job.scores_prompt and not call.output else []
-        assert [token.id for block in output.prompt for token in block.unpack()] == scored
+        scored = []
+        for block in output.prompt:
+            scored += [token.id for token in block.unpack()]
+        expects_scores = call.job.scores_prompt and not call.output
+        assert scored == (list(call.job.prompt[1:]) if expects_scores else [])
         call.output += [token.id for token in output.tokens]
         call.cached = output.cached_tokens
-        call.accepted = call.accepted + output.accepted
+        call.accepted += output.accepted
         if output.finish:
             assert (call.output, output.finish) == call.expected
             self.counts[output.finish] += 1

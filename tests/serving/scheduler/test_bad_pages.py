@@ -7,7 +7,8 @@ import pytest
 from serving.errors import ErrorCode
 from serving.scheduler.handoff import Purge
 from serving.scheduler.monitor import MonitorRules
-from tests.serving.scheduler.nodes import DRAFTS, HUGE, MODEL, NAN, PAGE, Row
+from serving.scheduler.request import RequestStatus
+from tests.serving.scheduler.rows import DRAFTS, HUGE, MODEL, NAN, PAGE, Row
 from tests.serving.scheduler.test_monitor import ALWAYS, audited, damage
 from tests.serving.scheduler.test_scenarios import finish, prompt
 
@@ -16,83 +17,87 @@ NEVER = MonitorRules(window=1000)
 purges = pytest.mark.parametrize("lost", [(), (Purge,)], ids=["purge heard", "purge lost"])
 
 
-def watch(decode, rules):
+def set_rules(decode, rules):
     """For the requests that come from now on."""
     decode.scheduler.decode_limits = replace(decode.scheduler.decode_limits, monitor=rules)
 
 
-def found_corrupt(sim, decode, before_the_audit=lambda: None, **where):
-    watch(decode, ALWAYS)
-    damage(sim, decode, call := sim.submit(PROMPT, 100, decode=decode.name, **where), MODEL)
-    watch(decode, NEVER)
+def found_corrupt(sim, decode, before_the_audit=lambda: None, **options):
+    """Runs a request for PROMPT, whose pages from 8 on an audit finds corrupt."""
+    set_rules(decode, ALWAYS)
+    call = sim.submit(PROMPT, 100, decode=decode.name, **options)
+    damage(sim, decode, call, MODEL)
+    set_rules(decode, NEVER)
     before_the_audit()
     sim.run_until(lambda: call.ending)
     assert call.ending.code == ErrorCode.CORRUPT
 
 
-def stream(sim, decode, tokens=PROMPT, **where):
-    """A request that is not watched, and that outlasts the others."""
-    watch(decode, NEVER)
-    call = sim.submit(tokens, 330, decode=decode.name, **where)
+def stream(sim, decode, tokens=PROMPT, **options):
+    """Starts a request that never trips the monitor, and that outlasts the others."""
+    set_rules(decode, NEVER)
+    call = sim.submit(tokens, 330, decode=decode.name, **options)
     sim.run_until(lambda: call.output)
     return call
 
 
 def branch(length):
+    """A prompt that shares exactly its first `length` tokens with PROMPT."""
     return [*PROMPT[:length], (PROMPT[length] + 1) % 3]
 
 
-def spoil_cached(node, tier, damage, pages=range(8, 16), tokens=PROMPT):
-    keys = node.scheduler.keys.extend([], node.scheduler.keys.salt(""), tokens)
-    slots = node.trees[tier].match(keys)
-    node.spoil(node.tiers[tier], [slots[page] for page in pages], damage)
+def spoil_cached(worker, tier, damage, pages=range(8, 16), tokens=PROMPT):
+    keys = worker.scheduler.keys.extend([], worker.scheduler.keys.salt(""), tokens)
+    slots = worker.trees[tier].match(keys)
+    worker.spoil(worker.pools[tier], [slots[page] for page in pages], damage)
 
 
 def two_of_each(**changes):
     sim, prefill, decode = audited(workers=2, accept=0, **changes)
-    other = sim.nodes["Decode1"]
+    other = sim.workers["Decode1"]
     other.cost = lambda _: 0.05
-    watch(other, NEVER)
+    set_rules(other, NEVER)
     return sim, prefill, decode, other
 
 
 @purges
 def test_corrupt_pages_leave_every_tier_and_everyone_who_read_them_fails(lost):
     sim, prefill, decode = audited(always_lose=lost, accept=0)
-    damage(sim, decode, call := sim.submit(PROMPT, 100), MODEL)
-    watch(decode, NEVER)
+    call = sim.submit(PROMPT, 100)
+    damage(sim, decode, call, MODEL)
+    set_rules(decode, NEVER)
     reader, before = (sim.submit(branch(length), 300) for length in (19, 17))
     finish(sim, before)
     sim.settle()
-    assert call.ending.code == reader.ending.code == ErrorCode.CORRUPT and decode.verdicts == {
-        "corrupt": 1
-    }
-    keys = prefill.scheduler._keys("", PROMPT)
-    assert lost or [len(tree._by_key) for tree in prefill.trees] == [8, 8]
-    assert lost or [len(tree.match(keys)) for tree in prefill.trees] == [8, 8]
+    assert call.ending.code == reader.ending.code == ErrorCode.CORRUPT
+    assert decode.verdicts == {"corrupt": 1}
+    if not lost:
+        keys = prefill.scheduler.keys.extend([], prefill.scheduler.keys.salt(""), PROMPT)
+        assert [len(tree._by_key) for tree in prefill.trees] == [8, 8]
+        assert [len(tree.match(keys)) for tree in prefill.trees] == [8, 8]
     assert finish(sim, sim.submit(PROMPT, 5)).cached == 8 * PAGE
     assert finish(sim, sim.submit(PROMPT, 5)).cached == 60  # The new copies are cached as usual.
 
 
 def test_a_reader_of_only_the_good_pages_among_small_ones_that_were_judged_together_lives():
     sim, _, decode = audited(accept=0)
-    damage(sim, decode, call := sim.submit(PROMPT, 100), MODEL, range(10, 16))
+    call = sim.submit(PROMPT, 100)
+    damage(sim, decode, call, MODEL, range(10, 16))
     finish(sim, stream(sim, decode, branch(21)))
     assert call.ending.code == ErrorCode.CORRUPT
 
 
 def test_wrong_mtp_rows_before_a_corrupt_page_fail_nobody():
     sim, _, decode = audited(accept=0)
-    damage(sim, decode, call := sim.submit(PROMPT, 100), MODEL, range(16, 24))
+    call = sim.submit(PROMPT, 100)
+    damage(sim, decode, call, MODEL, range(16, 24))
     damage(sim, decode, call, DRAFTS, range(8, 16))
     finish(sim, stream(sim, decode, branch(33)))
-    assert (
-        call.ending.code == ErrorCode.CORRUPT
-        and finish(sim, sim.submit(PROMPT, 1)).cached == 8 * PAGE
-    )
+    assert call.ending.code == ErrorCode.CORRUPT
+    assert finish(sim, sim.submit(PROMPT, 1)).cached == 8 * PAGE
 
 
-def test_an_old_bar_that_comes_back_after_a_flush_spares_the_readers_of_the_new_copy():
+def test_an_old_invalidation_that_returns_after_a_flush_spares_the_readers_of_the_new_copy():
     sim, _, decode = audited(accept=0)
     found_corrupt(sim, decode)
     healthy = stream(sim, decode)
@@ -104,7 +109,7 @@ def test_an_old_bar_that_comes_back_after_a_flush_spares_the_readers_of_the_new_
 
 
 @pytest.mark.parametrize("preempted", [False, True])
-def test_one_prefill_workers_bar_spares_the_readers_of_anothers_copy(preempted):
+def test_one_prefill_workers_invalidation_spares_the_readers_of_anothers_copy(preempted):
     sim, _, decode, other = two_of_each()
     healthy = stream(sim, other, prefill="Prefill1")
     if preempted:
@@ -126,7 +131,8 @@ def test_another_workers_copy_of_the_same_page_is_audited_and_fails_only_if_it_i
         spoil_cached(prefill, 0, MODEL)
     reader = stream(sim, other)
     found_corrupt(sim, decode)
-    finish(sim, sim.submit(prompt(1, 5), 1, decode="Decode1"))  # Any request brings the bar.
+    # Any request's first token brings the invalidation.
+    finish(sim, sim.submit(prompt(1, 5), 1, decode="Decode1"))
     sim.run_until(lambda: reader.ending)
     if damaged_on == "Prefill0":
         assert reader.ending.code == ErrorCode.CORRUPT and other.verdicts == {"corrupt": 1}
@@ -148,7 +154,7 @@ def test_a_suspect_says_nothing_more_and_fails_if_its_audit_does():
     found_corrupt(sim, decode)
     sim.submit(PROMPT, 1, decode="Decode1")
     sim.run_until(lambda: reader.request.audit)
-    prefill.frozen_until = sim.time + 15
+    prefill.node.frozen_until = sim.time + 15
     said = len(reader.output)
     sim.run_until(lambda: reader.ending)
     assert reader.ending.code == ErrorCode.CORRUPT and len(reader.output) == said
@@ -172,33 +178,29 @@ def test_wrong_mtp_rows_leave_a_reader_on_another_worker_alone():
     damage(sim, decode, sim.submit(PROMPT, 30), DRAFTS)
     sim.run_until(lambda: decode.verdicts)
     later = stream(sim, other)
-    assert set(later.request.page_table.pages) & set(reader.request.page_table.pages) == set(
-        reader.request.page_table.pages[:8]
-    )
+    readers_pages = reader.request.page_table.pages
+    assert set(later.request.page_table.pages) & set(readers_pages) == set(readers_pages[:8])
     finish(sim, reader)
     assert not other.verdicts
 
 
 @pytest.mark.parametrize("scores", [False, True])
 def test_another_decode_worker_drops_its_copy_before_it_answers_from_it(scores, monkeypatch):
-    monkeypatch.setattr(
-        "serving.scheduler.prefill.ANNOUNCED_BARS", 0
-    )  # However many have come since.
+    # As if so many others had been found since that this one is no longer announced.
+    monkeypatch.setattr("serving.scheduler.prefill.ANNOUNCED_CORRUPTIONS", 0)
     sim, _, decode, other = two_of_each()
     keys = finish(sim, sim.submit(PROMPT, 1, decode="Decode1")).request.keys
     found_corrupt(sim, decode)
-    other.pools[0][other.trees[0].match(keys)[8]] = [
-        Row("foreign")
-    ] * PAGE  # Reading it is a violation.
+    slot = other.trees[0].match(keys)[8]
+    other.pools[0][slot] = [Row("foreign")] * PAGE  # Reading it is a violation.
     finish(sim, *(sim.submit(PROMPT, 5, decode="Decode1", scores_prompt=scores) for _ in range(2)))
     received = other.scheduler.receiver.tokens_received
     assert not finish(sim, sim.submit(PROMPT, 5, decode="Decode1")).request.preempted
-    assert (
-        other.scheduler.receiver.tokens_received == received + 1
-    )  # The new copy is cached as usual.
+    # The new copy is cached as usual.
+    assert other.scheduler.receiver.tokens_received == received + 1
 
 
-def test_a_barred_page_does_not_come_back_from_another_prefill_worker():
+def test_an_invalidated_page_does_not_come_back_from_another_prefill_worker():
     sim, _, decode = audited(workers=2)
     finish(sim, sim.submit(PROMPT, 1, prefill="Prefill1"))
     found_corrupt(sim, decode)
@@ -219,7 +221,7 @@ def test_prefills_own_copy_of_an_earlier_page_goes_when_what_it_computed_from_it
     assert not finish(sim, sim.submit(PROMPT, 30)).damages - {None}
 
 
-def test_a_prompt_whose_page_is_barred_while_it_is_prefilled_is_prefilled_again():
+def test_a_prompt_whose_page_is_invalidated_while_it_is_prefilled_is_prefilled_again():
     sim, prefill, decode = audited(accept=0)
     longer = []
 
@@ -229,13 +231,13 @@ def test_a_prompt_whose_page_is_barred_while_it_is_prefilled_is_prefilled_again(
         longer.append(sim.submit(PROMPT + prompt(1, 300), 1))
 
     found_corrupt(sim, decode, begin_a_longer_prompt)
-    assert longer[0].request.attempt
+    assert longer[0].request.status is RequestStatus.RECEIVING
     assert finish(sim, *longer).request.preempted and longer[0].cached == 8 * PAGE
 
 
 def test_a_prefill_worker_that_falls_silent_is_no_corruption():
     sim, prefill, _ = audited()
-    prefill.frozen_until = sim.time + 60
+    prefill.node.frozen_until = sim.time + 60
     lost = sim.submit(prompt(1, 10), 1)
     sim.run_until(lambda: lost.ending)
     assert lost.ending.code == ErrorCode.NO_CACHE
@@ -250,7 +252,7 @@ def test_a_lost_purge_is_repeated_for_the_other_decode_workers_sake_and_then_no_
     assert sim.counts["Purge"] == 2
 
 
-def test_a_flush_of_decode_does_not_lose_a_bar():
+def test_a_flush_of_decode_does_not_lose_an_invalidation():
     sim, _, decode = audited(always_lose=(Purge,))
     found_corrupt(sim, decode, decode.scheduler.flush)
     decode.scheduler.flush()
@@ -273,9 +275,7 @@ def test_logits_that_are_not_finite_drop_that_requests_pages_on_both_sides_and_n
         tree.flush()
     call = sim.submit(PROMPT, 5)
     sim.run_until(lambda: call.ending)
-    assert "not finite" in call.ending.message
+    assert call.ending.code == ErrorCode.NOT_FINITE
     assert finish(sim, sim.submit(PROMPT, 5)).cached == 0
-    assert [finish(sim, sim.submit(tokens, 1, salt=salt)).cached for tokens, salt in others] == [
-        60,
-        60,
-    ]
+    for tokens, salt in others:
+        assert finish(sim, sim.submit(tokens, 1, salt=salt)).cached == 60

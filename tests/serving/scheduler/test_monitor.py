@@ -6,26 +6,30 @@ from dataclasses import replace
 
 import pytest
 
+from serving.errors import ErrorCode
 from serving.protocol.sampling import Token
 from serving.scheduler.commands import DecodeStep, StepResult
 from serving.scheduler.handoff import Open
 from serving.scheduler.monitor import AcceptanceWindow, MonitorRules, page_errors
-from tests.serving.scheduler.nodes import PAGE
+from tests.serving.scheduler.rows import DRAFTS, MODEL, PAGE
 from tests.serving.scheduler.test_scenarios import finish, in_use, prompt, start
 
+# Every request trips these rules, once it has a window of tokens.
 ALWAYS = MonitorRules(window=16, min_accept_length=9, audits_per_minute=100)
 
 
 def first_trip(tokens, kept, rules=None):
-    """With 3 drafts a step, the steps giving `kept` tokens in turn."""
-    watch = AcceptanceWindow(rules or MonitorRules())
+    """The first rule to trip, and at which token. Steps have 3 drafts, and keep `kept` in turn."""
+    window = AcceptanceWindow(rules or MonitorRules())
     tokens = iter(tokens)
     count = 0
     for size in itertools.cycle(kept):
-        if not (step := tuple(Token(token, 0) for token in itertools.islice(tokens, size))):
+        step = tuple(Token(token, 0) for token in itertools.islice(tokens, size))
+        if not step:
             return None
         count += len(step)
-        if rule := watch.observe(StepResult(step, (Token(0, 0),) * 3)):
+        rule = window.observe(StepResult(step, (Token(0, 0),) * 3))
+        if rule:
             return rule, count
 
 
@@ -57,28 +61,27 @@ def audited(**changes):
     return start(**{"drafts": 3, "monitor": ALWAYS} | changes)
 
 
-def damage(sim, decode, call, side, pages=range(8, 16)):
+def damage(sim, decode, call, kind, pages=range(8, 16)):
+    """Damages pages of the request on decode, once it has its first token."""
     sim.run_until(lambda: call.output)
-    decode.spoil(
-        decode.pools[call.request.rank],
-        [call.request.page_table.pages[page] for page in pages],
-        side,
-    )
+    slots = [call.request.page_table.pages[page] for page in pages]
+    decode.spoil(decode.pools[call.request.rank], slots, kind)
 
 
 def test_a_false_alarm_is_only_a_pause_and_the_next_comes_twice_as_late(caplog):
     caplog.set_level(logging.INFO)
     sim, prefill, decode = audited(accept=0)
     lengths = []
-    send = decode.send
-    decode.send = lambda peer, m: (
-        isinstance(m, Open) and m.audit and lengths.append(len(m.tokens)),
-        send(peer, m),
-    )
+
+    def note_audits(peer, message, send=decode.send):
+        if isinstance(message, Open) and message.audit:
+            lengths.append(len(message.tokens))
+        send(peer, message)
+
+    decode.send = note_audits
     finish(sim, sim.submit(prompt(0, 10), 300))
-    assert [b - a for a, b in itertools.pairwise(lengths)] == [32, 64, 128] and decode.verdicts == {
-        "healthy": 4
-    }
+    assert [later - earlier for earlier, later in itertools.pairwise(lengths)] == [32, 64, 128]
+    assert decode.verdicts == {"healthy": 4}
     assert caplog.text.count("tripped the short rule (accept length 1.00, rate 0.00): healthy") == 4
     assert prefill.scheduler.stats()["monitor_audit_tokens_total"] == sum(lengths)
     assert len(prefill.scheduler.tree._by_key) == 4  # An audit leaves nothing in the cache.
@@ -92,14 +95,16 @@ def test_an_audit_needs_no_room_in_decodes_pool():
 
 def test_a_generation_that_trips_on_its_last_step_does_not_end_before_the_verdict():
     sim, _, decode = audited(accept=1)
-    damage(sim, decode, call := sim.submit(prompt(0, 60), 17), "model")
+    call = sim.submit(prompt(0, 60), 17)
+    damage(sim, decode, call, MODEL)
     sim.settle()
-    assert "corrupt" in call.ending.message and len(call.output) == 13
+    assert call.ending.code == ErrorCode.CORRUPT and len(call.output) == 13
 
 
 def test_if_only_the_mtp_rows_differ_the_pages_go_and_the_request_lives():
     sim, prefill, decode = audited()
-    damage(sim, decode, call := sim.submit(prompt(0, 61), 30), "drafts")
+    call = sim.submit(prompt(0, 61), 30)
+    damage(sim, decode, call, DRAFTS)
     finish(sim, call)
     assert decode.verdicts == {"corrupt_drafts": 1} and call.request.preempted
     assert prefill.scheduler.stats()["cached_tokens_total"] == 8 * PAGE
@@ -108,8 +113,9 @@ def test_if_only_the_mtp_rows_differ_the_pages_go_and_the_request_lives():
 @pytest.mark.parametrize("cause", ["prefill is gone", "it takes too long"])
 def test_an_audit_that_fails_purges_nothing(cause):
     sim, prefill, decode = audited(prefill_timeout=3 if cause == "it takes too long" else 300)
-    damage(sim, decode, call := sim.submit(prompt(0, 61), 30), "model")
-    prefill.frozen_until = sim.time + 15
+    call = sim.submit(prompt(0, 61), 30)
+    damage(sim, decode, call, MODEL)
+    prefill.node.frozen_until = sim.time + 15
     finish(sim, call)
     sim.settle()
     assert decode.verdicts == {"unsettled": 1}
@@ -139,10 +145,8 @@ def test_the_next_step_is_issued_before_the_last_has_ended():
     sim, _, decode = audited(monitor=MonitorRules())
     call = sim.submit(prompt(0, 10), 100)
     sim.run_until(lambda: len(call.output) > 10)
-    assert (
-        sum(isinstance(p.command, DecodeStep) for p in decode.scheduler.commands._pending.values())
-        == 2
-    )
+    commands = [pending.command for pending in decode.scheduler.commands._pending.values()]
+    assert [type(command) for command in commands] == [DecodeStep, DecodeStep]
 
 
 def test_a_request_that_leaves_keeps_its_pages_held_until_the_steps_that_name_them_end():
@@ -163,7 +167,8 @@ def test_a_full_pool_does_not_cut_an_audit_short():
     old = sim.submit(prompt(1, 4), 110)
     sim.run_until(lambda: old.output)
     decode.scheduler.decode_limits = replace(decode.scheduler.decode_limits, monitor=ALWAYS)
-    damage(sim, decode, young := sim.submit(prompt(0, 40), 17), "model")
-    prefill.frozen_until = sim.time + 5
+    young = sim.submit(prompt(0, 40), 17)
+    damage(sim, decode, young, MODEL)
+    prefill.node.frozen_until = sim.time + 5
     finish(sim, old)
-    assert "corrupt" in young.ending.message and not young.request.preempted
+    assert young.ending.code == ErrorCode.CORRUPT and not young.request.preempted

@@ -6,9 +6,8 @@ from tests.serving.scheduler.test_scenarios import finish, prompt, start
 
 
 def next_turn(sim, last, new):
-    return finish(
-        sim, sim.submit([*last.truth[: len(last.job.prompt) + len(last.output)], *new], 4)
-    )
+    history = [*last.job.prompt, *last.output]
+    return finish(sim, sim.submit([*history, *new], 4))
 
 
 def test_conversations_with_one_system_prompt_keep_their_ranks_in_any_order():
@@ -25,9 +24,8 @@ def test_conversations_with_one_system_prompt_keep_their_ranks_in_any_order():
 @pytest.mark.parametrize(("others", "stays"), [(1, True), (2, False)])
 def test_a_conversation_leaves_a_busy_rank_only_when_it_is_full(others, stays):
     sim, _, _ = start(ranks=2, running=4)
-    first, *earlier = (
-        finish(sim, sim.submit(prompt(number, 40), 4)) for number in range(1 + others)
-    )
+    first = finish(sim, sim.submit(prompt(0, 40), 4))
+    earlier = [finish(sim, sim.submit(prompt(1 + number, 40), 4)) for number in range(others)]
     busy = [sim.submit([*call.job.prompt, 0], 200) for call in earlier]
     sim.run_until(lambda: all(call.output for call in busy))
     assert {call.request.rank for call in busy} == {first.request.rank}

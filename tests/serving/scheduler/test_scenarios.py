@@ -1,5 +1,6 @@
-"""Single stories on the simulated workers: deadlines, bounds and what is cached. Time here is exact."""
+"""Single scenarios on the simulated workers: deadlines, bounds and what is cached."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -8,9 +9,21 @@ import pytest
 from kvstore.lineage import Lineage
 from kvstore.parcels import PageBudget
 from serving.errors import WorkerError
-from serving.scheduler.commands import DecodeStep, PrefillStep, Pull
-from serving.scheduler.handoff import Abort, Ack, Closed, FirstToken, Offer, Open, State, Timing
-from tests.serving.scheduler.nodes import PAGE
+from serving.protocol.messages import PrefillResult
+from serving.scheduler.commands import DecodeStep, Export, PrefillStep, Pull, RunLayers
+from serving.scheduler.handoff import (
+    Abort,
+    Ack,
+    AttemptState,
+    Closed,
+    FirstToken,
+    Offer,
+    Open,
+    Timing,
+)
+from serving.scheduler.request import RequestStatus
+from tests.serving.scheduler.nodes import NUM_LAYERS
+from tests.serving.scheduler.rows import PAGE
 from tests.serving.scheduler.simulation import Setup, Simulation
 
 ROOMY = Setup(
@@ -26,7 +39,7 @@ ROOMY = Setup(
 
 def start(**changes):
     sim = Simulation(0, replace(ROOMY, **changes))
-    return sim, sim.nodes["Prefill0"], sim.nodes["Decode0"]
+    return sim, sim.workers["Prefill0"], sim.workers["Decode0"]
 
 
 def prompt(seed, length):
@@ -34,13 +47,14 @@ def prompt(seed, length):
 
 
 def finish(sim, *calls):
+    """Runs until the calls have ended, which they must do without an error. Returns the first."""
     sim.run_until(lambda: all(call.ending for call in calls))
     assert [call.ending for call in calls] == ["finished"] * len(calls)
     return calls[0]
 
 
-def in_use(*nodes):
-    return [node.scheduler.stats()["kv_pages_in_use"] for node in nodes]
+def in_use(*workers):
+    return [worker.scheduler.stats()["kv_pages_in_use"] for worker in workers]
 
 
 def test_when_most_of_a_backlog_times_out_both_sides_are_free_within_a_second():
@@ -81,17 +95,15 @@ def test_prefill_dying_in_any_state_ends_the_request_in_time_and_leaks_nothing(s
     call = sim.submit(prompt(0, 60), 5)
     sim.run_until(lambda: STATES[state](sim))
     died = sim.time
-    prefill.dead = True
+    prefill.node.dead = True
     timing = ROOMY.timing
     if restarts:
         sim.crash("Prefill0")
     sim.run_until(lambda: call.ending, timing.silence + 1)
-    # A restarted prefill can still serve an attempt that decode has not yet heard the old one take.
-    assert (
-        call.ending == "finished"
-        if restarts and state == "before it hears of the attempt"
-        else call.ending.status == 503
-    )
+    if restarts and state == "before it hears of the attempt":
+        assert call.ending == "finished"  # Decode repeats its `Open`, and the new process gets it.
+    else:
+        assert call.ending.status == 503
     sim.run_until(lambda: in_use(decode) == [0], timing.lease + 1)
     assert sim.time - died < 30
     sim.crash("Prefill0")
@@ -117,7 +129,7 @@ def test_an_abort_that_overtakes_its_attempt_leaves_a_tombstone():
     opening = call.request.attempt.opening
     sim.hang_up(call, on_prefill=False)
     sim.run_for(0.1)
-    prefill.later(0, lambda: prefill.scheduler.receive(decode.name, opening))
+    prefill.node.later(0, lambda: prefill.scheduler.receive(decode.name, opening))
     sim.run_for(0.1)
     assert not sim.counts["PrefillStep"] and in_use(prefill, decode) == [0, 0]
 
@@ -166,10 +178,10 @@ def test_an_offer_of_pages_that_have_already_come_ends_the_attempt():
     call = sim.submit(prompt(0, 300), 5)
     sim.run_until(lambda: sim.counts["Commit"])
     attempt = call.request.attempt
-    sources = sim.nodes["Prefill0"].scheduler.sender.sources
+    sources = sim.workers["Prefill0"].scheduler.sender.sources
     call.provoked = True
     decode.scheduler.receive("Prefill0", Offer(attempt.opening.ticket, 1, 0, 1, sources, Lineage()))
-    assert attempt.state is State.ABORTED and "not asked for" in call.ending.message
+    assert attempt.state is AttemptState.ABORTED and "not asked for" in call.ending.message
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -200,20 +212,16 @@ def test_finished_pages_outlive_an_abort():
 
 def test_a_salt_shares_nothing_with_another():
     sim, _, _ = start()
-    assert [finish(sim, sim.submit(prompt(0, 41), 1, salt=salt)).cached for salt in "aba"] == [
-        0,
-        0,
-        40,
-    ]
+    calls = [finish(sim, sim.submit(prompt(0, 41), 1, salt=salt)) for salt in "aba"]
+    assert [call.cached for call in calls] == [0, 0, 40]
 
 
 def test_decode_takes_pages_as_it_grows():
     sim, _, decode = start()
     call = sim.submit(prompt(0, 10), 380)
     sim.run_until(lambda: len(call.output) == 10)
-    assert in_use(decode) == [
-        20 // PAGE + 1
-    ]  # One is for the step that is queued behind the running one.
+    # One page is for the step that is queued behind the running one.
+    assert in_use(decode) == [20 // PAGE + 1]
 
 
 def test_the_youngest_is_preempted_and_resumes_before_new_work():
@@ -242,7 +250,8 @@ def test_a_full_queue_refuses_at_once(running):
     sim, _, _ = start(queue=4, running=running, decode_pages=4000)
     calls = [sim.submit(prompt(i, 100), 5) for i in range(20)]
     sim.run_for(0.05)
-    assert sum(bool(call.ending) and "overloaded" in call.ending.message for call in calls) >= 14
+    refused = [call for call in calls if call.ending and "overloaded" in call.ending.message]
+    assert len(refused) >= 14
     sim.settle()
 
 
@@ -268,14 +277,16 @@ def test_one_stalled_step_refuses_nobody():
     finish(sim, *(sim.submit(prompt(i, 100), 1) for i in range(8)))
 
 
-def slow_prefill(**changes):
+def slow_prefill(running=256):
     """80 tokens take 7.25 s, and their last step costs twice their first."""
-    sim, prefill, _ = start(
-        prefill_timeout=60, **{"decode_pages": 4000, "running": 256, "host_pages": 0} | changes
-    )
-    prefill.cost = lambda c: (
-        0.5 * (1 + c.chunks[0].start / 80) if isinstance(c, PrefillStep) else 1e-4
-    )
+    sim, prefill, _ = start(prefill_timeout=60, decode_pages=4000, running=running, host_pages=0)
+
+    def cost(command):
+        if isinstance(command, PrefillStep):
+            return 0.5 * (1 + command.chunks[0].start / 80)
+        return 1e-4
+
+    prefill.cost = cost
     return sim
 
 
@@ -283,15 +294,14 @@ def slow_prefill(**changes):
 @pytest.mark.parametrize("running", [256, 2], ids=["waiting on prefill", "waiting on decode"])
 def test_three_times_the_load_keeps_prefill_busy_with_requests_that_finish(running):
     sim = slow_prefill(running=running)
-    sent = {}
     while sim.time < 600:
-        sent[sim.submit(prompt(len(sent), 80), 1)] = sim.time
+        sim.submit(prompt(len(sim.calls), 80), 1)
         sim.run_for(2.4)
-    late = [call for call in sent if call.ending and call.ended_at > 200]
-    assert sum(call.ending == "finished" for call in late) >= 0.9 * 400 / 7.25
-    assert running == 2 or all(
-        call.ending == "finished" or call.ended_at - sent[call] < 1 for call in late
-    )
+    late = [call for call in sim.calls if call.ending and call.ended_at > 200]
+    refused = [call for call in late if call.ending != "finished"]
+    assert len(late) - len(refused) >= 0.9 * 400 / 7.25
+    if running == 256:
+        assert all(call.ended_at - call.sent_at < 1 for call in refused)
 
 
 def test_a_prefix_that_many_wait_for_counts_once_against_their_deadline():
@@ -302,10 +312,9 @@ def test_a_prefix_that_many_wait_for_counts_once_against_their_deadline():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_an_aborted_attempt_never_shares_the_partial_page_that_its_request_filled_elsewhere(seed):
-    sim = Simulation(
-        seed, replace(ROOMY, ranks=2, decode_pages=100, context_length=200, step_tokens=64)
-    )
-    prefill = sim.nodes["Prefill0"]
+    setup = replace(ROOMY, ranks=2, decode_pages=100, context_length=200, step_tokens=64)
+    sim = Simulation(seed, setup)
+    prefill = sim.workers["Prefill0"]
     lost = []
     older = [sim.submit(prompt(1, 90), 80), sim.submit(prompt(2, 150), 40)]
     sim.run_until(lambda: all(call.output for call in older))
@@ -328,8 +337,8 @@ def test_a_flush_also_forgets_pages_that_are_in_use():
     sim, prefill, decode = start()
     running = sim.submit(prompt(0, 41), 300)
     sim.run_until(lambda: running.output)
-    for node in (prefill, decode):
-        node.scheduler.flush()
+    for worker in (prefill, decode):
+        worker.scheduler.flush()
     assert finish(sim, sim.submit(prompt(0, 41), 1)).cached == 0
     assert decode.scheduler.stats()["kv_transfer_tokens_total"] == 82
     finish(sim, running)
@@ -339,22 +348,18 @@ def test_a_flush_of_one_namespace_leaves_the_others_cached_in_every_tier():
     sim, prefill, decode = start()
     salts = ["a/1", "a/2", "ab/1", "b/a"]
     finish(sim, *(sim.submit(prompt(0, 41), 1, salt=salt) for salt in salts))
-    for node in (prefill, decode):
-        node.scheduler.flush("a")
+    for worker in (prefill, decode):
+        worker.scheduler.flush("a")
     received = decode.scheduler.receiver.tokens_received
-    assert [finish(sim, sim.submit(prompt(0, 41), 1, salt=salt)).cached for salt in salts] == [
-        0,
-        0,
-        40,
-        40,
-    ]
+    calls = [finish(sim, sim.submit(prompt(0, 41), 1, salt=salt)) for salt in salts]
+    assert [call.cached for call in calls] == [0, 0, 40, 40]
     assert decode.scheduler.receiver.tokens_received == received + 41 + 41 + 1 + 1
 
 
 @pytest.mark.parametrize("role", ["Prefill0", "Decode0"])
 def test_a_step_that_hangs_ends_its_worker(role):
     sim, _, _ = start()
-    sim.nodes[role].cost = lambda command: (
+    sim.workers[role].cost = lambda command: (
         1e9 if isinstance(command, PrefillStep | DecodeStep) else 0.01
     )
     sim.submit(prompt(0, 10), 5)
@@ -362,13 +367,15 @@ def test_a_step_that_hangs_ends_its_worker(role):
         sim.run_for(ROOMY.timing.command + 5)
 
 
-def test_pulls_that_never_end_are_borne_from_one_peer_and_end_the_worker_before_they_starve_it():
+def test_decode_survives_hung_pulls_from_one_peer_and_exits_before_more_fill_its_staging():
     sim, _, decode = start(step_tokens=400)
 
+    def run_all_but_pulls(command, on_done):
+        if not isinstance(command, Pull):
+            type(decode).run(decode, command, on_done)
+
     def vanish(seed):
-        decode.run = lambda c, done: (
-            None if isinstance(c, Pull) else type(decode).run(decode, c, done)
-        )
+        decode.run = run_all_but_pulls
         sim.submit(prompt(seed, 300), 1)
         sim.run_for(1)
         sim.crash("Prefill0")
@@ -393,11 +400,80 @@ def test_a_frozen_peer_keeps_at_most_half_of_the_staging_budget():
     frozen.scheduler.sender.budget = PageBudget(1000)
     sim.submit(prompt(0, 300), 1)
     sim.run_until(lambda: sim.counts["Open"])
-    decode.frozen_until = 2  # Offers pile up, and their source freezes before any is pulled.
+    decode.node.frozen_until = 2  # Offers pile up, and their source freezes before any is pulled.
     sim.run_for(1.5)
-    frozen.frozen_until = 50
+    frozen.node.frozen_until = 50
     finish(sim, sim.submit(prompt(1, 300), 20, prefill="Prefill1"))
     assert sim.time < 5 and 0 < decode.budget.used <= 16
+
+
+def test_an_offer_that_nobody_pulls_is_withdrawn_when_it_expires():
+    sim, prefill, _ = start(always_lose=(Offer,))
+    call = sim.submit(prompt(0, 10), 1)
+    sim.run_for(ROOMY.timing.offer - 1)
+    assert prefill.exported and not sim.counts["Withdraw"]
+    sim.run_for(2)
+    assert not prefill.exported and sim.counts["Withdraw"] == sim.counts["Export"]
+    assert call.ending.status == 503
+
+
+def test_a_shared_mesh_withdraws_the_parcels_of_an_attempt_that_decode_has_closed():
+    sim, prefill, _ = start(colocated=True)
+    prefill.cost = lambda command: 15 if isinstance(command, Export) else 0.001
+    call = sim.submit(prompt(0, 2), 1)
+    sim.run_until(lambda: sim.counts["Export"])
+    sim.hang_up(call)  # The lease ends before the parcel is offered.
+    sim.settle()
+    assert sim.counts["Withdraw"] == 1 and not sim.counts["Pull"]
+
+
+def test_on_a_shared_mesh_a_stream_pauses_for_one_layer_of_another_requests_prefill():
+    sim, prefill, decode = start(colocated=True, step_tokens=12)
+    stream = sim.submit(prompt(0, 4), 390)
+    sim.run_until(lambda: stream.output)
+    layer_seconds = 0.05
+    decode.cost = lambda command: 0.007 if isinstance(command, DecodeStep) else 1e-4
+    prefill.cost = lambda command: (
+        command.count * layer_seconds if isinstance(command, RunLayers) else 1e-4
+    )
+    other = sim.submit(prompt(1, 60), 1)
+    token_times = {}
+    while not other.ending:
+        sim.run_for(0.001)
+        token_times.setdefault(len(stream.output), sim.time)
+    assert sim.time > 5 * NUM_LAYERS * layer_seconds and not stream.ending
+    gaps = [later - earlier for earlier, later in itertools.pairwise(token_times.values())]
+    assert max(gaps) < 1.5 * layer_seconds
+    finish(sim, stream, other)
+
+
+@pytest.mark.parametrize("role", ["Prefill0", "Decode0"])
+def test_a_step_that_hangs_ends_a_colocated_worker(role):
+    sim, _, _ = start(colocated=True)
+    sim.workers[role].cost = lambda command: (
+        1e9 if isinstance(command, RunLayers | DecodeStep) else 0.01
+    )
+    sim.submit(prompt(0, 10), 5)
+    with pytest.raises(WorkerError, match=f"{role[:-1]}Step has not ended"):
+        sim.run_for(ROOMY.timing.command + 5)
+
+
+def test_prefills_caller_gets_the_first_token_or_none_if_decode_aborted():
+    sim, _, _ = start()
+    finished = finish(sim, sim.submit(prompt(0, 10), 5))
+    assert finished.prefill_outcome.token.id == finished.output[0]
+    aborted = sim.submit(prompt(1, 300), 5)
+    sim.run_for(0.05)
+    sim.hang_up(aborted, on_prefill=False)
+    sim.settle()
+    assert aborted.prefill_outcome == PrefillResult(token=None)
+
+
+def test_a_request_that_has_ended_cannot_run_again():
+    sim, _, _ = start()
+    request = finish(sim, sim.submit(prompt(0, 10), 5)).request
+    with pytest.raises(RuntimeError, match="cannot go from ENDED to RUNNING"):
+        request.move_to(RequestStatus.RUNNING)
 
 
 def test_a_leak_stops_an_idle_worker():

@@ -1,4 +1,4 @@
-"""Seeded searches for a wrong read, an error with no cause, a request that never ends, or a leak."""
+"""Seeded searches for wrong reads, errors with no cause, requests that never end, and leaks."""
 
 import secrets
 from collections import Counter
@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 
 from experiments.unsafe import NoAnswer, NoAnswerNoGeneration, NoGeneration
 from serving.errors import corrupt
-from serving.scheduler.decode import DecodeScheduler
+from serving.scheduler.audits import Auditor
 from serving.scheduler.handoff import Closed, Timing
 from serving.scheduler.monitor import MonitorRules
-from tests.serving.scheduler.nodes import Violation
+from tests.serving.scheduler.rows import Violation
 from tests.serving.scheduler.simulation import Setup, Simulation
 
+# Rules that healthy requests trip often.
 JUMPY = MonitorRules(window=4, min_accept_length=2, audits_per_minute=100)
 FAULTS = {
     "lose": 0.02,
@@ -27,11 +28,16 @@ FAULTS = {
     "freeze": 0.005,
 }
 EVERY_FAULT = Setup(**FAULTS, flush=0.01, damage=0.5, drafts=3, monitor=JUMPY)
+# Its workers stay up, so that damage can spread.
 STEADY = replace(
     EVERY_FAULT, crash=0, freeze=0, stall=0, delay=0.002, decode_pages=64, prefill_timeout=60
 )
 SLOW_COPIES = Setup(stall=0.1, hang_up=0.3, repeat=0.05, delay=0.02)
 SEEDS = range(10)
+
+both_arrangements = pytest.mark.parametrize(
+    "colocated", [False, True], ids=["separate", "colocated"]
+)
 
 
 def rate(highest):
@@ -41,6 +47,7 @@ def rate(highest):
 setups = st.builds(
     Setup,
     workers=st.integers(1, 3),
+    colocated=st.booleans(),
     ranks=st.integers(1, 3),
     prefill_pages=st.integers(24, 80),
     decode_pages=st.integers(24, 60),
@@ -65,75 +72,72 @@ setups = st.builds(
 
 
 def search(setup, events=4000):
-    return [Simulation(number, setup).load(events) for number in SEEDS]
+    """The counts of all the seeds' runs together."""
+    counts = Counter()
+    for number in SEEDS:
+        counts.update(Simulation(number, setup).load(events).counts)
+    return counts
 
 
 @settings(max_examples=40)
 @given(st.integers(0, 2**32), setups)
-def test_no_faults_give_a_wrong_read_an_error_with_no_cause_or_a_leak(number, setup):
+def test_random_faults_give_no_wrong_read_no_error_without_a_cause_and_no_leak(number, setup):
     assert all(call.ending for call in Simulation(number, setup).load(1500).calls)
 
 
 def test_parcels_from_before_and_after_a_restart_of_prefill_that_do_not_fit_are_refused():
-    faults = {
-        "lose": 0.02,
-        "repeat": 0.3,
-        "delay": 0.2,
-        "stall": 0.2,
-        "crash": 0.05,
-        "flush": 0.01,
-        "damage": 0.09,
-    }
-    sizes = {
-        "prefill_pages": 24,
-        "decode_pages": 24,
-        "host_pages": 0,
-        "running": 2,
-        "queue": 2,
-        "parcel_pages": 128,
-    }
     setup = Setup(
         workers=3,
         ranks=1,
+        prefill_pages=24,
+        decode_pages=24,
+        host_pages=0,
         step_tokens=64,
+        running=2,
+        queue=2,
+        parcel_pages=128,
         prefill_timeout=60,
-        drafts=0,
-        monitor=MonitorRules(),
-        **faults,
-        **sizes,
+        lose=0.02,
+        repeat=0.3,
+        delay=0.2,
+        stall=0.2,
+        crash=0.05,
+        flush=0.01,
+        damage=0.09,
     )
     calls = Simulation(353407364, setup).load(10_000).calls
     assert any("were not asked for" in str(call.ending) for call in calls)
 
 
-def with_every_fault(seeds):
-    """Some runs have few audits to spend, and some have workers that stay up, so that damage can spread."""
-    thrifty = replace(EVERY_FAULT, monitor=replace(JUMPY, audits_per_minute=5))
-    kinds = [EVERY_FAULT, STEADY, EVERY_FAULT, STEADY, thrifty]
+def with_every_fault(seeds, events=10_000):
+    """The seeds take turns at each kind of setup, and every third one is colocated."""
+    few_audits = replace(EVERY_FAULT, monitor=replace(JUMPY, audits_per_minute=5))
+    kinds = [EVERY_FAULT, STEADY, EVERY_FAULT, STEADY, few_audits]
     counts = Counter()
     for number in seeds:
         print("seed", number)
-        counts.update(Simulation(number, kinds[number % 5]).load(10_000).counts)
+        setup = replace(kinds[number % len(kinds)], colocated=number % 3 == 1)
+        counts.update(Simulation(number, setup).load(events).counts)
     return counts
+
+
+def test_every_fault_at_once_does_no_harm_in_either_arrangement():
+    counts = with_every_fault(range(4), events=3000)
+    assert counts["PrefillStep"] and counts["RunLayers"]
 
 
 @pytest.mark.slow
 def test_the_faults_reach_every_outcome():
     counts = with_every_fault(range(20))
-    endings = ("stop", "length", "lost", "no_cache", "corrupt_cache", "status 500")
+    endings = ("stop", "length", "lost", "no_cache", "corrupt_cache", "not_finite")
     verdicts = ("healthy", "corrupt", "corrupt_drafts", "skipped")
-    for seen in (
-        *endings,
-        *verdicts,
-        "loaded",
-        "num_retracted_requests_total",
-        "stale_writes_dropped_total",
-    ):
+    others = ("loaded", "Withdraw", "num_retracted_requests_total", "stale_writes_dropped_total")
+    for seen in (*endings, *verdicts, *others):
         assert counts[seen] >= 10, (seen, counts)
 
 
 @pytest.mark.soak
-def test_none_do_in_a_million_events_from_fresh_seeds():
+def test_faults_do_no_harm_in_a_million_events_from_fresh_seeds():
     """A failure prints its seed and its setup. Make a test of them."""
     first = secrets.randbits(32)
     counts = with_every_fault(range(first, first + 50))
@@ -148,19 +152,23 @@ def test_none_do_in_a_million_events_from_fresh_seeds():
     assert counts["events"] >= 1_000_000
 
 
-def test_it_finds_a_victim_that_read_no_bad_page(monkeypatch):
+@both_arrangements
+def test_it_finds_a_victim_that_read_no_bad_page(colocated, monkeypatch):
     def fail_everyone(self, request, corruptions):
-        self.cancel(request, corrupt())
+        self._scheduler.cancel(request, corrupt())
 
-    monkeypatch.setattr(DecodeScheduler, "_examine", fail_everyone)
+    monkeypatch.setattr(Auditor, "_examine", fail_everyone)
     with pytest.raises(AssertionError, match="no cause: the request's cache was found corrupt"):
-        search(STEADY)
+        search(replace(STEADY, colocated=colocated))
 
 
-@pytest.mark.parametrize("drafts", [0, 3])
-def test_without_faults_every_request_finishes_however_often_it_is_preempted_or_audited(drafts):
+@pytest.mark.parametrize(("colocated", "drafts"), [(False, 0), (False, 3), (True, 3)])
+def test_without_faults_every_request_finishes_however_often_it_is_preempted_or_audited(
+    colocated, drafts
+):
     setup = Setup(
         workers=1,
+        colocated=colocated,
         ranks=1,
         decode_pages=24,
         prefill_timeout=1000,
@@ -168,12 +176,12 @@ def test_without_faults_every_request_finishes_however_often_it_is_preempted_or_
         drafts=drafts,
         monitor=JUMPY,
     )
-    counts = sum((sim.counts for sim in search(setup, 2000)), Counter())
+    counts = search(setup, 2000)
     assert counts["finished"] > 200 and not counts["failed"]
     assert counts["num_retracted_requests_total"] > 10 and counts["loaded"] > 10
-    assert not counts["corrupt"] + counts["corrupt_drafts"] and (
-        counts["healthy"] > 10 or not drafts
-    )
+    assert not counts["corrupt"] and not counts["corrupt_drafts"]
+    if drafts:
+        assert counts["healthy"] > 10
 
 
 def test_it_finds_race_1_with_neither_the_answer_nor_the_generation():
@@ -190,15 +198,11 @@ def test_it_finds_race_1_without_the_generation_when_answers_are_lost():
     "change", [{"receiver": NoAnswer}, {"always_lose": (Closed,)}], ids=["unasked", "lost"]
 )
 def test_the_generation_is_enough_without_an_answer(change):
-    assert sum(
-        sim.counts["stale_writes_dropped_total"]
-        for sim in search(replace(SLOW_COPIES, **change), 2000)
-    )
+    counts = search(replace(SLOW_COPIES, **change), 2000)
+    assert counts["stale_writes_dropped_total"]
 
 
 def test_the_answer_is_enough_while_it_always_comes():
     patient = Timing(silence=1000, lease=1000, offer=1000, tombstone=2000)
-    assert sum(
-        sim.counts["Abort"]
-        for sim in search(replace(SLOW_COPIES, receiver=NoGeneration, timing=patient), 2000)
-    )
+    counts = search(replace(SLOW_COPIES, receiver=NoGeneration, timing=patient), 2000)
+    assert counts["Abort"]
