@@ -169,8 +169,9 @@ class DecodeScheduler:
     def plan(self) -> None:
         """Starts whatever can start now."""
         self.receiver.start_pulls()
-        for _ in range(STEPS_AT_ONCE - len(self._steps_in_flight)):
-            self._step()
+        if any(self.running):
+            for _ in range(STEPS_AT_ONCE - len(self._steps_in_flight)):
+                self._step()
         while self.queue:
             placement = self._place(self.queue[0])
             if placement is None:

@@ -71,10 +71,10 @@ setups = st.builds(
 )
 
 
-def search(setup, events=4000):
+def search(setup, events=4000, seeds=SEEDS):
     """The counts of all the seeds' runs together."""
     counts = Counter()
-    for number in SEEDS:
+    for number in seeds:
         counts.update(Simulation(number, setup).load(events).counts)
     return counts
 
@@ -109,7 +109,7 @@ def test_parcels_from_before_and_after_a_restart_of_prefill_that_do_not_fit_are_
     assert any("were not asked for" in str(call.ending) for call in calls)
 
 
-def with_every_fault(seeds, events=10_000):
+def with_every_fault(seeds):
     """The seeds take turns at each kind of setup, and every third one is colocated."""
     few_audits = replace(EVERY_FAULT, monitor=replace(JUMPY, audits_per_minute=5))
     kinds = [EVERY_FAULT, STEADY, EVERY_FAULT, STEADY, few_audits]
@@ -117,13 +117,8 @@ def with_every_fault(seeds, events=10_000):
     for number in seeds:
         print("seed", number)
         setup = replace(kinds[number % len(kinds)], colocated=number % 3 == 1)
-        counts.update(Simulation(number, setup).load(events).counts)
+        counts.update(Simulation(number, setup).load(10_000).counts)
     return counts
-
-
-def test_every_fault_at_once_does_no_harm_in_either_arrangement():
-    counts = with_every_fault(range(4), events=3000)
-    assert counts["PrefillStep"] and counts["RunLayers"]
 
 
 @pytest.mark.slow
@@ -131,8 +126,9 @@ def test_the_faults_reach_every_outcome():
     counts = with_every_fault(range(20))
     endings = ("stop", "length", "lost", "no_cache", "corrupt_cache", "not_finite")
     verdicts = ("healthy", "corrupt", "corrupt_drafts", "skipped")
-    others = ("loaded", "Withdraw", "num_retracted_requests_total", "stale_writes_dropped_total")
-    for seen in (*endings, *verdicts, *others):
+    commands = ("PrefillStep", "RunLayers", "Withdraw")
+    others = ("loaded", "num_retracted_requests_total", "stale_writes_dropped_total")
+    for seen in (*endings, *verdicts, *commands, *others):
         assert counts[seen] >= 10, (seen, counts)
 
 
@@ -162,13 +158,10 @@ def test_it_finds_a_victim_that_read_no_bad_page(colocated, monkeypatch):
         search(replace(STEADY, colocated=colocated))
 
 
-@pytest.mark.parametrize(("colocated", "drafts"), [(False, 0), (False, 3), (True, 3)])
-def test_without_faults_every_request_finishes_however_often_it_is_preempted_or_audited(
-    colocated, drafts
-):
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_without_faults_every_request_finishes_however_often_it_is_preempted_or_audited(drafts):
     setup = Setup(
         workers=1,
-        colocated=colocated,
         ranks=1,
         decode_pages=24,
         prefill_timeout=1000,
@@ -176,7 +169,8 @@ def test_without_faults_every_request_finishes_however_often_it_is_preempted_or_
         drafts=drafts,
         monitor=JUMPY,
     )
-    counts = search(setup, 2000)
+    counts = search(setup, 2000, seeds=range(5))
+    counts += search(replace(setup, colocated=True), 2000, seeds=range(5, 9))
     assert counts["finished"] > 200 and not counts["failed"]
     assert counts["num_retracted_requests_total"] > 10 and counts["loaded"] > 10
     assert not counts["corrupt"] and not counts["corrupt_drafts"]
