@@ -55,8 +55,9 @@ def test_the_planners_bytes_are_the_engines(roles, layer_split, monkeypatch):
     colocate = len(roles) > 1
     plans = plan_deployment(read_config(GLM52), Slice(chip, 4), options, tp=2, colocate=colocate)
 
-    pools = {role: getattr(runner, role).pool.arrays for role in roles}
-    scratch = runner.prefill.scratch if runner.prefill else None
+    pools = {role: runner.pools[role].arrays for role in roles}
+    prefill = runner.prefill_executor
+    scratch = prefill.scratch if prefill else None
     sizes = runner.sizes[roles[0]]
     set_aside = sizes.working_bytes + sizes.parcel_pages * sizes.layout.page_bytes(sizes.split)
     if colocate:
@@ -67,7 +68,7 @@ def test_the_planners_bytes_are_the_engines(roles, layer_split, monkeypatch):
             assert bytes_on(device, runner.model) == plans[role]["weight_bytes_per_device"]
             assert bytes_on(device, pools[role]) == plans[role]["cache_bytes_per_device"]
             assert held + set_aside == plans[role]["total_bytes_per_device"]
-    host_bytes = runner.prefill.host_pool.nbytes if runner.prefill else 0
+    host_bytes = prefill.host_pool.nbytes if prefill else 0
     assert host_bytes == sum(plans[role]["host_bytes_per_host"] for role in roles)
 
 
