@@ -15,7 +15,6 @@ from glm_jax.errors import SetupError
 from glm_jax.kernels.choice import choose
 from serving.executor.sizing import (
     AGENT_CONTEXT,
-    ROLES,
     Machine,
     SizeOptions,
     Sizes,
@@ -23,7 +22,7 @@ from serving.executor.sizing import (
     best_tp,
     size_roles,
 )
-from serving.protocol.messages import Role
+from serving.protocol.messages import BOTH_ROLES, Role
 from sharding.arithmetic import ceil_div
 
 # The contexts for which speeds are estimated: 1,024 to 1,048,576 tokens.
@@ -148,8 +147,8 @@ def plan_deployment(
 ) -> dict[Role, RolePlan]:
     """Both roles: together on `tpu_slice` if `colocate`, and otherwise on one such slice each."""
     if colocate:
-        return _plan_mesh(ROLES, config, tpu_slice, options, tp)
-    return {role: plan_role(role, config, tpu_slice, options, tp) for role in ROLES}
+        return _plan_mesh(BOTH_ROLES, config, tpu_slice, options, tp)
+    return {role: plan_role(role, config, tpu_slice, options, tp) for role in BOTH_ROLES}
 
 
 def plan_role(

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -29,7 +29,7 @@ class Client:
 
     def stream(
         self, prompt: Sequence[int], max_tokens: int, **options: Any
-    ) -> Iterator[dict[str, Any]]:
+    ) -> Generator[dict[str, Any]]:
         """The events of a streamed completion. If it is refused, the only one is the error."""
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         body = self._body(prompt, max_tokens) | streaming | options

@@ -104,7 +104,7 @@ def run(output: Path, quick: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         model = timing.checkpoint(Path(folder, "model"), quick)
         flags = {"model_path": model, "port": 0, "colocate": True, "speculative_num_steps": 0}
-        with Process("serving", Path(folder, "server.log"), cwd=None, **flags) as server:
+        with Process("serving", Path(folder, "server.log"), **flags) as server:
             client = Client(server.ready())
             seeds = [0] if quick else [0, 10, 20]
             rounds = [measure(client, model, length, seed) for seed in seeds]

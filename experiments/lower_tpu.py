@@ -37,8 +37,8 @@ from kvstore.commit import target_pages
 from kvstore.pool import pool_shape, read_program
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.packing import pack
-from serving.executor.sizing import ROLES, SizeOptions, Sizes
-from serving.protocol.messages import Role
+from serving.executor.sizing import SizeOptions, Sizes
+from serving.protocol.messages import BOTH_ROLES, Role
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, abstract_on
 
 if TYPE_CHECKING:  # matplotlib is slow to import.
@@ -206,8 +206,8 @@ def _count_collectives(trace: Jaxpr, mesh: Mesh) -> dict[str, Counter[str]]:
 def describe(summary: dict[str, Any]) -> str:
     lines = []
     if summary["colocate"]:
-        lines.append(_describe_mesh(summary, ROLES))
-    for role in ROLES:
+        lines.append(_describe_mesh(summary, BOTH_ROLES))
+    for role in BOTH_ROLES:
         if not summary["colocate"]:
             lines.append(_describe_mesh(summary, [role]))
         for program in summary[role]["programs"].values():
@@ -232,7 +232,7 @@ def plot(summary: dict[str, Any]) -> "Figure":
     figure = report.figure(2)
     chips = f"{summary['chips']} {summary['chip']} chips"
     figure.suptitle(f"{summary['model_path']}, lowered for {chips}")
-    for axes, role in zip(figure.axes, ROLES, strict=True):
+    for axes, role in zip(figure.axes, BOTH_ROLES, strict=True):
         for program in summary[role]["programs"].values():
             kernels = program["kernels"]
             vmem_mib = [kernel["vmem_bytes"] / 2**20 for kernel in kernels.values()]
@@ -246,7 +246,7 @@ def main(folder: Path) -> None:
     tp = plan.requested_tp()
     config = read_config(engine.model_path, engine.dtype)
     tpu_slice = Slice(CHIPS[FLAGS.chip], FLAGS.chips, engine.kernels)
-    roles_by_mesh = [ROLES] if FLAGS.colocate else [(role,) for role in ROLES]
+    roles_by_mesh = [BOTH_ROLES] if FLAGS.colocate else [(role,) for role in BOTH_ROLES]
     lowered: dict[Role, Lowered] = {}
     for roles in roles_by_mesh:
         lowered |= lower(roles, config, tpu_slice, engine.options, tp)
@@ -257,7 +257,7 @@ def main(folder: Path) -> None:
         "chips": tpu_slice.chips,
         "colocate": FLAGS.colocate,
     }
-    for role in ROLES:
+    for role in BOTH_ROLES:
         summary[role] = summarize(lowered[role])
         for name, text in lowered[role].texts.items():
             (folder / f"{name}.mlir").write_text(text)

@@ -105,6 +105,7 @@ def generate(runners: Runners, rules: MonitorRules, exams: Sequence[Exam]) -> Mo
         audit_tokens = server.metric("monitor_audit_tokens_total", "prefill")
         prompt_tokens = server.metric("prompt_tokens_total", "prefill")
 
+    assert isinstance(trips, dict)
     verdicts = Counter[str]()
     for (_rule, verdict), count in trips.items():
         verdicts[verdict] += count

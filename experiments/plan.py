@@ -22,9 +22,9 @@ from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from serving.engine import flags as engine_flags
 from serving.engine.config import EngineConfig
-from serving.executor.sizing import AGENT_CONTEXT, ROLES, SizeOptions, TooSmall
+from serving.executor.sizing import AGENT_CONTEXT, SizeOptions, TooSmall
 from serving.flags import MODEL_PATH
-from serving.protocol.messages import Role
+from serving.protocol.messages import BOTH_ROLES, Role
 
 if TYPE_CHECKING:  # matplotlib is slow to import.
     from matplotlib.axes import Axes
@@ -53,7 +53,7 @@ def make_plan(
     advice = None
     if not colocate and not agent_contexts(roles):
         colocated = _plan_colocated_instead(config, tpu_slice, options)
-        context = min(roles[role]["context_length"] for role in ROLES)
+        context = min(roles[role]["context_length"] for role in BOTH_ROLES)
         if colocated and colocated["decode"]["context_length"] > context:
             advice = _advice(tpu_slice, colocated)
     return {
@@ -97,8 +97,8 @@ def describe(plan: dict[str, Any]) -> str:
     if plan["colocate"]:
         decode = plan["decode"]
         lines.append(f"\npython -m serving --colocate {_mesh_flags('decode', decode)}")
-        lines += _describe_mesh([plan[role] for role in ROLES])
-    for role in ROLES:
+        lines += _describe_mesh([plan[role] for role in BOTH_ROLES])
+    for role in BOTH_ROLES:
         if plan["colocate"]:
             lines.append(f"\n{role}:")
         else:
@@ -173,7 +173,7 @@ def plot(plan: dict[str, Any]) -> "Figure":
     figure.suptitle(f"{plan['model_path']} on {plan['chips']} {plan['chip']} chips {use}")
     memory_axes, *speed_axes = figure.axes
     _plot_memory(memory_axes, plan)
-    for axes, role in zip(speed_axes, ROLES, strict=True):
+    for axes, role in zip(speed_axes, BOTH_ROLES, strict=True):
         estimates = plan[role]["roofline_estimates"]
         contexts = [estimate["context"] for estimate in estimates]
         speeds = [estimate["tokens_per_second"] for estimate in estimates]
@@ -185,13 +185,13 @@ def plot(plan: dict[str, Any]) -> "Figure":
 
 def _plot_memory(axes: "Axes", plan: dict[str, Any]) -> None:
     """A stacked bar for a device of each mesh."""
-    meshes: dict[str, tuple[Role, ...]] = {role: (role,) for role in ROLES}
+    meshes: dict[str, tuple[Role, ...]] = {role: (role,) for role in BOTH_ROLES}
     if plan["colocate"]:
-        meshes = {"colocated": ROLES}
+        meshes = {"colocated": BOTH_ROLES}
     weights = [plan[roles[0]]["weight_bytes_per_device"] for roles in meshes.values()]
     totals = [plan[roles[0]]["total_bytes_per_device"] for roles in meshes.values()]
     segments = {"weights": np.array(weights)}
-    for role in ROLES:
+    for role in BOTH_ROLES:
         pool_bytes = plan[role]["cache_bytes_per_device"]
         pools = [pool_bytes if role in roles else 0 for roles in meshes.values()]
         segments[f"{role}'s cache"] = np.array(pools)

@@ -27,7 +27,7 @@ type Json = dict[str, Any]
 type Tensors = Iterator[tuple[str, np.ndarray]]
 
 SPECS = Path(__file__).parent / "specs"
-ROLES = [
+BOTH_ROLES = [
     "<|endoftext|>",
     "[gMASK]",
     "<sop>",
@@ -77,7 +77,7 @@ def byte_tokenizer(size: int) -> Json:
     """
     # The characters with which byte-level BPE spells the 256 bytes.
     alphabet = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]
-    num_pairs = size - len(alphabet) - len(ROLES) - len(TAGS)
+    num_pairs = size - len(alphabet) - len(BOTH_ROLES) - len(TAGS)
     pairs = [list(pair) for pair in itertools.product(alphabet, repeat=2)][:num_pairs]
     pieces = alphabet + ["".join(pair) for pair in pairs]
     vocab = {piece: token for token, piece in enumerate(pieces)}
@@ -91,8 +91,8 @@ def byte_tokenizer(size: int) -> Json:
     return {
         "version": "1.0",
         "added_tokens": [
-            {"id": token, "content": spelling, "special": spelling in ROLES} | matched_exactly
-            for token, spelling in enumerate(ROLES + TAGS, len(vocab))
+            {"id": token, "content": spelling, "special": spelling in BOTH_ROLES} | matched_exactly
+            for token, spelling in enumerate(BOTH_ROLES + TAGS, len(vocab))
         ],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,

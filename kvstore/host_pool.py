@@ -76,7 +76,7 @@ class HostPool:
         padding = (0, LOAD_PAGES - len(block.host))
         host_pages = np.pad(block.host, padding, "edge")
         device_pages = np.pad(np.array(block.device, np.int32), padding, constant_values=NOWHERE)
-        # `take` copies. On a CPU `device_put` does not, so a view would change with the host's page.
+        # `take` copies. On a CPU `device_put` does not, and a view would change with the page.
         copies = {
             shard: self._arrays[shard, part.name][local_layer].take(host_pages, 0)
             for shard in self._shards

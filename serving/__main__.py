@@ -19,8 +19,9 @@ from serving.api.app import Gateway
 from serving.engine import devices
 from serving.engine.config import EngineConfig
 from serving.engine.engine import Engine
-from serving.engine.runner import BOTH_ROLES, ModelRunner
+from serving.engine.runner import ModelRunner
 from serving.metrics import Metrics
+from serving.protocol.messages import BOTH_ROLES
 from serving.routing.local import LocalWorkers
 from serving.tasks import until_one_ends
 from serving.worker.server import WorkerServer

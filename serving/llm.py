@@ -27,10 +27,11 @@ from serving.engine.background import BackgroundEngine
 from serving.engine.devices import colocated_setup
 from serving.engine.engine import Engine, FollowerEngine
 from serving.engine.flags import flags_from_keywords
-from serving.engine.runner import BOTH_ROLES, ModelRunner
+from serving.engine.runner import ModelRunner
 from serving.errors import RequestError
 from serving.flag_limits import LONGEST_TIMEOUT
 from serving.metrics import Metrics
+from serving.protocol.messages import BOTH_ROLES
 from serving.routing.job import Caller, Delta, Job
 from serving.routing.local import LocalWorkers, local_service
 from serving.routing.service import Service

@@ -18,8 +18,9 @@ from experiments.checks.result import CheckResult, Outcome, run_check
 from experiments.chips import CHIPS
 from experiments.roofline import step_work
 from glm_jax.batch import Batch
+from glm_jax.cache import Pools
 from glm_jax.config import Config
-from glm_jax.forward import QUERY_TILE, Pools, run_layers
+from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import trials
 from glm_jax.kernels.numerics import einsum
 from glm_jax.kernels.reference import REFERENCE
@@ -142,9 +143,15 @@ def _trials(model: Glm, layout: PageLayout, scale: Scale) -> Iterator[tuple[str,
             yield label, trials.selection(config, layout, lengths, queries)
             yield label, trials.attention(config, layout, lengths, queries)
         tokens = scale.tiles * queries
-        yield f"{tokens} tokens", trials.projection(config, model.attention.q_a, tokens)
-        yield f"{tokens} tokens", trials.absorption(config, model.attention.kv_b, tokens)
-        if experts := model.experts:
+        yield (
+            f"{tokens} tokens",
+            trials.projection(config, model.decoder_layer.attention.q_a, tokens),
+        )
+        yield (
+            f"{tokens} tokens",
+            trials.absorption(config, model.decoder_layer.attention.kv_b, tokens),
+        )
+        if experts := model.decoder_layer.experts:
             shape = (tokens * RANKS, config.num_experts_per_tok)
             choices = np.random.default_rng(0).integers(config.n_routed_experts, size=shape)
             weights = (experts.gate, experts.up, experts.down)
@@ -275,7 +282,7 @@ class Layers:
         """A jitted program that runs the layers, and donates the pools."""
 
         def step(model: Glm, pools: Pools, batch: Batch) -> tuple[Pools, jax.Array]:
-            final, cache = run_layers(model, pools, batch, self.layout)
+            final, cache = model(batch, pools, self.layout)
             return cache.pools, final
 
         inputs = (specs(model), EVERYWHERE, EVERYWHERE)

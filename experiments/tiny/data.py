@@ -11,7 +11,7 @@ import grain
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from experiments.random_checkpoint import ROLES, TAGS
+from experiments.random_checkpoint import BOTH_ROLES, TAGS
 from experiments.tiny.transcripts import GAP, Dialogue, random_dialogue
 from glm_jax.checkpoint.files import BUNDLED
 from serving.text.template import ChatTemplate
@@ -53,7 +53,7 @@ def _tokenizer_with(words: list[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(ids, [], ignore_merges=True))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(ROLES)
+    tokenizer.add_special_tokens(BOTH_ROLES)
     tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in TAGS])
     return tokenizer
 
@@ -110,7 +110,7 @@ class Transcripts:
     def _spoken(self, tokens: list[int]) -> list[bool]:
         """For each token, whether the model would write it, as opposed to reading it."""
         control = self.vocabulary.control
-        roles = {control[role] for role in ROLES}
+        roles = {control[role] for role in BOTH_ROLES}
         spoken = []
         in_assistant_turn = False
         previous = None

@@ -16,10 +16,11 @@ from serving.engine.command_thread import CommandThread
 from serving.engine.dispatcher import Dispatcher, succeeded
 from serving.engine.hosts import HEARTBEAT_SECONDS, Followers, Leader
 from serving.engine.local_link import LocalLink
-from serving.engine.runner import BOTH_ROLES, ModelRunner
+from serving.engine.runner import ModelRunner
 from serving.engine.workers import DecodeWorker, EngineParts, PrefillWorker
 from serving.errors import RequestError
 from serving.metrics import Metrics
+from serving.protocol.messages import BOTH_ROLES
 from serving.scheduler.handoff import ToDecode, ToPrefill
 from serving.scheduler.interfaces import Clock, Executor, Link
 from serving.scheduler.receiver import Receiver

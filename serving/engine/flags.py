@@ -1,6 +1,6 @@
 """The engine's flags. The commands define them globally, and `LLM` for itself alone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 
 import platformdirs
@@ -129,8 +129,10 @@ def _define_size_flags(values: flags.FlagValues) -> None:
 def _define_monitor_flags(values: flags.FlagValues) -> None:
     def define_number(name: str, text: str, least: float, most: float | None = None) -> None:
         default = getattr(MonitorRules, name)
-        define: Callable[..., object] = flags.DEFINE_integer if isinstance(default, int) else flags.DEFINE_float
-        define(f"monitor_{name}", default, text, least, most, values)
+        if isinstance(default, int):
+            flags.DEFINE_integer(f"monitor_{name}", default, text, int(least), flag_values=values)
+        else:
+            flags.DEFINE_float(f"monitor_{name}", default, text, least, most, values)
 
     define_number("window", "The latest tokens, over which the monitor judges a request.", 1)
     define_number("min_accept_length", "A request with a shorter accept length is audited.", 1)

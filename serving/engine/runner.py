@@ -29,13 +29,11 @@ from serving.executor.prefill import PrefillExecutor
 from serving.executor.sizing import Sizes, refusing_overflow, size_roles
 from serving.executor.socket_transport import SocketExporter, SocketImporter
 from serving.executor.transport import Exporter, Importer
-from serving.protocol.messages import Role, WorkerInfo
+from serving.protocol.messages import BOTH_ROLES, Role, WorkerInfo
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import AnyCommand, Commit, Compare, DecodeStep, Pull
 from serving.scheduler.handoff import VERSION
 from sharding.mesh import local_ranks
-
-BOTH_ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 
 class ModelRunner:
@@ -83,7 +81,7 @@ class ModelRunner:
             self._warm_up()
 
     def run(self, command: AnyCommand) -> object:
-        """Starts a command, and gives its result or a `Future` of it. Only one thread may call it."""
+        """Starts a command, and gives its result or a `Future` of it. Call it on one thread."""
         if isinstance(command, DecodeStep | Pull | Commit | Compare):
             assert self.decode_executor
             return self.decode_executor.run(command)

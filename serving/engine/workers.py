@@ -22,7 +22,7 @@ from serving.scheduler.interfaces import Clock, Executor, Link
 from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
 from serving.scheduler.receiver import Receiver
 
-# How long a draining prefill worker stays after it was last relied on: several of a gateway's polls.
+# A draining prefill worker stays this long after it was last relied on: several gateway polls.
 LINGER_SECONDS = 3
 
 

@@ -20,7 +20,7 @@ from kvstore import parcels
 from kvstore.commit import target_pages
 from kvstore.paged import NOWHERE
 from kvstore.pool import Arrays, DevicePool, LayerArrays
-from serving.executor.base import settings_of, token_at
+from serving.executor.sampling import sampling_arrays, token_at
 from serving.executor.sizing import Sizes
 from serving.executor.transport import Importer
 from serving.protocol.sampling import Sampling, Token
@@ -161,7 +161,7 @@ def decode_rows(
         max_lengths[index] = row.end
         tables[index, : len(pages)] = pages
         sampling[index] = row.sampling
-    return DecodeBatch(request_indices, max_lengths, tables, settings_of(sampling))  # type: ignore[arg-type]
+    return DecodeBatch(request_indices, max_lengths, tables, sampling_arrays(sampling))  # type: ignore[arg-type]
 
 
 def _read_results(

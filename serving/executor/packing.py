@@ -10,7 +10,7 @@ from glm_jax.cache import PrefillPaging
 from glm_jax.forward import QUERY_TILE
 from glm_jax.prefill import PrefillInputs, SamplingInputs
 from kvstore.paged import NOWHERE, SlotMapping
-from serving.executor.base import settings_of
+from serving.executor.sampling import sampling_arrays
 from serving.executor.sizing import Sizes
 from serving.scheduler.commands import Chunk
 from sharding.arithmetic import ceil_div
@@ -107,7 +107,7 @@ def _sampling_inputs(
             last_rows[i] = rows[-1]
             positions[i] = chunk.start + len(rows)
     padding = [None] * (num_requests - len(chunks))
-    sampling = settings_of([chunk.sampling for chunk in chunks] + padding)
+    sampling = sampling_arrays([chunk.sampling for chunk in chunks] + padding)
     scores_prompt: Any = np.array(any(chunk.scores_prompt for chunk in chunks))
     return SamplingInputs(next_tokens, last_rows, positions, sampling, scores_prompt)
 

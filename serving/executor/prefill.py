@@ -17,8 +17,8 @@ from kvstore.host_tier import PageCopy
 from kvstore.layout import Part
 from kvstore.paged import NOWHERE
 from kvstore.pool import DevicePool
-from serving.executor.base import token_at
 from serving.executor.packing import pack, tiles_of
+from serving.executor.sampling import token_at
 from serving.executor.sizing import Sizes
 from serving.executor.transport import Exporter
 from serving.protocol.sampling import Token

@@ -24,12 +24,10 @@ from glm_jax.forward import QUERY_TILE
 from glm_jax.model import abstract_model
 from kvstore import parcels
 from kvstore.layout import PageLayout
-from serving.protocol.messages import Role
+from serving.protocol.messages import BOTH_ROLES, Role
 from sharding.arithmetic import ceil_div
 from sharding.layer_split import LayerSplit
 from sharding.mesh import DATA, TP
-
-ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 # Defaults.
 CPU_POOL_TOKENS = 32768
@@ -545,7 +543,7 @@ def _colocation_hint(config: Config, tp: int, options: SizeOptions, machine: Mac
             local_ranks = max(machine.local_ranks * tp // shared_tp, 1)
             shared = replace(machine, device_bytes=device_bytes, local_ranks=local_ranks)
         with contextlib.suppress(SetupError):
-            sizes = size_roles(ROLES, config, data, shared_tp, options, shared)
+            sizes = size_roles(BOTH_ROLES, config, data, shared_tp, options, shared)
             contexts[shared_tp] = sizes["decode"].context_length
     if not contexts:
         return ""

@@ -10,6 +10,8 @@ from serving.protocol.scores import ScoreBlock
 type Role = Literal["prefill", "decode"]
 type FinishReason = Literal["stop", "length"]
 
+BOTH_ROLES: tuple[Role, ...] = ("prefill", "decode")
+
 LOCAL = "local"  # The address of a prefill worker in the decode worker's own process.
 
 

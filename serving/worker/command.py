@@ -17,7 +17,7 @@ from serving.worker.server import WorkerServer
 def serve_worker(role: Role) -> None:
     if FLAGS.colocate:
         raise SetupError(f"this command runs {role} alone; use python -m serving --colocate")
-    # A worker's routes act on every caller's pages. So if it has a key of its own, only that passes.
+    # A worker's routes act on every caller's pages. If it has a key of its own, only that passes.
     worker_key = flags.worker_key()
     keys = [worker_key] if worker_key else flags.api_keys()
     mesh = devices.mesh_over_hosts(FLAGS, FLAGS.cp_size if role == "prefill" else FLAGS.dp_size)

@@ -20,7 +20,8 @@ from glm_jax.kernels.xla import XLA_ON_TPU
 from serving.engine import runner as runner_module
 from serving.engine.config import EngineConfig
 from serving.engine.runner import ModelRunner
-from serving.executor.sizing import AGENT_CONTEXT, ROLES, Machine, SizeOptions, size
+from serving.executor.sizing import AGENT_CONTEXT, Machine, SizeOptions, size
+from serving.protocol.messages import BOTH_ROLES
 from sharding.mesh import make_mesh
 from tests.models import GLM52, ROOT, shared
 
@@ -39,7 +40,7 @@ def bytes_on(device, tree):
 
 @pytest.mark.parametrize(
     ("roles", "layer_split"),
-    [(["prefill"], True), (["prefill"], False), (["decode"], True), (ROLES, True)],
+    [(["prefill"], True), (["prefill"], False), (["decode"], True), (BOTH_ROLES, True)],
     ids=["prefill", "prefill without LayerSplit", "decode", "colocated"],
 )
 def test_the_planners_bytes_are_the_engines(roles, layer_split, monkeypatch):
@@ -155,7 +156,7 @@ def test_the_readme_has_the_smallest_deployments_that_hold_an_agents_context(row
 def test_both_roles_fit_on_8_v7x_chips_at_an_agents_context(glm52):
     options = SizeOptions(context_length=131_072)
     plan = make_plan(glm52, Slice(CHIPS["v7x"], 8), options, tp=None, colocate=True)
-    for role in ROLES:
+    for role in BOTH_ROLES:
         assert mesh_of(plan[role]) == "16 x 1"
         assert plan[role]["context_length"] == 131_072
         assert plan[role]["total_bytes_per_device"] <= CHIPS["v7x"].hbm_bytes
@@ -207,7 +208,7 @@ def test_the_table_of_lowered_meshes_is_the_planners(glm52):
             context_length=200_000, kv_cache_dtype="fp8" if cache == "FP8" else "auto"
         )
         expected = []
-        for role in ROLES:
+        for role in BOTH_ROLES:
             plan = plan_role(role, configs[model], Slice(CHIPS[chip], int(count)), options)
             expected += [mesh_of(plan), f"{plan['weight_bytes_per_device'] / 1e9:.1f} GB"]
         assert figures == expected
@@ -222,7 +223,7 @@ def test_the_layer_split_experiment_reports_the_documented_worker():
 def test_the_built_in_config_is_planned_as_the_released_one(glm52):
     released = read_config(str(shared("glm5/GLM-5.2-FP8")))
     tpu_slice = Slice(CHIPS["v7x"], 8)
-    for role in ROLES:
+    for role in BOTH_ROLES:
         assert plan_role(role, glm52, tpu_slice, SizeOptions()) == plan_role(
             role, released, tpu_slice, SizeOptions()
         )
@@ -234,7 +235,7 @@ def test_a_planned_worker_starts_in_the_memory_that_the_runtime_gives(chip, chip
     options = SizeOptions(context_length=AGENT_CONTEXT)
     tpu_slice = Slice(CHIPS[chip], chips)
     machine = Machine(720 * 10**9, int(gib * 2**30), needs_packed_rows=True)
-    for role in ROLES:
+    for role in BOTH_ROLES:
         plan = plan_role(role, config, tpu_slice, options)
         sizes = size(
             role, config, tpu_slice.devices // plan["tp_size"], plan["tp_size"], options, machine
@@ -245,7 +246,7 @@ def test_a_planned_worker_starts_in_the_memory_that_the_runtime_gives(chip, chip
 @pytest.mark.parametrize(("chip", "chips"), [("v5p", 16), ("v6e", 32), ("v7x", 8)])
 def test_the_smallest_slices_are_those_in_the_docs(glm52, chip, chips):
     assert documented_rows(DEPLOYMENT, rf"FP8 \| {chip} \| {chips}")
-    for role in ROLES:
+    for role in BOTH_ROLES:
         plan = plan_role(role, glm52, Slice(CHIPS[chip], chips), SizeOptions())
         assert plan["context_length"] >= 16384
         half = Slice(CHIPS[chip], chips // 2)
@@ -330,4 +331,4 @@ def test_a_plan_of_separate_slices_is_printed_and_plotted_for_each_role(glm52):
     assert "prefill: --cp_size 16 --tp_size 1" in printed
     assert "--tp_size 16 has the longest" in printed
     memory_axes = plot(plan).axes[0]
-    assert [label.get_text() for label in memory_axes.get_xticklabels()] == list(ROLES)
+    assert [label.get_text() for label in memory_axes.get_xticklabels()] == list(BOTH_ROLES)

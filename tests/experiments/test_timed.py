@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from experiments import traces
+from experiments import colocate, traces
 from experiments.replay import replay
 from tests.experiments.commands import run
-from tests.serving.workers.harness import deploy
+from tests.models import GLM52
+from tests.serving.workers.harness import colocated_runner, deploy
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +28,13 @@ def test_the_prefix_cache_experiment_hits_the_tiers_that_it_names(tmp_path):
     assert counts == {"cold": (0, 0), "device": (512, 0), "host": (512, 512)}
     assert results["pages_sent_for_a_repeat"] == 1
     assert all(pair["loading"] > pair["computing"] for pair in results["overlaps"])
+
+
+def test_a_streams_pauses_are_measured_for_the_whole_of_another_prefill():
+    with deploy(colocated_runner()) as server:
+        measured = colocate.measure(server, GLM52, length=256, seed=0)
+    assert measured.prefill_step == measured.prefill_alone / 2
+    assert colocate.summarize([measured])["longest_pause_seconds"] == max(measured.pauses) > 0
 
 
 def write_trace(folder, *timestamps):

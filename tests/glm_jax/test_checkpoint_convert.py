@@ -13,7 +13,6 @@ import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
 from fsspec.implementations.memory import MemoryFileSystem
-from serving.api.model import read_model
 
 from glm_jax import convert as converter
 from glm_jax.checkpoint.digest import digest
@@ -21,6 +20,7 @@ from glm_jax.checkpoint.files import MANIFEST, metadata_folder, store_of
 from glm_jax.checkpoint.load import load
 from glm_jax.convert import convert
 from glm_jax.errors import SetupError
+from serving.routing.model import read_model
 from sharding.mesh import make_mesh
 from tests.glm_jax.checkpoints import (
     assert_holds,
@@ -221,7 +221,7 @@ def test_each_host_reads_only_its_own_experts_in_either_format_and_all_agree_on_
 def test_the_gateway_reads_a_url_without_jax(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     script = (
-        "import sys, serving.gateway, serving.api.model as m; "
+        "import sys, serving.gateway, serving.routing.model as m; "
         "print(m.read_model(sys.argv[1]).template is not None, 'jax' in sys.modules)"
     )
     assert (
@@ -296,7 +296,7 @@ def test_an_interrupted_run_is_refused_and_can_be_run_again(step, tmp_path, monk
 
 
 def test_a_bucket_gets_the_files_and_is_never_taken_for_a_local_folder(tmp_path, monkeypatch):
-    """The bucket is in memory. Orbax would open a real one for the weights, so it is only asked where it would."""
+    """The bucket is in memory. Orbax would open a real one, so it is only asked for the path."""
 
     class Bucket(MemoryFileSystem):
         @classmethod

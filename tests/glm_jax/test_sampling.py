@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from glm_jax.sampling import mask_unused, sample
-from serving.executor.base import settings_of
+from serving.executor.sampling import sampling_arrays
 from serving.protocol.sampling import Sampling
 
 DRAWS = 4000
@@ -15,7 +15,7 @@ compiled = jax.jit(sample)
 def draw(settings, positions, logits=None):
     logits = np.log(PROBABILITIES) if logits is None else logits
     return compiled(
-        jnp.broadcast_to(jnp.float32(logits), (DRAWS, 5)), settings_of(settings), positions
+        jnp.broadcast_to(jnp.float32(logits), (DRAWS, 5)), sampling_arrays(settings), positions
     )
 
 

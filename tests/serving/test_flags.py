@@ -19,7 +19,7 @@ FLOAT_FLAGS = [
 
 @pytest.fixture
 def refusal(monkeypatch):
-    """What a command with these arguments says as it exits. Only absl's parsing runs, and not its set-up of logging."""
+    """What a command with these arguments says as it exits. Only absl's parsing runs."""
 
     def parse_only(_main, flags_parser):
         flags_parser(sys.argv)

@@ -1,10 +1,13 @@
 """Generation from Python."""
 
+import contextlib
 import json
 import re
+import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from glm_jax.errors import SetupError
 from serving.engine.runner import ModelRunner
 from serving.errors import RequestError, WorkerError
 from serving.llm import LLM
+from serving.scheduler.commands import DecodeStep
 from tests.models import GLM5, GLM52, ROOT, TOLERANCE, cases
 from tests.ports import free_port
 from tests.serving.workers.harness import together
@@ -49,14 +53,32 @@ def refuse_sockets(monkeypatch):
     monkeypatch.setattr("serving.engine.runner.Transfer", refuse)
 
 
+def press_ctrl_c():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+@contextlib.contextmanager
+def ctrl_c_enabled():
+    """A shell starts a background job with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 @slow
 def test_one_llm_from_its_start_to_its_failure(monkeypatch, capsys):
     """It is one test because each `LLM` traces all of its programs."""
     refuse_sockets(monkeypatch)
     case = cases(GLM52)[20]
-    broken = []
+    before_next_step = []
     run = ModelRunner.run
-    monkeypatch.setattr(ModelRunner, "run", lambda *both: 1 / 0 if broken else run(*both))
+
+    def run_after_any_action(runner, command):
+        if before_next_step and isinstance(command, DecodeStep):
+            before_next_step.pop()()
+        return run(runner, command)
+
+    monkeypatch.setattr(ModelRunner, "run", run_after_any_action)
     with LLM(GLM52, **SIZES) as llm:
         assert not any(assert_reference(llm, GLM52))
         assert re.search(r"Generating: 100%.* tokens", capsys.readouterr().err)
@@ -66,7 +88,8 @@ def test_one_llm_from_its_start_to_its_failure(monkeypatch, capsys):
 
         # One prompt or several, in any of the forms that callers hold them in.
         prompt = case["prompt"]
-        for prompts in (prompt, tuple(prompt), np.array(prompt), np.array([prompt]), iter([prompt])):
+        forms = (prompt, tuple(prompt), np.array(prompt), np.array([prompt]), iter([prompt]))
+        for prompts in forms:
             [result] = llm.generate(prompts, **GREEDY)
             assert result.token_ids == case["tokens"]
         assert llm.generate([]) == []
@@ -90,10 +113,16 @@ def test_one_llm_from_its_start_to_its_failure(monkeypatch, capsys):
         with pytest.raises(TypeError, match="max_token is not an option"):
             llm.generate([prompt], max_token=3)
 
-        broken.append(True)
+        before_next_step.append(press_ctrl_c)
+        with ctrl_c_enabled(), pytest.raises(KeyboardInterrupt):
+            llm.generate([[1, 2]] * 50, max_tokens=2000, ignore_eos=True)
+        assert llm.generate([prompt], **GREEDY)[0].token_ids == case["tokens"]
+        assert llm._service.pool.workers[-1].load == 0
+
+        before_next_step.append(lambda: 1 / 0)
         for _ in range(2):
             with pytest.raises(WorkerError, match="the engine has failed: division by zero"):
-                llm.generate([prompt])
+                llm.generate([prompt], **GREEDY)
 
 
 @soak
@@ -106,7 +135,8 @@ def test_the_reference_matches_on_other_models_and_meshes(model, mesh):
 @slow
 def test_the_manuals_example_chats_and_calls_a_tool(capsys):
     manual = (ROOT / "docs" / "library.md").read_text()
-    example, printed = re.search(r"(?s)```python\n(.*?)```\s+It prints:\s+```\n(.*?)```", manual).groups()
+    pattern = r"(?s)```python\n(.*?)```\s+It prints:\s+```\n(.*?)```"
+    example, printed = re.search(pattern, manual).groups()
     few_programs = "LLM(chunked_prefill_size=32, max_running_requests=1, "
     names = {}
     exec(example.replace("LLM(", few_programs), names)

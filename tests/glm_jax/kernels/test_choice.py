@@ -122,7 +122,10 @@ def test_the_pallas_kernels_pass_the_whole_comparison(monkeypatch):
 
 @slow
 def test_serving_on_xla_never_imports_pallas():
-    code = "import sys, serving.__main__; print([name for name in sys.modules if name.endswith('pallas.tpu')])"
+    code = (
+        "import sys, serving.__main__; "
+        "print([name for name in sys.modules if name.endswith('pallas.tpu')])"
+    )
     assert (
         subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "[]"
     )

@@ -1,4 +1,4 @@
-"""A reference checkpoint on the Pallas kernels alone, in the interpreter, against what transformers computes."""
+"""A reference checkpoint on the Pallas kernels alone, interpreted, against transformers."""
 
 from dataclasses import replace
 

@@ -8,8 +8,9 @@ import pytest
 
 from experiments.client import wait_until
 from serving.engine.config import EngineConfig
-from serving.engine.runner import BOTH_ROLES, ModelRunner
+from serving.engine.runner import ModelRunner
 from serving.executor.sizing import SizeOptions
+from serving.protocol.messages import BOTH_ROLES
 from serving.scheduler.commands import (
     BeginPrefill,
     DecodeStep,

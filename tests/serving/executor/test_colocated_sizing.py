@@ -4,15 +4,8 @@ import pytest
 
 from experiments.capacity import glm52_fp8
 from glm_jax.checkpoint.load import read_config
-from serving.executor.sizing import (
-    AGENT_CONTEXT,
-    ROLES,
-    Machine,
-    SizeOptions,
-    TooSmall,
-    size,
-    size_roles,
-)
+from serving.executor.sizing import AGENT_CONTEXT, Machine, SizeOptions, TooSmall, size, size_roles
+from serving.protocol.messages import BOTH_ROLES
 from tests.models import GLM52
 
 GB = 10**9
@@ -20,7 +13,7 @@ V7X = Machine(960 * GB, 101 * GB, local_ranks=8, needs_packed_rows=True)
 
 
 def colocated(machine=V7X, **options):
-    sizes = size_roles(ROLES, glm52_fp8(), 16, 1, SizeOptions(**options), machine)
+    sizes = size_roles(BOTH_ROLES, glm52_fp8(), 16, 1, SizeOptions(**options), machine)
     return sizes["prefill"], sizes["decode"]
 
 
@@ -60,7 +53,7 @@ def test_max_total_tokens_sizes_each_pool():
 
 def test_the_room_to_work_holds_a_step_of_each_role_at_once():
     options = {"chunked_prefill_size": 65536, "max_running_requests": 8192}
-    alone = [size(role, glm52_fp8(), 16, 1, SizeOptions(**options), V7X) for role in ROLES]
+    alone = [size(role, glm52_fp8(), 16, 1, SizeOptions(**options), V7X) for role in BOTH_ROLES]
     prefill, _ = colocated(replace(V7X, device_bytes=120 * GB), **options)
     assert prefill.working_bytes > 1.3 * max(sizes.working_bytes for sizes in alone)
 
@@ -70,7 +63,7 @@ def test_on_a_cpu_the_host_tier_leaves_room_for_both_pools():
     machine = Machine(100 * 10**6)
     options = SizeOptions(context_length=2048, chunked_prefill_size=64, max_running_requests=1)
     alone = size("prefill", config, 1, 1, options, machine)
-    prefill = size_roles(ROLES, config, 1, 1, options, machine)["prefill"]
+    prefill = size_roles(BOTH_ROLES, config, 1, 1, options, machine)["prefill"]
     assert 0 < prefill.host_bytes < alone.host_bytes
     assert prefill.total_bytes + prefill.host_bytes < machine.host_bytes
 

@@ -1,10 +1,10 @@
-"""Where a worker's arrays are made on a TPU, and their shapes there. CPU devices stand in for its chips."""
+"""Where a worker's arrays are made on a TPU, and their shapes. CPU devices stand in for it."""
 
 import jax
 import numpy as np
 import pytest
 
-from experiments.capacity import ROLES, Slice, glm52_fp8
+from experiments.capacity import Slice, glm52_fp8
 from experiments.chips import CHIPS
 from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.checkpoint.load import load, read_config
@@ -20,6 +20,7 @@ from serving.engine.config import EngineConfig
 from serving.engine.runner import ModelRunner
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.sizing import SizeOptions
+from serving.protocol.messages import BOTH_ROLES
 from sharding.mesh import make_mesh
 from tests.models import GLM52, TOLERANCE, assert_matches, cases, random_prompt
 from tests.serving.workers.harness import cached_tokens, deploy, evict_device_tiers
@@ -68,7 +69,7 @@ def test_a_page_size_that_a_tpu_would_pad_is_refused(kernels):
         Slice(V7X, 8, kernels).size("decode", glm52_fp8(), 1, SizeOptions(page_size=3))
 
 
-@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("role", BOTH_ROLES)
 def test_a_small_models_default_pool_holds_every_request_and_leaves_the_memory_free(role):
     sizes = Slice(V7X, 2).size(role, read_config(BUNDLED), 1, SizeOptions())
     assert sizes.context_length == 4096

@@ -9,9 +9,11 @@ from experiments.processes import Process
 from tests.models import GLM52, ROOT
 from tests.ports import free_port
 
-# Every test uses these sizes, so that a worker finds its programs compiled. The pools hold the prompts up to `LONGEST`.
+# Every test uses these sizes, so that a worker finds its programs compiled.
+# The pools hold the prompts up to `LONGEST`.
 LONGEST = 300
-PATIENCE = 150  # Seconds for what should come at once. It is half of the prefill timeout, which would end any wait.
+# Seconds for what should come at once: half of the prefill timeout, which would end any wait.
+PATIENCE = 150
 WORKER = {
     "dtype": "float32",
     "page_size": 16,

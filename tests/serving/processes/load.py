@@ -10,7 +10,7 @@ from tests.serving.processes.conftest import LONGEST
 
 
 class Load:
-    """Every request must end with the reference's tokens, or with a retryable error after a prefix of them."""
+    """Every request must give the reference's tokens, or some of them and a retryable error."""
 
     def __init__(self, client, clients=4):
         self.client = client

@@ -8,17 +8,17 @@ from experiments.client import Client, wait_until
 from tests.serving.processes.conftest import PATIENCE
 from tests.serving.processes.load import Load
 
-ROLES = ("prefill", "decode")
+BOTH_ROLES = ("prefill", "decode")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ROLES)
+@pytest.mark.parametrize("victim", BOTH_ROLES)
 def test_requests_end_right_or_retryably_and_the_worker_rejoins(launch, victim):
     # The pools cannot keep every prompt and its output, so pages are always on the move.
-    workers = {role: launch.worker(f"serving.{role}", max_total_tokens=400) for role in ROLES}
+    workers = {role: launch.worker(f"serving.{role}", max_total_tokens=400) for role in BOTH_ROLES}
     direct = {role: Client(worker.ready()) for role, worker in workers.items()}
     client = launch.gateway(*(c.url for c in direct.values()))
-    other = ROLES[victim == "prefill"]
+    other = BOTH_ROLES[victim == "prefill"]
 
     def pages_in_use(role):
         return direct[role].metric("kv_pages_in_use", role)
@@ -42,4 +42,4 @@ def test_requests_end_right_or_retryably_and_the_worker_rejoins(launch, victim):
             enough = load.right + 8
             wait_until(lambda enough=enough: load.right >= enough, PATIENCE)
         assert load.slowest < PATIENCE  # A lost peer is noticed by its silence, before any timeout.
-        wait_until(lambda: not any(map(pages_in_use, ROLES)), PATIENCE)
+        wait_until(lambda: not any(map(pages_in_use, BOTH_ROLES)), PATIENCE)

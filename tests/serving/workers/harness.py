@@ -1,4 +1,4 @@
-"""Real engines in the test's process. Compiling one is slow, so they are kept and deployed again."""
+"""Real engines in the test's process. Runners are slow to compile, so they are reused."""
 
 import contextlib
 import copy
@@ -17,8 +17,9 @@ import numpy as np
 from experiments.client import concurrently, wait_until
 from experiments.deployment import Deployment
 from serving.engine.config import EngineConfig
-from serving.engine.runner import BOTH_ROLES, ModelRunner
+from serving.engine.runner import ModelRunner
 from serving.executor.sizing import SizeOptions
+from serving.protocol.messages import BOTH_ROLES
 from serving.scheduler.handoff import Timing
 from sharding.mesh import make_mesh
 from tests.models import GLM52, TOLERANCE, assert_matches, cases
@@ -173,8 +174,8 @@ def hang_up_when(server, prompt, condition, stream=False):
 class Stall:
     """Holds back a runner's copies of one kind, from now until `pass_new` or `resume`.
 
-    It holds back their end or, with `before_it_reads`, all of them. Those then run on the thread that resumes them,
-    so the worker must have nothing else to do.
+    It holds back their end or, with `before_it_reads`, all of them. Those then run on the thread
+    that resumes them, so the worker must have nothing else to do.
     """
 
     def __init__(self, runner, kind, before_it_reads=False):

@@ -1,4 +1,4 @@
-"""Speculation on the real model. Equal output cannot show a wrong draft, so the drafts themselves are compared."""
+"""Speculation on the real model. Output cannot show a wrong draft, so drafts are compared too."""
 
 import itertools
 from collections import Counter

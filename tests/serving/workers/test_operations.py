@@ -85,7 +85,7 @@ def test_a_draining_prefill_stays_for_the_requests_that_may_yet_be_preempted():
         return not server._thread.is_alive()
 
     def step_when_moving(command, run=decode.run):
-        """The step's end is held back, and not its thread, on which the other request's pages have to land."""
+        """Holds back the step's end, but not the thread, which must commit other pages."""
         result = run(command)
         return (
             held.submit(lambda: moving.wait(600) and result.result())

@@ -37,7 +37,7 @@ def lose_answers(link):
 
 
 def race_1(receiver, answer_is_lost):
-    """A's copy stalls, A is aborted, and B wants the only slots there are. A's copy lands as late as it can."""
+    """A's copy stalls, A is aborted, and B wants its slots. A's copy lands as late as it can."""
     prefill = prefill_runner()
     pages = -(-332 // PAGE)
     decode = limited(
@@ -101,7 +101,7 @@ def test_without_its_guards_it_does(receiver, answer_is_lost):
 
 
 def race_2(load_type, slow_part):
-    """A hit on the host tier, in slots that another prompt has just left, with one part slow to load."""
+    """A hit on the host tier, in slots that another prompt has just left. One part loads slowly."""
     prefill = limited(prefill_runner(), pages=21)
     with deploy(prefill) as server, pytest.MonkeyPatch.context() as patch:
         server.complete(CASE["prompt"], 1)

@@ -32,7 +32,8 @@ def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **o
     return pytest.param(*values, marks=marks, id="-".join(name))
 
 
-# Each setting compiles its own workers. CI has every kind of mesh, page and chunk once; the soak has more mixtures.
+# Each setting compiles its own runners. CI has every kind of mesh, page and chunk once, and
+# the soak has more mixtures.
 @pytest.mark.parametrize(
     ("model", "prefill", "decode", "page", "chunk", "longest", "options"),
     [

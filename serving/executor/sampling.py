@@ -11,7 +11,7 @@ LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 LARGEST_INT32 = int(np.iinfo(np.int32).max)
 
 
-def settings_of(rows: Sequence[Sampling | None]) -> SamplingArrays:
+def sampling_arrays(rows: Sequence[Sampling | None]) -> SamplingArrays:
     """On the host. None is a row of padding."""
     options = [row or Sampling() for row in rows]
     arrays = {
