@@ -103,7 +103,12 @@ def run(output: Path, quick: bool) -> dict[str, Any]:
     length = 1024 if quick else 8192
     with tempfile.TemporaryDirectory() as folder:
         model = timing.checkpoint(Path(folder, "model"), quick)
-        flags = {"model_path": model, "port": 0, "colocate": True, "speculative_num_steps": 0}
+        flags: dict[str, Any] = {
+            "model_path": model,
+            "port": 0,
+            "colocate": True,
+            "speculative_num_steps": 0,
+        }
         with Process("serving", Path(folder, "server.log"), **flags) as server:
             client = Client(server.ready())
             seeds = [0] if quick else [0, 10, 20]

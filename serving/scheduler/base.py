@@ -1,7 +1,9 @@
 """The limits that both schedulers have, and the form of their metrics."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from serving.errors import invalid
 from serving.scheduler.handoff import Timing
 from sharding.arithmetic import ceil_div
 
@@ -22,3 +24,8 @@ class Limits:
 
     def pages_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_size)
+
+    def check_vocabulary(self, prompt: Sequence[int]) -> None:
+        largest_id = max(prompt)
+        if largest_id >= self.vocab_size:
+            raise invalid(f"token id {largest_id} is outside the vocabulary of {self.vocab_size}")

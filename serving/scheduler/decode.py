@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from kvstore.lineage import Lineage
 from kvstore.prefix_tree import PageTable, PrefixTree
-from serving.errors import RequestError, invalid, no_cache, not_finite, too_long, unavailable
+from serving.errors import RequestError, no_cache, not_finite, too_long, unavailable
 from serving.protocol.messages import EngineOutput, EngineRequest
 from serving.protocol.sampling import Token
 from serving.protocol.scores import ScoreBlock
@@ -225,10 +225,7 @@ class DecodeScheduler:
             longest_prompt -= 1
         if len(job.prompt) > longest_prompt:
             raise too_long(len(job.prompt), longest_prompt)
-        largest_id = max(job.prompt)
-        vocab_size = self.limits.vocab_size
-        if largest_id >= vocab_size:
-            raise invalid(f"token id {largest_id} is outside the vocabulary of {vocab_size}")
+        self.limits.check_vocabulary(job.prompt)
         if len(self.queue) >= self.limits.queue:
             raise unavailable(f"overloaded: {len(self.queue)} requests are waiting")
 
