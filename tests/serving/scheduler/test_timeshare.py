@@ -50,6 +50,7 @@ class FakeDevice:
 
     def run_until(self, condition):
         while not condition():
+            assert len(self.runs) < 3000, "the condition never held"
             self._time, _, command, on_done = heapq.heappop(self._ends)
             on_done(f"the result of {type(command).__name__}")
 
