@@ -54,7 +54,7 @@ def damaging(
             victim = (chunk.sampling.seed, index)
             if victim in pending:
                 pending.remove(victim)
-                overwrite(chunk.pages[index], wrong_pages[index])
+                overwrite(chunk.slots[index], wrong_pages[index])
 
     def run_and_damage(command: AnyCommand) -> object:
         result = run(command)
@@ -94,7 +94,7 @@ def _prefill_donor(prefill: ModelRunner) -> list[PageContents]:
         chunk = Chunk(
             tokens=tokens[start:end],
             start=start,
-            pages=slots[: slot + 1],
+            slots=slots[: slot + 1],
             sampling=Sampling(),
             next_token=tokens[end],
         )

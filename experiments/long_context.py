@@ -87,7 +87,7 @@ def time_decode_steps(model: str, contexts: tuple[int, ...]) -> dict[int, float]
             state=empty_request_states(runner.model.config, 1).states.tobytes(),
         )
         row = DecodeRow(
-            request_index=0, end=context + 2, sampling=Sampling(), pages=pages, start=start
+            request_index=0, max_length=context + 2, sampling=Sampling(), slots=pages, start=start
         )
         step = DecodeStep(ranks=((row,),))
         began = time.perf_counter()

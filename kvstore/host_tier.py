@@ -54,7 +54,7 @@ class HostTier:
         self.tree.lock(host_slots)
         if host_slots:
             page_table.add_lineage(self.tree.lineage(host_slots[-1]))
-        device_slots = page_table.pages[first_page : first_page + len(host_slots)]
+        device_slots = page_table.slots[first_page : first_page + len(host_slots)]
         return PageCopy(tuple(device_slots), tuple(host_slots))
 
     def end_load(self, copy: PageCopy) -> None:
@@ -63,20 +63,20 @@ class HostTier:
     def save(self, page_table: PageTable, keys: Sequence[bytes]) -> None:
         """Queues the write-back of the shared pages that this tier lacks, as far as it has room."""
         num_shared = page_table.shared
-        if num_shared and self.device.is_dropped(page_table.pages[num_shared - 1]):
+        if num_shared and self.device.is_dropped(page_table.slots[num_shared - 1]):
             # No request would find that page on the device, so one could load it from here before
             # its bytes had arrived.
             return
         cached = self.tree.match(keys[:num_shared])
         host_table = PageTable.reserve(self.tree, cached, len(cached))
         num_new = min(num_shared - len(cached), self.tree.available)
-        host_table.pages += [self.tree.allocate() for _ in range(num_new)]
+        host_table.slots += [self.tree.allocate() for _ in range(num_new)]
         host_table.add_lineage(page_table.lineage)
-        host_table.publish(keys, len(host_table.pages))
-        for pages in parcels.cut(len(cached), len(host_table.pages)):
+        host_table.publish(keys, len(host_table.slots))
+        for pages in parcels.cut(len(cached), len(host_table.slots)):
             copy = PageCopy(
-                device=tuple(page_table.pages[pages.start : pages.stop]),
-                host=tuple(host_table.pages[pages.start : pages.stop]),
+                device=tuple(page_table.slots[pages.start : pages.stop]),
+                host=tuple(host_table.slots[pages.start : pages.stop]),
             )
             self.device.lock(copy.device)
             self.tree.lock(copy.host)

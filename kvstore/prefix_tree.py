@@ -199,7 +199,7 @@ class PageTable:
     """The slots of one request's pages, in order. It holds one lock on each."""
 
     tree: PrefixTree
-    pages: list[int]
+    slots: list[int]
     shared: int  # How many of the first pages are in the tree. The rest are private.
     lineage: Lineage = field(default_factory=Lineage)  # Of every page that it holds or has held.
 
@@ -222,24 +222,24 @@ class PageTable:
             return
         first_invalid = self.tree.invalidations.first_invalid_page(self.lineage)
         for page in pages:
-            private_slot = self.pages[page]
-            parent = self.pages[page - 1] if page else None
+            private_slot = self.slots[page]
+            parent = self.slots[page - 1] if page else None
             invalidated = first_invalid is not None and page >= first_invalid
             node = SharedPage(keys[page], parent, page, self.lineage)
             shared_slot = self.tree.share(private_slot, node, invalidated)
             if shared_slot != private_slot:
                 # The tree had an earlier copy, which the request reads from now on.
-                self.pages[page] = shared_slot
+                self.slots[page] = shared_slot
                 self.add_lineage(self.tree.lineage(shared_slot))
         self.shared = pages.stop
 
     def wrote(self, computation: int, page: int) -> bool:
         """Whether that computation wrote the copy of `page` that the table now holds."""
         if page < self.shared:
-            return self.tree.wrote(computation, self.pages[page])
+            return self.tree.wrote(computation, self.slots[page])
         return self.lineage.wrote(computation, page)
 
     def release(self) -> None:
-        self.tree.unlock(self.pages)
-        self.pages = []
+        self.tree.unlock(self.slots)
+        self.slots = []
         self.shared = 0

@@ -17,7 +17,7 @@ MAX_PROBLEMS = 3  # That one error message describes.
 type Unsupported = dict[str, tuple[Any, ...]]
 
 # The options of SGLang's engine that this engine lacks.
-UNSUPPORTED: Unsupported = {
+ENGINE_UNSUPPORTED: Unsupported = {
     "n": (1,),
     "repetition_penalty": (1,),
     "min_p": (0,),

@@ -18,8 +18,8 @@ from serving.text.vocabulary import MOST_TOKENS, Overlong
 from serving.validation import Body, Unsupported
 
 # The options of OpenAI, vLLM and SGLang that would change the result and that this server lacks.
-UNSUPPORTED: Unsupported = {
-    **validation.UNSUPPORTED,
+API_UNSUPPORTED: Unsupported = {
+    **validation.ENGINE_UNSUPPORTED,
     **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "no_stop_trim"], (False,)),
     "min_tokens": (False,),
     **dict.fromkeys(["best_of", "length_penalty", "typical_p"], (1,)),
@@ -49,7 +49,7 @@ StopStrings = Annotated[
 class GenerationRequest(Body):
     """The options that every API takes."""
 
-    unsupported = UNSUPPORTED
+    unsupported = API_UNSUPPORTED
     alternatives = {
         **dict.fromkeys(["n", "best_of"], "send a request for each sample"),
         **dict.fromkeys(["response_format", "output_format"], ASK_FOR_A_FORMAT),

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from serving.api.body import UNSUPPORTED, Items
+from serving.api.body import API_UNSUPPORTED, Items
 from serving.api.content import Content, failed, omitted
 from serving.api.openai import ChoicesRequest
 from serving.api.tools import Function, read_arguments
@@ -144,7 +144,7 @@ class ChatTool(Body):
 
 
 class ChatRequest(TurnRequest, ChoicesRequest):
-    unsupported = UNSUPPORTED | CHAT_UNSUPPORTED
+    unsupported = API_UNSUPPORTED | CHAT_UNSUPPORTED
 
     messages: Items[ChatMessage] = Field(min_length=1)
     tools: Items[ChatTool] = []

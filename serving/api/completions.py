@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from serving import bodies
-from serving.api.body import UNSUPPORTED, Items, refusing_overlong
+from serving.api.body import API_UNSUPPORTED, Items, refusing_overlong
 from serving.api.caller import caller_of
 from serving.api.openai import ChoicesReply, ChoicesRequest, ChoiceWriter
 from serving.errors import invalid
@@ -21,7 +21,7 @@ from serving.text.vocabulary import Vocabulary
 
 
 class CompletionRequest(ChoicesRequest):
-    unsupported = UNSUPPORTED | {"suffix": (), "prompt_embeds": ()}
+    unsupported = API_UNSUPPORTED | {"suffix": (), "prompt_embeds": ()}
 
     prompt: Items[str | TokenIds]
     max_tokens: int = Field(16, ge=0)
@@ -103,8 +103,8 @@ def _max_scored_tokens(
             num_tokens += len(prompt)
         # A single prompt's output does not count. The context bounds it, as it does a chat's.
         if len(prompts) > 1:
-            room_in_context = max(context_length - len(prompt), 0)
-            num_tokens += min(body.max_tokens, room_in_context)
+            tokens_left = max(context_length - len(prompt), 0)
+            num_tokens += min(body.max_tokens, tokens_left)
     return num_tokens
 
 

@@ -1,7 +1,7 @@
 """The engine: joins the schedulers to the model runner, on an event loop.
 
-    caller -> worker -> scheduler -> dispatcher -> executor thread -> model runner -> mesh
-    [ event loop of the leader                 ]   [ every host                          ]
+    caller -> role -> scheduler -> broadcaster -> executor thread -> model runner -> mesh
+    [ event loop of the leader                ]   [ every host                          ]
 
 An engine has one role, and a link to the workers of the other. Or it has both, on one mesh.
 """
@@ -12,17 +12,17 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
+from serving.engine.broadcaster import CommandBroadcaster, succeeded
 from serving.engine.command_thread import CommandThread
-from serving.engine.dispatcher import Dispatcher, succeeded
 from serving.engine.hosts import HEARTBEAT_SECONDS, Followers, Leader
 from serving.engine.local_link import LocalLink
+from serving.engine.roles import DecodeRole, EngineParts, PrefillRole
 from serving.engine.runner import ModelRunner
-from serving.engine.workers import DecodeWorker, EngineParts, PrefillWorker
 from serving.errors import RequestError
 from serving.metrics import Metrics
 from serving.protocol.messages import BOTH_ROLES
 from serving.scheduler.handoff import ToDecode, ToPrefill
-from serving.scheduler.interfaces import Clock, Executor, Link
+from serving.scheduler.interfaces import Clock, CommandSink, Link
 from serving.scheduler.receiver import Receiver
 from serving.scheduler.timeshare import Timeshare
 from serving.tasks import until_one_ends
@@ -78,15 +78,15 @@ class Engine:
         self.drain_requested = asyncio.Event()
         self._followers = Followers(runner.config.transfer_host)
         self.failure = Failure(several_hosts=self._followers.count > 0)
-        self._dispatcher = Dispatcher(
-            runner.run, self._followers, clock, self.scheduling, self.failure.program_failed
+        self._broadcaster = CommandBroadcaster(
+            runner.run, self._followers, clock, self.then_plan, self.failure.program_failed
         )
 
-        executor: Executor = self._dispatcher
+        sink: CommandSink = self._broadcaster
         to_prefill: Link[ToPrefill]
         to_decode: Link[ToDecode]
         if runner.roles == BOTH_ROLES:
-            executor = Timeshare(executor, clock, runner.model.config.num_hidden_layers)
+            sink = Timeshare(sink, clock, runner.model.config.num_hidden_layers)
             to_prefill = LocalLink(self.deliver_to_prefill)
             to_decode = LocalLink(self.deliver_to_decode)
         else:
@@ -94,31 +94,31 @@ class Engine:
             to_prefill = link
             to_decode = link
 
-        parts = EngineParts(clock, executor, self._dispatcher.progress, self.scheduling)
-        self.prefill: PrefillWorker | None = None
-        self.decode: DecodeWorker | None = None
+        parts = EngineParts(clock, sink, self._broadcaster.progress, self.then_plan)
+        self.prefill: PrefillRole | None = None
+        self.decode: DecodeRole | None = None
         if runner.prefill_executor:
-            self.prefill = PrefillWorker(runner, parts, to_decode)
+            self.prefill = PrefillRole(runner, parts, to_decode)
         if runner.decode_executor:
-            self.decode = DecodeWorker(runner, parts, to_prefill, receiver_type)
-        self.workers = [worker for worker in (self.decode, self.prefill) if worker]
-        for worker in self.workers:
-            metrics.sources[worker.role] = worker.stats
+            self.decode = DecodeRole(runner, parts, to_prefill, receiver_type)
+        self.roles = [role for role in (self.decode, self.prefill) if role]
+        for role in self.roles:
+            metrics.sources[role.name] = role.stats
 
     async def run(self, serve: Callable[[], Awaitable[None]]) -> None:
-        """Calls `serve` once the workers can be used, and runs until that ends.
+        """Calls `serve` once the roles can be used, and runs until that ends.
 
         If a program fails, a check fails or a host is lost, it cancels `serve` and raises.
         """
         await self._followers.accept()
-        for worker in self.workers:
-            worker.mark_ready()
-        self._dispatcher.thread.start()
-        reports = self._followers.listen(self._dispatcher.host_reported, self.drain_requested.set)
+        for role in self.roles:
+            role.mark_ready()
+        self._broadcaster.thread.start()
+        reports = self._followers.listen(self._broadcaster.host_reported, self.drain_requested.set)
         try:
             await until_one_ends(serve(), self._tick(), reports, self.failure.wait())
         finally:
-            self._dispatcher.thread.close()
+            self._broadcaster.thread.close()
 
     async def request_drain(self) -> None:
         """Sets `drain_requested`, for `serve` to act on. It never returns, but `run` does."""
@@ -127,27 +127,30 @@ class Engine:
 
     def join(self) -> None:
         """After `run`: waits until the last command has been started."""
-        self._dispatcher.thread.join()
+        self._broadcaster.thread.join()
 
     def deliver_to_prefill(self, peer: str, messages: Sequence[ToPrefill]) -> None:
         assert self.prefill
-        with self.scheduling():
+        with self.then_plan():
             for message in messages:
                 self.prefill.scheduler.receive(peer, message)
 
     def deliver_to_decode(self, peer: str, messages: Sequence[ToDecode]) -> None:
         assert self.decode
-        with self.scheduling():
+        with self.then_plan():
             for message in messages:
                 self.decode.scheduler.receive(peer, message)
 
     @contextlib.contextmanager
-    def scheduling(self) -> Iterator[None]:
-        """Every use of a scheduler is inside this, and is followed by the next plan."""
+    def then_plan(self) -> Iterator[None]:
+        """Goes around every use of a scheduler, and then has each scheduler plan.
+
+        A `RequestError` is the caller's, and passes. Any other error ends the engine instead.
+        """
         try:
             yield
-            for worker in self.workers:
-                worker.scheduler.plan()
+            for role in self.roles:
+                role.scheduler.plan()
         except RequestError:
             raise
         except Exception as error:
@@ -155,9 +158,9 @@ class Engine:
 
     async def _tick(self) -> None:
         while True:
-            with self.scheduling():
-                for worker in self.workers:
-                    worker.scheduler.tick()
+            with self.then_plan():
+                for role in self.roles:
+                    role.scheduler.tick()
             await asyncio.sleep(TICK_SECONDS)
 
 

@@ -1,16 +1,21 @@
 """What the hosts of a mesh have to work with."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+import psutil
 from jax.sharding import Mesh
 
 from glm_jax.errors import SetupError
 from glm_jax.kernels.xla import Kernels
 from serving.engine.config import EngineConfig
 from serving.engine.hosts import exchange
-from serving.executor.sizing import Machine, host_memory
+from serving.executor.sizing import Machine
 from serving.protocol.messages import Role
 from sharding.mesh import local_ranks
+
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def describe_machine(
@@ -36,6 +41,34 @@ def describe_machine(
         needs_packed_rows=kernels.needs_packed_rows,
         colocated_alternative=colocated_alternative,
     )
+
+
+def host_memory() -> int:
+    """The machine's memory, or the lowest limit of this process's cgroup and those above it."""
+    limits = [psutil.virtual_memory().total]
+    for group in _memory_cgroups():
+        v2_file = CGROUPS / group / "memory.max"
+        v1_file = CGROUPS / "memory" / group / "memory.limit_in_bytes"
+        for file in (v2_file, v1_file):
+            if not file.exists():
+                continue
+            limit = file.read_text().strip()
+            if limit.isdigit():  # A group without a limit says "max".
+                limits.append(int(limit))
+    return min(limits)
+
+
+def _memory_cgroups() -> set[Path]:
+    """This process's memory cgroups and all their ancestors, relative to the root."""
+    if not OWN_CGROUPS.exists():
+        return set()
+    groups: set[Path] = set()
+    for line in OWN_CGROUPS.read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller in ("", "memory"):  # Version 2 names no controller.
+            group = Path(path.lstrip("/"))
+            groups.update([group, *group.parents])
+    return groups
 
 
 def _check_same_flags(config: EngineConfig, mesh: Mesh, roles: Sequence[Role]) -> None:

@@ -1,7 +1,8 @@
 """The part that owns the mesh: one copy of the weights, and each role's pool and programs."""
 
+import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -16,6 +17,7 @@ from glm_jax.checkpoint.files import (
 )
 from glm_jax.checkpoint.load import load
 from glm_jax.config import Config
+from glm_jax.errors import SetupError
 from glm_jax.hosts import failing_together
 from glm_jax.kernels.choice import choose, verify
 from kvstore.pool import DevicePool
@@ -26,12 +28,12 @@ from serving.engine.machine import describe_machine
 from serving.executor.collective_transport import CollectiveTransport
 from serving.executor.decode import DecodeExecutor
 from serving.executor.prefill import PrefillExecutor
-from serving.executor.sizing import Sizes, refusing_overflow, size_roles
+from serving.executor.sizing import Sizes, size_roles
 from serving.executor.socket_transport import SocketExporter, SocketImporter
 from serving.executor.transport import Exporter, Importer
 from serving.protocol.messages import BOTH_ROLES, Role, WorkerInfo
 from serving.scheduler.base import Limits
-from serving.scheduler.commands import AnyCommand, Commit, Compare, DecodeStep, Pull
+from serving.scheduler.commands import AnyCommand, Commit, Compare, DecodeStep, Discard, Pull
 from serving.scheduler.handoff import VERSION
 from sharding.mesh import local_ranks
 
@@ -72,7 +74,7 @@ class ModelRunner:
 
         self.prefill_executor: PrefillExecutor | None = None
         self.decode_executor: DecodeExecutor | None = None
-        with refusing_overflow(self.sizes[roles[0]]):
+        with _refusing_overflow(self.sizes[roles[0]]):
             self.pools = {
                 role: DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
                 for role, sizes in self.sizes.items()
@@ -82,7 +84,7 @@ class ModelRunner:
 
     def run(self, command: AnyCommand) -> object:
         """Starts a command, and gives its result or a `Future` of it. Call it on one thread."""
-        if isinstance(command, DecodeStep | Pull | Commit | Compare):
+        if isinstance(command, DecodeStep | Pull | Commit | Compare | Discard):
             assert self.decode_executor
             return self.decode_executor.run(command)
         assert self.prefill_executor
@@ -176,3 +178,24 @@ class ModelRunner:
                 step.result()
         if self.decode_executor:
             self.decode_executor.warm_up()
+
+
+@contextlib.contextmanager
+def _refusing_overflow(sizes: Sizes) -> Iterator[None]:
+    """Turns running out of device memory into a `SetupError` that names the flags to lower.
+
+    It goes around the warm-up, which runs the largest step at the longest context: only the
+    compiler knows whether that fits.
+    """
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise SetupError(
+            f"a step of {sizes.step} at --context_length {sizes.context_length} does not fit "
+            f"beside {sizes.weight_bytes / 1e9:.1f} GB of weights and "
+            f"{sizes.pool_bytes / 1e9:.1f} GB of cache; lower --max_total_tokens, "
+            "--chunked_prefill_size, --max_running_requests or --context_length "
+            f"({str(error).splitlines()[0]})"
+        ) from error

@@ -26,7 +26,7 @@ class CollectiveTransport:
         return len(self._exported) + len(self._staged)
 
     def export(self, command: Export) -> None:
-        self._exported[command.parcel] = self._prefill_pool.read(command.pages)
+        self._exported[command.parcel] = self._prefill_pool.read(command.slots)
 
     def withdraw(self, parcel: int) -> None:
         self._exported.pop(parcel, None)

@@ -31,6 +31,7 @@ from serving.scheduler.commands import (
     DecodeRow,
     DecodeStart,
     DecodeStep,
+    Discard,
     Pull,
     RowErrors,
     StepResult,
@@ -81,12 +82,12 @@ class DecodeExecutor:
                 return self._step(command, self.sizes.bucket(max(map(len, ranks))))
             case Pull():
                 return self.importer.pull(command)
-            case Commit(parcel, pages=()):
+            case Discard(parcel):
                 self.importer.drop(parcel)
-            case Commit(parcel, rank, pages):
-                self._commit(rank, pages, self.importer.take(parcel, rank, len(pages)))
-            case Compare(parcel, rank, pages):
-                return self._compare(rank, pages, self.importer.take(parcel, rank, len(pages)))
+            case Commit(parcel, rank, slots):
+                self._commit(rank, slots, self.importer.take(parcel, rank, len(slots)))
+            case Compare(parcel, rank, slots):
+                return self._compare(rank, slots, self.importer.take(parcel, rank, len(slots)))
         return None
 
     def _lower(self, rows_per_rank: int) -> Lowered:
@@ -112,8 +113,8 @@ class DecodeExecutor:
     def _updated_page_table(self, rank: int, row: DecodeRow) -> np.ndarray:
         """All of the request's pages: those from earlier steps, and the row's."""
         table = self._page_tables[rank, row.request_index]
-        end = row.first_page + len(row.pages)
-        table[row.first_page : end] = row.pages
+        end = row.first_page + len(row.slots)
+        table[row.first_page : end] = row.slots
         return table[:end]
 
     def _add_request(self, rank: int, request_index: int, start: DecodeStart) -> None:
@@ -127,17 +128,17 @@ class DecodeExecutor:
         arguments = put((indices, new), self.pool.mesh, BY_RANK)
         self._request_states = self._add_request_program(self._request_states, *arguments)
 
-    def _commit(self, rank: int, pages: Sequence[int], staged: LayerArrays) -> None:
-        targets = self._targets(rank, pages)
+    def _commit(self, rank: int, slots: Sequence[int], staged: LayerArrays) -> None:
+        targets = self._targets(rank, slots)
         self.pool.arrays = self.importer.programs.commit(self.pool.arrays, targets, staged)
 
-    def _compare(self, rank: int, pages: Sequence[int], staged: LayerArrays) -> Future[RowErrors]:
-        targets = self._targets(rank, pages)
+    def _compare(self, rank: int, slots: Sequence[int], staged: LayerArrays) -> Future[RowErrors]:
+        targets = self._targets(rank, slots)
         errors = self.importer.programs.compare(self.pool.arrays, targets, staged)
         return self._reader.submit(_read_errors, errors)
 
-    def _targets(self, rank: int, pages: Sequence[int]) -> jax.Array:
-        return put(target_pages(self.pool.ranks, rank, pages), self.pool.mesh, BY_RANK)
+    def _targets(self, rank: int, slots: Sequence[int]) -> jax.Array:
+        return put(target_pages(self.pool.ranks, rank, slots), self.pool.mesh, BY_RANK)
 
 
 def empty_request_states(config: Config, count: int) -> RequestStates:
@@ -158,7 +159,7 @@ def decode_rows(
     sampling: list[Sampling | None] = [None] * count
     for index, (row, pages) in rows.items():
         request_indices[index] = row.request_index
-        max_lengths[index] = row.end
+        max_lengths[index] = row.max_length
         tables[index, : len(pages)] = pages
         sampling[index] = row.sampling
     return DecodeBatch(request_indices, max_lengths, tables, sampling_arrays(sampling))  # type: ignore[arg-type]

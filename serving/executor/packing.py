@@ -45,10 +45,10 @@ def pack(chunks: Sequence[Chunk], ranks: int, tiles: int, sizes: Sizes) -> Packe
         tile_rows = chunk_tiles[:, None] * QUERY_TILE + np.arange(QUERY_TILE)
         rows = tile_rows.ravel()[: len(chunk.tokens)]
         chunk_positions = chunk.start + np.arange(len(rows))
-        table = np.array([scratch_page_of[page] for page in chunk.pages])
+        table = np.array([scratch_page_of[page] for page in chunk.slots])
         tokens[rows] = chunk.tokens
         positions[rows] = chunk_positions
-        pool_pages[rows] = np.array(chunk.pages)[chunk_positions // page_size]
+        pool_pages[rows] = np.array(chunk.slots)[chunk_positions // page_size]
         scratch_pages[rows] = table[chunk_positions // page_size]
         tables[chunk_tiles, : len(table)] = table
         chunk_rows.append(rows)
@@ -82,7 +82,7 @@ def _prefix_pages(chunks: Sequence[Chunk], page_size: int) -> list[int]:
     """The pool's pages that hold rows from before this step, each once."""
     pages: list[int] = []
     for chunk in chunks:
-        pages += chunk.pages[: ceil_div(chunk.start, page_size)]
+        pages += chunk.slots[: ceil_div(chunk.start, page_size)]
     return list(dict.fromkeys(pages))
 
 
@@ -90,7 +90,7 @@ def _number_scratch_pages(chunks: Sequence[Chunk], prefix_pages: list[int]) -> d
     """Pool page -> scratch page. The prefix pages come first, because only they are sent."""
     pages = list(prefix_pages)
     for chunk in chunks:
-        pages += chunk.pages
+        pages += chunk.slots
     return {page: i for i, page in enumerate(dict.fromkeys(pages))}
 
 

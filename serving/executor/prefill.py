@@ -52,7 +52,7 @@ class StepInProgress:
 
 
 class PrefillExecutor:
-    """A step runs whole, or in slices with other commands between them. It is the same code."""
+    """A step runs whole, or a few layers at a time with other commands in between."""
 
     load_type: type[LayerwiseLoad] = LayerwiseLoad
 

@@ -8,26 +8,19 @@ A worker has only its own role's pool. A colocated mesh has both, and the rest o
 """
 
 import contextlib
-import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-
-import jax
-import psutil
-from jax.sharding import AbstractMesh
 
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.forward import QUERY_TILE
-from glm_jax.model import abstract_model
 from kvstore import parcels
 from kvstore.layout import PageLayout
+from serving.executor.footprint import step_bytes, weight_bytes
 from serving.protocol.messages import BOTH_ROLES, Role
 from sharding.arithmetic import ceil_div
 from sharding.layer_split import LayerSplit
-from sharding.mesh import DATA, TP
 
 # Defaults.
 CPU_POOL_TOKENS = 32768
@@ -54,9 +47,6 @@ COMMIT_COPIES = 3
 # The most of the host's memory that the host tier takes by default, and with --hicache_ratio.
 HOST_TIER_SHARE = 0.7
 HOST_TIER_LIMIT = 0.9
-
-CGROUPS = Path("/sys/fs/cgroup")
-OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 class TooSmall(SetupError):
@@ -256,92 +246,6 @@ def size_roles(
     if "prefill" in sizes:
         sizes["prefill"] = _with_host_tier(sizes["prefill"], tp, options, machine)
     return sizes
-
-
-@functools.cache
-def weight_bytes(config: Config, data: int, tp: int) -> int:
-    """The bytes of the weights on one device."""
-    model = abstract_model(config, AbstractMesh((data, tp), (DATA, TP)))
-    return sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(model)
-    )
-
-
-def step_bytes(
-    role: Role, config: Config, data: int, tp: int, step: int, context_pages: int, drafts: int = 0
-) -> int:
-    """A generous count of what the largest step keeps on a device, beside weights and cache."""
-    if role == "decode":
-        tokens = step * (1 + drafts)
-        rank_tokens = ceil_div(tokens, data)
-        page_tables = rank_tokens
-        sampled_tokens = rank_tokens
-    else:
-        tokens = step
-        rank_tokens = ceil_div(tokens, data)
-        page_tables = ceil_div(rank_tokens, QUERY_TILE)
-        sampled_tokens = page_tables * data + QUERY_TILE
-
-    head_width = 2 * config.kv_lora_rank + config.qk_nope_head_dim + config.v_head_dim
-    attention_width = config.num_attention_heads // tp * head_width
-    indexer_width = config.index_n_heads * config.index_head_dim + config.index_topk
-    mlp_width = config.intermediate_size // tp
-    values = rank_tokens * (attention_width + indexer_width + mlp_width)
-    values += tokens * config.hidden_size  # The experts see the tokens of every rank.
-    values += sampled_tokens * config.vocab_size
-    values += page_tables * context_pages
-    # Every value is counted as a float32, and four times over to allow for intermediates.
-    return values * 4 * 4
-
-
-def host_memory() -> int:
-    """The machine's memory, or the lowest limit of this process's cgroup and those above it."""
-    limits = [psutil.virtual_memory().total]
-    for group in _memory_cgroups():
-        v2_file = CGROUPS / group / "memory.max"
-        v1_file = CGROUPS / "memory" / group / "memory.limit_in_bytes"
-        for file in (v2_file, v1_file):
-            if not file.exists():
-                continue
-            limit = file.read_text().strip()
-            if limit.isdigit():  # A group without a limit says "max".
-                limits.append(int(limit))
-    return min(limits)
-
-
-@contextlib.contextmanager
-def refusing_overflow(sizes: Sizes) -> Iterator[None]:
-    """Turns running out of device memory into a `SetupError` that names the flags to lower.
-
-    It goes around the warm-up, which runs the largest step at the longest context: only the
-    compiler knows whether that fits.
-    """
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise SetupError(
-            f"a step of {sizes.step} at --context_length {sizes.context_length} does not fit "
-            f"beside {sizes.weight_bytes / 1e9:.1f} GB of weights and "
-            f"{sizes.pool_bytes / 1e9:.1f} GB of cache; lower --max_total_tokens, "
-            "--chunked_prefill_size, --max_running_requests or --context_length "
-            f"({str(error).splitlines()[0]})"
-        ) from error
-
-
-def _memory_cgroups() -> set[Path]:
-    """This process's memory cgroups and all their ancestors, relative to the root."""
-    if not OWN_CGROUPS.exists():
-        return set()
-    groups: set[Path] = set()
-    for line in OWN_CGROUPS.read_text().splitlines():
-        _, controller, path = line.split(":", 2)
-        if controller in ("", "memory"):  # Version 2 names no controller.
-            group = Path(path.lstrip("/"))
-            groups.update([group, *group.parents])
-    return groups
 
 
 def _longest_context(config: Config, options: SizeOptions) -> int:

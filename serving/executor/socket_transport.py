@@ -39,7 +39,7 @@ class SocketExporter:
         self.sources = tuple(source for source in sources if source.layers)
 
     def export(self, command: Export) -> None:
-        parts = self._pool.read(command.pages)  # Every host runs this, even one that sends nothing.
+        parts = self._pool.read(command.slots)  # Every host runs this, even one that sends nothing.
         layers = self._pool.layout.layers
         labels = self._labels_sent_by(jax.process_index())
         arrays = []
@@ -115,7 +115,7 @@ class SocketImporter:
     def _manifest(self, command: Pull, source: Source) -> ParcelManifest:
         layers = self._layout.layers
         parts = [layers[label][0] for label in source.layers]
-        shapes = tuple(self._layout.block(part, command.pages) for part in parts)
+        shapes = tuple(self._layout.block(part, command.num_pages) for part in parts)
         dtypes = tuple(self._layout.stored_dtype(part) for part in parts)
         return ParcelManifest(command.parcel, source.layers, shapes, dtypes)
 

@@ -51,10 +51,10 @@ async def dispatch(job: Job, pair: WorkerPair) -> AsyncGenerator[list[EngineOutp
 
 
 def _engine_request(job: Job, pair: WorkerPair) -> EngineRequest:
-    room_in_context = pair.context_length - len(job.prompt)
+    tokens_left = pair.context_length - len(job.prompt)
     return EngineRequest(
         prompt=tuple(job.prompt),
-        max_tokens=min(job.max_tokens, room_in_context),
+        max_tokens=min(job.max_tokens, tokens_left),
         prefill=pair.prefill.address,
         room=secrets.randbits(63),
         sampling=job.sampling,

@@ -11,8 +11,8 @@ from serving import validation
 from serving.protocol.limits import MAX_INT32, Temperature, TopP
 
 # The fields of transformers' GenerationConfig that change the output and that this server lacks.
-UNSUPPORTED: validation.Unsupported = {
-    **validation.UNSUPPORTED,
+CHECKPOINT_UNSUPPORTED: validation.Unsupported = {
+    **validation.ENGINE_UNSUPPORTED,
     **dict.fromkeys(["num_beams", "num_beam_groups", "num_return_sequences"], (1,)),
     **dict.fromkeys(["typical_p", "guidance_scale", "encoder_repetition_penalty"], (1,)),
     **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty"], (0,)),
@@ -39,7 +39,7 @@ def read_sampling_defaults(folder: Path) -> SamplingDefaults:
     config = files.read_json(path) if path.exists() else {}
     refused = [
         f"{name}={json.dumps(config[name]):.40}"
-        for name, neutral_values in UNSUPPORTED.items()
+        for name, neutral_values in CHECKPOINT_UNSUPPORTED.items()
         if not validation.is_neutral(config.get(name), neutral_values)
     ]
     if refused:

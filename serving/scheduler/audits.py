@@ -84,13 +84,15 @@ class Auditor:
         request.audit = None
         self._receiver.abort(audit.attempt)
         detail = "the request left the batch"
-        self._monitor.record(request.job.id, request.window, audit.rule, "failed", detail)
+        self._monitor.record(
+            request.engine_request.id, request.window, audit.rule, "failed", detail
+        )
 
     def purge(self, request: Request, invalidations: list[Invalidation]) -> None:
         """Invalidates pages here, and on the request's prefill worker."""
         request.invalidations = tuple(invalidations)
         self.invalidate(invalidations)
-        self._receiver.purge(request.job.prefill, request.invalidations)
+        self._receiver.purge(request.engine_request.prefill, request.invalidations)
 
     def invalidate(self, invalidations: Iterable[Invalidation]) -> None:
         """Drops pages from every rank's cache, and examines the requests that read corrupt ones."""
@@ -127,7 +129,7 @@ class Auditor:
         assert request.page_table
         request.move_to(RequestStatus.AUDITING)
         tree = request.page_table.tree
-        pages = request.page_table.pages[: self._limits.pages_for(len(request.tokens))]
+        pages = request.page_table.slots[: self._limits.pages_for(len(request.tokens))]
         tree.lock(pages)
         audited_pages = PageTable(tree, pages, shared=0)  # So that prefill sends all of them.
         on_end = functools.partial(self._conclude, request)
@@ -172,7 +174,7 @@ class Auditor:
             self._scheduler.preempt(request)
         else:
             invalidations += invalidations_for_corruption(page_table, result.model_page)
-            for reader in self._readers(request.rank, page_table.pages[result.model_page]):
+            for reader in self._readers(request.rank, page_table.slots[result.model_page]):
                 self._scheduler.cancel(reader, corrupt())
         self.purge(request, invalidations)
 
@@ -181,10 +183,10 @@ class Auditor:
         for request in self._scheduler.live_requests():
             if request.has_cache and request.rank == rank:
                 assert request.page_table
-                if slot in request.page_table.pages:
+                if slot in request.page_table.slots:
                     readers.append(request)
         return readers
 
     def _record(self, request: Request, rule: Rule, verdict: Verdict, detail: str) -> None:
-        self._monitor.record(request.job.id, request.window, rule, verdict, detail)
+        self._monitor.record(request.engine_request.id, request.window, rule, verdict, detail)
         request.window.back_off()

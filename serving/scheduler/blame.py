@@ -28,7 +28,7 @@ def invalidations_for_corruption(page_table: PageTable, bad_page: int) -> list[I
     decode's copies, so the fault may lie in prefill's, and those are dropped too.
     """
     if bad_page < page_table.shared:
-        lineage = page_table.tree.lineage(page_table.pages[bad_page])
+        lineage = page_table.tree.lineage(page_table.slots[bad_page])
     else:
         lineage = page_table.lineage
     invalidations = []

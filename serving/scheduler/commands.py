@@ -21,7 +21,7 @@ class Chunk:
 
     tokens: tuple[int, ...]
     start: int
-    pages: tuple[int, ...]  # The request's pages, as far as this chunk reaches.
+    slots: tuple[int, ...]  # Of the request's pages, as far as this chunk reaches.
     sampling: Sampling
     next_token: int | None = None  # None if it is to be sampled.
     scores_prompt: bool = False
@@ -40,7 +40,7 @@ class PrefillStep(Command[list[list[Token]]]):
 
 @dataclass(frozen=True)
 class BeginPrefill(Command[None]):
-    """On a shared mesh a step runs in slices: this, `RunLayers` several times, and `EndPrefill`."""
+    """On a shared mesh a step runs as this, `RunLayers` several times, and `EndPrefill`."""
 
     step: PrefillStep
 
@@ -75,9 +75,9 @@ class DecodeRow:
     """
 
     request_index: int  # Its place among its rank's running requests, for as long as it runs.
-    end: int  # The most tokens that it may have, with its prompt.
+    max_length: int  # The most tokens that it may have, with its prompt.
     sampling: Sampling
-    pages: tuple[int, ...]  # The request's pages from `first_page` on.
+    slots: tuple[int, ...]  # Of the request's pages from `first_page` on.
     first_page: int = 0
     start: DecodeStart | None = None  # In its first step.
 
@@ -109,7 +109,7 @@ class Export(Command[None]):
     """Makes a copy of pages available to decode, under the id `parcel`, for `seconds`."""
 
     parcel: int
-    pages: tuple[int, ...]
+    slots: tuple[int, ...]
     seconds: float
 
 
@@ -136,7 +136,7 @@ class Pull(Command[bool]):
     """
 
     parcel: int
-    pages: int
+    num_pages: int
     sources: tuple[Source, ...]
     rank: int
     seconds: float
@@ -144,11 +144,18 @@ class Pull(Command[bool]):
 
 @dataclass(frozen=True)
 class Commit(Command[None]):
-    """Writes a staged parcel into `pages`. With no pages, it drops the parcel."""
+    """Writes a staged parcel into `slots`, and frees its staging."""
 
     parcel: int
     rank: int
-    pages: tuple[int, ...]
+    slots: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Discard(Command[None]):
+    """Frees a parcel's staging, and writes nothing."""
+
+    parcel: int
 
 
 class RowErrors(NamedTuple):
@@ -160,15 +167,15 @@ class RowErrors(NamedTuple):
 
 @dataclass(frozen=True)
 class Compare(Command[RowErrors]):
-    """Measures `pages` against a staged parcel, and drops the parcel."""
+    """Measures the pages in `slots` against a staged parcel, and frees its staging."""
 
     parcel: int
     rank: int
-    pages: tuple[int, ...]
+    slots: tuple[int, ...]
 
 
 type PrefillCommand = (
     PrefillStep | BeginPrefill | RunLayers | EndPrefill | WriteBack | Export | Withdraw
 )
-type DecodeCommand = DecodeStep | Pull | Commit | Compare
+type DecodeCommand = DecodeStep | Pull | Commit | Compare | Discard
 type AnyCommand = PrefillCommand | DecodeCommand

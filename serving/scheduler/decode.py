@@ -25,7 +25,7 @@ from serving.scheduler.base import Limits, Stats
 from serving.scheduler.blame import invalidations_of_all_pages
 from serving.scheduler.commands import DecodeRow, DecodeStart, DecodeStep, StepResult
 from serving.scheduler.handoff import FirstToken, Open, ToDecode, ToPrefill
-from serving.scheduler.interfaces import Clock, Executor, Link
+from serving.scheduler.interfaces import Clock, CommandSink, Link
 from serving.scheduler.keys import PageKeys
 from serving.scheduler.monitor import AcceptanceWindow, Monitor, MonitorRules
 from serving.scheduler.pending import PendingCommands
@@ -88,7 +88,7 @@ class DecodeScheduler:
         decode_limits: DecodeLimits,
         trees: Sequence[PrefixTree],
         clock: Clock,
-        executor: Executor,
+        sink: CommandSink,
         link: Link[ToPrefill],
         receiver_type: type[Receiver] = Receiver,
     ) -> None:
@@ -97,7 +97,7 @@ class DecodeScheduler:
         self.decode_limits = decode_limits
         self.trees = list(trees)
         self.clock = clock
-        self.commands = PendingCommands(limits, clock, executor)
+        self.commands = PendingCommands(limits, clock, sink)
         self.keys = PageKeys(limits.page_size, self.trees)
         self.receiver = receiver_type(limits, clock, self.commands, link)
         self.monitor = Monitor(decode_limits.monitor, limits.page_size, clock)
@@ -124,20 +124,22 @@ class DecodeScheduler:
         self._arrivals = itertools.count()
         self._totals = DecodeTotals()
 
-    def submit(self, job: EngineRequest, emit: Emit) -> Request:
+    def submit(self, engine_request: EngineRequest, emit: Emit) -> Request:
         """Queues a request, or raises if it is refused.
 
         `emit` then gets outputs until one has a finish reason, or until an error.
         """
         self._totals.num_requests_total += 1
-        self._check_acceptable(job)
+        self._check_acceptable(engine_request)
         request = Request(
-            job=job,
+            engine_request=engine_request,
             emit=emit,
             arrival=next(self._arrivals),
-            salt=self.keys.salt(job.salt),
-            tokens=list(job.prompt),
-            max_length=min(len(job.prompt) + job.max_tokens, self.limits.context_length),
+            salt=self.keys.salt(engine_request.salt),
+            tokens=list(engine_request.prompt),
+            max_length=min(
+                len(engine_request.prompt) + engine_request.max_tokens, self.limits.context_length
+            ),
             deadline=self._new_deadline(),
             window=AcceptanceWindow(self.decode_limits.monitor),
         )
@@ -219,13 +221,13 @@ class DecodeScheduler:
 
     # Admission: from QUEUED through RECEIVING to RUNNING.
 
-    def _check_acceptable(self, job: EngineRequest) -> None:
+    def _check_acceptable(self, engine_request: EngineRequest) -> None:
         longest_prompt = self.limits.context_length
-        if job.max_tokens > 0:
+        if engine_request.max_tokens > 0:
             longest_prompt -= 1
-        if len(job.prompt) > longest_prompt:
-            raise too_long(len(job.prompt), longest_prompt)
-        self.limits.check_vocabulary(job.prompt)
+        if len(engine_request.prompt) > longest_prompt:
+            raise too_long(len(engine_request.prompt), longest_prompt)
+        self.limits.check_vocabulary(engine_request.prompt)
         if len(self.queue) >= self.limits.queue:
             raise unavailable(f"overloaded: {len(self.queue)} requests are waiting")
 
@@ -277,19 +279,19 @@ class DecodeScheduler:
     def _open_attempt(
         self, request: Request, page_table: PageTable, on_end: OnAttemptEnd, audit: bool
     ) -> IncomingAttempt:
-        job = request.job
+        engine_request = request.engine_request
         # A running request may not yet have a page for its last token, which no step has read.
-        tokens = request.tokens[: len(page_table.pages) * self.limits.page_size]
+        tokens = request.tokens[: len(page_table.slots) * self.limits.page_size]
         is_first_attempt = not (request.preempted or audit)
         opening = Open(
             ticket=self.clock.random_id(),
             worker=self._worker_id,
             fingerprint=self.limits.fingerprint,
-            room=job.room if is_first_attempt else None,
+            room=engine_request.room if is_first_attempt else None,
             tokens=tuple(tokens),
-            salt=job.salt,
-            sampling=job.sampling,
-            scores_prompt=job.scores_prompt and not request.has_output,
+            salt=engine_request.salt,
+            sampling=engine_request.sampling,
+            scores_prompt=engine_request.scores_prompt and not request.has_output,
             first_page=page_table.shared,
             seconds=request.deadline - self.clock.now(),
             audit=audit,
@@ -298,7 +300,7 @@ class DecodeScheduler:
         )
         attempt = IncomingAttempt(
             opening=opening,
-            peer=job.prefill,
+            peer=engine_request.prefill,
             rank=request.rank,
             page_table=page_table,
             keys=() if audit else tuple(request.keys),
@@ -314,7 +316,7 @@ class DecodeScheduler:
             self.cancel(request, outcome)
             return
         if not request.has_output:
-            # Tokens that any of its attempts had to compute were no saving.
+            # The client is told the fewest cached tokens of any attempt.
             request.cached_tokens = min(request.cached_tokens, outcome.cached_tokens)
         self.auditor.invalidate(outcome.invalidations)
         if request.status is RequestStatus.ENDED:
@@ -381,9 +383,9 @@ class DecodeScheduler:
         prompt_scores: tuple[ScoreBlock, ...] = (),
     ) -> None:
         """Every one of `new_tokens` but the last is a draft that was accepted."""
-        job = request.job
+        engine_request = request.engine_request
         assert request.page_table
-        tokens = _through_first_stop(new_tokens, job.stop_tokens)
+        tokens = _through_first_stop(new_tokens, engine_request.stop_tokens)
         if not all(math.isfinite(token.logprob) for token in tokens):
             self.auditor.purge(request, invalidations_of_all_pages(request.page_table.lineage))
             self.cancel(request, not_finite())
@@ -394,9 +396,9 @@ class DecodeScheduler:
         request.page_table.publish(request.keys, len(request.keys))
 
         num_accepted = min(len(tokens), len(new_tokens) - 1)
-        if job.max_tokens == 0:
+        if engine_request.max_tokens == 0:
             tokens = ()  # Prefill samples a token even for a request that wants none.
-        hit_stop_token = any(token.id in job.stop_tokens for token in tokens)
+        hit_stop_token = any(token.id in engine_request.stop_tokens for token in tokens)
         finish_reason = request.finish_reason(hit_stop_token)
         self._totals.generation_tokens_total += len(tokens)
         if finish_reason:
@@ -425,9 +427,9 @@ class DecodeScheduler:
         # The steps in flight may accept all of their drafts.
         longest_length = len(request.tokens) + request.steps_in_flight * (1 + drafts)
         num_rows = min(longest_length + drafts, request.max_length - 1)
-        while len(page_table.pages) < self.limits.pages_for(num_rows):
+        while len(page_table.slots) < self.limits.pages_for(num_rows):
             if page_table.tree.available:
-                page_table.pages.append(page_table.tree.allocate())
+                page_table.slots.append(page_table.tree.allocate())
                 continue
             if self._should_wait_for_pages(request):
                 return False
@@ -496,7 +498,7 @@ def _lock_pages(request: Request) -> ScheduledRequest:
     page_table = request.page_table
     assert page_table
     # A lock on a shared page holds all the pages before it, so the last shared one is enough.
-    locked = page_table.pages[max(page_table.shared - 1, 0) :]
+    locked = page_table.slots[max(page_table.shared - 1, 0) :]
     page_table.tree.lock(locked)
     return ScheduledRequest(request, page_table, locked)
 
@@ -507,9 +509,9 @@ def _next_row(request: Request) -> DecodeRow:
     assert page_table
     row = DecodeRow(
         request_index=request.request_index,
-        end=request.max_length,
-        sampling=request.job.sampling,
-        pages=tuple(page_table.pages[request.pages_sent :]),
+        max_length=request.max_length,
+        sampling=request.engine_request.sampling,
+        slots=tuple(page_table.slots[request.pages_sent :]),
         first_page=request.pages_sent,
         start=request.start,
     )

@@ -93,6 +93,11 @@ class Abort:
     ticket: int
     landed: tuple[int, ...]
 
+    @property
+    def is_first_attempt(self) -> bool:
+        """Only a request's first attempt has a caller that waits on prefill."""
+        return self.room is not None
+
 
 @dataclass(frozen=True)
 class Purge:
@@ -119,13 +124,13 @@ class Offer:
     ticket: int
     parcel: int
     first_page: int
-    pages: int  # How many.
+    num_pages: int  # How many.
     sources: tuple[Source, ...]
     lineage: Lineage
 
     @property
     def page_range(self) -> range:
-        return range(self.first_page, self.first_page + self.pages)
+        return range(self.first_page, self.first_page + self.num_pages)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ class Clock(Protocol):
         """63 random bits."""
 
 
-class Executor(Protocol):
+class CommandSink(Protocol):
+    """The way to the executor, on this host and on any others."""
+
     def submit[Result](self, command: Command[Result], on_done: Callable[[Result], None]) -> None:
         """Commands start in order. After any `on_done`, the engine has each scheduler plan."""
 

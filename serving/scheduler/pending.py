@@ -7,7 +7,7 @@ from typing import NamedTuple
 from serving.errors import WorkerError
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import Command, Pull
-from serving.scheduler.interfaces import Clock, Executor
+from serving.scheduler.interfaces import Clock, CommandSink
 
 
 class PendingCommand(NamedTuple):
@@ -18,10 +18,10 @@ class PendingCommand(NamedTuple):
 class PendingCommands:
     """The commands that a scheduler has submitted, and that have not ended."""
 
-    def __init__(self, limits: Limits, clock: Clock, executor: Executor) -> None:
+    def __init__(self, limits: Limits, clock: Clock, sink: CommandSink) -> None:
         self._limits = limits
         self._clock = clock
-        self._executor = executor
+        self._sink = sink
         self._numbers = itertools.count()
         self._pending: dict[int, PendingCommand] = {}
 
@@ -37,7 +37,7 @@ class PendingCommands:
             on_done(result)
 
         self._pending[number] = PendingCommand(command, self._clock.now())
-        self._executor.submit(command, ended)
+        self._sink.submit(command, ended)
 
     def check_progress(self) -> None:
         """Raises if the worker has hung.
@@ -51,7 +51,7 @@ class PendingCommands:
             age = now - submitted
             if isinstance(command, Pull):
                 if age > timing.hung_pull:
-                    lost_pages += command.pages
+                    lost_pages += command.num_pages
             elif age > timing.command:
                 name = type(command).__name__
                 raise WorkerError(f"a {name} has not ended in {timing.command:g} s")

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 
 from kvstore.host_tier import HostTier, PageCopy
 from kvstore.lineage import Invalidation, Lineage
-from kvstore.prefix_tree import PageTable
+from kvstore.prefix_tree import PageTable, PrefixTree
 from serving.errors import RequestError, invalid, not_finite, too_long, unavailable
 from serving.protocol.messages import PrefillResult
 from serving.protocol.sampling import Token
@@ -30,7 +30,7 @@ from serving.scheduler.handoff import (
     ToDecode,
     ToPrefill,
 )
-from serving.scheduler.interfaces import Clock, Executor, Link
+from serving.scheduler.interfaces import Clock, CommandSink, Link
 from serving.scheduler.keys import PageKeys
 from serving.scheduler.pace import Pace
 from serving.scheduler.pending import PendingCommands
@@ -84,7 +84,7 @@ class PrefillTask:
     deadline: float
     page_table: PageTable  # Empty until it is admitted.
     load: PageCopy = field(default_factory=PageCopy)  # From the host tier, in its first step.
-    # The tokens that, when it arrived, were neither cached nor for another task to compute.
+    # The tokens that it adds to the backlog: not cached, and not shared with a live task.
     new_tokens: int = 0
     cached_tokens: int = 0
     computed_tokens: int = 0  # Their rows are on the device, or will be once `load` is done.
@@ -111,20 +111,21 @@ class PrefillScheduler:
         self,
         limits: Limits,
         prefill_limits: PrefillLimits,
+        device_tree: PrefixTree,
         host_tier: HostTier,
         clock: Clock,
-        executor: Executor,
+        sink: CommandSink,
         link: Link[ToDecode],
         sources: tuple[Source, ...],
     ) -> None:
         """`sources` says where decode finds the parcels that this worker exports."""
         self.limits = limits
         self.prefill_limits = prefill_limits
-        self.tree = host_tier.device
+        self.tree = device_tree
         self.host = host_tier
         self.clock = clock
         self.link = link
-        self.commands = PendingCommands(limits, clock, executor)
+        self.commands = PendingCommands(limits, clock, sink)
         self.keys = PageKeys(limits.page_size, (self.tree, self.host.tree))
         self.sender = Sender(limits, clock, self.commands, link, sources)
         self.rooms = Rooms(clock, ROOMS_PER_QUEUE_PLACE * limits.queue, prefill_limits.room_timeout)
@@ -221,14 +222,14 @@ class PrefillScheduler:
             attempt,
             keys=[],
             deadline=self.clock.now() + opening.seconds,
-            page_table=PageTable(self.tree, pages=[], shared=0),
+            page_table=PageTable(self.tree, slots=[], shared=0),
         )
         if not opening.audit:
             self.keys.extend(task.keys, self.keys.salt(opening.salt), opening.tokens)
         task.new_tokens = self._count_new_tokens(task)
         refusal = self._refusal(task)
-        # An attempt without a room is for a preempted or audited request. It goes before new work.
-        bisect.insort(self.queue, task, key=lambda other: other.opening.room is not None)
+        # A preempted or audited request goes before new work.
+        bisect.insort(self.queue, task, key=lambda other: other.opening.is_first_attempt)
         if refusal:
             self.sender.abort(attempt, refusal)
 
@@ -256,10 +257,10 @@ class PrefillScheduler:
         in_vocabulary = tokens and min(tokens) >= 0 and max(tokens) < limits.vocab_size
         if not in_vocabulary or not 0 <= opening.first_page < limits.pages_for(len(tokens)):
             return invalid("the attempt's tokens or pages are out of range")
-        if opening.room is None:
-            return None  # It goes ahead of the queue, so the load is no reason to refuse it.
-        if self.rooms.is_abandoned(opening.room):
+        if opening.room is not None and self.rooms.is_abandoned(opening.room):
             return HUNG_UP
+        if not opening.is_first_attempt:
+            return None  # It goes ahead of the queue, so the load is no reason to refuse it.
         if len(self.queue) >= limits.queue:
             return unavailable(f"overloaded: {len(self.queue)} requests are waiting")
         backlog = sum(min(other.new_tokens, other.remaining) for other in self._live_tasks())
@@ -348,7 +349,7 @@ class PrefillScheduler:
             chunks[task] = self._next_chunk(task, num_tokens)
             tokens_left -= num_tokens
             tiles_left -= ceil_div(num_tokens, step_limits.tile)
-            context_pages.update(chunks[task].pages)
+            context_pages.update(chunks[task].slots)
         return chunks
 
     def _next_chunk(self, task: PrefillTask, num_tokens: int) -> Chunk:
@@ -358,7 +359,7 @@ class PrefillScheduler:
         return Chunk(
             tokens=opening.tokens[start:end],
             start=start,
-            pages=tuple(task.page_table.pages[: self.limits.pages_for(end)]),
+            slots=tuple(task.page_table.slots[: self.limits.pages_for(end)]),
             sampling=opening.sampling,
             next_token=opening.tokens[end] if end < len(opening.tokens) else None,
             scores_prompt=opening.scores_prompt,
@@ -399,7 +400,7 @@ class PrefillScheduler:
     def _offer_finished_pages(self, task: PrefillTask) -> None:
         """Ends the task once the last of them has been offered."""
         if not task.remaining:
-            finished_pages = len(task.page_table.pages)
+            finished_pages = len(task.page_table.slots)
         elif task.opening.audit:
             finished_pages = task.computed_tokens // self.limits.page_size  # It shares none.
         else:

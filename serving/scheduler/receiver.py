@@ -15,7 +15,7 @@ from kvstore.prefix_tree import PageTable
 from kvstore.slots import Handle
 from serving.errors import ErrorCode, RequestError, no_cache
 from serving.scheduler.base import Limits
-from serving.scheduler.commands import Commit, Compare, Pull, RowErrors
+from serving.scheduler.commands import Commit, Compare, Discard, Pull, RowErrors
 from serving.scheduler.handoff import (
     Abort,
     Ack,
@@ -115,18 +115,18 @@ class Receiver:
 
     def open(self, attempt: IncomingAttempt) -> None:
         page_table = attempt.page_table
-        for page in range(page_table.shared, len(page_table.pages)):
+        for page in range(page_table.shared, len(page_table.slots)):
             attempt.missing_pages.add(page)
-            attempt.unoffered_pages[page] = page_table.tree.slots.handle(page_table.pages[page])
+            attempt.unoffered_pages[page] = page_table.tree.slots.handle(page_table.slots[page])
         attempt.last_heard = self.clock.now()
         self.attempts[attempt.opening.ticket] = attempt
-        self._send_heartbeat(attempt)
+        self._send_state(attempt)
 
     def abort(self, attempt: IncomingAttempt) -> None:
         """Puts the attempt's slots in quarantine, until prefill answers or the lease ends."""
         attempt.state = transition(attempt.state, AttemptState.ABORTED)
         attempt.quarantine_ends = self.clock.now() + self.limits.timing.lease
-        self._send_heartbeat(attempt)
+        self._send_state(attempt)
 
     def purge(self, peer: str, invalidations: tuple[Invalidation, ...]) -> None:
         """Tells a prefill worker to drop pages."""
@@ -176,7 +176,7 @@ class Receiver:
             elif attempt.state is AttemptState.OPEN and now - attempt.last_heard >= timing.silence:
                 self._fail(attempt, no_cache(f"prefill worker {attempt.peer} does not answer"))
             elif now - attempt.last_heartbeat >= timing.heartbeat:
-                self._send_heartbeat(attempt)
+                self._send_state(attempt)
         for ticket, purge in list(self._purges.items()):
             if now >= purge.give_up_at:
                 del self._purges[ticket]
@@ -190,7 +190,7 @@ class Receiver:
             write = self._waiting_for_staging.popleft()
             if write.attempt.state is AttemptState.CLOSED:
                 continue
-            if self.staging.take(write.source, write.offer.pages):
+            if self.staging.take(write.source, write.offer.num_pages):
                 self._pull(write)
             else:
                 self._waiting_for_staging.append(write)
@@ -206,7 +206,7 @@ class Receiver:
 
     def _accept_offer(self, attempt: IncomingAttempt, offer: Offer) -> None:
         attempt.offered_parcels.add(offer.parcel)
-        is_well_formed = offer.pages in parcels.SIZES and offer.sources
+        is_well_formed = offer.num_pages in parcels.SIZES and offer.sources
         # A page is written only once, because it may have been shared since.
         if is_well_formed and all(page in attempt.unoffered_pages for page in offer.page_range):
             handles = tuple(attempt.unoffered_pages.pop(page) for page in offer.page_range)
@@ -217,7 +217,7 @@ class Receiver:
     def _pull(self, write: Write) -> None:
         pull = Pull(
             parcel=write.offer.parcel,
-            pages=write.offer.pages,
+            num_pages=write.offer.num_pages,
             sources=write.offer.sources,
             rank=write.attempt.rank,
             seconds=self.limits.timing.offer,
@@ -239,11 +239,10 @@ class Receiver:
 
     def _discard(self, write: Write) -> None:
         """Frees the parcel's staging."""
-        drop = Commit(write.offer.parcel, write.attempt.rank, pages=())
-        self.commands.submit(drop, lambda _: self._free_staging(write))
+        self.commands.submit(Discard(write.offer.parcel), lambda _: self._free_staging(write))
 
     def _free_staging(self, write: Write) -> None:
-        self.staging.give_back(write.source, write.offer.pages)
+        self.staging.give_back(write.source, write.offer.num_pages)
 
     def _commit_or_compare(self, write: Write) -> None:
         attempt = write.attempt
@@ -274,13 +273,13 @@ class Receiver:
         if errors is not None:
             attempt.errors[offer.first_page] = errors
         page_table.add_lineage(offer.lineage)
-        first_missing_page = min(attempt.missing_pages, default=len(page_table.pages))
+        first_missing_page = min(attempt.missing_pages, default=len(page_table.slots))
         page_table.publish(attempt.keys, first_missing_page)
         self._report_progress(attempt)
 
     def _report_progress(self, attempt: IncomingAttempt) -> None:
         """Tells prefill what has arrived. If that is everything, the attempt has succeeded."""
-        self._send_heartbeat(attempt)
+        self._send_state(attempt)
         if attempt.state is AttemptState.OPEN and attempt.first_token and not attempt.missing_pages:
             self._close(attempt)
             attempt.on_end(attempt.first_token)
@@ -294,7 +293,8 @@ class Receiver:
         attempt.state = transition(attempt.state, AttemptState.CLOSED)
         del self.attempts[attempt.opening.ticket]
 
-    def _send_heartbeat(self, attempt: IncomingAttempt) -> None:
+    def _send_state(self, attempt: IncomingAttempt) -> None:
+        """Tells prefill where the attempt stands. Until prefill answers, that is its `Open`."""
         attempt.last_heartbeat = self.clock.now()
         ticket = attempt.opening.ticket
         landed = tuple(attempt.landed_parcels)

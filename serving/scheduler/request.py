@@ -62,7 +62,7 @@ class Audit:
 
 @dataclass(eq=False)
 class Request:
-    job: EngineRequest
+    engine_request: EngineRequest
     emit: Emit
     arrival: int  # Its number in the order of arrival.
     salt: str
@@ -101,7 +101,7 @@ class Request:
 
     @property
     def has_output(self) -> bool:
-        return len(self.tokens) > len(self.job.prompt)
+        return len(self.tokens) > len(self.engine_request.prompt)
 
     def finish_reason(self, hit_stop_token: bool) -> FinishReason | None:
         if hit_stop_token:

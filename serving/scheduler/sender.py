@@ -165,16 +165,16 @@ class Sender:
                 message = f"decode worker {attempt.peer} did not fetch the cache in time"
                 self.abort(attempt, unavailable(message))
             elif now - attempt.last_heartbeat >= timing.heartbeat:
-                self._send_heartbeat(attempt)
+                self._send_state(attempt)
 
     def _export(self, attempt: OutgoingAttempt, page_table: PageTable, pages: range) -> None:
-        slots = tuple(page_table.pages[pages.start : pages.stop])
+        slots = tuple(page_table.slots[pages.start : pages.stop])
         seconds = self.limits.timing.offer
         offer = Offer(
             ticket=attempt.opening.ticket,
             parcel=self.clock.random_id(),
             first_page=pages.start,
-            pages=len(pages),
+            num_pages=len(pages),
             sources=self.sources,
             lineage=page_table.lineage,
         )
@@ -201,9 +201,9 @@ class Sender:
     def _forget_parcel(self, attempt: OutgoingAttempt, parcel_id: int) -> None:
         parcel = attempt.parcels.pop(parcel_id, None)
         if parcel:
-            self.budget.give_back(attempt.opening.worker, parcel.offer.pages)
+            self.budget.give_back(attempt.opening.worker, parcel.offer.num_pages)
 
-    def _send_heartbeat(self, attempt: OutgoingAttempt) -> None:
+    def _send_state(self, attempt: OutgoingAttempt) -> None:
         """Repeats everything that decode has not acknowledged."""
         attempt.last_heartbeat = self.clock.now()
         for parcel in attempt.parcels.values():

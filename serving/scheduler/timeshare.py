@@ -1,7 +1,7 @@
 """Shares one mesh between the two roles, by running decode's steps between prefill's layers.
 
 The executor runs commands in order, so a whole prefill step would pause every stream until it
-ended. The step is cut into slices of layers instead, and each is submitted only when an earlier
+ended. The step is cut into groups of layers instead, and each is submitted only when an earlier
 one has ended. Whatever decode has submitted in the meantime runs first:
 
     decode is busy    [layers 0-2] step step [layers 3-5] step step [end] step step
@@ -25,7 +25,7 @@ from serving.scheduler.commands import (
     StepResult,
 )
 from serving.scheduler.decode import STEPS_AT_ONCE
-from serving.scheduler.interfaces import Clock, Executor
+from serving.scheduler.interfaces import Clock, CommandSink
 
 SAMPLES = 7  # How many of the latest durations a median is taken over.
 
@@ -42,7 +42,7 @@ class StepSize(NamedTuple):
     @classmethod
     def of(cls, step: PrefillStep) -> "StepSize":
         tokens = sum(len(chunk.tokens) for chunk in step.chunks)
-        pages = sum(len(chunk.pages) for chunk in step.chunks)
+        pages = sum(len(chunk.slots) for chunk in step.chunks)
         return cls(tokens.bit_length(), pages.bit_length())
 
 
@@ -62,7 +62,7 @@ class Durations:
 
 
 @dataclass
-class SlicedStep:
+class DividedStep:
     """A prefill step whose `EndPrefill` has not been submitted yet."""
 
     size: StepSize
@@ -71,18 +71,18 @@ class SlicedStep:
 
 
 class Timeshare:
-    """An `Executor` for both schedulers. It takes one `PrefillStep` at a time.
+    """An `CommandSink` for both schedulers. It takes one `PrefillStep` at a time.
 
     Commands that prefill submits during a step overtake the step's remaining layers. That is safe
     because they name only pages that earlier steps finished.
     """
 
-    def __init__(self, executor: Executor, clock: Clock, num_layers: int) -> None:
-        self._executor = executor
+    def __init__(self, sink: CommandSink, clock: Clock, num_layers: int) -> None:
+        self._sink = sink
         self._clock = clock
         self._num_layers = num_layers
-        self._step: SlicedStep | None = None
-        self._slices_in_flight = 0  # An `EndPrefill` counts as a slice.
+        self._step: DividedStep | None = None
+        self._groups_in_flight = 0  # An `EndPrefill` counts as a group.
         self._decode_steps_in_flight = 0
         self._last_end = clock.now()
         self._decode_step_seconds = Durations()
@@ -94,7 +94,7 @@ class Timeshare:
         elif isinstance(command, DecodeStep):
             self._submit_decode_step(command, cast(OnDecodeDone, on_done))
         else:
-            self._executor.submit(command, on_done)
+            self._sink.submit(command, on_done)
 
     def _submit_decode_step(self, step: DecodeStep, on_done: OnDecodeDone) -> None:
         submitted = self._clock.now()
@@ -102,52 +102,52 @@ class Timeshare:
         def ended(results: list[list[StepResult]]) -> None:
             self._decode_step_seconds.add(self._record_end(submitted))
             self._decode_steps_in_flight -= 1
-            self._submit_slices()
+            self._submit_groups()
             on_done(results)
 
         self._decode_steps_in_flight += 1
-        self._executor.submit(step, ended)
+        self._sink.submit(step, ended)
 
     def _begin_prefill(self, step: PrefillStep, on_done: OnPrefillDone) -> None:
-        if self._step or self._slices_in_flight:
+        if self._step or self._groups_in_flight:
             raise RuntimeError("a prefill step was submitted before the last one had ended")
-        self._step = SlicedStep(StepSize.of(step), self._num_layers, on_done)
-        self._executor.submit(BeginPrefill(step), lambda _: None)
-        self._submit_slices()
+        self._step = DividedStep(StepSize.of(step), self._num_layers, on_done)
+        self._sink.submit(BeginPrefill(step), lambda _: None)
+        self._submit_groups()
 
-    def _submit_slices(self) -> None:
-        # While the host reacts to the end of a slice, the device needs other work in its queue:
-        # decode's steps if there are any, and otherwise a second slice.
+    def _submit_groups(self) -> None:
+        # While the host reacts to the end of a group, the device needs other work in its queue:
+        # decode's steps if there are any, and otherwise a second group.
         most_in_flight = 1 if self._decode_steps_in_flight else 2
-        while self._step and self._slices_in_flight < most_in_flight:
-            self._slices_in_flight += 1
+        while self._step and self._groups_in_flight < most_in_flight:
+            self._groups_in_flight += 1
             if self._step.layers_left:
                 self._submit_layers(self._step)
             else:
                 self._submit_end(self._step)
 
-    def _submit_layers(self, step: SlicedStep) -> None:
-        count = min(self._layers_per_slice(step.size), step.layers_left)
+    def _submit_layers(self, step: DividedStep) -> None:
+        count = min(self._layers_per_group(step.size), step.layers_left)
         submitted = self._clock.now()
 
         def ended(_: None) -> None:
             self._layer_seconds[step.size].add(self._record_end(submitted) / count)
-            self._slices_in_flight -= 1
-            self._submit_slices()
+            self._groups_in_flight -= 1
+            self._submit_groups()
 
         step.layers_left -= count
-        self._executor.submit(RunLayers(count), ended)
+        self._sink.submit(RunLayers(count), ended)
 
-    def _submit_end(self, step: SlicedStep) -> None:
+    def _submit_end(self, step: DividedStep) -> None:
         def ended(tokens: list[list[Token]]) -> None:
             self._last_end = self._clock.now()
-            self._slices_in_flight -= 1
+            self._groups_in_flight -= 1
             step.on_done(tokens)
 
         self._step = None
-        self._executor.submit(EndPrefill(), ended)
+        self._sink.submit(EndPrefill(), ended)
 
-    def _layers_per_slice(self, size: StepSize) -> int:
+    def _layers_per_group(self, size: StepSize) -> int:
         """As many as take about as long as decode's turn, so that neither role starves."""
         step_seconds = self._decode_step_seconds.median()
         layer_seconds = self._layer_seconds[size].median()

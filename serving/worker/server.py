@@ -56,5 +56,5 @@ class WorkerServer:
 
     async def _drain_when_asked(self) -> None:
         await self.engine.drain_requested.wait()
-        [worker] = self.engine.workers
-        await self._intake.drain(self._drain_timeout, worker.is_needed)
+        [role] = self.engine.roles
+        await self._intake.drain(self._drain_timeout, role.is_needed)

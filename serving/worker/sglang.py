@@ -18,13 +18,13 @@ from serving.protocol.messages import EngineOutput, EngineRequest
 from serving.protocol.sampling import Sampling, Token, choose_seed
 from serving.protocol.scores import ScoreBlock
 from serving.protocol.workers import DecodeApi, PrefillApi
-from serving.validation import UNSUPPORTED, Body
+from serving.validation import ENGINE_UNSUPPORTED, Body
 
 DECODE_ABORTED = "the decode worker aborted the attempt"
 
 
 class _WorkerBody(Body):
-    unsupported = UNSUPPORTED | {"stop": ()}  # Workers see no text.
+    unsupported = ENGINE_UNSUPPORTED | {"stop": ()}  # Workers see no text.
 
 
 class SamplingParams(_WorkerBody):

@@ -45,7 +45,7 @@ def test_the_least_recently_used_leaf_goes_first():
 def test_a_locked_page_keeps_its_ancestors():
     tree = PrefixTree(Slots(4), Invalidations())
     page_table = cache(tree, [1] * 9)
-    tree.lock([page_table.pages[2]])
+    tree.lock([page_table.slots[2]])
     page_table.release()
     tree.flush()
     assert len(tree.match(keys_of([1] * 9))) == tree.in_use == 3 and not tree.fits([], 2)
@@ -57,7 +57,7 @@ def test_a_page_computed_twice_is_kept_once():
     page_tables = [PageTable.reserve(tree, [], 2) for _ in range(2)]
     for page_table in page_tables:
         page_table.publish(keys, 2)
-    assert page_tables[0].pages == page_tables[1].pages and tree.available == 2
+    assert page_tables[0].slots == page_tables[1].slots and tree.available == 2
 
 
 def test_an_invalidation_hides_a_locked_page_and_those_after_it_and_not_a_later_copy():
@@ -67,11 +67,11 @@ def test_an_invalidation_hides_a_locked_page_and_those_after_it_and_not_a_later_
     reader = cache(tree, [1] * 9, computation=2)
     tree.invalidations.add_all([Invalidation(1, 1, corrupt=True)])
     tree.drop_invalidated()
-    assert tree.match(keys) == reader.pages[:1] and tree.in_use == 4
+    assert tree.match(keys) == reader.slots[:1] and tree.in_use == 4
     again = cache(tree, [1] * 9, computation=3)
     tree.drop_invalidated()
     reader.release()
-    assert tree.match(keys) == again.pages and tree.slots.free == 4
+    assert tree.match(keys) == again.slots and tree.slots.free == 4
 
 
 def test_a_page_that_was_invalidated_in_flight_is_never_found():

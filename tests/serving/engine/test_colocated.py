@@ -122,7 +122,7 @@ def test_preemption_scores_and_hang_ups_change_no_result_and_leak_no_parcel():
 def test_a_parcel_that_was_withdrawn_is_freed_and_cannot_be_pulled():
     runner = colocated_runner()
     transport = runner.prefill_executor.exporter
-    runner.run(Export(parcel=1, pages=(0,), seconds=1))
+    runner.run(Export(parcel=1, slots=(0,), seconds=1))
     assert transport.num_parcels == 1
     runner.run(Withdraw(1))
     assert transport.num_parcels == 0

@@ -7,10 +7,11 @@ from glm_jax.errors import SetupError
 from kvstore.host_pool import HostPool
 from kvstore.pool import DevicePool
 from serving.engine.config import EngineConfig
+from serving.engine.machine import host_memory
 from serving.engine.runner import ModelRunner
-from serving.executor import sizing
 from serving.executor.decode import DecodeExecutor, decode_rows, empty_request_states
-from serving.executor.sizing import Machine, SizeOptions, host_memory, size
+from serving.executor.footprint import step_bytes
+from serving.executor.sizing import Machine, SizeOptions, size
 from sharding.layer_split import LayerSplit
 from sharding.mesh import make_mesh
 from tests.glm_jax.checkpoints import copy_of, tensors_of, unquantized
@@ -31,8 +32,8 @@ def cgroup(tmp_path, monkeypatch):
             (tmp_path / "cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "cgroup" / name).write_text(f"{text}\n")
 
-    monkeypatch.setattr(sizing, "CGROUPS", tmp_path / "cgroup")
-    monkeypatch.setattr(sizing, "OWN_CGROUPS", tmp_path / "cgroup" / "own")
+    monkeypatch.setattr("serving.engine.machine.CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr("serving.engine.machine.OWN_CGROUPS", tmp_path / "cgroup" / "own")
     return limit
 
 
@@ -156,7 +157,7 @@ def test_the_room_for_a_step_covers_what_the_compiler_takes_at_the_largest_batch
         decode_rows({}, 512, pages),
     )
     taken = program.compile().memory_analysis().temp_size_in_bytes
-    assert taken < sizing.step_bytes("decode", model.config, 1, 1, 512, pages, 3)
+    assert taken < step_bytes("decode", model.config, 1, 1, 512, pages, 3)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def had_too_little_time(sim, call, error):
     """At the slowest pace that its prefill worker has had."""
     tokens = call.refusals[error.message].tokens + len(call.truth)
     steps = tokens / sim.setup.step_tokens
-    seconds = MARGIN * steps * sim.workers[call.job.prefill].longest_step
+    seconds = MARGIN * steps * sim.workers[call.engine_request.prefill].longest_step
     return waited_too_long(sim, call, error, seconds) or was_disturbed(sim, call, 60)
 
 
@@ -71,7 +71,7 @@ def workers_differ(sim, call, error):
 
 def prefill_restarted(sim, call, error):
     """A late `Open` begins the attempt again in the new process, which may cut other parcels."""
-    return sim.crashed_at.get(call.job.prefill, -math.inf) >= call.sent_at
+    return sim.crashed_at.get(call.engine_request.prefill, -math.inf) >= call.sent_at
 
 
 def lost_touch(sim, call, error):

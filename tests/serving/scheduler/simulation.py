@@ -64,7 +64,7 @@ class Backlog(NamedTuple):
 class Call:
     """A client's request, and what it must get."""
 
-    job: EngineRequest
+    engine_request: EngineRequest
     truth: list  # The prompt and all that follows it.
     expected_values: list  # Of its rows.
     prefill: Prefill
@@ -104,11 +104,11 @@ class Call:
     @property
     def expected(self):
         """Its whole output, and why that ends."""
-        start = len(self.job.prompt)
-        end = min(start + self.job.max_tokens, self.decode.limits.context_length)
+        start = len(self.engine_request.prompt)
+        end = min(start + self.engine_request.max_tokens, self.decode.limits.context_length)
         output = self.truth[start:end]
         for count, token in enumerate(output, 1):
-            if token in self.job.stop_tokens:
+            if token in self.engine_request.stop_tokens:
                 return output[:count], "stop"
         return output, "length"
 
@@ -218,7 +218,7 @@ class Simulation:
         """Sends a request to both workers, which get it in either order."""
         truth = [*prompt, *continuation(salt, prompt, max_tokens + 1)]
         number = len(self.calls)
-        job = EngineRequest(
+        engine_request = EngineRequest(
             prompt=tuple(prompt),
             max_tokens=max_tokens,
             prefill=prefill,
@@ -230,7 +230,7 @@ class Simulation:
             id=str(number),
         )
         call = Call(
-            job,
+            engine_request,
             truth,
             expected_values(salt, truth),
             self.workers[prefill],
@@ -251,7 +251,7 @@ class Simulation:
         def close_prefill():
             call.room_answered = True
             call.left_prefill = True
-            call.prefill.scheduler.hang_up(call.job.room)
+            call.prefill.scheduler.hang_up(call.engine_request.room)
 
         if on_decode:
             call.decode.node.later(0, close_decode)
@@ -273,7 +273,7 @@ class Simulation:
             return
         emit = functools.partial(self._check_output, call)
         try:
-            call.request = call.decode.scheduler.submit(call.job, emit)
+            call.request = call.decode.scheduler.submit(call.engine_request, emit)
         except RequestError as error:
             emit(error)
 
@@ -285,7 +285,7 @@ class Simulation:
         if call.room_answered:
             return
         try:
-            call.prefill.scheduler.rooms.wait(call.job.room, answer)
+            call.prefill.scheduler.rooms.wait(call.engine_request.room, answer)
         except RequestError as error:
             answer(error)
 
@@ -329,7 +329,7 @@ class Simulation:
     def _check_output(self, call, output):
         assert not call.ending, "a request had an output after its end"
         if isinstance(output, RequestError):
-            complaint = f"request {call.job.room} failed for no cause: {output.message}"
+            complaint = f"request {call.engine_request.room} failed for no cause: {output.message}"
             assert has_cause(self, call, output), complaint
             self.counts[output.code or f"status {output.status}"] += 1
             self._end(call, output)
@@ -337,8 +337,8 @@ class Simulation:
         scored = []
         for block in output.prompt:
             scored += [token.id for token in block.unpack()]
-        expects_scores = call.job.scores_prompt and not call.output
-        assert scored == (list(call.job.prompt[1:]) if expects_scores else [])
+        expects_scores = call.engine_request.scores_prompt and not call.output
+        assert scored == (list(call.engine_request.prompt[1:]) if expects_scores else [])
         call.output += [token.id for token in output.tokens]
         call.cached = output.cached_tokens
         call.accepted += output.accepted

@@ -64,7 +64,7 @@ def audited(**changes):
 def damage(sim, decode, call, kind, pages=range(8, 16)):
     """Damages pages of the request on decode, once it has its first token."""
     sim.run_until(lambda: call.output)
-    slots = [call.request.page_table.pages[page] for page in pages]
+    slots = [call.request.page_table.slots[page] for page in pages]
     decode.spoil(decode.pools[call.request.rank], slots, kind)
 
 
@@ -153,7 +153,7 @@ def test_a_request_that_leaves_keeps_its_pages_held_until_the_steps_that_name_th
     sim, _, decode = audited(monitor=MonitorRules())
     call = sim.submit(prompt(0, 10), 100)
     sim.run_until(lambda: len(call.output) > 10)
-    pages = len(call.request.page_table.pages)
+    pages = len(call.request.page_table.slots)
     decode.scheduler.cancel(call.request)
     assert in_use(decode) == [pages]
     sim.run_for(1)

@@ -6,7 +6,7 @@ from tests.serving.scheduler.test_scenarios import finish, prompt, start
 
 
 def next_turn(sim, last, new):
-    history = [*last.job.prompt, *last.output]
+    history = [*last.engine_request.prompt, *last.output]
     return finish(sim, sim.submit([*history, *new], 4))
 
 
@@ -26,7 +26,7 @@ def test_a_conversation_leaves_a_busy_rank_only_when_it_is_full(others, stays):
     sim, _, _ = start(ranks=2, running=4)
     first = finish(sim, sim.submit(prompt(0, 40), 4))
     earlier = [finish(sim, sim.submit(prompt(1 + number, 40), 4)) for number in range(others)]
-    busy = [sim.submit([*call.job.prompt, 0], 200) for call in earlier]
+    busy = [sim.submit([*call.engine_request.prompt, 0], 200) for call in earlier]
     sim.run_until(lambda: all(call.output for call in busy))
     assert {call.request.rank for call in busy} == {first.request.rank}
     assert (next_turn(sim, first, prompt(9, 100)).request.rank == first.request.rank) == stays

@@ -320,7 +320,7 @@ def test_an_aborted_attempt_never_shares_the_partial_page_that_its_request_fille
     sim.run_until(lambda: all(call.output for call in older))
 
     def lose_the_last_offer_once(peer, message, send=prefill.send):
-        if isinstance(message, Offer) and message.first_page + message.pages == 26 and not lost:
+        if isinstance(message, Offer) and message.first_page + message.num_pages == 26 and not lost:
             lost.append(message)
         else:
             send(peer, message)

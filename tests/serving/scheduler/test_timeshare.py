@@ -57,7 +57,7 @@ class FakeDevice:
     def runs_of(self, command_type):
         return [run for run in self.runs if isinstance(run.command, command_type)]
 
-    def slice_sizes(self):
+    def group_sizes(self):
         return [run.command.count for run in self.runs_of(RunLayers)]
 
     def idle_time(self):
@@ -123,12 +123,12 @@ def test_another_command_is_passed_on_at_once_during_a_step():
 
 
 @pytest.mark.parametrize(
-    ("decode_step_time", "layer_time", "layers_per_slice"),
+    ("decode_step_time", "layer_time", "layers_per_group"),
     [(7, 50, 1), (50, 5, 20), (30, 15, 4)],
     ids=["cpu", "tpu with a large batch", "tpu with a small batch"],
 )
-def test_a_stream_pauses_for_one_slice_and_prefill_gets_half_of_the_device(
-    decode_step_time, layer_time, layers_per_slice
+def test_a_stream_pauses_for_one_group_and_prefill_gets_half_of_the_device(
+    decode_step_time, layer_time, layers_per_group
 ):
     device, timeshare = shared_mesh(decode_step_time)
     Stream(timeshare)
@@ -137,9 +137,9 @@ def test_a_stream_pauses_for_one_slice_and_prefill_gets_half_of_the_device(
 
     decode_runs = device.runs_of(DecodeStep)
     pauses = [later.start - earlier.end for earlier, later in itertools.pairwise(decode_runs)]
-    assert max(pauses) == layers_per_slice * layer_time
-    assert sum(device.slice_sizes()) == 5 * NUM_LAYERS
-    # A little under half, because each step's end and its last, short slice take a turn too.
+    assert max(pauses) == layers_per_group * layer_time
+    assert sum(device.group_sizes()) == 5 * NUM_LAYERS
+    # A little under half, because each step's end and its last, short group take a turn too.
     assert 5 * NUM_LAYERS * layer_time / device.now() > 0.4
     assert device.idle_time() == 0
 
@@ -150,29 +150,29 @@ def test_the_device_never_waits_for_the_host_while_decode_is_idle():
     assert device.idle_time() == 0
 
 
-def test_slices_go_back_to_single_layers_with_no_gap_when_the_last_stream_ends():
+def test_groups_go_back_to_single_layers_with_no_gap_when_the_last_stream_ends():
     device, timeshare = shared_mesh(decode_step_time=50)
     stream = Stream(timeshare)
     results = []
     timeshare.submit(prefill_step(5), results.append)
-    device.run_until(lambda: 20 in device.slice_sizes())
+    device.run_until(lambda: 20 in device.group_sizes())
     stream.stopped = True
     device.run_until(lambda: results)
-    assert device.slice_sizes() == [1, 20, *[1] * (NUM_LAYERS - 21)]
+    assert device.group_sizes() == [1, 20, *[1] * (NUM_LAYERS - 21)]
     assert device.idle_time() == 0
 
 
-def test_a_large_step_is_not_sliced_by_the_speed_of_small_ones():
+def test_a_large_step_is_not_divided_by_the_speed_of_small_ones():
     device, timeshare = shared_mesh(decode_step_time=50)
     Stream(timeshare)
     for _ in range(5):
         run_prefill(device, timeshare, layer_time=2)
     device.runs = device.runs[-1:]
     run_prefill(device, timeshare, layer_time=100)
-    assert device.slice_sizes() == [1] * NUM_LAYERS
+    assert device.group_sizes() == [1] * NUM_LAYERS
 
 
-def test_one_stalled_decode_step_does_not_lengthen_the_slices():
+def test_one_stalled_decode_step_does_not_lengthen_the_groups():
     device, timeshare = shared_mesh(decode_step_time=10)
     Stream(timeshare)
     device.run_until(lambda: len(device.runs) == 10)
@@ -180,14 +180,14 @@ def test_one_stalled_decode_step_does_not_lengthen_the_slices():
     device.run_until(lambda: len(device.runs) == 11)
     device.decode_step_time = 10
     run_prefill(device, timeshare, layer_time=10)
-    assert max(device.slice_sizes()) == 2
+    assert max(device.group_sizes()) == 2
 
 
 def test_layers_that_seem_to_take_no_time_run_one_at_a_time():
     device, timeshare = shared_mesh(decode_step_time=10)
     Stream(timeshare)
     run_prefill(device, timeshare, layer_time=0)
-    assert device.slice_sizes() == [1] * NUM_LAYERS
+    assert device.group_sizes() == [1] * NUM_LAYERS
 
 
 def test_a_second_prefill_step_is_refused_until_the_first_has_ended():

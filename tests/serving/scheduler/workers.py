@@ -21,6 +21,7 @@ from serving.scheduler.commands import (
     Commit,
     Compare,
     DecodeStep,
+    Discard,
     EndPrefill,
     Export,
     PrefillStep,
@@ -88,7 +89,7 @@ class Worker:
         return self.sim.random.uniform(1e-4, 0.01)
 
     def read_context(self, pool, chunk):
-        rows = read_rows(pool, chunk.pages, chunk.start)
+        rows = read_rows(pool, chunk.slots, chunk.start)
         call = self.sim.calls[chunk.sampling.seed]
         if values(rows) != call.expected_values[: chunk.start]:
             raise Violation(f"request {chunk.sampling.seed} read a foreign row on {self.name}")
@@ -107,7 +108,7 @@ class Worker:
         writer = 1 << next(self.sim.writers)
         for position in range(chunk.start, end):
             row = Row(call.expected_values[position], writer, ancestry | writer, inherited)
-            write_row(pool, chunk.pages, position, row)
+            write_row(pool, chunk.slots, position, row)
 
         if chunk.scores_prompt:
             token_ids = call.truth[chunk.start + 1 : end + 1]
@@ -211,6 +212,7 @@ class Prefill(Worker):
         self.scheduler = PrefillScheduler(
             self.limits,
             prefill_limits,
+            tree,
             host_tier,
             clock=node,
             executor=self,
@@ -291,7 +293,7 @@ class Prefill(Worker):
         for chunk in step.chunks:
             self.read_context(self.pool, chunk)
             for position in range(chunk.start, chunk.start + len(chunk.tokens)):
-                write_row(self.pool, chunk.pages, position, UNFINISHED)
+                write_row(self.pool, chunk.slots, position, UNFINISHED)
         for slot in step.load.device:
             self.pool[slot] = [UNFINISHED] * PAGE
 
@@ -349,8 +351,8 @@ class Decode(Worker):
         def note_and_leave(request):
             if request.has_cache:
                 pool = self.pools[request.rank]
-                rows = read_rows(pool, request.page_table.pages, len(request.tokens) - 1)
-                self.sim.calls[request.job.room].note_read(rows)
+                rows = read_rows(pool, request.page_table.slots, len(request.tokens) - 1)
+                self.sim.calls[request.engine_request.room].note_read(rows)
             leave_batch(request)
 
         self.scheduler._leave_batch = note_and_leave
@@ -391,10 +393,11 @@ class Decode(Worker):
             case Pull():
                 self._pull_over_network(command, on_done)
             case Commit(parcel, rank, slots):
-                pages = self.staged.pop(parcel, ())
-                if slots:
-                    for slot, page in zip(slots, pages, strict=True):
-                        self.pools[rank][slot] = page
+                for slot, page in zip(slots, self.staged.pop(parcel), strict=True):
+                    self.pools[rank][slot] = page
+                on_done(None)
+            case Discard(parcel):
+                self.staged.pop(parcel, None)
                 on_done(None)
             case Compare(parcel, rank, slots):
                 self._report(on_done, self._compare(rank, slots, self.staged.pop(parcel)))
@@ -440,13 +443,13 @@ class Decode(Worker):
         pool = self.pools[rank]
         call = self.sim.calls[row.sampling.seed]
         place = (rank, row.request_index)
-        slots = self._page_tables.get(place, ())[: row.first_page] + row.pages
+        slots = self._page_tables.get(place, ())[: row.first_page] + row.slots
         self._page_tables[place] = slots
         if row.start:
             assert row.start.token == call.truth[row.start.position]
             self._positions[place] = row.start.position
         start = self._positions[place]
-        num_rows = min(1 + setup.drafts, row.end - 1 - start)
+        num_rows = min(1 + setup.drafts, row.max_length - 1 - start)
 
         tokens = []
         accepted = True

@@ -192,7 +192,9 @@ def test_clients_that_hang_up_at_any_moment_leak_nothing(count):
         hang_up_when(
             server,
             [1],
-            lambda: any(r.job.prompt == (1,) for r in server.decode.scheduler.running[0]),
+            lambda: any(
+                r.engine_request.prompt == (1,) for r in server.decode.scheduler.running[0]
+            ),
         )
         wait_until(lambda: is_idle(server))  # No lease ends here, so every abort was answered.
         assert server.metric("num_aborted_requests_total", "decode")

@@ -61,7 +61,7 @@ def race_1(receiver, answer_is_lost):
             lose_answers(server.servers[0].link)
 
         def all_of_a_is_under_way():
-            return sum(command.pages for command in stall.commands) == 19
+            return sum(command.num_pages for command in stall.commands) == 19
 
         hang_up_when(server, random_prompt(0, 19 * PAGE), all_of_a_is_under_way)
         wait_until(lambda: server.metric("num_aborted_requests_total", "decode"))

@@ -18,7 +18,7 @@ from serving.executor.packing import STEP_REQUESTS
 from serving.protocol.messages import EngineOutput, EngineRequest, PrefillResult, Role, WorkerInfo
 from serving.scheduler.decode import DecodeLimits, DecodeScheduler
 from serving.scheduler.handoff import ToDecode, ToPrefill
-from serving.scheduler.interfaces import Clock, Executor, Link
+from serving.scheduler.interfaces import Clock, CommandSink, Link
 from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
 from serving.scheduler.receiver import Receiver
 
@@ -28,15 +28,15 @@ LINGER_SECONDS = 3
 
 @dataclass(frozen=True)
 class EngineParts:
-    """What an engine gives its workers."""
+    """What an engine gives its roles."""
 
     clock: Clock
-    executor: Executor
+    sink: CommandSink
     progress: Progress
-    scheduling: Callable[[], AbstractContextManager[None]]  # See `Engine.scheduling`.
+    then_plan: Callable[[], AbstractContextManager[None]]  # See `Engine.then_plan`.
 
 
-class Worker[Scheduler: (PrefillScheduler, DecodeScheduler)]:
+class EngineRole[Scheduler: (PrefillScheduler, DecodeScheduler)]:
     """What the two roles have in common."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Worker[Scheduler: (PrefillScheduler, DecodeScheduler)]:
         runner: ModelRunner,
         parts: EngineParts,
     ) -> None:
-        self.role = role
+        self.name = role
         self.scheduler: Scheduler = scheduler
         self._parts = parts
         self._info = runner.info(role)
@@ -66,7 +66,7 @@ class Worker[Scheduler: (PrefillScheduler, DecodeScheduler)]:
             raise unavailable(f"it has hung: a {command} has not ended in {self._step_timeout:g} s")
 
     async def flush_cache(self, namespace: str | None = None) -> None:
-        with self._parts.scheduling():
+        with self._parts.then_plan():
             self.scheduler.flush(namespace)
 
     def is_needed(self) -> bool:
@@ -81,7 +81,7 @@ class Worker[Scheduler: (PrefillScheduler, DecodeScheduler)]:
         }
 
 
-class PrefillWorker(Worker[PrefillScheduler]):
+class PrefillRole(EngineRole[PrefillScheduler]):
     def __init__(self, runner: ModelRunner, parts: EngineParts, link: Link[ToDecode]) -> None:
         assert runner.prefill_executor
         pool = runner.pools["prefill"]
@@ -95,10 +95,11 @@ class PrefillWorker(Worker[PrefillScheduler]):
             tile=QUERY_TILE,
             room_timeout=runner.config.prefill_timeout,
         )
-        host_tier = HostTier(PrefixTree(Slots(limits.pages), Invalidations()), sizes.host_pages)
+        device_tree = PrefixTree(Slots(limits.pages), Invalidations())
+        host_tier = HostTier(device_tree, sizes.host_pages)
         sources = runner.prefill_executor.exporter.sources
         scheduler = PrefillScheduler(
-            limits, prefill_limits, host_tier, parts.clock, parts.executor, link, sources
+            limits, prefill_limits, device_tree, host_tier, parts.clock, parts.sink, link, sources
         )
         super().__init__("prefill", scheduler, runner, parts)
         self._relied_on_until = 0.0
@@ -106,12 +107,12 @@ class PrefillWorker(Worker[PrefillScheduler]):
     async def await_prefill(self, room: int) -> PrefillResult:
         """The work itself comes from decode. This only waits for it, or aborts it."""
         outcomes = asyncio.Queue[PrefillResult | RequestError]()
-        with self._parts.scheduling():
+        with self._parts.then_plan():
             self.scheduler.rooms.wait(room, outcomes.put_nowait)
         try:
             outcome = await outcomes.get()
         except asyncio.CancelledError:
-            with self._parts.scheduling():
+            with self._parts.then_plan():
                 self.scheduler.hang_up(room)
             raise
         finally:
@@ -135,7 +136,7 @@ class PrefillWorker(Worker[PrefillScheduler]):
         self._relied_on_until = self._parts.clock.now() + LINGER_SECONDS
 
 
-class DecodeWorker(Worker[DecodeScheduler]):
+class DecodeRole(EngineRole[DecodeScheduler]):
     def __init__(
         self,
         runner: ModelRunner,
@@ -156,7 +157,7 @@ class DecodeWorker(Worker[DecodeScheduler]):
         invalidations = Invalidations()
         trees = [PrefixTree(Slots(limits.pages), invalidations) for _ in range(pool.ranks)]
         scheduler = DecodeScheduler(
-            limits, decode_limits, trees, parts.clock, parts.executor, link, receiver_type
+            limits, decode_limits, trees, parts.clock, parts.sink, link, receiver_type
         )
         super().__init__("decode", scheduler, runner, parts)
         self._eos_tokens = runner.eos_tokens
@@ -166,10 +167,10 @@ class DecodeWorker(Worker[DecodeScheduler]):
             request = replace(request, stop_tokens=request.stop_tokens | self._eos_tokens)
         inbox = asyncio.Queue[EngineOutput | RequestError]()
         submitted = None
-        with self._parts.scheduling():
+        with self._parts.then_plan():
             submitted = self.scheduler.submit(request, inbox.put_nowait)
         if submitted is None:
-            raise unavailable("the engine has failed")
+            raise unavailable("the engine has failed")  # `then_plan` has taken the error.
         try:
             while True:
                 ready = [await inbox.get()]
@@ -184,5 +185,5 @@ class DecodeWorker(Worker[DecodeScheduler]):
                 if last.finish:
                     return
         finally:
-            with self._parts.scheduling():
+            with self._parts.then_plan():
                 self.scheduler.cancel(submitted)

@@ -21,23 +21,23 @@ class _RunningCommand:
     succeeded: bool = True  # Only a pull can fail and leave the engine running.
 
 
-class Dispatcher:
-    """The leader's `Executor`. A command has ended when every host has reported it."""
+class CommandBroadcaster:
+    """The leader's `CommandSink`. A command has ended when every host has reported it."""
 
     def __init__(
         self,
         run: Callable[[AnyCommand], object],
         followers: Followers,
         clock: Clock,
-        scheduling: Callable[[], AbstractContextManager[None]],
+        then_plan: Callable[[], AbstractContextManager[None]],
         on_failure: Callable[[BaseException], None],
     ) -> None:
-        """Every result is given to its scheduler inside `scheduling`."""
+        """Every result is given to its scheduler inside `then_plan`."""
         self.thread = CommandThread(run, self._leader_reported, on_failure)
         self.progress = Progress()
         self._followers = followers
         self._clock = clock
-        self._scheduling = scheduling
+        self._then_plan = then_plan
         self._numbers = itertools.count()
         self._running: dict[int, _RunningCommand] = {}
 
@@ -59,7 +59,7 @@ class Dispatcher:
             return
         del self._running[number]
         self.progress.ended(number, self._clock.now())
-        with self._scheduling():
+        with self._then_plan():
             running.on_done(running.result if running.succeeded else False)
 
     def _leader_reported(self, number: int, result: object) -> None:

@@ -1,0 +1,51 @@
+"""The bytes that the weights and a step's activations take on one device."""
+
+import functools
+import math
+
+import jax
+from jax.sharding import AbstractMesh
+
+from glm_jax.config import Config
+from glm_jax.forward import QUERY_TILE
+from glm_jax.model import abstract_model
+from serving.protocol.messages import Role
+from sharding.arithmetic import ceil_div
+from sharding.mesh import DATA, TP
+
+
+@functools.cache
+def weight_bytes(config: Config, data: int, tp: int) -> int:
+    """The bytes of the weights on one device."""
+    model = abstract_model(config, AbstractMesh((data, tp), (DATA, TP)))
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(model)
+    )
+
+
+def step_bytes(
+    role: Role, config: Config, data: int, tp: int, step: int, context_pages: int, drafts: int = 0
+) -> int:
+    """A generous count of what the largest step keeps on a device, beside weights and cache."""
+    if role == "decode":
+        tokens = step * (1 + drafts)
+        rank_tokens = ceil_div(tokens, data)
+        page_tables = rank_tokens
+        sampled_tokens = rank_tokens
+    else:
+        tokens = step
+        rank_tokens = ceil_div(tokens, data)
+        page_tables = ceil_div(rank_tokens, QUERY_TILE)
+        sampled_tokens = page_tables * data + QUERY_TILE
+
+    head_width = 2 * config.kv_lora_rank + config.qk_nope_head_dim + config.v_head_dim
+    attention_width = config.num_attention_heads // tp * head_width
+    indexer_width = config.index_n_heads * config.index_head_dim + config.index_topk
+    mlp_width = config.intermediate_size // tp
+    values = rank_tokens * (attention_width + indexer_width + mlp_width)
+    values += tokens * config.hidden_size  # The experts see the tokens of every rank.
+    values += sampled_tokens * config.vocab_size
+    values += page_tables * context_pages
+    # Every value is counted as a float32, and four times over to allow for intermediates.
+    return values * 4 * 4
