@@ -9,10 +9,12 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
+import jax
 from absl.flags import FLAGS, adopt_module_key_flags
 from jax.sharding import Mesh
 
 from glm_jax.errors import SetupError
+from glm_jax.hosts import failing_together
 from serving import flags, http, launch
 from serving.api import launch as gateway_flags
 from serving.api.app import Gateway
@@ -23,6 +25,7 @@ from serving.engine.runner import ModelRunner
 from serving.metrics import Metrics
 from serving.protocol.messages import BOTH_ROLES
 from serving.routing.local import LocalWorkers
+from serving.routing.model import read_model
 from serving.tasks import until_one_ends
 from serving.worker.server import WorkerServer
 
@@ -38,6 +41,9 @@ def main() -> None:
 
 def serve_colocated() -> None:
     config, mesh = devices.colocated_setup(flags.MODEL_PATH.value, FLAGS)
+    # This may ask the Hub. Once the engine exists, the followers would not wait that long.
+    with failing_together(mesh):
+        model = read_model(config.model_path)
     if config.node_rank != 0:
         launch.follow(ModelRunner(config, mesh, BOTH_ROLES), "glm-jax")
         return
@@ -46,7 +52,7 @@ def serve_colocated() -> None:
     engine = Engine(ModelRunner(config, mesh, BOTH_ROLES), metrics)
     assert engine.prefill and engine.decode
     workers = LocalWorkers(engine.prefill, engine.decode)
-    gateway = Gateway(gateway_flags.gateway_config((), (), None), metrics, workers)
+    gateway = Gateway(gateway_flags.gateway_config((), (), None), metrics, workers, model)
 
     async def drain_when_asked() -> None:
         await engine.drain_requested.wait()
@@ -59,11 +65,6 @@ def serve_colocated() -> None:
 
 
 def serve_on_separate_meshes() -> None:
-    if (FLAGS.nnodes or 1) > 1:
-        raise SetupError(
-            "on several hosts this command needs --colocate; "
-            "for separate meshes, run serving.prefill and serving.decode"
-        )
     public = http.listen(flags.HOST.value, flags.PORT.value, flags.api_keys(), "--api_key")
     config, meshes = _divide_devices(launch.engine_config())
     threads = ThreadPoolExecutor(2)
@@ -93,6 +94,12 @@ def serve_on_separate_meshes() -> None:
 def _divide_devices(config: EngineConfig) -> tuple[EngineConfig, tuple[Mesh, Mesh]]:
     """Prefill's mesh and decode's. A mesh whose size is not given takes what the other leaves."""
     available = devices.start_devices(FLAGS, FLAGS.cp_size, FLAGS.dp_size)
+    # On Cloud TPU no flag says how many hosts there are, but JAX finds them.
+    if (FLAGS.nnodes or jax.process_count()) > 1:
+        raise SetupError(
+            "on several hosts this command needs --colocate; "
+            "for separate meshes, run serving.prefill and serving.decode"
+        )
     config = replace(config, colocated_devices=len(available))
     if len(available) == 1:
         available = available * 2

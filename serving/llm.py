@@ -6,6 +6,7 @@ with LLM("zai-org/GLM-5.2-FP8", context_length=32768) as llm:
 """
 
 import asyncio
+import atexit
 import contextlib
 import numbers
 import os
@@ -19,6 +20,7 @@ from pydantic import AliasChoices
 from tqdm import tqdm
 
 from glm_jax.checkpoint.files import BUNDLED
+from glm_jax.hosts import failing_together
 from serving.api.chat import chat_choice, chat_job
 from serving.api.chat_request import ChatRequest
 from serving.api.completions import CompletionRequest, completion_choice, completion_jobs
@@ -34,9 +36,13 @@ from serving.metrics import Metrics
 from serving.protocol.messages import BOTH_ROLES
 from serving.routing.job import Caller, Delta, Job
 from serving.routing.local import LocalWorkers, local_service
+from serving.routing.model import read_model
 from serving.routing.service import Service
 from serving.text.conversation import Json
 from serving.validation import Body, validate_dict
+
+# A long list of prompts is no overload, so by default none of them is refused or times out.
+NO_OVERLOAD: dict[str, object] = {"prefill_timeout": LONGEST_TIMEOUT, "max_queued_requests": 2**31}
 
 type Prompt = str | Sequence[int]
 type Messages = Sequence[Mapping[str, object]]
@@ -69,10 +75,12 @@ class LLM:
 
     def __init__(self, model_path: str | os.PathLike[str] = BUNDLED, **flags: object) -> None:
         model_path = os.fspath(model_path)
-        # A long list of prompts is no overload, so by default none of them times out.
-        values = flags_from_keywords({"prefill_timeout": LONGEST_TIMEOUT, **flags})
+        given = {name: value for name, value in flags.items() if value is not None}
+        values = flags_from_keywords(NO_OVERLOAD | given)
         was_distributed = jax.distributed.is_initialized()
         config, mesh = colocated_setup(model_path, values)
+        with failing_together(mesh):
+            model = read_model(model_path)
         runner = ModelRunner(config, mesh, BOTH_ROLES)
         if config.node_rank != 0:
             _follow(runner)
@@ -83,9 +91,10 @@ class LLM:
         background = BackgroundEngine(engine)
         leaves_hosts = mesh.is_multi_process and not was_distributed
         self._close = weakref.finalize(self, _close, background, runner, leaves_hosts)
+        atexit.register(self._close)  # So that it runs before JAX's own exit handlers.
         self._background = background
         workers = LocalWorkers(engine.prefill, engine.decode)
-        self._service = background.call(local_service(model_path, workers, metrics))
+        self._service = background.call(local_service(model, workers, metrics))
         self._limits = runner.limits["decode"]
         # Enough to fill the batch, with as many again being prefilled or waiting for a place.
         self._jobs_at_once = min(2 * runner.sizes["decode"].step, config.max_queued_requests)
@@ -224,7 +233,7 @@ def _follow(runner: ModelRunner) -> NoReturn:
 
 
 def _close(background: BackgroundEngine, runner: ModelRunner, leaves_hosts: bool) -> None:
-    background.close()
-    runner.free_memory()
+    if background.close():
+        runner.free_memory()
     if leaves_hosts:
         jax.distributed.shutdown()  # The other hosts wait for this as they exit.

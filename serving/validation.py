@@ -89,7 +89,7 @@ def validate_json[T: BaseModel](body: bytes | bytearray, kind: type[T]) -> T:
 def validate_dict[T: BaseModel](body: Mapping[str, Any], kind: type[T]) -> T:
     """For a caller in Python. It goes through JSON, so the rules and messages are those of HTTP.
 
-    Tuples and NumPy's arrays and numbers are read as the lists and numbers that they hold.
+    Tuples, ranges and NumPy's arrays and numbers are read as lists and numbers.
     """
     try:
         text = json.dumps(dict(body), default=_array_as_list)
@@ -99,6 +99,8 @@ def validate_dict[T: BaseModel](body: Mapping[str, Any], kind: type[T]) -> T:
 
 
 def _array_as_list(value: Any) -> Any:
+    if isinstance(value, range):
+        return list(value)
     if not hasattr(value, "tolist"):
         raise TypeError(f"it holds a value of type {type(value).__name__}")
     return value.tolist()

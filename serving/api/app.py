@@ -20,7 +20,7 @@ from serving.protocol.messages import Role
 from serving.routing.job import cache_namespace
 from serving.routing.local import LocalWorkers
 from serving.routing.meter import Meter
-from serving.routing.model import read_model
+from serving.routing.model import ServedModel, read_model
 from serving.routing.pool import AnyWorker, WorkerPool
 from serving.routing.remote import RemoteWorker
 from serving.routing.retries import MAX_RETRIES, RetryBudget
@@ -61,9 +61,16 @@ class GatewayConfig:
 
 class Gateway:
     def __init__(
-        self, config: GatewayConfig, metrics: Metrics, local: LocalWorkers | None = None
+        self,
+        config: GatewayConfig,
+        metrics: Metrics,
+        local: LocalWorkers | None = None,
+        model: ServedModel | None = None,
     ) -> None:
-        """With `local`, it calls those workers, and ignores the URLs in `config`."""
+        """With `local`, it calls those workers, and ignores the URLs in `config`.
+
+        `model` is for a caller that has read `config.model_path` already.
+        """
         if local is None and not (config.prefill and config.decode):
             raise SetupError("the gateway needs at least one --prefill URL and one --decode URL")
         if config.admin_key in config.api_keys:
@@ -72,7 +79,7 @@ class Gateway:
             )
         self._config = config
         self._intake = Intake(config.max_concurrent_requests)
-        model = read_model(config.model_path)
+        model = model or read_model(config.model_path)
         pool = local.pool(model.tokenizer) if local else _remote_pool(config, model.tokenizer)
         meter = Meter(metrics, pool, self._intake)
         self._service = Service(model, pool, meter, RetryBudget(config.max_retries))

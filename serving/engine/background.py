@@ -10,6 +10,8 @@ from typing import Any
 from serving.engine.engine import Engine
 from serving.errors import WorkerError
 
+STUCK_SECONDS = 10
+
 
 class BackgroundEngine:
     """Making one starts the engine, and waits until it can be used."""
@@ -34,19 +36,20 @@ class BackgroundEngine:
         finally:
             future.cancel()
 
-    def close(self) -> None:
+    def close(self) -> bool:
+        """Stops the engine. Gives False if it has failed and its executor is stuck in a program."""
         with contextlib.suppress(RuntimeError):  # The loop has ended already.
             self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join()
+        has_failed = self._ended.exception() is not None
+        return self._engine.join(STUCK_SECONDS if has_failed else None)
 
     def _run(self) -> None:
         try:
             asyncio.run(self._engine.run(self._serve))
         except BaseException as error:
-            self._engine.join()
             self._ended.set_exception(error)
         else:
-            self._engine.join()
             self._ended.set_result(None)
 
     async def _serve(self) -> None:

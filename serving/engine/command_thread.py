@@ -41,9 +41,11 @@ class CommandThread:
         """The thread ends after the commands that it already has."""
         self._queue.put(None)
 
-    def join(self) -> None:
+    def join(self, timeout: float | None = None) -> bool:
+        """Gives whether the thread has ended."""
         if self._thread.is_alive():
-            self._thread.join()
+            self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def _work(self) -> None:
         try:

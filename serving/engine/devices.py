@@ -11,7 +11,7 @@ import jax
 from absl import flags
 from jax.sharding import Mesh
 
-from glm_jax.errors import SetupError
+from glm_jax.errors import SetupError, one_line
 from serving.engine.config import EngineConfig
 from serving.engine.flags import MOST_DEVICES, engine_config
 from serving.engine.hosts import SILENCE_SECONDS
@@ -27,7 +27,7 @@ def join_hosts(values: flags.FlagValues) -> None:
     is_unspecified = count is None and rank is None and address is None
     if jax.distributed.is_initialized():
         return
-    if is_unspecified and importlib.util.find_spec("libtpu") and jax.config.jax_platforms != "cpu":
+    if is_unspecified and _may_be_on_a_tpu():
         explicit = {}  # On Cloud TPU, JAX finds the other hosts by itself.
     elif count in (None, 1) and not rank:
         return
@@ -45,7 +45,14 @@ def join_hosts(values: flags.FlagValues) -> None:
             "cluster_detection_method": "deactivate",
         }
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
-    jax.distributed.initialize(heartbeat_timeout_seconds=2 * SILENCE_SECONDS, **explicit)
+    try:
+        jax.distributed.initialize(heartbeat_timeout_seconds=2 * SILENCE_SECONDS, **explicit)
+    except jax.errors.JaxRuntimeError:
+        raise
+    except RuntimeError as error:
+        # The caller's program has used JAX already. A single host has nobody to join.
+        if explicit or jax.process_count() > 1:
+            raise SetupError(f"cannot join the other hosts: {one_line(error)}") from error
 
 
 def node_rank(values: flags.FlagValues) -> int:
@@ -125,6 +132,10 @@ def colocated_setup(model_path: str, values: flags.FlagValues) -> tuple[EngineCo
     if mesh.is_multi_process:
         config = replace(config, transfer_host=values.transfer_host or _leader_address(values))
     return config, mesh
+
+
+def _may_be_on_a_tpu() -> bool:
+    return importlib.util.find_spec("libtpu") is not None and jax.config.jax_platforms != "cpu"
 
 
 def own_address() -> str:

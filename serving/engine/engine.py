@@ -8,11 +8,10 @@ An engine has one role, and a link to the workers of the other. Or it has both, 
 
 import asyncio
 import contextlib
-import secrets
-import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from serving.engine.broadcaster import CommandBroadcaster, succeeded
+from serving.engine.clocks import RunningClock, SystemClock
 from serving.engine.command_thread import CommandThread
 from serving.engine.hosts import HEARTBEAT_SECONDS, Followers, Leader
 from serving.engine.local_link import LocalLink
@@ -28,14 +27,6 @@ from serving.scheduler.timeshare import Timeshare
 from serving.tasks import until_one_ends
 
 TICK_SECONDS = 0.05  # How often the schedulers look at their deadlines.
-
-
-class SystemClock:
-    def now(self) -> float:
-        return time.monotonic()
-
-    def random_id(self) -> int:
-        return secrets.randbits(63)
 
 
 class Failure:
@@ -74,7 +65,9 @@ class Engine:
         receiver_type: type[Receiver] = Receiver,
     ) -> None:
         """`link` reaches the other role. An engine that has both roles needs none."""
-        clock = clock or SystemClock()
+        is_colocated = runner.roles == BOTH_ROLES
+        if clock is None:
+            clock = RunningClock() if is_colocated else SystemClock()
         self.drain_requested = asyncio.Event()
         self._followers = Followers(runner.config.transfer_host)
         self.failure = Failure(several_hosts=self._followers.count > 0)
@@ -85,7 +78,7 @@ class Engine:
         sink: CommandSink = self._broadcaster
         to_prefill: Link[ToPrefill]
         to_decode: Link[ToDecode]
-        if runner.roles == BOTH_ROLES:
+        if is_colocated:
             sink = Timeshare(sink, clock, runner.model.config.num_hidden_layers)
             to_prefill = LocalLink(self.deliver_to_prefill)
             to_decode = LocalLink(self.deliver_to_decode)
@@ -117,17 +110,23 @@ class Engine:
         reports = self._followers.listen(self._broadcaster.host_reported, self.drain_requested.set)
         try:
             await until_one_ends(serve(), self._tick(), reports, self.failure.wait())
+        except Exception as error:
+            self.failure.set(error)
+            raise
         finally:
+            # No command runs after these two lines, so every host has run the same ones.
             self._broadcaster.thread.close()
+            if not self.failure.error:  # Otherwise the followers lose the leader, and fail too.
+                self._followers.stop()
 
     async def request_drain(self) -> None:
         """Sets `drain_requested`, for `serve` to act on. It never returns, but `run` does."""
         self.drain_requested.set()
         await asyncio.Event().wait()
 
-    def join(self) -> None:
-        """After `run`: waits until the last command has been started."""
-        self._broadcaster.thread.join()
+    def join(self, timeout: float | None = None) -> bool:
+        """After `run`: waits until the last command has been started, and gives whether it has."""
+        return self._broadcaster.thread.join(timeout)
 
     def deliver_to_prefill(self, peer: str, messages: Sequence[ToPrefill]) -> None:
         assert self.prefill

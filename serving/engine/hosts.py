@@ -132,7 +132,7 @@ class Followers:
     async def listen(
         self, on_report: Callable[[int, bool], None], on_drain: Callable[[], None]
     ) -> None:
-        """Hears the followers until cancelled, and then stops them. Raises if one is lost.
+        """Hears the followers until cancelled. Raises if one is lost.
 
         A report has a command's number, and whether it succeeded on that host.
         """
@@ -146,12 +146,11 @@ class Followers:
                     on_report(number, succeeded)
 
         for_ever = asyncio.Event().wait()
-        try:
-            await asyncio.gather(for_ever, *map(listen_to, self._connections))
-        except asyncio.CancelledError:
-            for connection in self._connections:
-                connection.send(STOP)
-            raise
+        await asyncio.gather(for_ever, *map(listen_to, self._connections))
+
+    def stop(self) -> None:
+        for connection in self._connections:
+            connection.send(STOP)
 
 
 class Leader:

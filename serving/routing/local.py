@@ -7,7 +7,7 @@ from serving.metrics import Metrics
 from serving.protocol.messages import LOCAL
 from serving.protocol.workers import DecodeApi, PrefillApi
 from serving.routing.meter import Meter
-from serving.routing.model import read_model
+from serving.routing.model import ServedModel
 from serving.routing.pool import WorkerPool
 from serving.routing.retries import MAX_RETRIES, RetryBudget
 from serving.routing.service import Service
@@ -27,13 +27,12 @@ class LocalWorkers:
 
 
 async def local_service(
-    model_path: str, workers: LocalWorkers, metrics: Metrics, max_retries: int = MAX_RETRIES
+    model: ServedModel, workers: LocalWorkers, metrics: Metrics, max_retries: int = MAX_RETRIES
 ) -> Service:
     """A service that needs no app and no background task. The workers must be running already.
 
     It asks them only once how they are, and raises a `RequestError` if they cannot serve.
     """
-    model = read_model(model_path)
     pool = workers.pool(model.tokenizer)
     for worker in pool.workers:
         await worker.poll()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 
+import jax
 import numpy as np
 import pytest
 
@@ -93,11 +94,12 @@ def test_one_llm_from_its_start_to_its_failure(monkeypatch, capsys):
             [result] = llm.generate(prompts, **GREEDY)
             assert result.token_ids == case["tokens"]
         assert llm.generate([]) == []
+        assert llm.generate([range(1, 4)], max_tokens=1)[0].prompt_token_ids == [1, 2, 3]
         [text] = llm.generate("some text", **GREEDY)
         assert llm.generate([text.prompt_token_ids], **GREEDY)[0].text == text.text != ""
 
-        # More prompts than may run or wait, and callers on several threads.
-        assert len(llm.generate([[1, 2]] * 1100, max_tokens=1)) == 1100
+        # More prompts than may run, and callers on several threads.
+        assert len(llm.generate([[1, 2]] * 100, max_tokens=1)) == 100
         for [result] in together(lambda _: llm.generate([prompt], **GREEDY), range(3)):
             assert result.token_ids == case["tokens"]
 
@@ -179,6 +181,38 @@ with LLM({GLM52!r}, node_rank=sys.argv[1], **{flags}) as llm:
 def test_a_bad_setting_names_its_cause(flags, error, cause):
     with pytest.raises(error, match=cause):
         LLM(GLM52, **flags)
+
+
+class ReachedRunner(Exception):
+    """It carries the config of the engine that would have been made."""
+
+
+@pytest.fixture
+def config_of(monkeypatch):
+    def stop(config, mesh, roles):
+        raise ReachedRunner(config)
+
+    def config_of(**flags):
+        with pytest.raises(ReachedRunner) as reached:
+            LLM(GLM52, **flags)
+        return reached.value.args[0]
+
+    monkeypatch.setattr("serving.llm.ModelRunner", stop)
+    return config_of
+
+
+def test_by_default_no_number_of_waiting_prompts_is_an_overload(config_of):
+    config = config_of(prefill_timeout=None)
+    assert config.prefill_timeout >= 1e9 and config.max_queued_requests >= 1e9
+    assert config_of(prefill_timeout=5).prefill_timeout == 5
+
+
+def test_a_program_that_has_used_jax_can_start_it_on_one_host_only(config_of, monkeypatch):
+    jax.devices()  # From here on `jax.distributed` refuses to start, before it looks for hosts.
+    monkeypatch.setattr("serving.engine.devices._may_be_on_a_tpu", lambda: True)
+    assert config_of().node_rank == 0
+    with pytest.raises(SetupError, match=r"cannot join the other hosts: .* before any JAX calls"):
+        LLM(GLM52, nnodes=2, node_rank=0, dist_init_addr=f"127.0.0.1:{free_port()}")
 
 
 def test_importing_it_defines_no_flag_that_the_callers_program_might_have():

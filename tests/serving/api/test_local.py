@@ -14,6 +14,7 @@ from serving.metrics import Metrics
 from serving.protocol.messages import LOCAL
 from serving.routing.job import Caller
 from serving.routing.local import LocalWorkers, local_service
+from serving.routing.model import read_model
 from serving.text import vocabulary
 from serving.validation import validate_dict
 from tests.models import SCRIPTED
@@ -30,7 +31,7 @@ def workers():
 
 @pytest.fixture
 async def service(workers):
-    return await local_service(SCRIPTED, workers, Metrics())
+    return await local_service(read_model(SCRIPTED), workers, Metrics())
 
 
 async def test_a_gateway_serves_flushes_and_aborts_on_local_workers():
@@ -132,4 +133,4 @@ async def test_the_caller_says_how_many_jobs_run_at_once(service, workers, jobs_
 async def test_a_service_is_not_made_over_workers_that_cannot_serve(workers):
     workers.decode.health_error = unavailable("it has hung")
     with pytest.raises(RequestError, match="the decode worker refused: it has hung"):
-        await local_service(SCRIPTED, workers, Metrics())
+        await local_service(read_model(SCRIPTED), workers, Metrics())

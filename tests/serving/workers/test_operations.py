@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from experiments.client import Client, wait_until
 from experiments.deployment import Deployment
-from serving.engine.engine import SystemClock
+from serving.engine.clocks import SystemClock
 from serving.engine.roles import LINGER_SECONDS
 from serving.scheduler.commands import DecodeStep, PrefillStep
 from tests.models import GLM52, assert_matches, cases
