@@ -76,6 +76,11 @@ class Open:
     # On the pages of this request's last attempt, so that they are not offered again.
     invalidations: tuple[Invalidation, ...] = ()
 
+    @property
+    def is_first_attempt(self) -> bool:
+        """Only a request's first attempt has a caller that waits on prefill."""
+        return self.room is not None
+
 
 @dataclass(frozen=True)
 class Ack:
@@ -92,11 +97,6 @@ class Abort:
 
     ticket: int
     landed: tuple[int, ...]
-
-    @property
-    def is_first_attempt(self) -> bool:
-        """Only a request's first attempt has a caller that waits on prefill."""
-        return self.room is not None
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def test_a_model_may_have_only_one_kind_of_layer(tmp_path, dense_layers):
 def test_the_example_in_the_docs_runs(monkeypatch):
     monkeypatch.chdir(ROOT)
     page = (ROOT / "docs" / "library.md").read_text()
-    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", page.partition("## Logits")[2], re.DOTALL)[1]
     scope = {}
     exec(example, scope)
     assert scope["scores"].shape == (3, 384)

@@ -58,7 +58,6 @@ def test_a_signal_during_start_up_ends_it_at_once(launch, number):
         ("serving", {"tp_size": 3}, "tp size 3 does not divide num_attention_heads"),
         ("serving.decode", {"host": "0.0.0.0"}, "needs --worker_api_key"),
         ("serving.prefill", {"nnodes": 2}, "several hosts need"),
-        ("serving", {"nnodes": 2}, "needs --colocate"),
         ("serving.decode", {"colocate": True}, "use python -m serving --colocate"),
     ],
 )

@@ -215,7 +215,7 @@ class Prefill(Worker):
             tree,
             host_tier,
             clock=node,
-            executor=self,
+            sink=self,
             link=self,
             sources=(Source(address, (0,)),),
         )
@@ -334,7 +334,7 @@ class Decode(Worker):
             decode_limits,
             self.trees,
             clock=node,
-            executor=self,
+            sink=self,
             link=self,
             receiver_type=setup.receiver,
         )
