@@ -113,8 +113,9 @@ class LLM:
             )
 
         items = [prompts] if isinstance(prompts, str) else list(prompts)
-        is_one_prompt = bool(items) and isinstance(items[0], numbers.Integral)
-        return self._run(prepare, [items] if is_one_prompt else items, "prompts", use_tqdm)
+        if items and isinstance(items[0], numbers.Integral):
+            return self._run(prepare, [items], "prompts", use_tqdm)  # The ids of a single prompt.
+        return self._run(prepare, items, "prompts", use_tqdm)
 
     def chat(
         self,
@@ -132,10 +133,9 @@ class LLM:
             return _PreparedJob(job, lambda delta: chat_choice(self._service, body, job, delta))
 
         items = list(conversations)
-        is_one_conversation = bool(items) and isinstance(items[0], Mapping)
-        return self._run(
-            prepare, [items] if is_one_conversation else items, "conversations", use_tqdm
-        )
+        if items and isinstance(items[0], Mapping):
+            return self._run(prepare, [items], "conversations", use_tqdm)  # A single conversation.
+        return self._run(prepare, items, "conversations", use_tqdm)
 
     def flush_cache(self) -> None:
         """Forgets every cached prefix."""

@@ -30,7 +30,7 @@ EXCHANGE_BYTES = 4096
 HEARTBEAT = b"\n"
 STOP = b"stop\n"
 DRAIN = b"drain\n"
-COMMANDS = Codec(PrefillCommand, DecodeCommand)
+COMMANDS = Codec[AnyCommand](PrefillCommand, DecodeCommand)
 
 
 def exchange[Value](value: Value) -> list[Value]:

@@ -8,9 +8,9 @@ from pydantic import ConfigDict, TypeAdapter
 _CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 
 
-class Codec:
+class Codec[Message]:
     def __init__(self, *unions: Any) -> None:
-        """Each union is a `type` alias of dataclasses that may be sent."""
+        """Each union is a `type` alias of dataclasses. Together they make up `Message`."""
         self._adapters: dict[bytes, TypeAdapter[Any]] = {}
         for union in unions:
             for kind in get_args(union.__value__):
@@ -18,12 +18,12 @@ class Codec:
                 wrapped: Any = tuple[kind]  # type: ignore[valid-type]
                 self._adapters[kind.__name__.encode()] = TypeAdapter(wrapped, config=_CONFIG)
 
-    def encode(self, message: Any) -> bytes:
+    def encode(self, message: Message) -> bytes:
         name = type(message).__name__.encode()
         body = self._adapters[name].dump_json((message,))
         return b"%s %s\n" % (name, body)
 
-    def decode(self, line: bytes) -> Any:
+    def decode(self, line: bytes) -> Message:
         """Raises `ValueError` for anything but a valid line."""
         name, _, body = line.partition(b" ")
         if name not in self._adapters:

@@ -66,7 +66,7 @@ class ErrorLine:
 
 type ReplyLine = PrefillResult | ScoreBlock | OutputBatch | ErrorLine
 
-REPLY_LINES = Codec(ReplyLine)
+REPLY_LINES = Codec[ReplyLine](ReplyLine)
 
 
 def without_state(token: Token) -> Token:

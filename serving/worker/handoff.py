@@ -17,7 +17,7 @@ TIMEOUT_SECONDS = 5
 # Headers that say where the sender listens, which is how the receiver's scheduler names it.
 REPLY_HOST = "x-reply-host"
 REPLY_PORT = "x-reply-port"
-MESSAGES = Codec(ToPrefill, ToDecode)
+MESSAGES = Codec[ToPrefill | ToDecode](ToPrefill, ToDecode)
 
 type Message = ToPrefill | ToDecode
 type MessageKey = tuple[type, int, int | None]  # Equal for a message and its repeats.
@@ -61,7 +61,7 @@ class HttpLink:
 
 
 def add_handoff_route[Incoming](
-    app: FastAPI, codec: Codec, deliver: Callable[[str, list[Incoming]], None]
+    app: FastAPI, codec: Codec[Incoming], deliver: Callable[[str, list[Incoming]], None]
 ) -> None:
     @app.post("/handoff")
     async def handoff(request: Request) -> Response:

@@ -39,10 +39,12 @@ class WorkerServer:
         self._app = http.make_app(keys, metrics, self._intake)
         if self.engine.prefill:
             add_prefill_routes(self._app, self.engine.prefill, self._intake)
-            add_handoff_route(self._app, Codec(ToPrefill), self.engine.deliver_to_prefill)
+            add_handoff_route(
+                self._app, Codec[ToPrefill](ToPrefill), self.engine.deliver_to_prefill
+            )
         if self.engine.decode:
             add_decode_routes(self._app, self.engine.decode, self._intake)
-            add_handoff_route(self._app, Codec(ToDecode), self.engine.deliver_to_decode)
+            add_handoff_route(self._app, Codec[ToDecode](ToDecode), self.engine.deliver_to_decode)
 
     async def run(self) -> None:
         """Serves until it is drained or cancelled. Raises if the engine fails."""
