@@ -88,7 +88,7 @@ def test_the_tpus_versions_are_each_checked(monkeypatch):
     }
 
 
-@slow
+@pytest.mark.soak
 def test_a_real_deployment_passes_unless_it_has_other_weights_or_a_damaged_cache(
     tmp_path, monkeypatch
 ):

@@ -10,15 +10,15 @@ from tests.experiments.commands import run
 from tests.models import GLM52
 from tests.serving.workers.harness import colocated_runner, deploy
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.soak
 def test_the_benchmark_times_the_server_and_names_the_peers_that_it_skips(tmp_path):
     results = run("benchmark", tmp_path, "--quick")
     assert [row["glm-jax"] > 0 for row in results["tokens_per_second"].values()] == [True] * 4
     assert [line.partition(":")[0] for line in results["skipped"]] == ["llama.cpp", "transformers"]
 
 
+@pytest.mark.soak
 def test_the_prefix_cache_experiment_hits_the_tiers_that_it_names(tmp_path):
     results = run("prefix_cache", tmp_path, "--quick")
     counts = {
@@ -30,6 +30,7 @@ def test_the_prefix_cache_experiment_hits_the_tiers_that_it_names(tmp_path):
     assert all(pair["loading"] > pair["computing"] for pair in results["overlaps"])
 
 
+@pytest.mark.slow
 def test_a_streams_pauses_are_measured_for_the_whole_of_another_prefill():
     with deploy(colocated_runner()) as server:
         measured = colocate.measure(server, GLM52, length=256, seed=0)
@@ -48,6 +49,7 @@ def write_trace(folder, *timestamps):
     return trace
 
 
+@pytest.mark.soak
 def test_replay_starts_a_server_and_keeps_a_traces_arrivals(tmp_path):
     results = run(
         "replay", tmp_path, f"--trace={write_trace(tmp_path, 0, 2000)}", "--scale=8", "--quick"
@@ -58,6 +60,7 @@ def test_replay_starts_a_server_and_keeps_a_traces_arrivals(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_replay_finds_a_traces_shared_prefixes(tmp_path):
     requests = traces.requests(traces.read(write_trace(tmp_path, 0, 10)), 8, 367)
     with deploy() as server:
@@ -70,6 +73,7 @@ def test_replay_finds_a_traces_shared_prefixes(tmp_path):
     )
 
 
+@pytest.mark.soak
 def test_replies_go_wrong_under_load_only_without_the_fixes(tmp_path):
     runs = run("races", tmp_path, "--quick")["runs"]
     safe = runs["both fixes"]
@@ -78,6 +82,7 @@ def test_replies_go_wrong_under_load_only_without_the_fixes(tmp_path):
     assert safe["wrong"] == safe["leaked_pages"] == safe["compilations_after_ready"] == 0
 
 
+@pytest.mark.soak
 def test_layer_split_is_compared_at_one_budget(tmp_path):
     results = run("layer_split", tmp_path, "--quick")
     assert len({budget["bytes_per_device"] for budget in results["budgets"].values()}) == 1
@@ -88,6 +93,7 @@ def test_layer_split_is_compared_at_one_budget(tmp_path):
     assert hits["host tier off"] > 0.85 and hits["nothing cached"] == 0
 
 
+@pytest.mark.soak
 def test_a_long_prompt_is_handed_over_whole(tmp_path):
     prompt = run("long_context", tmp_path, "--quick")["long_prompt"]
     assert prompt["tokens_handed_over"] == prompt["prompt_tokens"] and prompt["peak_megabytes"] > 0

@@ -74,7 +74,7 @@ def test_training_computes_what_is_served_drafts_included():
     )
 
 
-@slow
+@pytest.mark.soak
 def test_a_run_that_is_interrupted_ends_with_the_same_model(tmp_path, monkeypatch):
     monkeypatch.setattr(train_tiny, "SAVE_EVERY", 2)
     history = train_tiny.train(tmp_path / "whole", train_tiny.QUICK_STAGES)
@@ -105,14 +105,14 @@ def test_a_quick_training_run_leaves_nothing_for_a_real_one_to_resume(tmp_path):
     assert (tmp_path / "quick" / "model").exists() and not (tmp_path / "state").exists()
 
 
-@slow
+@pytest.mark.soak
 def test_the_bundled_model_answers_held_out_questions_and_drafts_well(tmp_path):
     tasks = run("eval_tiny", tmp_path, "--quick")["tasks"]
     assert min(tasks[task]["right"] for task in ("look up", "call a tool")) >= 0.9
     assert min(task["accept_length"] for task in tasks.values()) > 2
 
 
-@slow
+@pytest.mark.soak
 def test_the_monitor_experiment_finds_no_corruption_in_healthy_runs_and_some_in_damaged_ones(
     tmp_path,
 ):

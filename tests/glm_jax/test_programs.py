@@ -90,6 +90,7 @@ def calls(traced, primitive):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_a_step_never_copies_the_pool_and_needs_no_memory_for_a_longer_context(name):
     tokens = 200_000
     traced = PROGRAMS[name](max_total_tokens=tokens, context_length=tokens)

@@ -24,6 +24,7 @@ def assert_stops_cleanly(process, number):
         os.killpg(process.popen.pid, 0)
 
 
+@pytest.mark.slow
 def test_the_default_command_answers_the_docs_examples_and_ctrl_c_leaves_nothing_behind(launch):
     process = launch("serving")
     client = Client(process.ready())

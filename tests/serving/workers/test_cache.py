@@ -137,6 +137,7 @@ def test_pages_stay_pinned_while_a_copy_names_them(copy):
         assert cached_tokens(response) >= 128
 
 
+@pytest.mark.slow
 def test_a_full_pool_preempts_and_nothing_is_lost_or_repeated():
     prompts = [random_prompt(i, 40) for i in range(4)]
     expected = cold(*prompts, tokens=60, temperature=1, seed=7)
