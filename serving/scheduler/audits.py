@@ -121,11 +121,12 @@ class Auditor:
         if any(map(request.page_table.lineage.is_reached_by, corruptions)):
             if request.status is RequestStatus.RUNNING:
                 self._begin(request, "bar", tripping_step=None)
-            assert request.audit
-            request.audit.required = True
+            # It has no audit if one has just found this very copy healthy.
+            if request.audit:
+                request.audit.required = True
 
     def _begin(self, request: Request, rule: Rule, tripping_step: StepResult | None) -> None:
-        """The fresh pages are compared in staging, so an audit needs no room in the pool."""
+        """The fresh pages are compared in staging, so an audit needs no space in the pool."""
         assert request.page_table
         request.move_to(RequestStatus.AUDITING)
         tree = request.page_table.tree
@@ -152,10 +153,13 @@ class Auditor:
         num_rows = len(request.tokens) - 1  # No step has computed the last token's row yet.
         result = self._monitor.judge(audit.attempt.row_errors(num_rows))
         self._record(request, audit.rule, result.verdict, str(result))
-        if result.verdict == "healthy":
-            self._resume(request, audit)
-        else:
+        is_healthy = result.verdict == "healthy"
+        if not is_healthy:
             self._drop_bad_pages(request, result)
+        # These come before the held steps are passed on, because one of them may end the request.
+        self.invalidate(outcome.invalidations)
+        if is_healthy and request.status is not RequestStatus.ENDED:
+            self._resume(request, audit)
 
     def _resume(self, request: Request, audit: Audit) -> None:
         request.move_to(RequestStatus.RUNNING)

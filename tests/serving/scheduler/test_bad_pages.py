@@ -140,6 +140,45 @@ def test_another_workers_copy_of_the_same_page_is_audited_and_fails_only_if_it_i
         assert reader.ending == "finished" and other.verdicts == {"healthy": 1}
 
 
+def audit_now(decode, call):
+    decode.scheduler.auditor._begin(call.request, "short", tripping_step=None)
+
+
+def test_an_audits_first_token_brings_invalidations_as_any_other_does():
+    sim, prefill, decode, other = two_of_each()
+    finish(sim, sim.submit(PROMPT, 1))
+    spoil_cached(prefill, 0, MODEL)
+    reader = stream(sim, other)
+    bystander = stream(sim, other, prompt(1, 5))
+    found_corrupt(sim, decode)
+    audit_now(other, bystander)
+    finish(sim, bystander)
+    assert reader.ending.code == ErrorCode.CORRUPT
+    assert other.verdicts == {"healthy": 1, "corrupt": 1}
+
+
+def test_a_healthy_audit_settles_the_doubt_that_its_own_first_token_raises():
+    sim, _, decode, other = two_of_each()
+    reader = stream(sim, other)
+    found_corrupt(sim, decode)
+    audit_now(other, reader)
+    finish(sim, reader)
+    assert other.verdicts == {"healthy": 1}
+
+
+def test_a_healthy_audit_does_not_vouch_for_pages_given_up_before_it():
+    sim, _, decode, other = two_of_each()
+    reader = stream(sim, other)
+    other.scheduler._preempt(reader.request)
+    sim.run_until(lambda: reader.request.status is RequestStatus.RUNNING)
+    found_corrupt(sim, decode)
+    audit_now(other, reader)
+    said = len(reader.output)
+    sim.run_until(lambda: reader.ending)
+    assert len(reader.output) == said
+    assert reader.ending.code == ErrorCode.CORRUPT
+
+
 def test_another_ranks_copy_is_audited_too():
     sim, _, decode = audited(ranks=2, accept=0)
     reader = stream(sim, decode)
