@@ -19,6 +19,7 @@ from serving import flags, http, launch
 from serving.api import launch as gateway_flags
 from serving.api.app import Gateway
 from serving.engine import devices
+from serving.engine.clocks import RunningClock
 from serving.engine.config import EngineConfig
 from serving.engine.engine import Engine
 from serving.engine.runner import ModelRunner
@@ -82,9 +83,10 @@ def serve_on_separate_meshes() -> None:
     for runner in runners:
         sock = http.listen("127.0.0.1", 0, [worker_key], "")
         urls.append(http.url(*sock.getsockname()))
-        servers.append(
-            WorkerServer(runner.result(), sock, [worker_key], metrics, flags.DRAIN_TIMEOUT.value)
+        server = WorkerServer(
+            runner.result(), sock, [worker_key], metrics, flags.DRAIN_TIMEOUT.value, RunningClock()
         )
+        servers.append(server)
     prefill_url, decode_url = urls
     gateway_config = gateway_flags.gateway_config((prefill_url,), (decode_url,), worker_key)
     gateway = Gateway(gateway_config, metrics)

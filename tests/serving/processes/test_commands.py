@@ -5,12 +5,15 @@ import os
 import signal
 import socket
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
 from experiments.client import Client, wait_until
-from tests.models import GLM52, cases
+from serving.scheduler.handoff import Timing
+from tests.models import GLM52, cases, random_prompt
 from tests.ports import free_port
 from tests.serving.processes.conftest import LONGEST, PATIENCE
 from tests.serving.processes.examples import check_examples
@@ -41,11 +44,25 @@ def test_the_default_command_answers_the_docs_examples_and_ctrl_c_leaves_nothing
     assert process.popen.returncode == 0 and "reachable" not in process.output
 
 
+@pytest.mark.slow
+def test_a_pause_of_the_whole_command_fails_no_hand_off(launch):
+    process = launch.worker("serving")
+    client = Client(process.ready())
+    prompts = [random_prompt(seed, LONGEST) for seed in range(8)]
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(client.complete, prompts, 1)
+        wait_until(lambda: reply.done() or client.metric("kv_pages_in_use", "prefill"))
+        process.signal(signal.SIGSTOP)
+        time.sleep(Timing().silence + 1)
+        process.signal(signal.SIGCONT)
+        assert reply.result().status_code == 200
+    assert client.metric("num_retries_total", "gateway") == 0
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_during_start_up_ends_it_at_once(launch, number):
-    previous = signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # As a shell leaves it for a background job.
+    # As a shell leaves it for a background job.
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
     process = launch("serving", page_size=3)
     signal.signal(signal.SIGINT, previous)
     wait_until(lambda: "Loading weights" in process.output)
