@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -148,14 +149,16 @@ def test_the_manuals_example_chats_and_calls_a_tool(capsys):
 
 
 @soak
-def test_the_same_program_runs_on_two_hosts():
+@pytest.mark.parametrize("ending", ["llm.close()", ""], ids=["closed", "left open"])
+def test_the_same_program_runs_on_two_hosts(ending):
     case = cases(GLM52)[300]
     flags = SIZES | {"dp_size": 2, "nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"}
     program = f"""
 import sys
 from serving.llm import LLM
-with LLM({GLM52!r}, node_rank=sys.argv[1], **{flags}) as llm:
-    print("tokens", llm.generate([{case["prompt"]}], **{GREEDY})[0].token_ids)
+llm = LLM({GLM52!r}, node_rank=sys.argv[1], **{flags})
+print("tokens", llm.generate([{case["prompt"]}], **{GREEDY})[0].token_ids)
+{ending}
 """
 
     def host(rank):
@@ -205,6 +208,13 @@ def test_by_default_no_number_of_waiting_prompts_is_an_overload(config_of):
     config = config_of(prefill_timeout=None)
     assert config.prefill_timeout >= 1e9 and config.max_queued_requests >= 1e9
     assert config_of(prefill_timeout=5).prefill_timeout == 5
+
+
+def test_a_bad_template_is_found_before_the_weights_are_loaded(config_of, tmp_path):
+    folder = shutil.copytree(GLM52, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{% if")
+    with pytest.raises(SetupError, match="template"):
+        LLM(folder)
 
 
 def test_a_program_that_has_used_jax_can_start_it_on_one_host_only(config_of, monkeypatch):
