@@ -3,7 +3,7 @@
     python -m experiments.races
 
 Every reply is compared with the reply to the same prompt from an idle server. The load is look-ups
-on the bundled model, from more clients than decode has room for, on more documents than prefill's
+on the bundled model, from more clients than decode has space for, on more documents than prefill's
 pool holds. Copies between CPU devices are too quick to race, so two delays are injected, the same
 in every run.
 """

@@ -17,7 +17,7 @@ from jax import lax
 
 from glm_jax.kernels.linear import Index
 from kvstore.layout import PageLayout
-from kvstore.paged import NOWHERE, PagedCache, SlotMapping
+from kvstore.paged import NOWHERE, PagedCache, RowMapping
 from sharding.arithmetic import ceil_div
 from sharding.collectives import all_tokens, broadcast
 from sharding.layer_split import LayerSplit
@@ -42,8 +42,8 @@ class PrefillPaging(NamedTuple):
     rows from the cache or from earlier steps.
     """
 
-    pool_slots: SlotMapping  # [all tokens]
-    scratch_slots: SlotMapping  # [all tokens]
+    pool_mapping: RowMapping  # [all tokens]
+    scratch_mapping: RowMapping  # [all tokens]
     prefix_pages: jax.Array  # [scratch pages]: each prefix page's number in the pool, then padding
     num_prefix_pages: jax.Array  # []
 
@@ -51,9 +51,9 @@ class PrefillPaging(NamedTuple):
 class DirectCache:
     """Reads and writes the pool itself. Without a `layout`, rows are stored as they are."""
 
-    def __init__(self, pools: Pools, slots: SlotMapping, layout: PageLayout | None = None) -> None:
+    def __init__(self, pools: Pools, mapping: RowMapping, layout: PageLayout | None = None) -> None:
         self.pools = dict(pools)
-        self._slots = slots
+        self._mapping = mapping
         self._packing = {part.name: layout.packing(part) for part in layout.parts} if layout else {}
 
     def write(self, part: str, layer: Index, rows: jax.Array) -> PagedCache:
@@ -65,7 +65,7 @@ class DirectCache:
 
     def _put(self, part: str, local_layer: Index, encoded: jax.Array) -> PagedCache:
         layer = PagedCache(self.pools[part], local_layer, self._packing.get(part))
-        layer = layer.with_rows(self._slots, encoded)
+        layer = layer.with_rows(self._mapping, encoded)
         self.pools[part] = layer.pool
         return layer
 
@@ -76,11 +76,11 @@ class ScratchCache(DirectCache):
     It also keeps them in `new_rows`, for `OwnerCache.store`. A part that was not written has zeros.
     """
 
-    def __init__(self, scratch: Pools, slots: SlotMapping, layout: PageLayout) -> None:
-        super().__init__(scratch, slots, layout)
+    def __init__(self, scratch: Pools, mapping: RowMapping, layout: PageLayout) -> None:
+        super().__init__(scratch, mapping, layout)
         self.new_rows: EncodedRows = {}
         for part in layout.parts:
-            zeros = jnp.zeros((len(slots.pages), part.width), layout.dtype)
+            zeros = jnp.zeros((len(mapping.pages), part.width), layout.dtype)
             self.new_rows[part.name] = self._encode(part.name, zeros)
 
     def write(self, part: str, layer: Index, rows: jax.Array) -> PagedCache:
@@ -92,9 +92,9 @@ class OwnerCache(DirectCache):
     """Stores every rank's new rows in the pool of the rank that owns their layer."""
 
     def __init__(
-        self, pools: Pools, slots: SlotMapping, split: LayerSplit, layout: PageLayout
+        self, pools: Pools, mapping: RowMapping, split: LayerSplit, layout: PageLayout
     ) -> None:
-        super().__init__(pools, slots, layout)
+        super().__init__(pools, mapping, layout)
         self._split = split
 
     def write(self, part: str, layer: Index, rows: jax.Array) -> PagedCache:

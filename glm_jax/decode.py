@@ -25,7 +25,7 @@ from glm_jax.config import INDEX
 from glm_jax.model import Activations, Glm, describe_layer, specs
 from glm_jax.sampling import SamplingArrays, Scores, mask_unused, sample
 from kvstore.layout import PageLayout
-from kvstore.paged import slot_mapping
+from kvstore.paged import row_mapping
 from sharding.collectives import all_tokens
 from sharding.mesh import BY_RANK, EVERYWHERE, program
 
@@ -160,7 +160,7 @@ def draft(
         batch_positions = jnp.where(fits, positions, -1)[:, None]
         batch = Batch(carry.tokens[:, None], batch_positions, requests.tables)
         written = jnp.where(shares_index | (step == 0), -1, batch.positions)
-        cache = DirectCache(carry.pools, slot_mapping(requests.tables, written, page_size), layout)
+        cache = DirectCache(carry.pools, row_mapping(requests.tables, written, page_size), layout)
 
         hidden = model.mtp(model.embed(carry.tokens), carry.states)
         layer = mtp_layer._replace(has_indexer=step == 0) if shares_index else mtp_layer

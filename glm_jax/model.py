@@ -23,7 +23,7 @@ from glm_jax.kernels.linear import Index
 from glm_jax.kernels.xla import XLA, Kernels
 from glm_jax.weights import MakeWeight, Stack, Weight, abstract_weight, weights_of
 from kvstore.layout import PageLayout
-from kvstore.paged import NOWHERE, PagedCache, slot_mapping
+from kvstore.paged import NOWHERE, PagedCache, row_mapping
 from sharding.collectives import broadcast, sum_over_tp
 from sharding.mesh import TP
 from sharding.partition import Split
@@ -178,21 +178,21 @@ class Glm(nnx.Module):
         `pools` hold every layer of this rank's requests, as on decode. Prefill runs the same
         steps as separate programs: see `glm_jax.prefill`.
         """
-        slots = slot_mapping(batch.tables, batch.positions, page_size=pools[INDEX].shape[2])
+        mapping = row_mapping(batch.tables, batch.positions, page_size=pools[INDEX].shape[2])
 
         def run_layer(
             number: jax.Array, carry: tuple[Activations, Pools]
         ) -> tuple[Activations, Pools]:
             activations, pools = carry
             layer = _describe_traced_layer(self.config, number)
-            cache = DirectCache(pools, slots, layout)
+            cache = DirectCache(pools, mapping, layout)
             activations = self.decoder_layer(activations, layer, batch, cache)
             return activations, cache.pools
 
         activations = self.first_activations(batch.tokens)
         num_layers = self.config.num_hidden_layers
         activations, pools = lax.fori_loop(0, num_layers, run_layer, (activations, pools))
-        return self.final_norm(activations.hidden), DirectCache(pools, slots, layout)
+        return self.final_norm(activations.hidden), DirectCache(pools, mapping, layout)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """[tokens, hidden] in float32. Each tp rank holds a run of the vocabulary."""

@@ -244,7 +244,7 @@ class PrefillPrograms:
         activations = model.first_activations(inputs.batch.tokens)
         scratch = send_pages(pools, scratch, cached_layers(self.config, 0), paging, self._split)
         # Layer 0 has no previous layer, so it stores these zeros to NOWHERE.
-        no_rows = ScratchCache(scratch, paging.scratch_slots, self._layout).new_rows
+        no_rows = ScratchCache(scratch, paging.scratch_mapping, self._layout).new_rows
         return scratch, activations, no_rows
 
     def _layer_body(self, example: LayerInfo) -> Any:
@@ -262,7 +262,7 @@ class PrefillPrograms:
             model: Glm = jax.tree.unflatten(self._structure, weights)
             paging = inputs.paging
 
-            owner = OwnerCache(pools, paging.pool_slots, self._split, self._layout)
+            owner = OwnerCache(pools, paging.pool_mapping, self._split, self._layout)
             owner.store(indices.previous_layer, new_rows)
             spare = send_pages(owner.pools, scratch.spare, indices.next_layer, paging, self._split)
 
@@ -271,7 +271,7 @@ class PrefillPrograms:
                 indexer_index=indices.indexer_index,
                 feed_forward_index=indices.feed_forward_index,
             )
-            cache = ScratchCache(scratch.current, paging.scratch_slots, self._layout)
+            cache = ScratchCache(scratch.current, paging.scratch_mapping, self._layout)
             activations = model.decoder_layer(activations, layer, inputs.batch, cache)
             return owner.pools, Scratch(cache.pools, spare), activations, cache.new_rows
 
@@ -283,7 +283,7 @@ class PrefillPrograms:
         model: Glm = jax.tree.unflatten(self._structure, weights)
         batch, paging, requests = state.inputs
         final_states = model.final_norm(state.activations.hidden)
-        owner = OwnerCache(pools, paging.pool_slots, self._split, self._layout)
+        owner = OwnerCache(pools, paging.pool_mapping, self._split, self._layout)
         owner.store(cached_layers(self.config, self.num_layers - 1), state.new_rows)
 
         def logits(final_states: jax.Array) -> jax.Array:

@@ -61,7 +61,7 @@ class HostTier:
         self.tree.unlock(copy.host)
 
     def save(self, page_table: PageTable, keys: Sequence[bytes]) -> None:
-        """Queues the write-back of the shared pages that this tier lacks, as far as it has room."""
+        """Queues the write-back of the shared pages that this tier lacks, as far as they fit."""
         num_shared = page_table.shared
         if num_shared and self.device.is_dropped(page_table.slots[num_shared - 1]):
             # No request would find that page on the device, so one could load it from here before

@@ -4,7 +4,7 @@ A TPU gathers this form fast, and it is the only one in which XLA writes FP8 in 
 
 A page is made of lines of 128 words, the number of a TPU's lanes, so that a TPU pads nothing. A
 row fills as many full lines as it can. The rest of it, with its FP8 scales, is its tail, and
-several rows' tails share a line. GLM-5's latent rows, in a page of 64 tokens:
+several rows' tails share a line, in a cell each. GLM-5's latent rows, in a page of 64 tokens:
 
     line      bfloat16: 1,152 bytes a row            FP8: 640 bytes a row
     t         values 0-255 of row t                  values 0-511 of row t
@@ -88,7 +88,7 @@ class PackedRows:
         return ceil_div(self.page_size, self.tail_lines)
 
     @property
-    def slot_words(self) -> int:
+    def cell_words(self) -> int:
         """The distance from one tail in a line to the next."""
         return self.lanes // self.tails_per_line
 
@@ -99,7 +99,7 @@ class PackedRows:
     def locate(self, offsets: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         """Where the rows at `offsets` are in their pages.
 
-        Returns their lines, with the tail's line last, and the tail's slot within that line.
+        Returns their lines, with the tail's line last, and the tail's cell within that line.
         """
         lines = [line * self.page_size + offsets for line in range(self.full_lines)]
         lines.append(self.full_lines * self.page_size + offsets % self.tail_lines)
@@ -143,27 +143,27 @@ class PackedRows:
             pages = jnp.append(pages, pool.shape[1])
             offsets = offsets.repeat(2)
             words = words.repeat(2, 0)
-        (*full_lines, tail_line), slot = self.locate(offsets)
+        (*full_lines, tail_line), cell = self.locate(offsets)
         full_words, tail = jnp.split(words, [self.full_lines * LANES], 1)
         if full_lines:
             target = pool.at[local_layer, pages[:, None], jnp.stack(full_lines, 1)]
             pool = target.set(full_words.reshape(len(words), -1, LANES), mode="drop")
 
-        # Several rows may write to one line of tails. Multiplying to clear a slot, and then adding
+        # Several rows may write to one line of tails. Multiplying to clear a cell, and then adding
         # to fill it, gives the same line in whatever order they come.
-        in_slot = jnp.arange(self.lanes) // self.slot_words == slot[:, None]
-        padded = jnp.pad(tail, ((0, 0), (0, self.slot_words - self.tail_words)))
-        repeats = ceil_div(self.lanes, self.slot_words)
-        in_every_slot = jnp.tile(padded, (1, repeats))[:, : self.lanes]
+        in_cell = jnp.arange(self.lanes) // self.cell_words == cell[:, None]
+        padded = jnp.pad(tail, ((0, 0), (0, self.cell_words - self.tail_words)))
+        repeats = ceil_div(self.lanes, self.cell_words)
+        in_every_cell = jnp.tile(padded, (1, repeats))[:, : self.lanes]
         index = (local_layer, pages, tail_line)
-        pool = pool.at[index].multiply((~in_slot).astype(jnp.int32), mode="drop")
-        return pool.at[index].add(jnp.where(in_slot, in_every_slot, 0), mode="drop")
+        pool = pool.at[index].multiply((~in_cell).astype(jnp.int32), mode="drop")
+        return pool.at[index].add(jnp.where(in_cell, in_every_cell, 0), mode="drop")
 
-    def rows_of_lines(self, lines: Sequence[jax.Array], slot: jax.Array) -> jax.Array:
-        """The lines [..., lanes] that `locate` named, and `slot` [..., 1] -> [..., width]."""
+    def rows_of_lines(self, lines: Sequence[jax.Array], cell: jax.Array) -> jax.Array:
+        """The lines [..., lanes] that `locate` named, and `cell` [..., 1] -> [..., width]."""
         tail, *other_tails = self._tails(lines[-1])
         for i, other in enumerate(other_tails, 1):
-            tail = jnp.where(slot == i, other, tail)
+            tail = jnp.where(cell == i, other, tail)
         return self._decode(lines[:-1], tail)
 
     def rows_of_pages(self, pages: jax.Array) -> jax.Array:
@@ -186,7 +186,7 @@ class PackedRows:
         return words
 
     def _tails(self, line: jax.Array) -> list[jax.Array]:
-        starts = [slot * self.slot_words for slot in range(self.tails_per_line)]
+        starts = [cell * self.cell_words for cell in range(self.tails_per_line)]
         return [line[..., start : start + self.tail_words] for start in starts]
 
     def _decode(self, full_lines: Sequence[jax.Array], tail: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from kvstore.packed_rows import PackedRows
 NOWHERE = 2**30  # A page or a layer past every pool's end: a write to it is dropped.
 
 
-class SlotMapping(NamedTuple):
+class RowMapping(NamedTuple):
     """Where the rows of some tokens go."""
 
     pages: jax.Array  # [tokens]
@@ -42,16 +42,18 @@ class PagedCache(NamedTuple):
         offsets = positions % self.page_size
         if not self.packing:
             return self.pool.at[self.local_layer, pages, offsets].get(mode="clip")
-        lines, slots = self.packing.locate(offsets)
+        lines, cells = self.packing.locate(offsets)
         words = [self.pool.at[self.local_layer, pages, line].get(mode="clip") for line in lines]
-        return self.packing.rows_of_lines(words, slots[..., None])
+        return self.packing.rows_of_lines(words, cells[..., None])
 
-    def with_rows(self, slots: SlotMapping, rows: jax.Array) -> "PagedCache":
+    def with_rows(self, mapping: RowMapping, rows: jax.Array) -> "PagedCache":
         """Writes `rows`. If the cache has a `packing`, they must come from its `encode`."""
         if self.packing:
-            pool = self.packing.write(self.pool, self.local_layer, slots.pages, slots.offsets, rows)
+            pool = self.packing.write(
+                self.pool, self.local_layer, mapping.pages, mapping.offsets, rows
+            )
         else:
-            target = self.pool.at[self.local_layer, slots.pages, slots.offsets]
+            target = self.pool.at[self.local_layer, mapping.pages, mapping.offsets]
             pool = target.set(self.padded(rows), mode="drop")
         return self._replace(pool=pool)
 
@@ -66,11 +68,11 @@ class PagedCache(NamedTuple):
         return self._replace(pool=self.pool.at[self.local_layer, pages].set(contents, mode="drop"))
 
 
-def slot_mapping(tables: jax.Array, positions: jax.Array, page_size: int) -> SlotMapping:
-    """The slots of `positions` [requests, tokens], given page `tables` [requests, pages].
+def row_mapping(tables: jax.Array, positions: jax.Array, page_size: int) -> RowMapping:
+    """Where `positions` [requests, tokens] go, given page `tables` [requests, pages].
 
     Position -1 is padding, and goes NOWHERE.
     """
     pages = jnp.take_along_axis(tables, jnp.maximum(positions, 0) // page_size, axis=1)
     pages = jnp.where(positions < 0, NOWHERE, pages)
-    return SlotMapping(pages.ravel(), (positions % page_size).ravel())
+    return RowMapping(pages.ravel(), (positions % page_size).ravel())

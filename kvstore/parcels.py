@@ -29,7 +29,7 @@ class PageBudget:
         return self._used.total()
 
     def take(self, peer: str, pages: int) -> bool:
-        """Returns False, and takes nothing, if there is no room."""
+        """Returns False, and takes nothing, if there is no space."""
         if self.used + pages > self._limit:
             return False
         if self._used[peer] + pages > self._limit / 2:

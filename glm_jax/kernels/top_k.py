@@ -34,7 +34,7 @@ def top_k(keys: jax.Array, k: int) -> jax.Array:
     lowest = jnp.full((len(keys), 1), LOWEST)
     threshold = largest(lambda trial: count(keys >= trial) >= k, lowest, 32)
 
-    # Find the position up to which keys equal to it are taken. Usually there is room for all of
+    # Find the position up to which keys equal to it are taken. Usually there is space for all of
     # them in every row, and this search runs for no bits.
     room_for_ties = k - count(keys > threshold)
     too_many_ties = jnp.any(count(keys == threshold) > room_for_ties)

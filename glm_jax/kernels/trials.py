@@ -20,7 +20,7 @@ from glm_jax.kernels.xla import Kernels
 from glm_jax.weights import Weight
 from kvstore.layout import PageLayout, Part
 from kvstore.packed_rows import FP8
-from kvstore.paged import PagedCache, slot_mapping
+from kvstore.paged import PagedCache, row_mapping
 from sharding.arithmetic import ceil_div
 
 # The largest error allowed, relative to the largest value. The versions round at different steps,
@@ -82,8 +82,8 @@ def stored(layout: PageLayout, part: Part, batch: Batch, rows: jax.Array) -> Pag
     positions = jnp.arange(rows.shape[1])
     flat = rows.reshape(-1, part.width).astype(layout.dtype)
     positions = jnp.where(positions <= batch.positions.max(1, keepdims=True), positions, -1)
-    slots = slot_mapping(batch.tables, positions, layout.page_size)
-    return empty.with_rows(slots, packing.encode(flat) if packing else flat)
+    mapping = row_mapping(batch.tables, positions, layout.page_size)
+    return empty.with_rows(mapping, packing.encode(flat) if packing else flat)
 
 
 def selection(

@@ -31,10 +31,9 @@ from serving.executor.prefill import PrefillExecutor
 from serving.executor.sizing import Sizes, size_roles
 from serving.executor.socket_transport import SocketExporter, SocketImporter
 from serving.executor.transport import Exporter, Importer
-from serving.protocol.messages import BOTH_ROLES, Role, WorkerInfo
+from serving.protocol.messages import BOTH_ROLES, PROTOCOL_VERSION, Role, WorkerInfo
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import AnyCommand, Commit, Compare, DecodeStep, Discard, Pull
-from serving.scheduler.handoff import VERSION
 from sharding.mesh import local_ranks
 
 
@@ -97,6 +96,7 @@ class ModelRunner:
         return WorkerInfo(
             disaggregation_mode=role,
             model_path=self.config.model_path,
+            protocol_version=PROTOCOL_VERSION,
             fingerprint=self.limits[role].fingerprint,
             tokenizer=self._tokenizer_digest,
             dtype=sizes.layout.dtype,
@@ -124,7 +124,8 @@ class ModelRunner:
     def _compute_fingerprint(self) -> str:
         """It covers everything that two workers must agree on to exchange pages."""
         sizes = self.sizes[self.roles[0]]
-        identity = (VERSION, digest(self.model), sizes.layout, sizes.drafts, self._vocab_size)
+        weights = digest(self.model)
+        identity = (PROTOCOL_VERSION, weights, sizes.layout, sizes.drafts, self._vocab_size)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     def _limits(self, sizes: Sizes) -> Limits:
@@ -135,7 +136,7 @@ class ModelRunner:
             context_length=sizes.context_length,
             vocab_size=self._vocab_size,
             queue=self.config.max_queued_requests,
-            parcel_pages=sizes.parcel_pages,
+            transit_pages=sizes.transit_pages,
             timing=self.config.timing,
         )
 

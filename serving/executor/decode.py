@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import assert_never
 
 import jax
 import numpy as np
@@ -88,6 +89,8 @@ class DecodeExecutor:
                 self._commit(rank, slots, self.importer.take(parcel, rank, len(slots)))
             case Compare(parcel, rank, slots):
                 return self._compare(rank, slots, self.importer.take(parcel, rank, len(slots)))
+            case _:
+                assert_never(command)
         return None
 
     def _lower(self, rows_per_rank: int) -> Lowered:

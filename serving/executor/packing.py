@@ -9,7 +9,7 @@ from glm_jax.batch import Batch
 from glm_jax.cache import PrefillPaging
 from glm_jax.forward import QUERY_TILE
 from glm_jax.prefill import PrefillInputs, SamplingInputs
-from kvstore.paged import NOWHERE, SlotMapping
+from kvstore.paged import NOWHERE, RowMapping
 from serving.executor.sampling import sampling_arrays
 from serving.executor.sizing import Sizes
 from serving.scheduler.commands import Chunk
@@ -57,8 +57,8 @@ def pack(chunks: Sequence[Chunk], ranks: int, tiles: int, sizes: Sizes) -> Packe
     padded_prefix_pages[: len(prefix_pages)] = prefix_pages
     offsets = positions % page_size
     paging = PrefillPaging(
-        pool_slots=SlotMapping(pool_pages, offsets),
-        scratch_slots=SlotMapping(scratch_pages, offsets),
+        pool_mapping=RowMapping(pool_pages, offsets),
+        scratch_mapping=RowMapping(scratch_pages, offsets),
         prefix_pages=padded_prefix_pages,
         num_prefix_pages=_filled((), len(prefix_pages)),
     )

@@ -4,6 +4,7 @@ import itertools
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from typing import assert_never
 
 import jax
 import numpy as np
@@ -96,6 +97,8 @@ class PrefillExecutor:
                 self.exporter.export(command)
             case Withdraw(parcel):
                 self.exporter.withdraw(parcel)
+            case _:
+                assert_never(command)
         return None
 
     def _tiles_for(self, step: PrefillStep) -> int:

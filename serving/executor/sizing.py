@@ -112,7 +112,7 @@ class Sizes:
     step: int  # Prefill's tokens or decode's requests, over all ranks.
     buckets: tuple[int, ...]  # Prefill's tiles or decode's requests on one rank, ascending.
     drafts: int
-    parcel_pages: int
+    transit_pages: int
     weight_bytes: int
     working_bytes: int
     total_bytes: int  # All that the device holds, the other role's pool too if it is colocated.
@@ -201,7 +201,7 @@ def size_roles(
         step_bytes(role, config, data, tp, steps[role], context_pages, drafts) for role in roles
     )
     working = max(int(WORKING_SHARE * memory), activations)
-    parcel_pages, parcel_bytes = _parcel_budget(layout, splits, memory)
+    transit_pages, parcel_bytes = _parcel_budget(layout, splits, memory)
     fixed = weights + working + parcel_bytes
 
     # The pools get the rest.
@@ -237,7 +237,7 @@ def size_roles(
             step=steps[role],
             buckets=_buckets(role, steps[role], data, machine),
             drafts=drafts,
-            parcel_pages=parcel_pages,
+            transit_pages=transit_pages,
             weight_bytes=weights,
             working_bytes=working,
             total_bytes=needed,

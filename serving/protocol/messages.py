@@ -7,12 +7,16 @@ from serving.protocol.limits import Count, Prompt, StopTokenSet
 from serving.protocol.sampling import Sampling, Token
 from serving.protocol.scores import ScoreBlock
 
+# Raise it with any change to a message, here or in `serving.scheduler.handoff`. A gateway uses only
+# workers of its own version, and so does a worker, because the version is in its fingerprint.
+PROTOCOL_VERSION = 4
+
 type Role = Literal["prefill", "decode"]
 type FinishReason = Literal["stop", "length"]
 
 BOTH_ROLES: tuple[Role, ...] = ("prefill", "decode")
 
-LOCAL = "local"  # The address of a prefill worker in the decode worker's own process.
+LOCAL = "local"  # The address of a colocated engine's prefill role.
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class WorkerInfo:
 
     disaggregation_mode: Role
     model_path: str
+    protocol_version: int
     fingerprint: str  # Two workers pair only if theirs are equal.
     tokenizer: str  # Its digest.
     dtype: str

@@ -1,4 +1,4 @@
-"""Workers in the gateway's own process, which it calls directly."""
+"""A colocated engine's roles, as workers that the gateway calls directly."""
 
 from dataclasses import dataclass
 

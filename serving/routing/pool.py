@@ -80,7 +80,7 @@ class WorkerPool:
             return None
 
     def fitting(self, job: Job) -> list[WorkerPair]:
-        """The pairs with room for the prompt and, if any output is wanted, for one token of it."""
+        """The pairs with space for the prompt and, if any output is wanted, for one token of it."""
         pairs = self.pairs()
         min_output = min(job.max_tokens, 1)
         fitting = [pair for pair in pairs if len(job.prompt) + min_output <= pair.context_length]

@@ -1,4 +1,4 @@
-"""A worker in another process: `PrefillApi` and `DecodeApi` over HTTP."""
+"""A worker that is reached over HTTP, as a `PrefillApi` and a `DecodeApi`."""
 
 import contextlib
 import functools
@@ -17,7 +17,14 @@ from serving.errors import RequestError
 from serving.guard import REQUEST_ID
 from serving.protocol import wire
 from serving.protocol.limits import MAX_PORT
-from serving.protocol.messages import EngineOutput, EngineRequest, PrefillResult, Role, WorkerInfo
+from serving.protocol.messages import (
+    PROTOCOL_VERSION,
+    EngineOutput,
+    EngineRequest,
+    PrefillResult,
+    Role,
+    WorkerInfo,
+)
 from serving.protocol.scores import ScoreBlock
 from serving.routing.job import current_job_id
 from serving.routing.link_errors import LinkError, TimedOut, Unreachable, broke_off
@@ -45,9 +52,12 @@ class RemoteWorker:
         path = "/server_info?relied_on=true" if relied_on else "/server_info"
         reply = await self._call("GET", path)
         try:
-            return _WORKER_INFO.validate_json(reply)
+            info = _WORKER_INFO.validate_json(reply)
         except pydantic.ValidationError as error:
             raise self._wrong_protocol() from error
+        if info.protocol_version != PROTOCOL_VERSION:
+            raise self._wrong_protocol()
+        return info
 
     async def check_health(self) -> None:
         await self._call("GET", "/health")

@@ -19,7 +19,7 @@ class Limits:
     context_length: int
     vocab_size: int
     queue: int = 1024  # The most requests that may wait.
-    parcel_pages: int = 128  # The most pages in prefill's offers, and in decode's staging.
+    transit_pages: int = 128  # The most pages in prefill's offers, and in decode's staging.
     timing: Timing = field(default_factory=Timing)
 
     def pages_for(self, tokens: int) -> int:

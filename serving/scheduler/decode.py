@@ -1,6 +1,6 @@
 """Decode's scheduler: admission, continuous batching and preemption.
 
-A request waits in the queue until a dp rank has room for it. An attempt then fills its pages from
+A request waits in the queue until a dp rank has space for it. An attempt then fills its pages from
 prefill (`receiver.py`), and it takes steps until it finishes. Each step's result goes through the
 auditor (`audits.py`) to the client. `request.py` has the states.
 """
@@ -60,7 +60,7 @@ class DecodeTotals:
 
 
 class Placement(NamedTuple):
-    """A rank that has room for a request."""
+    """A rank that has space for a request."""
 
     rank: int
     cached: list[int]  # The slots of the prefix that the rank has.
@@ -213,7 +213,7 @@ class DecodeScheduler:
         timed_out = f"timed out after {self.decode_limits.prefill_timeout:g} s waiting for"
         match request.status:
             case RequestStatus.QUEUED:
-                self.cancel(request, unavailable(f"{timed_out} room on the decode worker"))
+                self.cancel(request, unavailable(f"{timed_out} space on the decode worker"))
             case RequestStatus.RECEIVING:
                 self.cancel(request, no_cache(f"{timed_out} the prompt's cache"))
             case RequestStatus.AUDITING:
@@ -232,7 +232,7 @@ class DecodeScheduler:
             raise unavailable(f"overloaded: {len(self.queue)} requests are waiting")
 
     def _place(self, request: Request) -> Placement | None:
-        """The best rank that has room for all of the request's tokens, if any has."""
+        """The best rank that has space for all of the request's tokens, if any has."""
         if self._batch_size() >= self.decode_limits.running:
             return None
         num_pages = self.limits.pages_for(len(request.tokens))
@@ -352,7 +352,7 @@ class DecodeScheduler:
         self.commands.submit(DecodeStep(tuple(rows)), self._stepped)
 
     def _select_requests(self, rank: int) -> list[Request]:
-        """The rank's requests that take the next step. It may preempt others to make room."""
+        """The rank's requests that take the next step. It may preempt others to make space."""
         selected = []
         for request in list(self.running[rank]):
             if request.status is not RequestStatus.RUNNING:

@@ -15,8 +15,6 @@ from serving.protocol.sampling import Sampling, Token
 from serving.protocol.scores import ScoreBlock
 from serving.scheduler.commands import Source
 
-VERSION = 4  # Part of the fingerprint. Raise it with any change to a message.
-
 
 @dataclass(frozen=True)
 class Timing:
@@ -124,7 +122,7 @@ class Offer:
     ticket: int
     parcel: int
     first_page: int
-    num_pages: int  # How many.
+    num_pages: int
     sources: tuple[Source, ...]
     lineage: Lineage
 

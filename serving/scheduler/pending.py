@@ -56,7 +56,7 @@ class PendingCommands:
                 name = type(command).__name__
                 raise WorkerError(f"a {name} has not ended in {timing.command:g} s")
         # One peer may hold half of the staging, so the loss of one never ends the worker.
-        if lost_pages > self._limits.parcel_pages / 2:
+        if lost_pages > self._limits.transit_pages / 2:
             raise WorkerError(
                 "most of the staging memory is held by pulls "
                 "from prefill workers that have vanished"

@@ -107,7 +107,7 @@ class Receiver:
         self.link = link
         self.attempts: dict[int, IncomingAttempt] = {}  # By their tickets.
         # A pull that hangs counts for as long as it hangs.
-        self.staging = parcels.PageBudget(limits.parcel_pages)
+        self.staging = parcels.PageBudget(limits.transit_pages)
         self.stale_writes = 0
         self.tokens_received = 0
         self._waiting_for_staging = deque[Write]()
@@ -185,7 +185,7 @@ class Receiver:
                 self.link.send(purge.peer, purge.message)
 
     def start_pulls(self) -> None:
-        """Pulls the offered parcels that staging has room for."""
+        """Pulls the offered parcels that staging has space for."""
         for _ in range(len(self._waiting_for_staging)):
             write = self._waiting_for_staging.popleft()
             if write.attempt.state is AttemptState.CLOSED:

@@ -17,7 +17,7 @@ type Emit = Callable[[EngineOutput | RequestError], None]
 
 
 class RequestStatus(enum.Enum):
-    QUEUED = enum.auto()  # It waits for room, and has no pages.
+    QUEUED = enum.auto()  # It waits for space, and has no pages.
     RECEIVING = enum.auto()  # It has pages, and an attempt is filling them from prefill.
     RUNNING = enum.auto()  # Every token but its last is in the cache, and it takes steps.
     AUDITING = enum.auto()  # It is paused while its pages are compared with fresh ones.

@@ -1,7 +1,7 @@
 """The calls that wait on prefill for a request's outcome.
 
-The gateway sends a request to both workers, with one random id, its *room*. Prefill's work comes
-from decode's attempt, which names the room. The call and the attempt may arrive in either order.
+The gateway calls both workers with one random id, the request's *room*. Prefill's work comes from
+decode's attempt, which names the room. The call and the attempt may arrive in either order.
 """
 
 from collections.abc import Callable

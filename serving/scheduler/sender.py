@@ -82,7 +82,7 @@ class Sender:
         self.sources = sources
         self.attempts: dict[int, OutgoingAttempt] = {}  # By their tickets.
         # A parcel that nobody pulls counts until it expires.
-        self.budget = parcels.PageBudget(limits.parcel_pages)
+        self.budget = parcels.PageBudget(limits.transit_pages)
         # The answer to any further message about an attempt that has closed.
         self._tombstones = ExpiringTable[int, Closed](clock, limits.timing.tombstone)
 

@@ -71,7 +71,7 @@ class DividedStep:
 
 
 class Timeshare:
-    """An `CommandSink` for both schedulers. It takes one `PrefillStep` at a time.
+    """A `CommandSink` for both schedulers. It takes one `PrefillStep` at a time.
 
     Commands that prefill submits during a step overtake the step's remaining layers. That is safe
     because they name only pages that earlier steps finished.

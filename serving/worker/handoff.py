@@ -11,7 +11,8 @@ from fastapi import FastAPI, Request, Response
 from serving import http
 from serving.errors import invalid
 from serving.protocol.codec import Codec
-from serving.scheduler.handoff import VERSION, Offer, ToDecode, ToPrefill
+from serving.protocol.messages import PROTOCOL_VERSION
+from serving.scheduler.handoff import Offer, ToDecode, ToPrefill
 
 TIMEOUT_SECONDS = 5
 # Headers that say where the sender listens, which is how the receiver's scheduler names it.
@@ -71,7 +72,7 @@ def add_handoff_route[Incoming](
             messages = [codec.decode(line) for line in lines]
         except (KeyError, ValueError) as error:
             raise invalid(
-                f"not hand-off messages of protocol {VERSION} for this worker's role"
+                f"not hand-off messages of protocol {PROTOCOL_VERSION} for this worker's role"
             ) from error
         deliver(peer, messages)
         return Response()

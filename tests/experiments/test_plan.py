@@ -60,7 +60,7 @@ def test_the_planners_bytes_are_the_engines(roles, layer_split, monkeypatch):
     prefill = runner.prefill_executor
     scratch = prefill.scratch if prefill else None
     sizes = runner.sizes[roles[0]]
-    set_aside = sizes.working_bytes + sizes.parcel_pages * sizes.layout.page_bytes(sizes.split)
+    set_aside = sizes.working_bytes + sizes.transit_pages * sizes.layout.page_bytes(sizes.split)
     if colocate:
         set_aside += 48 * sizes.layout.page_bytes()  # For the collective.
     for device in mesh.devices.flat:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvstore.packed_rows import PackedRows
-from kvstore.paged import NOWHERE, PagedCache, SlotMapping
+from kvstore.paged import NOWHERE, PagedCache, RowMapping
 
 slow = pytest.mark.slow
 
@@ -37,8 +37,8 @@ def test_rows_come_back_whatever_the_order_of_writing_and_leave_their_neighbours
     @jax.jit
     def write_and_read(pool, written):
         entries, offsets = jnp.divmod(np.arange(2 * size), size)
-        slots = SlotMapping(jnp.where(written, jnp.asarray(table)[entries], NOWHERE), offsets)
-        paged = PagedCache(pool, 1, packing).with_rows(slots, packing.encode(rows))
+        mapping = RowMapping(jnp.where(written, jnp.asarray(table)[entries], NOWHERE), offsets)
+        paged = PagedCache(pool, 1, packing).with_rows(mapping, packing.encode(rows))
         by_row = paged.rows(jnp.asarray(table), np.arange(2 * size))
         by_page = packing.rows_of_pages(paged.pages(table))
         return paged.pool, by_row, by_page

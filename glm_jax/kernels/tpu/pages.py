@@ -18,7 +18,7 @@ def operands(paged: PagedCache, tables: jax.Array) -> list[Operand]:
 
 
 def scratch(paged: PagedCache, block: int) -> list[pl.MemoryRef]:
-    """Room for two blocks of `block` tokens, and a semaphore for each."""
+    """Space for two blocks of `block` tokens, and a semaphore for each."""
     shape = (2, block // paged.page_size, *paged.pool.shape[2:])
     return [pltpu.VMEM(shape, paged.pool.dtype), pltpu.SemaphoreType.DMA((2,))]
 

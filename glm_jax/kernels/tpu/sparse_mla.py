@@ -48,15 +48,15 @@ def attend(
         layer_start = latent.local_layer * num_pages
         pages = _look_up(core, tables[tokens // tile_queries], table_entries)
         first_lines = (layer_start + pages) * page_lines
-        lines_in_page, slots = packing.locate(offsets)
+        lines_in_page, cells = packing.locate(offsets)
 
         # A page is whole tiles of lines, so this reshape moves nothing.
         all_lines = latent.pool.reshape(-1, lanes)
         wanted = first_lines[:, None] + jnp.stack(lines_in_page, 1)
         lines = gather(all_lines, wanted.ravel())
         lines = lines.reshape(group_size, len(lines_in_page), -1, lanes)
-        slots = jnp.where(positions < 0, -1, slots)
-        mixed = _attend(core, queries[tokens], lines, slots, packing, into.shape[2])
+        cells = jnp.where(positions < 0, -1, cells)
+        mixed = _attend(core, queries[tokens], lines, cells, packing, into.shape[2])
         return into.at[members].set(mixed, mode="drop")
 
     return lax.fori_loop(0, ceil_div(active_so_far[-1], group_size), one_group, into)
@@ -100,18 +100,18 @@ def _attend(
     core: Core,
     queries: jax.Array,
     lines: jax.Array,
-    slots: jax.Array,
+    cells: jax.Array,
     packing: PackedRows,
     latent_dim: int,
 ) -> jax.Array:
-    """`lines` is [tokens, lines of a row, k, lanes]. `slots` [tokens, k] is -1 where unused."""
+    """`lines` is [tokens, lines of a row, k, lanes]. `cells` [tokens, k] is -1 where unused."""
     tokens, heads, width = queries.shape
-    k = slots.shape[1]
+    k = cells.shape[1]
 
-    def kernel(queries: Ref, lines: Ref, slots: Ref, out: Ref) -> None:
-        slot_of_row = jnp.broadcast_to(slots[...], (LANES, k)).T[:, : packing.tail_words]
-        rows = packing.rows_of_lines([lines[i] for i in range(lines.shape[0])], slot_of_row)
-        scores = jnp.where(slots[...] >= 0, dot(queries[...], rows, transposed=True), MASKED)
+    def kernel(queries: Ref, lines: Ref, cells: Ref, out: Ref) -> None:
+        cell_of_row = jnp.broadcast_to(cells[...], (LANES, k)).T[:, : packing.tail_words]
+        rows = packing.rows_of_lines([lines[i] for i in range(lines.shape[0])], cell_of_row)
+        scores = jnp.where(cells[...] >= 0, dot(queries[...], rows, transposed=True), MASKED)
         weights = jnp.exp(scores - scores.max(1, keepdims=True))
         mixed = dot(weights.astype(rows.dtype), rows[:, :latent_dim])
         out[...] = (mixed / weights.sum(1, keepdims=True)).astype(out.dtype)
@@ -121,7 +121,7 @@ def _attend(
         kernel,
         grid=(tokens,),
         scalars=[],
-        inputs=[one_at_a_time(x) for x in (queries, lines, slots[:, None])],
+        inputs=[one_at_a_time(x) for x in (queries, lines, cells[:, None])],
         output=one_at_a_time(jax.ShapeDtypeStruct((tokens, heads, latent_dim), queries.dtype)),
         temporary_bytes=4 * k * 2 * (width + heads + LANES),
     )

@@ -16,7 +16,7 @@ from glm_jax.errors import SetupError
 from glm_jax.kernels.tpu.kernels import PallasKernels
 from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model, describe_layer, specs
-from kvstore.paged import slot_mapping
+from kvstore.paged import row_mapping
 from sharding.arithmetic import ceil_div
 from sharding.mesh import EVERYWHERE, program
 from tests.glm_jax.kernels.versions import GLM, slow
@@ -38,8 +38,8 @@ def trace_layer(
         pages = ceil_div(context, page_size)
 
         def layer(model, pools, batch):
-            slots = slot_mapping(batch.tables, batch.positions, page_size)
-            cache = DirectCache(pools, slots, layout)
+            mapping = row_mapping(batch.tables, batch.positions, page_size)
+            cache = DirectCache(pools, mapping, layout)
             activations = model.first_activations(batch.tokens)
             activations = model.decoder_layer(activations, describe_layer(config, 6), batch, cache)
             return model.logits(model.final_norm(activations.hidden)), cache.pools

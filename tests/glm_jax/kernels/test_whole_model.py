@@ -23,9 +23,8 @@ from tests.models import GLM52, TOLERANCE, cases
 def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens():
     case = cases(GLM52)[65]
     mesh = make_mesh()
-    model = load(GLM52, dtype="float32").using(
-        replace(PALLAS, masked_limit=48)
-    )  # So both kinds of attention run.
+    kernels = replace(PALLAS, masked_limit=48)  # So both kinds of attention run.
+    model = load(GLM52, dtype="float32").using(kernels)
     options = SizeOptions(16, 128, 128, 48, 1, 0, speculative_num_steps=2)
     pages = (5, 1, 7, 0, 3)
     prompt = tuple(case["prompt"])

@@ -14,7 +14,7 @@ from serving import http
 from serving.api.app import Gateway, GatewayConfig
 from serving.intake import Intake
 from serving.metrics import Metrics
-from serving.protocol.messages import EngineOutput, PrefillResult, WorkerInfo
+from serving.protocol.messages import PROTOCOL_VERSION, EngineOutput, PrefillResult, WorkerInfo
 from serving.protocol.sampling import Token
 from serving.protocol.scores import pack_scores
 from serving.routing.local import LocalWorkers
@@ -66,6 +66,7 @@ class Worker:
         self.settings = {
             "disaggregation_mode": role,
             "model_path": SCRIPTED,
+            "protocol_version": PROTOCOL_VERSION,
             "fingerprint": "same",
             "tokenizer": TOKENIZER_DIGEST,
             "dtype": "float32",

@@ -104,6 +104,14 @@ async def test_workers_with_another_tokenizer_get_no_jobs():
         assert not served.decode.requests
 
 
+async def test_a_worker_of_another_version_gets_no_jobs(served):
+    """It could ignore an option that it does not know."""
+    served.decode.settings["protocol_version"] -= 1
+    await served.health(503, "is not a glm-jax worker of the gateway's version")
+    assert (await served.complete()).status_code == 503
+    assert not served.decode.requests
+
+
 @pytest.mark.parametrize(("length", "status"), [(bodies.BODY_BYTES + 1, b"413"), (10, b"408")])
 async def test_a_body_that_is_too_large_or_late_is_not_waited_for(
     served, monkeypatch, length, status

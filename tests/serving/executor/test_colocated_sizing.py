@@ -23,7 +23,7 @@ def test_two_default_pools_fill_what_one_copy_of_the_weights_leaves(layer_split,
     prefill, decode = colocated(layer_split=layer_split, context_length=context_length)
     layout = prefill.layout
     scratch = prefill.scratch_pages * 2 * sum(map(layout.layer_bytes, layout.parts))
-    parcels = prefill.parcel_pages * layout.page_bytes(prefill.split) + 48 * layout.page_bytes()
+    parcels = prefill.transit_pages * layout.page_bytes(prefill.split) + 48 * layout.page_bytes()
     shared = prefill.weight_bytes + prefill.working_bytes + parcels
     assert prefill.total_bytes == shared + prefill.pool_bytes + scratch + decode.pool_bytes
     assert prefill.total_bytes == decode.total_bytes

@@ -17,9 +17,8 @@ def test_draining_each_role_under_load_loses_no_request(launch):
         for role, of_role in workers.items():
             of_role.append(launch.worker(f"serving.{role}"))
         urls = {role: [worker.ready() for worker in of_role] for role, of_role in workers.items()}
-    gateway = launch(
-        "serving.gateway", model_path=GLM52, max_retries=0, **urls
-    )  # So that no loss can hide.
+    # It makes no retries, so that no loss can hide.
+    gateway = launch("serving.gateway", model_path=GLM52, max_retries=0, **urls)
     client = Client(gateway.ready())
     with Load(client) as load:
         for role, (leaving, _) in workers.items():

@@ -32,7 +32,7 @@ class Setup:
     step_tokens: int = 8
     running: int = 8
     queue: int = 16
-    parcel_pages: int = 64
+    transit_pages: int = 64
     prefill_timeout: float = 4
     timing: Timing = field(default_factory=Timing)
     receiver: type = Receiver

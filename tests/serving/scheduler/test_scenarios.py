@@ -396,7 +396,7 @@ def test_the_first_token_is_not_repeated_once_it_has_arrived():
 
 
 def test_a_frozen_peer_keeps_at_most_half_of_the_staging_budget():
-    sim, frozen, decode = start(workers=2, timing=Timing(silence=100), parcel_pages=32)
+    sim, frozen, decode = start(workers=2, timing=Timing(silence=100), transit_pages=32)
     frozen.scheduler.sender.budget = PageBudget(1000)
     sim.submit(prompt(0, 300), 1)
     sim.run_until(lambda: sim.counts["Open"])

@@ -72,7 +72,7 @@ class Worker:
             context_length=setup.context_length,
             vocab_size=VOCABULARY,
             queue=setup.queue,
-            parcel_pages=setup.parcel_pages,
+            transit_pages=setup.transit_pages,
             timing=setup.timing,
         )
         self._checked_keys = {}
@@ -148,7 +148,7 @@ class Worker:
 
     def check(self):
         """What must hold after every event."""
-        assert self.budget.used <= self.limits.parcel_pages
+        assert self.budget.used <= self.limits.transit_pages
         for tree in self.trees:
             assert tree.in_use + tree.available == tree.slots.count
         for tree, pool in self.device_tiers:

@@ -148,9 +148,8 @@ def evict_device_tiers(server):
 
 
 def not_a_number(array):
-    return (
-        -1 if array.dtype == np.int32 else np.nan
-    )  # A word of ones is NaN in every type that it can hold.
+    # A word of ones is NaN in every type that it can hold.
+    return -1 if array.dtype == np.int32 else np.nan
 
 
 def spoil(*pools):

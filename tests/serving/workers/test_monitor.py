@@ -100,9 +100,8 @@ def test_damage_that_another_decode_worker_has_found_is_not_answered_from_again(
         server.on_loop(lambda: server.prefill.scheduler.receive(server.decode_url, purge))
         response = ask(server, exam)
         assert says(response, exam) and cached_tokens(response) == 3 * PAGE
-        assert (
-            server.metric("num_requests_total", "decode") == 2
-        )  # The gateway had nothing to retry.
+        # The gateway had nothing to retry.
+        assert server.metric("num_requests_total", "decode") == 2
 
 
 @pytest.mark.parametrize("kind", ["zeroed", "stale"])
