@@ -155,6 +155,8 @@ def test_the_same_program_runs_on_two_hosts(ending):
     flags = SIZES | {"dp_size": 2, "nnodes": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"}
     program = f"""
 import sys
+import tempfile
+folder = tempfile.TemporaryDirectory()  # Python's finalizers now run after JAX's exit handlers.
 from serving.llm import LLM
 llm = LLM({GLM52!r}, node_rank=sys.argv[1], **{flags})
 print("tokens", llm.generate([{case["prompt"]}], **{GREEDY})[0].token_ids)
