@@ -182,8 +182,8 @@ def _count_kernels(trace: Jaxpr, module_text: str) -> dict[str, Counter[str]]:
             continue
         counts = kernels[name or "megablox"]
         counts["calls"] += 1
-        for memory, num_bytes in (params["metadata"] or {}).items():
-            counts[memory] = max(counts[memory], int(num_bytes))
+        for memory in ("vmem_bytes", "smem_bytes"):
+            counts[memory] = max(counts[memory], int((params["metadata"] or {}).get(memory, 0)))
     return kernels
 
 

@@ -159,6 +159,19 @@ class PackedRows:
         pool = pool.at[index].multiply((~in_cell).astype(jnp.int32), mode="drop")
         return pool.at[index].add(jnp.where(in_cell, in_every_cell, 0), mode="drop")
 
+    def pages_of_words(self, words: jax.Array) -> jax.Array:
+        """Whole pages of what `encode` gave: [pages, page_size, words] -> [pages, *page_shape]."""
+        num_pages = len(words)
+        line_ends = [(line + 1) * LANES for line in range(self.full_lines)]
+        *full_lines, tails = jnp.split(words, line_ends, 2)
+        spare_rows = self.tails_per_line * self.tail_lines - self.page_size
+        cells = jnp.pad(tails, ((0, 0), (0, spare_rows), (0, self.cell_words - self.tail_words)))
+        cells = cells.reshape(num_pages, self.tails_per_line, self.tail_lines, self.cell_words)
+        tail_lines = cells.swapaxes(1, 2).reshape(num_pages, self.tail_lines, -1)
+        spare_lanes = self.lanes - tail_lines.shape[2]
+        tail_lines = jnp.pad(tail_lines, ((0, 0), (0, 0), (0, spare_lanes)))
+        return jnp.concatenate([*full_lines, tail_lines], 1)
+
     def rows_of_lines(self, lines: Sequence[jax.Array], cell: jax.Array) -> jax.Array:
         """The lines [..., lanes] that `locate` named, and `cell` [..., 1] -> [..., width]."""
         tail, *other_tails = self._tails(lines[-1])

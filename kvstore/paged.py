@@ -21,6 +21,15 @@ class RowMapping(NamedTuple):
     offsets: jax.Array  # [tokens]
 
 
+class PageMapping(NamedTuple):
+    """Where the rows of some tokens go, both token by token and page by page."""
+
+    rows: RowMapping
+    pages: jax.Array  # [written pages]: each page that gets a row, once, and then padding
+    sources: jax.Array  # [written pages, page_size]: whose row goes at each offset, or -1
+    count: jax.Array  # []: how many of `pages` are not padding
+
+
 class PagedCache(NamedTuple):
     """One layer of one part of a pool."""
 

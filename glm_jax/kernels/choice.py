@@ -108,6 +108,9 @@ def small_trials(model: Glm, layout: PageLayout, mesh: Mesh, drafts: int = 0) ->
         yield trials.selection(config, layout, lengths, tile_queries)
         yield trials.attention(config, layout, lengths, tile_queries, mesh.shape[TP])
 
+    for part in layout.parts:
+        yield trials.page_writing(layout, part)
+
     experts = model.decoder_layer.experts
     if experts:
         # Experts 0 and 1 are on this device, and -1 and 2 are not.

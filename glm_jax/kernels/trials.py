@@ -20,7 +20,7 @@ from glm_jax.kernels.xla import Kernels
 from glm_jax.weights import Weight
 from kvstore.layout import PageLayout, Part
 from kvstore.packed_rows import FP8
-from kvstore.paged import PagedCache, row_mapping
+from kvstore.paged import NOWHERE, PagedCache, PageMapping, RowMapping, row_mapping
 from sharding.arithmetic import ceil_div
 
 # The largest error allowed, relative to the largest value. The versions round at different steps,
@@ -148,6 +148,44 @@ def attention(
         tolerance=TOLERANCE[config.dtype],
         flops=2 * int((chosen >= 0).sum()) * heads * (part.width + config.kv_lora_rank),
         bytes=rows_read * layout.layer_bytes(part) / layout.page_size,
+    )
+
+
+def page_writing(layout: PageLayout, part: Part) -> Trial:
+    """Two runs of rows that start and end inside pages, written over other rows."""
+    rng = np.random.default_rng(6)
+    page_size = layout.page_size
+    context = 4 * page_size
+    batch = batch_of([context, context], 1, page_size)
+    tables = np.asarray(batch.tables)
+    requests = np.repeat([0, 1], [2 * page_size, page_size // 2])
+    positions = np.concatenate([3 + np.arange(2 * page_size), np.arange(page_size // 2)])
+    row_pages = tables[requests, positions // page_size]
+    offsets = positions % page_size
+
+    pages, page_of_row = np.unique(row_pages, return_inverse=True)
+    sources = np.full((len(pages) + 1, page_size), -1)
+    sources[page_of_row, offsets] = np.arange(len(positions))
+    fields = (row_pages, offsets, [*pages, NOWHERE], sources, len(pages))
+    row_pages, offsets, *by_page = (jnp.asarray(field, jnp.int32) for field in fields)
+    mapping = PageMapping(RowMapping(row_pages, offsets), *by_page)
+
+    def run(
+        kernels: Kernels, cache: PagedCache, mapping: PageMapping, rows: jax.Array
+    ) -> jax.Array:
+        rows = cache.packing.encode(rows) if cache.packing else rows
+        cache = kernels.write_rows(cache, mapping, rows)
+        return jnp.stack([cache.rows(table, jnp.arange(context)) for table in batch.tables])
+
+    cache = stored(layout, part, batch, _normal(rng, (2, context, part.width), layout.dtype))
+    rows = _normal(rng, (len(positions), part.width), layout.dtype)
+    return Trial(
+        "copy_pages",
+        run,
+        (cache, mapping, rows),
+        tolerance=TOLERANCE["float32"],
+        flops=0,
+        bytes=len(pages) * layout.layer_bytes(part),
     )
 
 

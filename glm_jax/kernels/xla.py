@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import jax
 
 from glm_jax.batch import Batch
-from glm_jax.kernels import experts, indexer, linear, sparse_mla
+from glm_jax.kernels import experts, indexer, linear, page_writes, sparse_mla
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.linear import Index, Matrices
-from kvstore.paged import PagedCache
+from kvstore.paged import PagedCache, PageMapping
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,20 @@ class Kernels:
     ) -> jax.Array:
         return sparse_mla.attend(queries, latent, chosen, batch, latent_dim)
 
+    def write_rows(self, cache: PagedCache, mapping: PageMapping, rows: jax.Array) -> PagedCache:
+        """A prefill step's `rows`, encoded if the cache is packed. Layer NOWHERE drops them."""
+        return cache.with_rows(mapping.rows, rows)
+
+    def copy_pages(
+        self,
+        source: PagedCache,
+        source_pages: jax.Array,
+        target: PagedCache,
+        target_pages: jax.Array,
+        count: jax.Array,
+    ) -> PagedCache:
+        return page_writes.copy_pages(source, source_pages, target, target_pages, count)
+
     def experts(
         self,
         x: jax.Array,
@@ -69,6 +83,9 @@ class TpuXlaKernels(Kernels):
     """The same operations on a TPU, where pages must be in whole lanes whatever reads them."""
 
     needs_packed_rows: ClassVar[bool] = True
+
+    def write_rows(self, cache: PagedCache, mapping: PageMapping, rows: jax.Array) -> PagedCache:
+        return page_writes.write_whole_pages(cache, mapping, rows, self.copy_pages)
 
 
 XLA = Kernels()

@@ -1,7 +1,7 @@
 """The core that kernels are built for, and the one way in which they are called."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from glm_jax.errors import SetupError
+from glm_jax.kernels.work import KernelWork, Work
 from kvstore.packed_rows import LANES, SUBLANES
 from sharding.arithmetic import round_up
 
@@ -47,11 +48,16 @@ class Core:
         output: Operand,
         scratch: Sequence[pl.MemoryRef] = (),
         temporary_bytes: int = 0,
+        *,
+        work: Work,
+        work_per_scalar: Mapping[int, Work] | None = None,
+        aliased_input: int | None = None,
     ) -> jax.Array:
         """Runs `body(*scalars, *inputs, output, *scratch)` at every point of `grid`.
 
         Points share no state. `temporary_bytes` is the size of the largest arrays that `body` has
-        alive at once. A kernel that cannot fit the core is refused.
+        alive at once. A kernel that cannot fit the core is refused. `work` and `work_per_scalar`
+        are its cost, as in `KernelWork`. The output overwrites `inputs[aliased_input]` in place.
         """
         flat_scalars = [jnp.asarray(scalar, jnp.int32).reshape(-1) for scalar in scalars]
         vmem, smem = _memory_needed(flat_scalars, [*inputs, output], scratch)
@@ -64,6 +70,8 @@ class Core:
         semantics: list[Any] = ["parallel"] + ["arbitrary"] * (len(grid) - 1)
         output_shape, output_spec = output
         input_specs = [spec for _, spec in inputs]
+        aliases = {} if aliased_input is None else {len(scalars) + aliased_input: 0}
+        stated_work = KernelWork(work, work_per_scalar or {}).to_metadata()
         kernel = pl.pallas_call(
             body,
             output_shape,
@@ -73,9 +81,10 @@ class Core:
             compiler_params=pltpu.CompilerParams(
                 dimension_semantics=semantics, vmem_limit_bytes=vmem_limit
             ),
+            input_output_aliases=aliases,
             interpret=self.interpreter,
             name=name,
-            metadata={"vmem_bytes": str(vmem), "smem_bytes": str(smem)},
+            metadata={"vmem_bytes": str(vmem), "smem_bytes": str(smem), **stated_work},
         )
         return kernel(*flat_scalars, *(array for array, _ in inputs))
 

@@ -9,6 +9,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc
 
 from glm_jax.kernels.tpu.core import Ref
+from glm_jax.kernels.work import KernelWork, Work, size_in_bytes
 
 # JAX's `emit_pipeline` gives this warning at lowering, whatever its arguments are.
 warnings.filterwarnings("ignore", "Destination semaphore is ignored for push streams")
@@ -38,5 +39,9 @@ def with_sparse_core(lines: jax.Array, wanted: jax.Array) -> jax.Array:
         )(all_wanted, out)
 
     result = jax.ShapeDtypeStruct((len(wanted), lanes), lines.dtype)
-    gather = pl.kernel(kernel, out_type=result, mesh=mesh, name="sparse_mla_gather")
+    work = Work(hbm_bytes=size_in_bytes(wanted, result, result), gathered_lines=len(wanted))
+    metadata = KernelWork(work, {}).to_metadata()
+    gather = pl.kernel(
+        kernel, out_type=result, mesh=mesh, name="sparse_mla_gather", metadata=metadata
+    )
     return gather(lines, wanted[None])

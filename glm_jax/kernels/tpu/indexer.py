@@ -10,6 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from glm_jax.batch import Batch
 from glm_jax.kernels.tpu import pages, top_k
 from glm_jax.kernels.tpu.core import IN_HBM, Core, Ref, dot, one_at_a_time
+from glm_jax.kernels.work import Work, matmul_flops, size_in_bytes
 from kvstore.packed_rows import LANES
 from kvstore.paged import PagedCache
 from sharding.arithmetic import ceil_div, round_up
@@ -89,6 +90,12 @@ def scores(
         pltpu.VMEM((2, tile_queries, block_lines, LANES), jnp.float32),
         pltpu.SemaphoreType.DMA((2,)),
     ]
+    page_scores = tile_queries * keys.page_size
+    work_per_page = Work(
+        hbm_bytes=pages.page_bytes(keys) + 4 * page_scores,
+        matmul_flops=matmul_flops(tile_queries * heads, width, keys.page_size, queries.dtype),
+        vector_values=page_scores * heads,
+    )
     return core.call(
         "indexer",
         kernel,
@@ -98,4 +105,6 @@ def scores(
         output=(output_shape, IN_HBM),
         scratch=pages.scratch(keys, BLOCK) + staging,
         temporary_bytes=2 * 4 * tile_queries * heads * BLOCK,
+        work=Work(hbm_bytes=size_in_bytes(queries, weights, tables)),
+        work_per_scalar={1: work_per_page},
     )

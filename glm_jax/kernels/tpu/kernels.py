@@ -5,18 +5,16 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.batch import Batch
+from glm_jax.kernels import page_writes
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.linear import Index, Matrices, is_fp8
-from glm_jax.kernels.tpu import cost, gather, indexer, masked_mla, matmul, megablox, sparse_mla
-from glm_jax.kernels.tpu.core import Core, pad_to
+from glm_jax.kernels.tpu import attention, gather, indexer, matmul, megablox, page_copy
+from glm_jax.kernels.tpu.core import Core
 from glm_jax.kernels.xla import Kernels
-from kvstore.packed_rows import SUBLANES
-from kvstore.paged import PagedCache
-from sharding.arithmetic import round_up
+from kvstore.paged import PagedCache, PageMapping
 
 
 @dataclass(frozen=True)
@@ -56,33 +54,22 @@ class PallasKernels(Kernels):
         batch: Batch,
         latent_dim: int,
     ) -> jax.Array:
-        """Each tile takes masked or gathered attention, whichever is cheaper for its context."""
-        num_tiles, tile_queries = batch.positions.shape
-        heads = queries.shape[1]
-        k = chosen.shape[1]
-        assert latent.packing is not None
-        limit = self.masked_limit
-        if limit is None:
-            limit = cost.masked_limit(
-                self.core.info, latent.packing, latent_dim, heads, tile_queries, k
-            )
-        queries = pad_to(queries, 1, SUBLANES)
-
-        # Each kernel sees the other's tiles as having chosen nothing, and skips them.
-        chosen = jnp.where(batch.positions.reshape(-1, 1) < 0, -1, chosen)
-        tile_is_long = chosen.reshape(num_tiles, -1).max(1) >= limit
-        is_long = jnp.repeat(tile_is_long, tile_queries)[:, None]
-        short = jnp.where(is_long, -1, chosen)
-        long = jnp.where(is_long, chosen, -1)
-
-        tables = batch.tables
-        longest_masked = min(limit, tables.shape[1] * latent.page_size)
-        mask_length = round_up(max(longest_masked, 1), masked_mla.BLOCK)
-        mixed = masked_mla.attend(
-            self.core, queries, latent, short, tables, latent_dim, mask_length
+        return attention.attend(
+            self.core, self.gather, self.masked_limit, queries, latent, chosen, batch, latent_dim
         )
-        mixed = sparse_mla.attend(self.core, self.gather, queries, latent, long, tables, mixed)
-        return mixed[:, :heads]
+
+    def write_rows(self, cache: PagedCache, mapping: PageMapping, rows: jax.Array) -> PagedCache:
+        return page_writes.write_whole_pages(cache, mapping, rows, self.copy_pages)
+
+    def copy_pages(
+        self,
+        source: PagedCache,
+        source_pages: jax.Array,
+        target: PagedCache,
+        target_pages: jax.Array,
+        count: jax.Array,
+    ) -> PagedCache:
+        return page_copy.copy_pages(self.core, source, source_pages, target, target_pages, count)
 
     def experts(
         self,

@@ -8,6 +8,7 @@ from jax.experimental.pallas import tpu as pltpu
 from glm_jax.kernels.numerics import MASKED, einsum
 from glm_jax.kernels.tpu import pages
 from glm_jax.kernels.tpu.core import Core, Ref, dot, iota, one_at_a_time
+from glm_jax.kernels.work import Work, matmul_flops, size_in_bytes
 from kvstore.packed_rows import LANES
 from kvstore.paged import PagedCache
 
@@ -81,17 +82,23 @@ def attend(
     ]
     softmax_scratch = [pltpu.VMEM((tile_heads, size), jnp.float32) for size in (1, 1, latent_dim)]
     lengths = chosen.reshape(num_tiles, -1).max(1) + 1
+    result = jax.ShapeDtypeStruct((num_tiles, tile_heads, latent_dim), queries.dtype)
+    work_per_row = Work(
+        hbm_bytes=pages.page_bytes(latent) / latent.page_size,
+        matmul_flops=matmul_flops(tile_heads, width + latent_dim, 1, queries.dtype),
+        vector_values=width + 2 * tile_heads,
+    )
     mixed = core.call(
         "sparse_mla_masked",
         kernel,
         grid=(num_tiles,),
         scalars=[latent.local_layer, lengths],
         inputs=inputs,
-        output=one_at_a_time(
-            jax.ShapeDtypeStruct((num_tiles, tile_heads, latent_dim), queries.dtype)
-        ),
+        output=one_at_a_time(result),
         scratch=pages.scratch(latent, BLOCK) + softmax_scratch,
         temporary_bytes=4 * (2 * BLOCK * width + tile_heads * (2 * BLOCK + latent_dim)),
+        work=Work(hbm_bytes=size_in_bytes(queries, mask, tables, result)),
+        work_per_scalar={1: work_per_row},
     )
     return mixed.reshape(tokens, heads, latent_dim)
 

@@ -17,6 +17,7 @@ from glm_jax.kernels.experts import Routes, Tiles, add_pairs, with_headroom
 from glm_jax.kernels.linear import Index, Matrices
 from glm_jax.kernels.numerics import block_of
 from glm_jax.kernels.tpu.core import Core, Operand, Ref, dot, one_at_a_time, pad_to
+from glm_jax.kernels.work import Work, matmul_flops, size_in_bytes
 from kvstore.packed_rows import LANES
 from sharding.arithmetic import ceil_div, round_up
 
@@ -103,6 +104,11 @@ def per_head(
         output=one_at_a_time(jax.ShapeDtypeStruct((heads, tokens, out_width), jnp.float32)),
         scratch=[pltpu.VMEM((stop - start, width), x.dtype)],
         temporary_bytes=4 * tokens * width,
+        work=Work(
+            hbm_bytes=size_in_bytes(x) + heads * (head_rows * width + 4 * tokens * out_width),
+            matmul_flops=heads * matmul_flops(tokens, stop - start, width, x.dtype),
+            expanded_weights=heads * (stop - start) * width,
+        ),
     )
     return by_head.swapaxes(0, 1)
 
@@ -131,11 +137,18 @@ def _grouped(
     num_weight_tiles = out_width // weight_rows
     num_cores = math.gcd(core.info.num_cores, num_weight_tiles)
 
-    def plain_kernel(_layer: Ref, _experts: Ref, x: Ref, tile: Ref, out: Ref) -> None:
+    def plain_kernel(_layer: Ref, _experts: Ref, _live: Ref, x: Ref, tile: Ref, out: Ref) -> None:
         out[...] = dot(x[...], tile[...], transposed=True)
 
     def fp8_kernel(
-        _layer: Ref, _experts: Ref, x: Ref, tile: Ref, scales: Ref, out: Ref, dequantized: Ref
+        _layer: Ref,
+        _experts: Ref,
+        _live: Ref,
+        x: Ref,
+        tile: Ref,
+        scales: Ref,
+        out: Ref,
+        dequantized: Ref,
     ) -> None:
         weight_tile = pl.program_id(2) * num_cores + pl.program_id(0)
         _dequantize(tile, scales, weight_tile * weight_rows, block, block[0], dequantized)
@@ -147,7 +160,12 @@ def _grouped(
         memory_space: pltpu.MemorySpace | None = None,
     ) -> pl.BlockSpec:
         def index_map(
-            core_index: jax.Array, x_tile: jax.Array, turn: jax.Array, layer: Ref, experts: Ref
+            core_index: jax.Array,
+            x_tile: jax.Array,
+            turn: jax.Array,
+            layer: Ref,
+            experts: Ref,
+            _live: Ref,
         ) -> tuple[Index, ...]:
             weight_tile = turn * num_cores + core_index
             return index_of(_GridPoint(x_tile, weight_tile, layer[0], experts[x_tile]))
@@ -168,15 +186,24 @@ def _grouped(
         scale_spec = spec(scale_shape, lambda point: (point.expert, 0, 0), pltpu.SMEM)
         inputs.append((layer_scales, scale_spec))
         scratch.append(pltpu.VMEM((weight_rows, in_width), x.dtype))
+    weights = out_width * in_width
+    tile_bytes = x_rows * (in_width * x.dtype.itemsize + 4 * out_width)
+    work_per_tile = Work(
+        hbm_bytes=weights * value.dtype.itemsize + tile_bytes,
+        matmul_flops=matmul_flops(x_rows, in_width, out_width, x.dtype),
+        expanded_weights=0 if scale is None else weights,
+    )
     return core.call(
         name,
         plain_kernel if scale is None else fp8_kernel,
         grid=(num_cores, live_tiles, num_weight_tiles // num_cores),
-        scalars=[layer, tile_experts],
+        scalars=[layer, tile_experts, live_tiles],
         inputs=inputs,
         output=(jax.ShapeDtypeStruct((len(x), out_width), jnp.float32), out_spec),
         scratch=scratch,
         temporary_bytes=4 * x_rows * weight_rows,
+        work=Work(),
+        work_per_scalar={2: work_per_tile},
     )
 
 

@@ -1,5 +1,6 @@
 """Streams a request's live pages through VMEM, one block ahead of the work on them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,10 @@ from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.kernels.tpu.core import IN_HBM, Operand, Ref, one_at_a_time
 from kvstore.paged import PagedCache
+
+
+def page_bytes(paged: PagedCache) -> int:
+    return math.prod(paged.pool.shape[2:]) * paged.pool.dtype.itemsize
 
 
 def operands(paged: PagedCache, tables: jax.Array) -> list[Operand]:

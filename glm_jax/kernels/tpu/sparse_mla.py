@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 from glm_jax.kernels.numerics import MASKED
 from glm_jax.kernels.tpu.core import Core, Ref, dot, one_at_a_time, pad_to
 from glm_jax.kernels.tpu.gather import Gather
+from glm_jax.kernels.work import Work, matmul_flops, size_in_bytes
 from kvstore.packed_rows import LANES, PackedRows
 from kvstore.paged import PagedCache
 from sharding.arithmetic import ceil_div
@@ -92,6 +93,8 @@ def _look_up(core: Core, tables: jax.Array, entries: jax.Array) -> jax.Array:
         scalars=[entries.max(1) // LANES + 1],
         inputs=[one_at_a_time(table_lines), one_at_a_time(entry_lines)],
         output=one_at_a_time(jax.ShapeDtypeStruct(entry_lines.shape, jnp.int32)),
+        work=Work(hbm_bytes=size_in_bytes(table_lines, entry_lines, entry_lines)),
+        work_per_scalar={0: Work(vector_values=entries.shape[1])},
     )
     return pages.reshape(entries.shape)
 
@@ -116,12 +119,19 @@ def _attend(
         mixed = dot(weights.astype(rows.dtype), rows[:, :latent_dim])
         out[...] = (mixed / weights.sum(1, keepdims=True)).astype(out.dtype)
 
+    result = jax.ShapeDtypeStruct((tokens, heads, latent_dim), queries.dtype)
+    work = Work(
+        hbm_bytes=size_in_bytes(queries, lines, cells, result),
+        matmul_flops=tokens * matmul_flops(heads, width + latent_dim, k, queries.dtype),
+        vector_values=tokens * k * (width + 2 * heads),
+    )
     return core.call(
         "sparse_mla",
         kernel,
         grid=(tokens,),
         scalars=[],
         inputs=[one_at_a_time(x) for x in (queries, lines, cells[:, None])],
-        output=one_at_a_time(jax.ShapeDtypeStruct((tokens, heads, latent_dim), queries.dtype)),
+        output=one_at_a_time(result),
         temporary_bytes=4 * k * 2 * (width + heads + LANES),
+        work=work,
     )

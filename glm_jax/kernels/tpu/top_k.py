@@ -16,6 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.kernels.top_k import LOWEST, largest, ranked
 from glm_jax.kernels.tpu.core import IN_HBM, Core, Ref, dot, iota, one_at_a_time
+from glm_jax.kernels.work import Work, matmul_flops
 from kvstore.packed_rows import LANES, SUBLANES
 from sharding.arithmetic import ceil_div
 
@@ -55,6 +56,11 @@ def top_k(core: Core, scores: jax.Array, lengths: jax.Array, k: int) -> jax.Arra
             _choose(keys, num_chunks, k, out)
 
     row_shape = (scores.shape[1] // LANES, *SQUARE)
+    # A chunk is passed over once for each bit, and a few times more to load and list it. Listing
+    # takes six products a chunk, and one product and a few passes for each line of the result.
+    product = matmul_flops(LANES, LANES, LANES, jnp.bfloat16)
+    work_per_score = Work(hbm_bytes=4, matmul_flops=6 * product / CHUNK, vector_values=32 + 8)
+    work_per_line = Work(hbm_bytes=4 * LANES, matmul_flops=product, vector_values=4 * CHUNK)
     chosen = core.call(
         "topk",
         kernel,
@@ -68,6 +74,8 @@ def top_k(core: Core, scores: jax.Array, lengths: jax.Array, k: int) -> jax.Arra
             pltpu.SemaphoreType.DMA(()),
         ],
         temporary_bytes=16 * 4 * CHUNK,
+        work=work_per_line * (len(scores) * out_shape[0]),
+        work_per_scalar={0: work_per_score},
     )
     return chosen.reshape(len(scores), -1)[:, :k]
 
