@@ -1,9 +1,10 @@
 """The TPUs that a deployment can be planned for, or a program lowered for, without having one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax.sharding import AbstractDevice, AbstractMesh
 
+from experiments.cost.rates import V7X, Rates
 from sharding.mesh import DATA, TP
 
 GIB = 2**30
@@ -31,6 +32,20 @@ class Chip:
     @property
     def devices_per_host(self) -> int:
         return self.chips_per_host * self.devices_per_chip
+
+    @property
+    def rates(self) -> Rates:
+        """The rates assumed for v7x, with the same shares of this chip's peaks."""
+        v7x = CHIPS["v7x"]
+        hbm_ratio = self.hbm_bandwidth / v7x.hbm_bandwidth
+        matmul_ratio = self.bf16_flops / v7x.bf16_flops
+        link_ratio = self.ici_bandwidth / v7x.ici_bandwidth
+        return replace(
+            V7X,
+            hbm_bytes_per_second=V7X.hbm_bytes_per_second * hbm_ratio,
+            matmul_flops_per_second=V7X.matmul_flops_per_second * matmul_ratio,
+            link_bytes_per_second=V7X.link_bytes_per_second * link_ratio,
+        )
 
     def mesh(self, data: int = 1, tp: int = 1) -> AbstractMesh:
         """A mesh for `jax.sharding.use_abstract_mesh`, under which kernels trace for this chip."""
