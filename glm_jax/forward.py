@@ -44,6 +44,6 @@ def _logits(model: Glm, tokens: jax.Array, mesh: Mesh, fp8_cache: bool) -> jax.A
         positions = jnp.where(tokens < 0, -1, jnp.arange(tokens.size).reshape(tokens.shape))
         tables = jnp.broadcast_to(jnp.arange(num_tiles), (num_tiles, num_tiles))
         final_states, _ = model(Batch(jnp.maximum(tokens, 0), positions, tables), pools, layout)
-        return model.logits(final_states)
+        return model.logits(final_states, same_on_all_ranks=True)
 
     return program(whole_sequence, mesh, (specs(model), EVERYWHERE), EVERYWHERE)(model, tokens)

@@ -27,6 +27,7 @@ from kvstore.paged import NOWHERE, PagedCache, row_mapping
 from sharding.collectives import broadcast, sum_over_tp
 from sharding.mesh import TP
 from sharding.partition import Split
+from sharding.vocabulary import multiply_common_tokens, multiply_own_tokens
 
 LAYER = "model.layers.{layer}."
 EMBEDDING = "model.embed_tokens.weight"
@@ -97,7 +98,11 @@ class DecoderLayer(nnx.Module):
             return latents, None
         # A write inside a branch would copy the pool. So a traced layer writes even if it has no
         # indexer: its index is then NOWHERE, and the write is dropped.
-        keys = self.indexer.rows(x, layer.indexer_index, batch)
+        keys = _branch(
+            layer.has_indexer,
+            lambda: self.indexer.rows(x, layer.indexer_index, batch),
+            lambda: jnp.zeros((len(x), self.indexer.config.index_head_dim), x.dtype),
+        )
         return latents, cache.write(INDEX, layer.indexer_index, keys)
 
     def _select(
@@ -130,7 +135,10 @@ class DecoderLayer(nnx.Module):
             assert self.mlp is not None
             return self.mlp(x.astype(self.dtype), layer.feed_forward_index)
 
-        return sum_over_tp(_branch(layer.has_experts, experts, mlp))
+        partial = _branch(layer.has_experts, experts, mlp)
+        if lax.axis_size(TP) == 1:
+            return partial
+        return sum_over_tp(partial.astype(self.dtype))  # In bfloat16, half the bytes are sent.
 
 
 class Mtp(nnx.Module):
@@ -156,18 +164,21 @@ class Glm(nnx.Module):
 
     def __init__(self, config: Config, make_weight: MakeWeight, kernels: Kernels = XLA) -> None:
         def make(stack: Stack) -> Weight:
-            return Weight(stack, *make_weight(stack).arrays, kernels)
+            weight = make_weight(stack)
+            return Weight(weight.stack, *weight.arrays, kernels)
 
-        def vocabulary_table(name: str) -> Weight:
+        def vocabulary_table(name: str, split: Split) -> Weight:
             shape = (config.vocab_size, config.hidden_size)
-            return make(Stack(name, (0,), shape, Split.OUT, "compute"))
+            return make(Stack(name, (0,), shape, split, "compute"))
 
         self.config = config
         self.kernels = kernels
-        self.embedding = vocabulary_table(EMBEDDING)
+        self.embedding = vocabulary_table(EMBEDDING, Split.OUT)
         self.decoder_layer = DecoderLayer(config, make, kernels)
         self.final_norm = RmsNorm(config, make, "model.norm", (0,), config.hidden_size)
-        self.head = nnx.data(None if config.tie_word_embeddings else vocabulary_table(HEAD))
+        # A step reads all of the head, and again for each draft, but few rows of the embedding.
+        head = None if config.tie_word_embeddings else vocabulary_table(HEAD, Split.VOCABULARY)
+        self.head = nnx.data(head)
         self.mtp = nnx.data(Mtp(config, make) if config.mtp_layers else None)
 
     def __call__(
@@ -207,10 +218,16 @@ class Glm(nnx.Module):
         hidden = self.embed(tokens)
         return Activations(hidden, jnp.zeros((len(hidden), self.config.index_topk), jnp.int32))
 
-    def logits(self, final_states: jax.Array) -> jax.Array:
-        """[tokens, hidden] -> [tokens, vocab_size]."""
+    def logits(self, final_states: jax.Array, same_on_all_ranks: bool = False) -> jax.Array:
+        """[tokens, hidden] -> [tokens, vocab_size]. All devices must call it together."""
         head = self.head or self.embedding
-        return lax.all_gather(head(final_states), TP, axis=1, tiled=True)
+        if head.stack.split is not Split.VOCABULARY:
+            logits = head(final_states)
+        elif same_on_all_ranks:
+            logits = multiply_common_tokens(head, final_states)
+        else:
+            logits = multiply_own_tokens(head, final_states)
+        return lax.all_gather(logits, TP, axis=1, tiled=True)
 
     def store_mtp_rows(
         self, final_states: jax.Array, next_tokens: jax.Array, batch: Batch, cache: Cache
@@ -225,8 +242,8 @@ class Glm(nnx.Module):
 
     def using(self, kernels: Kernels) -> "Glm":
         """The same weights, run by other kernels."""
-        weights = {weight.stack: weight for weight in weights_of(self)}
-        return Glm(self.config, lambda stack: weights[stack], kernels)
+        weights = {weight.stack.name: weight for weight in weights_of(self)}
+        return Glm(self.config, lambda stack: weights[stack.name], kernels)
 
 
 def describe_layer(config: Config, number: int) -> LayerInfo:

@@ -52,7 +52,9 @@ class SamplingInputs(NamedTuple):
     last_rows: jax.Array  # [requests]: the row of a prompt's last token, or NOWHERE if not here
     positions: jax.Array  # [requests]: of the tokens to be sampled
     sampling: SamplingArrays  # [requests]
-    scores_prompt: jax.Array  # []: whether any request wants its prompt's log-probabilities
+    # []: 0 unless a request wants its prompt's log-probabilities. The head's collectives need every
+    # rank to score as many tiles, so it is the most that any rank has.
+    tiles_to_score: jax.Array
 
 
 class PrefillInputs(NamedTuple):
@@ -84,7 +86,7 @@ class PrefillOutputs(NamedTuple):
 
     first_tokens: Scores  # [requests]
     final_states: jax.Array  # [requests, hidden]: what those tokens were sampled from
-    prompt_scores: Scores  # [all tokens]: of `next_tokens`, if `scores_prompt`
+    prompt_scores: Scores  # [all tokens]: of `next_tokens`, in the tiles that were scored
 
 
 class LayerIndices(NamedTuple):
@@ -286,13 +288,14 @@ class PrefillPrograms:
         owner = OwnerCache(pools, paging.pool_mapping, self._split, self._layout)
         owner.store(cached_layers(self.config, self.num_layers - 1), state.new_rows)
 
-        def logits(final_states: jax.Array) -> jax.Array:
-            return mask_unused(model.logits(final_states), self._vocab_size)
+        def logits(final_states: jax.Array, same_on_all_ranks: bool = False) -> jax.Array:
+            return mask_unused(model.logits(final_states, same_on_all_ranks), self._vocab_size)
 
         # Every rank samples every first token, from the state that one of them has.
         rank, row = jnp.divmod(requests.last_rows, len(final_states))
         last_states = broadcast(final_states[row], (rank == lax.axis_index(DATA))[:, None], DATA)
-        first_tokens = sample(logits(last_states), requests.sampling, requests.positions)
+        last_logits = logits(last_states, same_on_all_ranks=True)
+        first_tokens = sample(last_logits, requests.sampling, requests.positions)
 
         next_tokens = requests.next_tokens.at[requests.last_rows]
         own_next_tokens = own_tokens(next_tokens.set(first_tokens.tokens, mode="drop"))
@@ -301,8 +304,9 @@ class PrefillPrograms:
         def score_tile(_: jax.Array, final_states: jax.Array, next_tokens: jax.Array) -> Scores:
             return score(logits(final_states), next_tokens, jnp.any(requests.sampling.wants_top))
 
-        tiles_to_score = jnp.where(requests.scores_prompt, batch.live_tiles, 0)
-        scores = batch.map_tiles(score_tile, final_states, own_next_tokens, live=tiles_to_score)
+        scores = batch.map_tiles(
+            score_tile, final_states, own_next_tokens, live=requests.tiles_to_score
+        )
         prompt_scores = jax.tree.map(all_tokens, scores)
         return owner.pools, PrefillOutputs(first_tokens, last_states, prompt_scores)
 

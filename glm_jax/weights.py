@@ -5,7 +5,7 @@ A program picks a layer from a stack by a traced index, so one program serves ev
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -50,6 +50,12 @@ class Stack:
             for expert in range(self.experts or 1)
         ]
 
+    def on(self, mesh: Mesh | AbstractMesh) -> "Stack":
+        """The stack as `mesh` holds it. A vocabulary that it does not divide is split over tp."""
+        if self.split is Split.VOCABULARY and self.shape[0] % mesh.size:
+            return replace(self, split=Split.OUT)
+        return self
+
 
 class Weight(nnx.Module):
     """A stack on the mesh: its values and, if they are FP8, a scale for each block."""
@@ -81,6 +87,7 @@ type MakeWeight = Callable[[Stack], Weight]
 
 def abstract_weight(stack: Stack, config: Config, mesh: Mesh | AbstractMesh) -> Weight:
     """The shapes, types and shardings of a weight on `mesh`, with nothing allocated."""
+    stack = stack.on(mesh)
     sharding = NamedSharding(mesh, stack.split.value)
     shape = stack.stacked_shape
 

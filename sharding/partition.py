@@ -13,4 +13,5 @@ class Split(enum.Enum):
     NONE = PartitionSpec()
     OUT = PartitionSpec(None, TP)
     IN = PartitionSpec(None, None, TP)
+    VOCABULARY = PartitionSpec(None, (TP, DATA))  # See `sharding.vocabulary`.
     EXPERTS = PartitionSpec(None, (DATA, TP))

@@ -98,7 +98,7 @@ def _load_weights(checkpoint: Checkpoint, mesh: Mesh) -> Glm:
                 if scale is not None:
                     read_scales = functools.partial(read, scale_block=block_of(value, scale))
                     scale = place(scale, read_scales)
-                return Weight(stack, place(value, read), scale)
+                return Weight(stack.on(mesh), place(value, read), scale)
 
         return Glm(config, make)
 

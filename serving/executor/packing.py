@@ -27,6 +27,11 @@ def tiles_of(chunk: Chunk) -> int:
     return ceil_div(len(chunk.tokens), QUERY_TILE)
 
 
+def tiles_per_rank(chunks: Sequence[Chunk], ranks: int) -> int:
+    """The most tiles that any rank is dealt."""
+    return ceil_div(sum(tiles_of(chunk) for chunk in chunks), ranks)
+
+
 def pack(chunks: Sequence[Chunk], ranks: int, tiles: int, sizes: Sizes) -> PackedStep:
     """Each of the `ranks` gets `tiles` tiles. What the chunks do not fill is padding."""
     page_size = sizes.layout.page_size
@@ -63,7 +68,7 @@ def pack(chunks: Sequence[Chunk], ranks: int, tiles: int, sizes: Sizes) -> Packe
         num_prefix_pages=_filled((), len(prefix_pages)),
     )
     batch = Batch(tokens.reshape(-1, QUERY_TILE), positions.reshape(-1, QUERY_TILE), tables)
-    sampling = _sampling_inputs(chunks, chunk_rows, num_tiles)
+    sampling = _sampling_inputs(chunks, chunk_rows, ranks, num_tiles)
     return PackedStep(PrefillInputs(batch, paging, sampling), chunk_rows)
 
 
@@ -95,7 +100,7 @@ def _number_scratch_pages(chunks: Sequence[Chunk], prefix_pages: list[int]) -> d
 
 
 def _sampling_inputs(
-    chunks: Sequence[Chunk], chunk_rows: Sequence[np.ndarray], num_tiles: int
+    chunks: Sequence[Chunk], chunk_rows: Sequence[np.ndarray], ranks: int, num_tiles: int
 ) -> SamplingInputs:
     num_requests = min(STEP_REQUESTS, num_tiles)
     next_tokens = _filled(num_tiles * QUERY_TILE, 0)
@@ -108,8 +113,10 @@ def _sampling_inputs(
             positions[i] = chunk.start + len(rows)
     padding = [None] * (num_requests - len(chunks))
     sampling = sampling_arrays([chunk.sampling for chunk in chunks] + padding)
-    scores_prompt: Any = np.array(any(chunk.scores_prompt for chunk in chunks))
-    return SamplingInputs(next_tokens, last_rows, positions, sampling, scores_prompt)
+    tiles_to_score = 0
+    if any(chunk.scores_prompt for chunk in chunks):
+        tiles_to_score = tiles_per_rank(chunks, ranks)
+    return SamplingInputs(next_tokens, last_rows, positions, sampling, _filled((), tiles_to_score))
 
 
 def _filled(shape: int | tuple[int, ...], value: int) -> Any:

@@ -18,7 +18,7 @@ from kvstore.host_tier import PageCopy
 from kvstore.layout import Part
 from kvstore.paged import NOWHERE
 from kvstore.pool import DevicePool
-from serving.executor.packing import pack, tiles_of
+from serving.executor.packing import pack, tiles_per_rank
 from serving.executor.sampling import token_at
 from serving.executor.sizing import Sizes
 from serving.executor.transport import Exporter
@@ -34,7 +34,6 @@ from serving.scheduler.commands import (
     Withdraw,
     WriteBack,
 )
-from sharding.arithmetic import ceil_div
 
 # How far the host may run ahead of the device while it loads pages from the host tier. A load's
 # blocks take device memory until their write has run.
@@ -103,8 +102,7 @@ class PrefillExecutor:
 
     def _tiles_for(self, step: PrefillStep) -> int:
         """The smallest compiled size, in tiles on each rank, that holds the step."""
-        tiles = sum(tiles_of(chunk) for chunk in step.chunks)
-        return self.sizes.bucket(ceil_div(tiles, self.pool.ranks))
+        return self.sizes.bucket(tiles_per_rank(step.chunks, self.pool.ranks))
 
     def _whole_step(self, step: PrefillStep, tiles: int) -> Future[list[list[Token]]]:
         self._begin(step, tiles)
