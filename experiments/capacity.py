@@ -13,6 +13,7 @@ from experiments.roofline import step_work
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.kernels.choice import choose
+from glm_jax.kernels.xla import Kernels
 from serving.executor.sizing import (
     AGENT_CONTEXT,
     Machine,
@@ -50,6 +51,9 @@ class Slice:
     def hosts(self) -> int:
         return ceil_div(self.chips, self.chip.chips_per_host)
 
+    def choose_kernels(self, config: Config, page_size: int) -> Kernels:
+        return _choose_kernels(self, config, page_size)
+
     def size(self, role: Role, config: Config, tp: int, options: SizeOptions) -> Sizes:
         return self.size_roles([role], config, tp, options)[role]
 
@@ -63,18 +67,16 @@ class Slice:
             host_bytes=int(self.chip.host_bytes * host_share),
             device_bytes=int(self.chip.hbm_bytes),
             local_ranks=max(local_devices // tp, 1),
-            needs_packed_rows=_needs_packed_rows(
-                self.chip, self.kernels, config, options.page_size
-            ),
+            needs_packed_rows=self.choose_kernels(config, options.page_size).needs_packed_rows,
         )
         return size_roles(roles, config, self.devices // tp, tp, options, machine)
 
 
 # Cached so that `choose` warns only once about a model that the kernels do not suit.
 @functools.cache
-def _needs_packed_rows(chip: Chip, kernels: str, config: Config, page_size: int) -> bool:
-    with jax.sharding.use_abstract_mesh(chip.mesh()):
-        return choose(kernels, config, page_size, "tpu").needs_packed_rows
+def _choose_kernels(tpu_slice: Slice, config: Config, page_size: int) -> Kernels:
+    with jax.sharding.use_abstract_mesh(tpu_slice.chip.mesh()):
+        return choose(tpu_slice.kernels, config, page_size, "tpu")
 
 
 def glm52_fp8() -> Config:

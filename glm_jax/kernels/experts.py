@@ -3,6 +3,7 @@
 No token is dropped, however uneven the routing.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ class Tiles(NamedTuple):
         return expert, pairs, pairs < self.bounds[expert + 1]
 
 
+@functools.partial(jax.jit, static_argnums=2)  # So that `experiments.cost` finds it by name.
 def sort_routes(experts: jax.Array, gates: jax.Array, num_experts: int) -> Routes:
     """`experts` and `gates` are [tokens, k]. This device has experts 0 to `num_experts` - 1."""
     is_local = (experts >= 0) & (experts < num_experts)

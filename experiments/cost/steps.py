@@ -1,0 +1,121 @@
+"""Estimates of whole steps: the engine's programs, counted on the inputs that it would give them.
+
+Sampling is greedy, and the host is taken to keep ahead of the devices.
+"""
+
+import collections
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+from jax.stages import Traced
+
+from experiments.cost.count import Counter, Estimate
+from experiments.cost.stand_ins import stand_ins
+from experiments.tracing import SlicePrograms
+from glm_jax.decode import DecodeBatch, RequestStates
+from glm_jax.forward import QUERY_TILE
+from glm_jax.model import Activations
+from glm_jax.prefill import LayerIndices, PrefillInputs
+from kvstore.paged import NOWHERE
+from serving.executor.decode import decode_rows, empty_request_states
+from serving.executor.packing import pack, tiles_of
+from serving.protocol.sampling import Sampling
+from serving.scheduler.commands import Chunk, DecodeRow
+from sharding.arithmetic import ceil_div
+
+GREEDY = Sampling(temperature=0)
+
+
+class StepEstimator:
+    def __init__(self, programs: SlicePrograms) -> None:
+        self.programs = programs
+        self._counters: dict[ClosedJaxpr, Counter] = {}
+
+    def decode_step(self, streams: int, context: int) -> Estimate:
+        """A step of `streams` requests, spread evenly over the ranks, each at `context` tokens."""
+        programs = self.programs
+        sizes = programs.sizes["decode"]
+        rows_per_rank = sizes.bucket(ceil_div(streams, programs.ranks))
+        pages = np.arange(ceil_div(context, sizes.layout.page_size))
+        rows = {}
+        for stream in range(streams):
+            index, rank = divmod(stream, programs.ranks)
+            row = DecodeRow(index, context + sizes.drafts + 2, GREEDY, slots=())
+            rows[rank * rows_per_rank + index] = (row, pages)
+        num_rows = programs.ranks * rows_per_rank
+        states = empty_request_states(programs.config, programs.ranks * sizes.buckets[-1])
+        states.positions[:] = context - 1 - sizes.drafts
+        known = {
+            DecodeBatch: decode_rows(rows, num_rows, sizes.context_pages),
+            RequestStates: states,
+        }
+        estimate, _ = self._count(programs.decode(rows_per_rank), known, streams / num_rows)
+        return estimate
+
+    def prefill(self, cached: int, new: int) -> Estimate:
+        """All the steps that compute `new` tokens of one request after its `cached` ones."""
+        step = self.programs.sizes["prefill"].step
+        estimate = Estimate()
+        for start in range(cached, cached + new, step):
+            estimate.include(self._prefill_step(start, min(step, cached + new - start)))
+        return estimate
+
+    def _prefill_step(self, start: int, num_tokens: int) -> Estimate:
+        programs = self.programs
+        sizes = programs.sizes["prefill"]
+        slots = tuple(range(ceil_div(start + num_tokens, sizes.layout.page_size)))
+        chunk = Chunk((0,) * num_tokens, start, slots, GREEDY)
+        tiles = sizes.bucket(ceil_div(tiles_of(chunk), programs.ranks))
+        inputs = pack([chunk], programs.ranks, tiles, sizes).inputs
+        traced = programs.prefill(inputs)
+        live_share = num_tokens / (programs.ranks * tiles * QUERY_TILE)
+
+        estimate = Estimate()
+        known: dict[type, Any] = {PrefillInputs: inputs}
+        for name, indices, times in self._chain():
+            known[LayerIndices] = indices
+            program_estimate, results = self._count(traced[name], known, live_share)
+            estimate.include(program_estimate, times)
+            for result in results:
+                if isinstance(result, Activations):
+                    known[Activations] = result
+        return estimate
+
+    def _chain(self) -> list[tuple[str, LayerIndices | None, int]]:
+        """A step's distinct programs, each with its arguments and how often it runs.
+
+        All ranks wait for a layer's owner, so the counted device is made the owner of every layer.
+        """
+        prefill = self.programs.prefill_programs
+        times = collections.Counter[tuple[str, tuple[int, ...]]]()
+        examples = {}
+        for number in range(prefill.num_layers):
+            name, indices = (
+                f"prefill_layer_{prefill._kinds[number]}",
+                prefill._layer_indices(number),
+            )
+            owned = jax.tree.map(lambda index: np.where(index == NOWHERE, index, 0), indices)
+            key = (name, tuple(map(int, jax.tree.leaves(owned))))
+            times[key] += 1
+            examples[key] = owned
+        layers = [(key[0], examples[key], count) for key, count in times.items()]
+        return [("prefill_begin", None, 1), *layers, ("prefill_end", None, 1)]
+
+    def _count(
+        self, program: Traced, known: dict[type, Any], live_share: float
+    ) -> tuple[Estimate, tuple[Any, ...]]:
+        """`known` has the values of the program's arguments of each type."""
+        if program.jaxpr not in self._counters:
+            mesh = self.programs.mesh
+            counter = Counter(program.jaxpr, dict(mesh.shape), self.programs.chip.rates)
+            self._counters[program.jaxpr] = counter
+        arguments = jax.tree.map(
+            lambda argument: known.get(type(argument), argument),
+            program.args_info,
+            is_leaf=lambda argument: type(argument) in known,
+        )
+        typical = stand_ins(self.programs.config, live_share)
+        estimate, results = self._counters[program.jaxpr].count(jax.tree.leaves(arguments), typical)
+        return estimate, jax.tree.unflatten(jax.tree.structure(program.out_info), results)

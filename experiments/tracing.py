@@ -1,0 +1,106 @@
+"""The engine's own programs for a TPU slice, traced from shapes alone."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.stages import Traced
+
+from experiments.capacity import Slice, choose_tp
+from glm_jax.config import Config
+from glm_jax.decode import decode_program
+from glm_jax.model import abstract_model
+from glm_jax.prefill import PrefillInputs, PrefillPrograms
+from kvstore import parcels
+from kvstore.collective import collective_programs
+from kvstore.commit import target_pages
+from kvstore.pool import pool_shape, read_program
+from serving.executor.decode import decode_rows, empty_request_states
+from serving.executor.sizing import SizeOptions
+from serving.protocol.messages import Role
+from sharding.mesh import BY_RANK, EVERYWHERE, abstract_on
+
+
+class SlicePrograms:
+    """One role, or both, on a mesh that covers `tpu_slice`. By default the planner picks `tp`."""
+
+    def __init__(
+        self,
+        roles: Sequence[Role],
+        config: Config,
+        tpu_slice: Slice,
+        options: SizeOptions,
+        tp: int | None = None,
+    ) -> None:
+        self.config = config
+        self.chip = tpu_slice.chip
+        self.tp = choose_tp(roles, config, tpu_slice, options, tp)
+        self.ranks = tpu_slice.devices // self.tp
+        self.sizes = tpu_slice.size_roles(roles, config, self.tp, options)
+        self._abstract_mesh = self.chip.mesh(self.ranks, self.tp)
+        self.mesh = cast(Mesh, self._abstract_mesh)  # Tracing needs only a mesh's shape.
+        kernels = tpu_slice.choose_kernels(config, options.page_size)
+        self._model = abstract_model(config, self._abstract_mesh, kernels)
+
+    @functools.cached_property
+    def prefill_programs(self) -> PrefillPrograms:
+        sizes = self.sizes["prefill"]
+        vocab_size = self.config.vocab_size
+        return PrefillPrograms(self._model, self.mesh, sizes.split, vocab_size, sizes.layout)
+
+    def prefill(self, inputs: PrefillInputs) -> dict[str, Traced]:
+        """The programs of the step that `pack` gave these `inputs` for, by name."""
+        with jax.sharding.use_abstract_mesh(self._abstract_mesh):
+            return self.prefill_programs.trace(self._pool("prefill"), inputs)
+
+    def decode(self, rows_per_rank: int) -> Traced:
+        sizes = self.sizes["decode"]
+        states = empty_request_states(self.config, self.ranks * sizes.buckets[-1])
+        rows = decode_rows({}, self.ranks * rows_per_rank, sizes.context_pages)
+        arguments = abstract_on((states, rows), self.mesh, BY_RANK)
+        with jax.sharding.use_abstract_mesh(self._abstract_mesh):
+            weights = jax.tree.leaves(self._model)
+            return self._decode_program.trace(weights, self._pool("decode"), *arguments)
+
+    def handoff(self) -> dict[Role, dict[str, Traced]]:
+        """The programs that take the largest parcel from prefill's pool to decode's."""
+        mesh = self.mesh
+        prefill = self.sizes["prefill"]
+        pages = range(max(parcels.SIZES))
+        source_pages = abstract_on(np.array(pages, np.int32), mesh, EVERYWHERE)
+        targets = abstract_on(target_pages(self.ranks, 0, pages), mesh, BY_RANK)
+        programs = collective_programs(prefill.layout, prefill.split, mesh)
+        with jax.sharding.use_abstract_mesh(self._abstract_mesh):
+            read = read_program(mesh).trace(self._pool("prefill"), source_pages)
+            parcel = abstract_on(read.out_info, mesh, BY_RANK)
+            commit = programs.commit.trace(self._pool("decode"), targets, parcel)
+            compare = programs.compare.trace(self._pool("decode"), targets, parcel)
+        return {
+            "prefill": {"handoff_read": read},
+            "decode": {"handoff_commit": commit, "handoff_compare": compare},
+        }
+
+    def lower(self, program: Traced) -> str:
+        with jax.sharding.use_abstract_mesh(self._abstract_mesh):
+            return program.lower(lowering_platforms=("tpu",)).as_text()
+
+    @functools.cached_property
+    def _decode_program(self) -> jax.stages.Wrapped:
+        sizes = self.sizes["decode"]
+        vocab_size = self.config.vocab_size
+        return decode_program(self._model, self.mesh, vocab_size, sizes.layout, sizes.drafts)
+
+    def _pool(self, role: Role) -> dict[str, Any]:
+        """What stands in for `DevicePool.arrays`, with nothing allocated."""
+        sizes = self.sizes[role]
+        layout = sizes.layout
+        sharding = NamedSharding(self.mesh, BY_RANK)
+        pool = {}
+        for part in layout.parts:
+            shape = pool_shape(layout, part, sizes.split, self.ranks, sizes.pages)
+            dtype = layout.stored_dtype(part)
+            pool[part.name] = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+        return pool
