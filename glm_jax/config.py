@@ -76,6 +76,8 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     fp8_block: tuple[PositiveInt, PositiveInt] | None = Field(
         None, validation_alias="weight_block_size"
     )
+    # "dynamic" lets products with FP8 weights quantize their activations too.
+    activation_scheme: str | None = None
     # Set by the loader: the stacks that an FP8 checkpoint has only partly in FP8, or not at all.
     # They are loaded as `dtype`.
     expanded_stacks: tuple[str, ...] = ()

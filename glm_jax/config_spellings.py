@@ -93,10 +93,11 @@ def _indexer_schedule(body: Body) -> Body:
 def _quantization(body: Body) -> Body:
     settings = _section(body, "quantization_config")
     method = settings.get("quant_method")
+    scheme = {"activation_scheme": settings.get("activation_scheme")}
     if method == "fp8":
-        return {"weight_block_size": settings.get("weight_block_size", DEFAULT_FP8_BLOCK)}
+        return scheme | {"weight_block_size": settings.get("weight_block_size", DEFAULT_FP8_BLOCK)}
     if method is None and (not settings or settings.get("weight_block_size")):
-        return {"weight_block_size": settings.get("weight_block_size")}
+        return scheme | {"weight_block_size": settings.get("weight_block_size")}
 
     if method is None:
         cause = f"quantization_config is {str(settings)[:200]}"

@@ -11,7 +11,7 @@ from glm_jax.kernels.linear import Index
 from glm_jax.kernels.xla import Kernels
 from glm_jax.weights import MakeWeight, Stack, Weight
 from sharding.arithmetic import ceil_div
-from sharding.collectives import all_tokens, expert_rank, sum_to_own_tokens
+from sharding.collectives import all_tokens_together, expert_rank, sum_to_own_tokens
 from sharding.partition import Split
 
 PREFIX = "model.layers.{layer}.mlp."
@@ -74,13 +74,12 @@ class Experts(nnx.Module):
         local_gate_values, _ = self.gate.arrays
         num_local_experts = local_gate_values.shape[1]
 
-        experts = all_tokens(jnp.where(is_token[:, None], experts, -1))
+        experts = jnp.where(is_token[:, None], experts, -1)
+        rows, experts, gates = all_tokens_together((x, experts, gates))
         local_experts = experts - expert_rank() * num_local_experts
-        routes = sort_routes(local_experts, all_tokens(gates), num_local_experts)
+        routes = sort_routes(local_experts, gates, num_local_experts)
         tokens_per_expert = ceil_div(experts.size, self.config.n_routed_experts)
-        partial = self.kernels.experts(
-            all_tokens(x), routes, matrices, jnp.asarray(index), tokens_per_expert
-        )
+        partial = self.kernels.experts(rows, routes, matrices, jnp.asarray(index), tokens_per_expert)
         routed = sum_to_own_tokens(partial)
         return routed if self.shared is None else routed + self.shared(x, index)
 

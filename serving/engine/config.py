@@ -13,6 +13,7 @@ class EngineConfig:
     dtype: str | None = None
     options: SizeOptions = field(default_factory=SizeOptions)
     kernels: str = "auto"
+    fp8_activations: bool = True  # Where the checkpoint asks for them and the chip has FP8.
     monitor: MonitorRules = field(default_factory=MonitorRules)
     prefill_timeout: float = 300
     max_queued_requests: int = 1024

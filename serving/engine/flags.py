@@ -58,6 +58,7 @@ def engine_config(model_path: str, values: flags.FlagValues) -> EngineConfig:
         dtype=values.dtype,
         options=SizeOptions(**options),
         kernels=values.kernels,
+        fp8_activations=values.fp8_activations,
         monitor=MonitorRules(**rules),
         prefill_timeout=values.prefill_timeout,
         max_queued_requests=values.max_queued_requests,
@@ -81,6 +82,12 @@ def _define_model_flags(values: flags.FlagValues) -> None:
         "auto",
         CHOICES,
         "auto is Pallas on a TPU; xla_gather is that without the SparseCore; xla is no Pallas.",
+        values,
+    )
+    flags.DEFINE_boolean(
+        "fp8_activations",
+        True,
+        "Quantize activations to FP8, if the checkpoint asks for it and the TPU multiplies FP8.",
         values,
     )
     flags.DEFINE_integer(

@@ -119,6 +119,12 @@ def test_older_spellings_and_windows_encodings_give_the_same_config(read):
         ({"num_experts": 16, "num_local_experts": 32}, "n_routed_experts", 32),
         ({"rope_scaling": {"rope_type": "default", "rope_theta": 5e5}}, "rope_theta", 5e5),
         ({"quantization_config": {"quant_method": "fp8"}}, "fp8_block", (128, 128)),
+        (
+            {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}},
+            "activation_scheme",
+            "dynamic",
+        ),
+        ({"activation_scheme": "dynamic"}, "activation_scheme", None),
         ({"hidden_act": "swish"}, "hidden_act", "swish"),
     ],
 )
