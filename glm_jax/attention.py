@@ -94,11 +94,11 @@ class Attention(nnx.Module):
         queries = self.q_b(query_latent, layer).reshape(num_tokens, -1, head_dim) * head_dim**-0.5
         query_nope, query_rope = jnp.split(queries, [config.qk_nope_head_dim], -1)
         absorbed = self.kernels.to_latent(query_nope.astype(dtype), self.kv_b.arrays, layer)
-        queries = jnp.concatenate([absorbed, self._rotate(query_rope, batch)], -1).astype(dtype)
+        queries = jnp.concatenate([absorbed, self._rotate(query_rope, batch).astype(dtype)], -1)
 
         latents = self.kernels.attend(queries, cache, topk_positions, batch, config.kv_lora_rank)
         values = self.kernels.from_latent(latents, self.kv_b.arrays, layer, config.v_head_dim)
-        return sum_over_tp(self.out(values.astype(dtype).reshape(num_tokens, -1), layer))
+        return sum_over_tp(self.out(values.reshape(num_tokens, -1), layer))
 
     def _rotate(self, x: jax.Array, batch: Batch) -> jax.Array:
         return rope(x, batch.positions.ravel(), self.config.rope_theta, self.config.rope_interleave)

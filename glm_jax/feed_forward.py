@@ -8,10 +8,11 @@ from jax import lax
 from glm_jax.config import Config
 from glm_jax.kernels.experts import sort_routes
 from glm_jax.kernels.linear import Index
+from glm_jax.kernels.quantized import Rows, quantize
 from glm_jax.kernels.xla import Kernels
 from glm_jax.weights import MakeWeight, Stack, Weight
 from sharding.arithmetic import ceil_div
-from sharding.collectives import all_tokens_together, expert_rank, sum_to_own_tokens
+from sharding.collectives import all_tokens_together, expert_rank, is_one_rank, sum_to_own_tokens
 from sharding.partition import Split
 
 PREFIX = "model.layers.{layer}.mlp."
@@ -28,8 +29,8 @@ class Mlp(nnx.Module):
         self.down = make(Stack(prefix + "down_proj.weight", layers, (hidden, width), Split.IN))
 
     def __call__(self, x: jax.Array, index: Index) -> jax.Array:
-        gated = jax.nn.silu(self.gate(x, index)) * self.up(x, index)
-        return self.down(gated.astype(x.dtype), index)
+        hidden = self.gate.kernels.swiglu(x, self.gate.arrays, self.up.arrays, index)
+        return self.down(hidden, index)
 
 
 class Experts(nnx.Module):
@@ -75,13 +76,21 @@ class Experts(nnx.Module):
         num_local_experts = local_gate_values.shape[1]
 
         experts = jnp.where(is_token[:, None], experts, -1)
-        rows, experts, gates = all_tokens_together((x, experts, gates))
+        rows, experts, gates = all_tokens_together((self._to_send(x), experts, gates))
         local_experts = experts - expert_rank() * num_local_experts
         routes = sort_routes(local_experts, gates, num_local_experts)
         tokens_per_expert = ceil_div(experts.size, self.config.n_routed_experts)
-        partial = self.kernels.experts(rows, routes, matrices, jnp.asarray(index), tokens_per_expert)
-        routed = sum_to_own_tokens(partial)
+        partial = self.kernels.experts(
+            rows, routes, matrices, jnp.asarray(index), tokens_per_expert
+        )
+        routed = sum_to_own_tokens(partial).astype(jnp.float32)
         return routed if self.shared is None else routed + self.shared(x, index)
+
+    def _to_send(self, x: jax.Array) -> Rows:
+        """If the experts will quantize `x`, doing it first halves the bytes that ranks exchange."""
+        if is_one_rank() or not self.kernels.quantizes(x, self.gate.arrays, self.up.arrays):
+            return x
+        return quantize(x, self.gate.arrays)
 
     def route(self, x: jax.Array, index: Index) -> tuple[jax.Array, jax.Array]:
         """Each token's experts and their gates, both [tokens, num_experts_per_tok].

@@ -13,6 +13,7 @@ from glm_jax.errors import SetupError
 from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import trials
 from glm_jax.kernels.cpu.kernels import CpuKernels, has_bf16
+from glm_jax.kernels.quantized import COMPUTE_DTYPE
 from glm_jax.kernels.trials import Trial
 from glm_jax.kernels.xla import XLA, XLA_ON_TPU, Kernels
 from glm_jax.model import Glm, abstract_model
@@ -25,12 +26,16 @@ CHOICES = ("auto", "xla_gather", "xla")
 TILE_ROWS = 2 * SUBLANES  # Of bfloat16, in a TPU's memory.
 # Each is whole tiles of bfloat16, and divides every kernel's block.
 PAGE_SIZES = (16, 32, 64, 128, 256, 512)
+MANY_TOKENS = 4096  # An expert's fill several chunks of rows, and their sums several tiles.
 
 
-def choose(choice: str, config: Config, page_size: int, platform: str) -> Kernels:
+def choose(
+    choice: str, config: Config, page_size: int, platform: str, fp8_activations: bool = True
+) -> Kernels:
     """The platform's own kernels, unless `choice` is "xla".
 
     With "xla_gather", a TPU runs its kernels but gathers with XLA instead of the SparseCore.
+    `fp8_activations` only allows them: the checkpoint must ask, and the chip must multiply FP8.
     """
     if choice != "xla" and platform == "cpu":
         return CpuKernels(has_bf16())
@@ -49,7 +54,16 @@ def choose(choice: str, config: Config, page_size: int, platform: str) -> Kernel
         return XLA_ON_TPU
     from glm_jax.kernels.tpu.kernels import PallasKernels
 
-    return PallasKernels.for_this_chip(sparse_core=choice == "auto")
+    return PallasKernels.for_this_chip(
+        sparse_core=choice == "auto",
+        fp8_activations=fp8_activations and asks_for_fp8_activations(config),
+    )
+
+
+def asks_for_fp8_activations(config: Config) -> bool:
+    has_fp8_weights = config.fp8_block is not None
+    is_dynamic = config.activation_scheme == "dynamic"
+    return has_fp8_weights and is_dynamic and config.dtype == COMPUTE_DTYPE.name
 
 
 def misfit(config: Config, page_size: int) -> str | None:
@@ -113,10 +127,16 @@ def small_trials(model: Glm, layout: PageLayout, mesh: Mesh, drafts: int = 0) ->
 
     experts = model.decoder_layer.experts
     if experts:
-        # Experts 0 and 1 are on this device, and -1 and 2 are not.
-        shape = (2 * QUERY_TILE, config.num_experts_per_tok)
-        choices = np.random.default_rng(0).integers(-1, 3, shape)
-        yield trials.mixture(config, (experts.gate, experts.up, experts.down), choices, 2)
+        weights = (experts.gate, experts.up, experts.down)
+        rng = np.random.default_rng(0)
+        # Experts 0 and 1 are on this device, and the others are not.
+        choices = rng.integers(-1, 3, (2 * QUERY_TILE, config.num_experts_per_tok))
+        yield trials.mixture(config, weights, choices, 2)
+        choices = rng.integers(config.n_routed_experts, size=(MANY_TOKENS, choices.shape[1]))
+        yield trials.mixture(config, weights, choices, 2, from_other_ranks=True)
+    for mlp in (model.decoder_layer.mlp, experts.shared if experts else None):
+        if mlp:
+            yield trials.swiglu(config, mlp.gate, mlp.up, QUERY_TILE)
 
     kv_b = model.decoder_layer.attention.kv_b
     yield trials.absorption(config, kv_b, QUERY_TILE)
@@ -135,7 +155,7 @@ def _problem(kernels: Kernels, trial: Trial) -> str | None:
     except Exception as error:  # Pallas, Mosaic and the runtime each have their own kinds.
         cause = f"{type(error).__name__}: {str(error)[:500]}"
         return f"the {trial.name} kernel failed to compile or run: {cause}"
-    difference = trial.error(result)
+    difference = trial.error(result, kernels)
     if difference <= trial.tolerance:
         return None
     return (

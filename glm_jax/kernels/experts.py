@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from glm_jax.kernels.linear import Index, Matrices
-from glm_jax.kernels.numerics import dequantize, einsum
+from glm_jax.kernels.numerics import dequantize, einsum, swiglu
 from sharding.arithmetic import ceil_div
 
 
@@ -66,14 +66,11 @@ def sort_routes(experts: jax.Array, gates: jax.Array, num_experts: int) -> Route
     )
 
 
-def reference(x: jax.Array, routes: Routes, matrices: Sequence[jax.Array]) -> jax.Array:
-    """Every expert on every token. `matrices` are a layer's gate, up, down: [experts, out, in]."""
-    gate, up, down = matrices
-    hidden = jax.nn.silu(einsum("ti,eoi->teo", x, gate)) * einsum("ti,eoi->teo", x, up)
+def gates_by_expert(routes: Routes, num_tokens: int) -> jax.Array:
+    """[tokens, experts], with 0 where a token did not choose an expert."""
     experts = jnp.sum(routes.bounds[1:, None] <= jnp.arange(len(routes.tokens)), 0)
-    gates = jnp.zeros((len(x), len(gate)))
-    gates = gates.at[routes.tokens, experts].add(routes.gates, mode="drop")
-    return jnp.sum(gates[..., None] * einsum("tei,eoi->teo", hidden.astype(x.dtype), down), 1)
+    gates = jnp.zeros((num_tokens, len(routes.bounds) - 1))
+    return gates.at[routes.tokens, experts].add(routes.gates, mode="drop")
 
 
 def tiled(
@@ -120,6 +117,6 @@ def add_pairs(
     tokens = routes.tokens.at[pairs].get(mode="clip")
     gates = routes.gates.at[pairs].get(mode="clip")
     rows = x.at[tokens].get(mode="clip")
-    hidden = jax.nn.silu(multiply(rows, gate)) * multiply(rows, up)
+    hidden = swiglu(multiply(rows, gate), multiply(rows, up))
     results = multiply(hidden.astype(x.dtype), down)
     return total.at[jnp.where(is_pair, tokens, len(x))].add(results * gates[:, None], mode="drop")

@@ -25,13 +25,13 @@ def project(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
 
 
 def to_latent(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
-    """[tokens, heads, width] -> float32 [tokens, heads, in], by each head's first `width` rows."""
-    return einsum("thd,hdr->thr", x, by_head(x, matrices, layer)[:, : x.shape[2]])
+    """[tokens, heads, width] -> [tokens, heads, in], by each head's first `width` rows."""
+    return einsum("thd,hdr->thr", x, by_head(x, matrices, layer)[:, : x.shape[2]]).astype(x.dtype)
 
 
 def from_latent(x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:
-    """[tokens, heads, in] -> float32 [tokens, heads, width], by each head's last `width` rows."""
-    return einsum("thr,hdr->thd", x, by_head(x, matrices, layer)[:, -width:])
+    """[tokens, heads, in] -> [tokens, heads, width], by each head's last `width` rows."""
+    return einsum("thr,hdr->thd", x, by_head(x, matrices, layer)[:, -width:]).astype(x.dtype)
 
 
 def by_head(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:

@@ -32,6 +32,10 @@ def dequantize(value: jax.Array, scale: jax.Array | None, dtype: jnp.dtype) -> j
     return (blocks * scale[..., :, None, :, None]).astype(dtype).reshape(value.shape)
 
 
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * up
+
+
 def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
     x = x.astype(jnp.float32)
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * weight

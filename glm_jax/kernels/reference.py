@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from glm_jax.batch import Batch
-from glm_jax.kernels import experts, indexer, sparse_mla
+from glm_jax.kernels import experts, indexer, linear, sparse_mla
 from glm_jax.kernels.experts import Routes
-from glm_jax.kernels.linear import Index, Matrices, layer_of
+from glm_jax.kernels.linear import Index, Matrices
+from glm_jax.kernels.numerics import swiglu
+from glm_jax.kernels.quantized import Quantized, Rows, compute_dtype, quantize, shape_of
 from glm_jax.kernels.xla import Kernels
 from kvstore.paged import PagedCache
 
@@ -44,14 +46,40 @@ class ReferenceKernels(Kernels):
 
     def experts(
         self,
-        x: jax.Array,
+        x: Rows,
         routes: Routes,
         matrices: Sequence[Matrices],
         layer: Index,
         tokens_per_expert: int,
     ) -> jax.Array:
-        layer_matrices = [layer_of(matrix, layer, x.dtype) for matrix in matrices]
-        return experts.reference(x, routes, layer_matrices)
+        """Every expert on every token."""
+        num_tokens, _ = shape_of(x)
+
+        def one_expert(matrices: Sequence[Matrices]) -> jax.Array:
+            gate, up, down = matrices
+            return self.project(self.swiglu(x, gate, up, 0), down, 0)
+
+        # Each expert's matrices become a stack of one layer.
+        by_expert = jax.tree.map(lambda array: array[layer][:, None], matrices)
+        results = jax.vmap(one_expert, out_axes=1)(by_expert)
+        return jnp.sum(experts.gates_by_expert(routes, num_tokens)[..., None] * results, 1)
+
+    def project(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
+        return linear.project(self._input(x, matrices), matrices, layer)
+
+    def swiglu(self, x: Rows, gate: Matrices, up: Matrices, layer: Index) -> jax.Array:
+        rows = self._input(x, gate, up)
+        hidden = swiglu(linear.project(rows, gate, layer), linear.project(rows, up, layer))
+        return hidden.astype(compute_dtype(x))
+
+    def _input(self, x: Rows, *matrices: Matrices) -> jax.Array:
+        """`x` as its products see it.
+
+        Quantized rows come back in float32, so that neither they nor the weights round again.
+        """
+        if isinstance(x, Quantized):
+            return x.in_float32()
+        return quantize(x, matrices[0]).in_float32() if self.quantizes(x, *matrices) else x
 
 
 def _in_order(paged: PagedCache, batch: Batch, tile: jax.Array, at_least: int = 0) -> jax.Array:
@@ -59,6 +87,11 @@ def _in_order(paged: PagedCache, batch: Batch, tile: jax.Array, at_least: int = 
     positions = jnp.arange(max(batch.tables.shape[1] * paged.page_size, at_least))
     is_live = positions[:, None] <= batch.positions[tile].max()
     return jnp.where(is_live, paged.rows(batch.tables[tile], positions), 0)
+
+
+def reference_for(kernels: Kernels) -> ReferenceKernels:
+    """The references that round as `kernels` do."""
+    return ReferenceKernels(fp8_activations=kernels.fp8_activations)
 
 
 REFERENCE = ReferenceKernels()

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -15,7 +15,8 @@ from glm_jax.batch import Batch
 from glm_jax.config import Config
 from glm_jax.kernels.experts import sort_routes
 from glm_jax.kernels.linear import Matrices
-from glm_jax.kernels.reference import REFERENCE
+from glm_jax.kernels.quantized import quantize
+from glm_jax.kernels.reference import REFERENCE, reference_for
 from glm_jax.kernels.xla import Kernels
 from glm_jax.weights import Weight
 from kvstore.layout import PageLayout, Part
@@ -37,19 +38,23 @@ class Trial:
     tolerance: float
     flops: float  # The least that any version must compute.
     bytes: float  # The least that any version must read from memory.
+    _expected: dict[Kernels, jax.Array] = field(default_factory=dict, init=False)
 
     def program(self, kernels: Kernels) -> Wrapped:
         options = dict(kernels.compiler_options)
         return jax.jit(functools.partial(self.run, kernels), compiler_options=options)
 
-    @functools.cached_property
-    def expected(self) -> jax.Array:
-        return self.program(REFERENCE)(*self.arguments)
+    def expected(self, kernels: Kernels) -> jax.Array:
+        """The result of the references that round as `kernels` do."""
+        reference = reference_for(kernels)
+        if reference not in self._expected:
+            self._expected[reference] = self.program(reference)(*self.arguments)
+        return self._expected[reference]
 
-    def error(self, result: jax.Array) -> float:
-        """The relative error. It is NaN if `result` has a NaN, so compare it with `<=`."""
+    def error(self, result: jax.Array, kernels: Kernels = REFERENCE) -> float:
+        """The relative error of what `kernels` gave. A NaN makes it NaN, so compare with `<=`."""
         actual = np.asarray(result, np.float64)
-        expected = np.asarray(self.expected, np.float64)
+        expected = np.asarray(self.expected(kernels), np.float64)
         if not self.tolerance:  # The results are positions, which may come in any order.
             actual = np.sort(actual)
             expected = np.sort(expected)
@@ -190,11 +195,16 @@ def page_writing(layout: PageLayout, part: Part) -> Trial:
 
 
 def mixture(
-    config: Config, weights: Sequence[Weight], choices: np.ndarray, num_experts: int
+    config: Config,
+    weights: Sequence[Weight],
+    choices: np.ndarray,
+    num_experts: int,
+    from_other_ranks: bool = False,
 ) -> Trial:
     """`weights` give the shapes of gate, up and down, and `choices` [tokens, k] the routing.
 
-    The device has only experts 0 to `num_experts` - 1.
+    The device has only experts 0 to `num_experts` - 1. Tokens `from_other_ranks` arrive already
+    quantized, if the kernels quantize them.
     """
     rng = np.random.default_rng(3)
     tokens_per_expert = ceil_div(choices.size, config.n_routed_experts)
@@ -207,7 +217,9 @@ def mixture(
         matrices: list[Matrices],
     ) -> jax.Array:
         routes = sort_routes(choices, gates, num_experts)
-        return kernels.experts(x, routes, matrices, LOCAL_LAYER, tokens_per_expert)
+        gate, up, _ = matrices
+        rows = quantize(x, gate) if from_other_ranks and kernels.quantizes(x, gate, up) else x
+        return kernels.experts(rows, routes, matrices, LOCAL_LAYER, tokens_per_expert)
 
     matrices = [_matrices(rng, weight, num_experts) for weight in weights]
     x = _normal(rng, (len(choices), config.hidden_size), config.dtype)
@@ -234,6 +246,9 @@ def projection(config: Config, weight: Weight, tokens: int) -> Trial:
     values, scales = _matrices(rng, weight)
     matrix = values[LOCAL_LAYER]
     x = _normal(rng, (tokens, matrix.shape[-1]), config.dtype)
+    if scales is not None:
+        # Near FP8's own values, no input rounds another way if a division differs in its last bit.
+        x = quantize(x, (values, scales)).in_float32().astype(x.dtype)
     return Trial(
         weight.stack.name.split(".")[-2],
         run,
@@ -244,12 +259,30 @@ def projection(config: Config, weight: Weight, tokens: int) -> Trial:
     )
 
 
+def swiglu(config: Config, gate: Weight, up: Weight, tokens: int) -> Trial:
+    rng = np.random.default_rng(7)
+
+    def run(kernels: Kernels, x: jax.Array, gate: Matrices, up: Matrices) -> jax.Array:
+        return kernels.swiglu(x, gate, up, LOCAL_LAYER)
+
+    matrices = [_matrices(rng, weight) for weight in (gate, up)]
+    layer_values = [values[LOCAL_LAYER] for values, _ in matrices]
+    return Trial(
+        "swiglu",
+        run,
+        (_normal(rng, (tokens, config.hidden_size), config.dtype), *matrices),
+        tolerance=TOLERANCE[config.dtype],
+        flops=2 * tokens * sum(values.size for values in layer_values),
+        bytes=sum(values.nbytes for values in layer_values),
+    )
+
+
 def absorption(config: Config, weight: Weight, tokens: int) -> Trial:
     """Queries into the latent space, and out through the values' rows. `weight` is kv_b_proj."""
     rng = np.random.default_rng(5)
 
     def run(kernels: Kernels, x: jax.Array, matrices: Matrices) -> jax.Array:
-        latent = kernels.to_latent(x, matrices, LOCAL_LAYER).astype(x.dtype)
+        latent = kernels.to_latent(x, matrices, LOCAL_LAYER)
         return kernels.from_latent(latent, matrices, LOCAL_LAYER, config.v_head_dim)
 
     values, scales = _matrices(rng, weight)

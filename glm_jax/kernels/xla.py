@@ -4,15 +4,16 @@
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax
 
 from glm_jax.batch import Batch
-from glm_jax.kernels import experts, indexer, linear, page_writes, sparse_mla
+from glm_jax.kernels import experts, indexer, linear, numerics, page_writes, sparse_mla
 from glm_jax.kernels.experts import Routes
-from glm_jax.kernels.linear import Index, Matrices
+from glm_jax.kernels.linear import Index, Matrices, is_fp8
+from glm_jax.kernels.quantized import COMPUTE_DTYPE, Quantized, Rows, compute_dtype
 from kvstore.paged import PagedCache, PageMapping
 
 
@@ -28,6 +29,14 @@ class Kernels:
     # Whether pages must have a TPU's layout: see `Config.page_layout`.
     needs_packed_rows: ClassVar[bool] = False
     compiler_options: ClassVar[Mapping[str, Any]] = {}  # For the programs that run them.
+
+    # See `quantized`. Only the Pallas versions and the references can have it on.
+    fp8_activations: bool = field(default=False, kw_only=True)
+
+    def quantizes(self, x: Rows, *matrices: Matrices) -> bool:
+        """Whether `x` is quantized for its products with `matrices`, however many rows it has."""
+        is_possible = compute_dtype(x) == COMPUTE_DTYPE and all(map(is_fp8, matrices))
+        return self.fp8_activations and is_possible
 
     def select(
         self, queries: jax.Array, weights: jax.Array, keys: PagedCache, batch: Batch, k: int
@@ -60,16 +69,23 @@ class Kernels:
 
     def experts(
         self,
-        x: jax.Array,
+        x: Rows,
         routes: Routes,
         matrices: Sequence[Matrices],
         layer: Index,
         tokens_per_expert: int,
     ) -> jax.Array:
+        """In float32 or the compute dtype. Where `quantizes` holds, `x` may come quantized."""
+        assert not isinstance(x, Quantized)
         return experts.tiled(x, routes, matrices, layer, tokens_per_expert)
 
     def project(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
         return linear.project(x, matrices, layer)
+
+    def swiglu(self, x: jax.Array, gate: Matrices, up: Matrices, layer: Index) -> jax.Array:
+        """The first half of an MLP: [tokens, in] -> [tokens, out], in the dtype of `x`."""
+        hidden = numerics.swiglu(self.project(x, gate, layer), self.project(x, up, layer))
+        return hidden.astype(x.dtype)
 
     def to_latent(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
         return linear.to_latent(x, matrices, layer)

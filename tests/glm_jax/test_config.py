@@ -139,7 +139,8 @@ def test_fields_that_are_left_out_have_transformers_defaults(tmp_path):
         "quantization_config": {"quant_method": "fp8"},
     }
     (tmp_path / "config.json").write_text(json.dumps(body))
-    assert Config.read(tmp_path) == Config.read(SPECS / "glm-5-fp8").replace(rope_theta=10000)
+    released = Config.read(SPECS / "glm-5-fp8")
+    assert Config.read(tmp_path) == released.replace(rope_theta=10000, activation_scheme=None)
 
 
 def test_float16_is_computed_in_bfloat16_unless_a_dtype_is_asked_for(read, tmp_path):

@@ -17,6 +17,7 @@ from glm_jax.kernels import experts, indexer, linear
 from glm_jax.kernels.cpu import mla, streamed
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.linear import Index, Matrices, is_fp8
+from glm_jax.kernels.quantized import Quantized, Rows
 from glm_jax.kernels.xla import Kernels
 from kvstore.paged import PagedCache
 from sharding.arithmetic import ceil_div
@@ -92,12 +93,13 @@ class CpuKernels(Kernels):
 
     def experts(
         self,
-        x: jax.Array,
+        x: Rows,
         routes: Routes,
         matrices: Sequence[Matrices],
         layer: Index,
         tokens_per_expert: int,
     ) -> jax.Array:
+        assert not isinstance(x, Quantized)
         if tokens_per_expert <= FEW_ROWS:
             return streamed.experts(x, routes, matrices, layer)
         x = self._widen(x, tokens_per_expert, matrices[0])
@@ -111,12 +113,13 @@ class CpuKernels(Kernels):
     def to_latent(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
         if len(x) == 1:
             return streamed.to_latent(x, matrices, layer)
-        return linear.to_latent(self._widen(x, len(x), matrices), matrices, layer)
+        return linear.to_latent(self._widen(x, len(x), matrices), matrices, layer).astype(x.dtype)
 
     def from_latent(self, x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:
         if len(x) <= FEW_ROWS:
             return streamed.from_latent(x, matrices, layer, width)
-        return linear.from_latent(self._widen(x, len(x), matrices), matrices, layer, width)
+        widened = self._widen(x, len(x), matrices)
+        return linear.from_latent(widened, matrices, layer, width).astype(x.dtype)
 
     def _widen(self, x: jax.Array, rows: int, matrices: Matrices) -> jax.Array:
         """`x` in float32 where that is faster: for many rows, without bfloat16 instructions.

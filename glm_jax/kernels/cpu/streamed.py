@@ -48,11 +48,11 @@ def to_latent(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
     # The sum is unrolled because XLA vectorizes a sum only over the last axis.
     rows = by_head(x, matrices, layer)
     first, *rest = (x[:, :, i, None].astype(jnp.float32) * rows[:, i] for i in range(x.shape[2]))
-    return sum(rest, first)
+    return sum(rest, first).astype(x.dtype)
 
 
 def from_latent(x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:
-    return dot(x[:, :, None], by_head(x, matrices, layer)[:, -width:])
+    return dot(x[:, :, None], by_head(x, matrices, layer)[:, -width:]).astype(x.dtype)
 
 
 def experts(x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index) -> jax.Array:

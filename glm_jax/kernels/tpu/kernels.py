@@ -11,9 +11,11 @@ from glm_jax.batch import Batch
 from glm_jax.kernels import page_writes
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.linear import Index, Matrices, is_fp8
-from glm_jax.kernels.tpu import attention, gather, indexer, matmul, megablox, page_copy
+from glm_jax.kernels.quantized import Quantized, Rows
+from glm_jax.kernels.tpu import attention, experts, gather, indexer, matmul, megablox, page_copy
 from glm_jax.kernels.tpu.core import Core
 from glm_jax.kernels.xla import Kernels
+from kvstore.packed_rows import FP8
 from kvstore.paged import PagedCache, PageMapping
 
 
@@ -29,11 +31,17 @@ class PallasKernels(Kernels):
     masked_limit: int | None = None  # The longest context for masked MLA. By default, from `cost`.
 
     @classmethod
-    def for_this_chip(cls, sparse_core: bool = True) -> Self:
-        """On a TPU, or under an abstract mesh that names one."""
+    def for_this_chip(cls, sparse_core: bool = True, fp8_activations: bool = False) -> Self:
+        """On a TPU, or under an abstract mesh that names one. It gets what it has the units for."""
         info = pltpu.get_tpu_info()
         use_sparse_core = sparse_core and info.sparse_core
-        return cls(Core(info), gather.with_sparse_core if use_sparse_core else gather.with_xla)
+        # v6e states a rate for FP8 too, but its matrix unit does not take the checkpoints' e4m3.
+        multiplies_fp8 = info.is_matmul_supported(FP8, FP8)
+        return cls(
+            Core(info),
+            gather.with_sparse_core if use_sparse_core else gather.with_xla,
+            fp8_activations=fp8_activations and multiplies_fp8,
+        )
 
     @classmethod
     def interpreted(cls, chip: str = "7x", cores: int = 1) -> Self:
@@ -73,20 +81,28 @@ class PallasKernels(Kernels):
 
     def experts(
         self,
-        x: jax.Array,
+        x: Rows,
         routes: Routes,
         matrices: Sequence[Matrices],
         layer: Index,
         tokens_per_expert: int,
     ) -> jax.Array:
-        if any(is_fp8(matrix) for matrix in matrices):
-            return matmul.experts(self.core, x, routes, matrices, layer, tokens_per_expert)
-        return megablox.experts(self.core, x, routes, matrices, layer, tokens_per_expert)
+        if not any(map(is_fp8, matrices)):
+            assert not isinstance(x, Quantized)
+            return megablox.experts(self.core, x, routes, matrices, layer, tokens_per_expert)
+        gate, up, down = matrices
+        in_fp8 = (self.quantizes(x, gate, up), self.quantizes(x, down))
+        return experts.experts(self.core, x, routes, matrices, layer, tokens_per_expert, in_fp8)
 
     def project(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
         if not is_fp8(matrices):
             return super().project(x, matrices, layer)
-        return matmul.project(self.core, x, matrices, layer)
+        return matmul.project(self.core, x, matrices, layer, self.quantizes(x, matrices))
+
+    def swiglu(self, x: jax.Array, gate: Matrices, up: Matrices, layer: Index) -> jax.Array:
+        if not is_fp8(gate) and not is_fp8(up):
+            return super().swiglu(x, gate, up, layer)
+        return matmul.swiglu(self.core, x, gate, up, layer, self.quantizes(x, gate, up))
 
     def to_latent(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
         if not is_fp8(matrices):

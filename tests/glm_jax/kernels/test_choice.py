@@ -16,7 +16,7 @@ from glm_jax.kernels.xla import XLA, XLA_ON_TPU, Kernels
 from serving.engine.config import EngineConfig
 from serving.engine.runner import ModelRunner
 from sharding.mesh import make_mesh
-from tests.glm_jax.kernels.versions import GLM, PALLAS, slow
+from tests.glm_jax.kernels.versions import FP8_PALLAS, GLM, slow
 from tests.models import GLM52, ROOT
 from tests.ports import free_port
 from tests.serving.workers.harness import together
@@ -116,8 +116,16 @@ def test_the_pallas_kernels_pass_the_whole_comparison(monkeypatch):
         "intermediate_size": 128,
         "moe_intermediate_size": 128,
     }
-    verify(PALLAS, GLM.replace(**narrow, num_attention_heads=2, index_topk=128))
-    assert seen >= {"indexer", "sparse_mla", "experts", "kv_b_proj", "kv_a_proj_with_mqa", "o_proj"}
+    verify(FP8_PALLAS, GLM.replace(**narrow, num_attention_heads=2, index_topk=128))
+    assert seen >= {
+        "indexer",
+        "sparse_mla",
+        "experts",
+        "swiglu",
+        "kv_b_proj",
+        "kv_a_proj_with_mqa",
+        "o_proj",
+    }
 
 
 @slow

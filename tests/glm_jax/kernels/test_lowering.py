@@ -13,7 +13,7 @@ from experiments.lower_tpu import equations
 from glm_jax.batch import Batch
 from glm_jax.cache import DirectCache
 from glm_jax.errors import SetupError
-from glm_jax.kernels.tpu.kernels import PallasKernels
+from glm_jax.kernels.choice import choose
 from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model, describe_layer, specs
 from kvstore.paged import row_mapping
@@ -23,7 +23,7 @@ from tests.glm_jax.kernels.versions import GLM, slow
 
 KERNELS = {
     "indexer", "topk", "sparse_mla_masked", "sparse_mla_pages", "sparse_mla_gather", "sparse_mla",
-    "experts", "fp8_matmul", "fp8_per_head",
+    "experts_swiglu", "experts", "experts_combine", "fp8_swiglu", "fp8_matmul", "fp8_per_head",
 }  # fmt: skip
 
 
@@ -33,7 +33,7 @@ def trace_layer(
     """A whole layer with an indexer and experts, on 32 tiles."""
     mesh = CHIPS[chip].mesh(16, tp)
     with jax.sharding.use_abstract_mesh(mesh):
-        model = abstract_model(config, mesh, kernels or PallasKernels.for_this_chip())
+        model = abstract_model(config, mesh, kernels or choose("auto", config, page_size, "tpu"))
         layout = config.page_layout(page_size, fp8, model.kernels.needs_packed_rows)
         pages = ceil_div(context, page_size)
 
@@ -81,6 +81,7 @@ def argument_bytes(call):
         pytest.param("v7x", 16, {"config": GLM.replace(dtype="float32")}, marks=slow),
         # Few heads favour the mask, which must still fit.
         pytest.param("v7x", 16, {"tp": 16}, marks=slow),
+        pytest.param("v7x", 16, {"config": GLM.replace(activation_scheme=None)}, marks=slow),
         pytest.param("v6e", 1, {"fp8": True, "tp": 16}, marks=slow),
         pytest.param("v5p", 16, {"context": 1 << 20, "page_size": 512}, marks=slow),
     ],
@@ -111,10 +112,11 @@ def test_experts_that_are_not_fp8_run_on_jaxs_grouped_matmul(chip):
         for equation in equations(jaxpr)
         if equation.primitive.name == "jit" and equation.params["name"] == "gmm"
     ]
-    assert len(calls) == 3 and 'kernel_name = "kernel"' in lowered_text()
-    for call in calls:  # It reads the whole stack where it lies, and accumulates in float32.
+    assert 'kernel_name = "kernel"' in lowered_text()
+    # Gate, up and down, for the first slab and in the loop over any others.
+    assert [call.outvars[0].aval.dtype for call in calls] == ["float32", "float32", "bfloat16"] * 2
+    for call in calls:  # It reads the whole stack where it lies.
         assert call.invars[1].aval.shape[0] == len(GLM.expert_layers) * 16
-        assert call.outvars[0].aval.dtype == np.float32
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,27 @@
 """Experts and dense products, on plain and on block-scaled FP8 weights."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AbstractMesh
 
 from glm_jax.kernels import trials
+from glm_jax.kernels.tpu.combine import combine
 from glm_jax.kernels.trials import LOCAL_LAYER
 from glm_jax.model import abstract_model
 from kvstore.paged import NOWHERE
 from sharding.mesh import DATA, TP
-from tests.glm_jax.kernels.versions import CPU, GLM, TWO_CORES, assert_close, run, slow, versions
+from tests.glm_jax.kernels.versions import (
+    CPU,
+    GLM,
+    PALLAS,
+    TWO_CORES,
+    assert_close,
+    run,
+    slow,
+    versions,
+)
 
 NARROW = GLM.replace(
     hidden_size=256, moe_intermediate_size=128, num_attention_heads=3, n_routed_experts=8
@@ -56,9 +67,11 @@ def mixed(x, choices, gates, matrices):
     return total
 
 
-def mixture(config, choices, num_experts):
+def mixture(config, choices, num_experts, **options):
     experts = layer_of(config).experts
-    return trials.mixture(config, (experts.gate, experts.up, experts.down), choices, num_experts)
+    return trials.mixture(
+        config, (experts.gate, experts.up, experts.down), choices, num_experts, **options
+    )
 
 
 @versions()
@@ -87,6 +100,52 @@ def test_more_pairs_than_twice_the_expected_load_drop_none(kernels):
     choices = np.tile([0, 1], (100, 1))
     trial = mixture(config, choices, 2)
     assert_close(run(trial, kernels), mixed(*trial.arguments), trial.tolerance)
+
+
+@slow
+@pytest.mark.parametrize("kernels", [PALLAS, TWO_CORES], ids=["one_core", "two_cores"])
+def test_many_tokens_with_uneven_routing_all_reach_their_experts(kernels):
+    """Tiles have three chunks. Expert 0 needs a second round, and a tile of tokens has no pair."""
+    choices = np.full((1100, 2), -1)
+    choices[:768, 0] = 0
+    choices[1030:, 0] = 0
+    choices[5:134, 1] = 1
+    trial = mixture(NARROW, choices, 2)
+    assert_close(run(trial, kernels), mixed(*trial.arguments), trial.tolerance)
+
+
+@pytest.mark.parametrize("num_tokens", [20, pytest.param(600, marks=slow)])
+def test_a_row_that_is_not_finite_reaches_its_own_token_and_no_other(num_tokens):
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(num_tokens, size=300)
+    rows = rng.integers(-9, 10, (300, 128)).astype(np.float32)
+    expected = np.zeros((num_tokens, 128))
+    np.add.at(expected, tokens[100:], rows[100:])
+    tokens[:100] = NOWHERE
+    rows[:100] = np.nan  # As a tile that was never written may be.
+    rows[[100, 200, 299], [0, 5, 127]] = [np.nan, np.inf, -np.inf]
+    expected[tokens[[100, 200, 299]]] = np.nan
+    sums = combine(PALLAS.core, jnp.asarray(rows, "bfloat16"), jnp.asarray(tokens), num_tokens)
+    np.testing.assert_array_equal(np.asarray(sums, np.float64), expected)
+
+
+@slow
+@versions()
+@pytest.mark.parametrize("expanded", ["gate", "down"])
+def test_experts_that_are_only_partly_fp8(kernels, expanded):
+    name = getattr(layer_of(NARROW).experts, expanded).stack.name
+    trial = mixture(NARROW.replace(expanded_stacks=(name,)), ROUTINGS["even"], 2)
+    assert_close(run(trial, kernels), mixed(*trial.arguments), trial.tolerance)
+
+
+@slow
+@versions()
+def test_a_dense_mlps_gate_and_up(kernels):
+    shared = layer_of(NARROW).experts.shared
+    trial = trials.swiglu(NARROW, shared.gate, shared.up, 5)
+    x, *matrices = trial.arguments
+    gate, up = (np.asarray(x, np.float64) @ expand(matrix, x.dtype).T for matrix in matrices)
+    assert_close(run(trial, kernels), gate / (1 + np.exp(-gate)) * up, trial.tolerance)
 
 
 @slow

@@ -18,6 +18,7 @@ from tests.models import ROOT
 CPU = CpuKernels(native_bf16=False)
 PALLAS = PallasKernels.interpreted()
 TWO_CORES = PallasKernels.interpreted("v5p", cores=2)
+FP8_PALLAS = replace(PALLAS, fp8_activations=True)
 MASKED = replace(PALLAS, masked_limit=1 << 20)
 GATHERED = replace(PALLAS, masked_limit=0)
 VERSIONS = {"reference": REFERENCE, "xla": XLA, "cpu": CPU, "pallas": PALLAS}

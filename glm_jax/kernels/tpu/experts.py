@@ -1,0 +1,91 @@
+"""A device's experts: gather each one's tokens into tiles, multiply them, and sum by token."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from glm_jax.kernels.experts import Routes, Tiles, with_headroom
+from glm_jax.kernels.linear import Index, Matrices
+from glm_jax.kernels.quantized import Rows, compute_dtype, shape_of
+from glm_jax.kernels.tpu import grouped
+from glm_jax.kernels.tpu.combine import combine
+from glm_jax.kernels.tpu.core import Core
+from glm_jax.kernels.work import MATMUL_ROWS
+from kvstore.paged import NOWHERE
+from sharding.arithmetic import ceil_div
+
+EXPERTS_PER_SPARE_TILE = 8  # A round has spare tiles, for the experts that overflow their first.
+
+
+@functools.partial(jax.jit, static_argnames=("core", "tokens_per_expert", "in_fp8"))
+def experts(
+    core: Core,
+    x: Rows,
+    routes: Routes,
+    matrices: Sequence[Matrices],
+    layer: Index,
+    tokens_per_expert: int,
+    in_fp8: tuple[bool, bool],
+) -> jax.Array:
+    """`experts.tiled` in the compute dtype, in rounds of tiles. Fairly even routing takes one.
+
+    `in_fp8` says whether to quantize the input of gate and up, and that of down.
+    """
+    gate, up, down = matrices
+    gate_values, _ = gate
+    _, num_experts, *widths = gate_values.shape
+    num_tokens, _ = shape_of(x)
+    num_pairs = len(routes.tokens)
+    wanted_rows = min(with_headroom(tokens_per_expert), num_tokens)
+    tiles = Tiles.cut(routes, grouped.tile_rows(x, wanted_rows, max(widths)))
+    most_tiles = min(num_pairs, num_experts + num_pairs // tiles.size)
+    round_tiles = min(num_experts + num_experts // EXPERTS_PER_SPARE_TILE, most_tiles)
+
+    def one_round(i: Index) -> jax.Array:
+        tile_experts, pairs, is_pair = jax.vmap(tiles.at)(i * round_tiles + jnp.arange(round_tiles))
+        groups = grouped.Groups(
+            experts=tile_experts,
+            chunks=ceil_div(is_pair.sum(1), MATMUL_ROWS),
+            live_tiles=jnp.minimum(tiles.total - i * round_tiles, round_tiles),
+        )
+        multiply = functools.partial(
+            grouped.multiply, core, layer=layer, groups=groups, out_dtype=compute_dtype(x)
+        )
+
+        def mlp(rows: Rows, gates: jax.Array) -> jax.Array:
+            hidden = multiply("experts_swiglu", rows, (gate, up), in_fp8=in_fp8[0])
+            return multiply("experts", hidden, (down,), in_fp8=in_fp8[1], gates=gates)
+
+        return sum_pairs(core, x, routes, pairs.ravel(), is_pair.ravel(), mlp)
+
+    if round_tiles == most_tiles:
+        return one_round(0)
+    return sum_rounds(one_round, ceil_div(tiles.total, round_tiles))
+
+
+def sum_rounds(one_round: Callable[[Index], jax.Array], num_rounds: jax.Array) -> jax.Array:
+    """The first round is outside the loop, so that it need not be added to an array of zeros."""
+    return lax.fori_loop(1, num_rounds, lambda i, total: total + one_round(i), one_round(0))
+
+
+def sum_pairs(
+    core: Core,
+    x: Rows,
+    routes: Routes,
+    pairs: jax.Array,
+    is_pair: jax.Array,
+    mlp: Callable[..., jax.Array],
+) -> jax.Array:
+    """Runs `mlp(rows, gates [pairs, 1])` on `pairs`, and sums its results by token.
+
+    `is_pair` is false for padding, whose results `mlp` need not write.
+    """
+    num_tokens, _ = shape_of(x)
+    tokens = routes.tokens.at[pairs].get(mode="clip")
+    gates = routes.gates.at[pairs].get(mode="clip")
+    rows = jax.tree.map(lambda array: array.at[tokens].get(mode="promise_in_bounds"), x)
+    results = mlp(rows, gates[:, None])
+    return combine(core, results, jnp.where(is_pair, tokens, NOWHERE), num_tokens)
