@@ -9,7 +9,6 @@ import jax
 
 from experiments.chips import Chip
 from experiments.random_checkpoint import SPECS
-from experiments.roofline import step_work
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.kernels.choice import choose
@@ -26,8 +25,6 @@ from serving.executor.sizing import (
 from serving.protocol.messages import BOTH_ROLES, Role
 from sharding.arithmetic import ceil_div
 
-# The contexts for which speeds are estimated: 1,024 to 1,048,576 tokens.
-ESTIMATED_CONTEXTS = tuple(2**power for power in range(10, 21))
 # The flag that gives the first axis of each role's mesh.
 DATA_AXIS_FLAGS: dict[Role, str] = {"prefill": "cp_size", "decode": "dp_size"}
 
@@ -188,10 +185,9 @@ def _plan_mesh(
             "cached_tokens": num_pools * sizes.pages * page_size,
             "host_bytes_per_host": sizes.host_bytes,
             "host_cached_tokens": sizes.host_pages * page_size,
-            "roofline_estimates": _estimates(role, config, tpu_slice, tp, sizes),
         }
         if role == "decode":
-            plans[role]["agent_contexts"] = _requests_at_once(sizes, data, AGENT_CONTEXT)
+            plans[role]["agent_contexts"] = requests_at_once(sizes, data, AGENT_CONTEXT)
             continue
         for name, layer_split in (("with", True), ("without", False)):
             variant = replace(options, layer_split=layer_split)
@@ -211,35 +207,9 @@ def _prefill_capacity(
     return sizes["prefill"].pages * options.page_size
 
 
-def _requests_at_once(decode: Sizes, dp: int, context: int) -> int:
+def requests_at_once(decode: Sizes, dp: int, context: int) -> int:
     """How many requests of `context` tokens decode runs in one step, if they share no pages."""
     if context > decode.context_length:
         return 0
     requests_per_rank = decode.pages * decode.layout.page_size // context
     return min(decode.step, dp * requests_per_rank)
-
-
-def _estimates(
-    role: Role, config: Config, tpu_slice: Slice, tp: int, sizes: Sizes
-) -> list[dict[str, Any]]:
-    """The roofline bound on a full step at each context, if the role has the mesh to itself."""
-    data = tpu_slice.devices // tp
-    is_prefill = role == "prefill"
-    estimates = []
-    for context in sorted({min(context, sizes.context_length) for context in ESTIMATED_CONTEXTS}):
-        tokens = sizes.step if is_prefill else _requests_at_once(sizes, data, context)
-        work = step_work(
-            config, (data, tp), sizes.layout, sizes.split, context, tokens, one_request=is_prefill
-        )
-        seconds = work.seconds(tpu_slice.chip)
-        bottleneck = max(seconds, key=lambda resource: seconds[resource])
-        estimates.append(
-            {
-                "context": context,
-                "tokens_per_step": tokens,
-                "seconds_per_step": seconds[bottleneck],
-                "tokens_per_second": tokens / seconds[bottleneck],
-                "bound_by": bottleneck,
-            }
-        )
-    return estimates

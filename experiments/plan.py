@@ -17,6 +17,8 @@ from absl.flags import FLAGS
 from experiments import report
 from experiments.capacity import DATA_AXIS_FLAGS, RolePlan, Slice, agent_contexts, plan_deployment
 from experiments.chips import CHIPS
+from experiments.cost import speeds
+from experiments.tracing import SlicePrograms
 from glm_jax.checkpoint.load import read_config
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
@@ -30,14 +32,11 @@ if TYPE_CHECKING:  # matplotlib is slow to import.
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# The contexts whose estimates are printed. plan.json has more.
-PRINTED_CONTEXTS = (8192, AGENT_CONTEXT)
-
 
 def make_plan(
     config: Config, tpu_slice: Slice, options: SizeOptions, tp: int | None, colocate: bool
 ) -> dict[str, Any]:
-    """The contents of plan.json, apart from the names of the model and the chip.
+    """The contents of plan.json, apart from the estimates and the model's and chip's names.
 
     If separate slices hold no agent's context and colocating their chips would hold a longer one,
     the plan's "advice" says so. If they do not fit at all, the `SetupError` says so.
@@ -66,6 +65,29 @@ def make_plan(
         "prefill": roles["prefill"],
         "decode": roles["decode"],
     }
+
+
+def add_estimates(
+    plan: dict[str, Any], config: Config, tpu_slice: Slice, options: SizeOptions
+) -> None:
+    """Traces the planned programs and counts them, which takes far longer than the plan."""
+    for role in BOTH_ROLES:
+        roles = roles_beside(role, plan["colocate"])
+        programs = SlicePrograms(roles, config, tpu_slice, options, plan[role]["tp_size"])
+        plan[role]["estimates"] = speeds.full_steps(role, programs)
+
+    mesh = speeds.latency_mesh(roles_beside("decode", plan["colocate"]), config, tpu_slice, options)
+    plan["decode"]["latency_mesh"] = {
+        "dp_size": tpu_slice.devices // mesh.tp,
+        "tp_size": mesh.tp,
+        "context_length": mesh.context_length,
+        "seconds_per_step": mesh.step.seconds,
+    }
+
+
+def roles_beside(role: Role, colocate: bool) -> tuple[Role, ...]:
+    """The roles on the mesh that has `role`."""
+    return BOTH_ROLES if colocate else (role,)
 
 
 def _plan_colocated_instead(
@@ -105,7 +127,7 @@ def describe(plan: dict[str, Any]) -> str:
             lines.append(f"\n{role}: {_mesh_flags(role, plan[role])}")
             lines += _describe_mesh([plan[role]])
         lines += _describe_cache(role, plan[role])
-        lines += _describe_estimates(plan[role])
+        lines += _describe_estimates(role, plan[role])
 
     lines.append(
         f"\nIt decodes {plan['agent_contexts']} context(s) of {AGENT_CONTEXT:,} tokens at once."
@@ -115,7 +137,8 @@ def describe(plan: dict[str, Any]) -> str:
     if plan["colocate"]:
         lines.append("The roles take turns, and each estimate is for a role that never waits.")
     lines.append(
-        "Estimates are roofline bounds from peak rates. None of this was measured on a TPU."
+        "Estimates are counted from the traced programs, at assumed rates. "
+        "None of this was measured on a TPU."
     )
     return "\n".join(lines)
 
@@ -155,16 +178,21 @@ def _describe_cache(role: Role, role_plan: RolePlan) -> list[str]:
     ]
 
 
-def _describe_estimates(role_plan: RolePlan) -> list[str]:
-    printed = {min(context, role_plan["context_length"]) for context in PRINTED_CONTEXTS}
-    return [
+def _describe_estimates(role: Role, role_plan: RolePlan) -> list[str]:
+    unit = "tokens" if role == "prefill" else "requests"
+    lines = [
         f"  estimate     at context {estimate['context']:,}: "
-        f"at most {estimate['tokens_per_second']:,.0f} tokens/s, "
-        f"at least {estimate['seconds_per_step'] * 1e3:.1f} ms a step of "
-        f"{estimate['tokens_per_step']} ({estimate['bound_by']}-bound)"
-        for estimate in role_plan["roofline_estimates"]
-        if estimate["context"] in printed
+        f"{estimate['seconds_per_step'] * 1e3:.1f} ms a step of "
+        f"{estimate['tokens_per_step']:,} {unit}, led by {estimate['slowest_operation']}"
+        for estimate in role_plan.get("estimates", ())
     ]
+    if mesh := role_plan.get("latency_mesh"):
+        lines.append(
+            f"  for latency  {_mesh_flags(role, mesh)}: an estimated "
+            f"{mesh['seconds_per_step'] * 1e3:.1f} ms a step of one stream, "
+            f"and contexts up to {mesh['context_length']:,} tokens"
+        )
+    return lines
 
 
 def plot(plan: dict[str, Any]) -> "Figure":
@@ -174,12 +202,12 @@ def plot(plan: dict[str, Any]) -> "Figure":
     memory_axes, *speed_axes = figure.axes
     _plot_memory(memory_axes, plan)
     for axes, role in zip(speed_axes, BOTH_ROLES, strict=True):
-        estimates = plan[role]["roofline_estimates"]
+        estimates = plan[role]["estimates"]
         contexts = [estimate["context"] for estimate in estimates]
         speeds = [estimate["tokens_per_second"] for estimate in estimates]
         axes.semilogx(contexts, speeds, "o-")
-        axes.set(xlabel="context (tokens)", ylabel="tokens/s at most", ylim=0)
-        axes.set_title(f"{role}: roofline estimate")
+        axes.set(xlabel="context (tokens)", ylabel="tokens/s, without accepted drafts", ylim=0)
+        axes.set_title(f"{role}: estimate")
     return figure
 
 
@@ -238,6 +266,7 @@ def main(folder: Path) -> None:
     tpu_slice = Slice(CHIPS[FLAGS.chip], FLAGS.chips, engine.kernels)
     plan: dict[str, Any] = {"model_path": engine.model_path, "chip": FLAGS.chip}
     plan |= make_plan(config, tpu_slice, engine.options, tp, FLAGS.colocate)
+    add_estimates(plan, config, tpu_slice, engine.options)
     print(describe(plan))
     report.save(folder, "plan", plan, plot(plan))
 

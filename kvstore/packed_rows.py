@@ -4,12 +4,14 @@ A TPU gathers this form fast, and it is the only one in which XLA writes FP8 in 
 
 A page is made of lines of 128 words, the number of a TPU's lanes, so that a TPU pads nothing. A
 row fills as many full lines as it can. The rest of it, with its FP8 scales, is its tail, and
-several rows' tails share a line, in a cell each. GLM-5's latent rows, in a page of 64 tokens:
+several rows' tails share a line, in a cell each. A row's full lines are adjacent, so that a gather
+fetches them as one. GLM-5's latent rows, in a page of 64 tokens:
 
-    line      bfloat16: 1,152 bytes a row            FP8: 640 bytes a row
-    t         values 0-255 of row t                  values 0-511 of row t
-    64 + t    values 256-511                         t < 16: tails of rows t, t + 16, t + 32, t + 48
-    128 + t   t < 16: four tails of values 512-575
+    bfloat16: 1,152 bytes a row                   FP8: 640 bytes a row
+    line 2t       values 0-255 of row t           line t        values 0-511 of row t
+    line 2t + 1   values 256-511
+    line 128 + t  tails of rows t, t + 16,        line 64 + t   the same four rows' tails
+                  t + 32 and t + 48, for t < 16
 
 A piece is the values in one full line or in the tail. Word i of a piece of n words holds its values
 i, i + n, ..., so unpacking never moves a value to another lane. The methods that read are plain
@@ -101,7 +103,7 @@ class PackedRows:
 
         Returns their lines, with the tail's line last, and the tail's cell within that line.
         """
-        lines = [line * self.page_size + offsets for line in range(self.full_lines)]
+        lines = [offsets * self.full_lines + line for line in range(self.full_lines)]
         lines.append(self.full_lines * self.page_size + offsets % self.tail_lines)
         return lines, offsets // self.tail_lines
 
@@ -162,15 +164,15 @@ class PackedRows:
     def pages_of_words(self, words: jax.Array) -> jax.Array:
         """Whole pages of what `encode` gave: [pages, page_size, words] -> [pages, *page_shape]."""
         num_pages = len(words)
-        line_ends = [(line + 1) * LANES for line in range(self.full_lines)]
-        *full_lines, tails = jnp.split(words, line_ends, 2)
+        full_words, tails = jnp.split(words, [self.full_lines * LANES], 2)
+        full_lines = full_words.reshape(num_pages, self.full_lines * self.page_size, self.lanes)
         spare_rows = self.tails_per_line * self.tail_lines - self.page_size
         cells = jnp.pad(tails, ((0, 0), (0, spare_rows), (0, self.cell_words - self.tail_words)))
         cells = cells.reshape(num_pages, self.tails_per_line, self.tail_lines, self.cell_words)
         tail_lines = cells.swapaxes(1, 2).reshape(num_pages, self.tail_lines, -1)
         spare_lanes = self.lanes - tail_lines.shape[2]
         tail_lines = jnp.pad(tail_lines, ((0, 0), (0, 0), (0, spare_lanes)))
-        return jnp.concatenate([*full_lines, tail_lines], 1)
+        return jnp.concatenate([full_lines, tail_lines], 1)
 
     def rows_of_lines(self, lines: Sequence[jax.Array], cell: jax.Array) -> jax.Array:
         """The lines [..., lanes] that `locate` named, and `cell` [..., 1] -> [..., width]."""
@@ -180,14 +182,16 @@ class PackedRows:
         return self._decode(lines[:-1], tail)
 
     def rows_of_pages(self, pages: jax.Array) -> jax.Array:
-        """[pages, *page_shape] -> [pages * page_size, width]."""
-        size = self.page_size
+        """[pages, *page_shape] -> [pages * page_size, width].
+
+        A kernel passes its buffer, not the values in it: only a load can take every other line.
+        """
+        first_tail = self.full_lines * self.page_size
         full_lines = [
-            pages[:, line * size : (line + 1) * size].reshape(-1, LANES)
+            pages[:, line : first_tail : self.full_lines].reshape(-1, LANES)
             for line in range(self.full_lines)
         ]
-        tail_lines = pages[:, self.full_lines * size :]
-        tails = jnp.concatenate(self._tails(tail_lines), 1)[:, :size]
+        tails = jnp.concatenate(self._tails(pages[:, first_tail:]), 1)[:, : self.page_size]
         return self._decode(full_lines, tails.reshape(-1, self.tail_words))
 
     def _pack_piece(self, values: jax.Array) -> jax.Array:

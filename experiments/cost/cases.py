@@ -1,17 +1,17 @@
-"""Four loads that peers have published times for, on 8 v7x chips with GLM-5.2-FP8.
+"""Four loads that peers have published times for, and their estimates by operation.
 
     python -m experiments.cost.cases
 
-prints their estimates by operation. `experiments.lower_tpu` gives them for any model and slice.
+gives them for GLM-5.2-FP8 on 8 v7x chips. `experiments.lower_tpu` does for any model and slice.
 """
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from experiments.capacity import Slice, glm52_fp8
-from experiments.chips import CHIPS
+from experiments.capacity import Slice
 from experiments.cost.count import Estimate
+from experiments.cost.speeds import SHORT_CONTEXT, latency_mesh
 from experiments.cost.steps import StepEstimator
 from experiments.tracing import SlicePrograms
 from glm_jax.config import Config
@@ -25,69 +25,101 @@ SMALLEST_SHARE = 0.003  # Operations below this share of a case's time are not p
 class Case:
     title: str
     role: Role
-    context: int  # For prefill, the cached tokens.
-    size: int  # Decode's streams, or prefill's new tokens.
-    drafts: int | None = None
+    context: int  # Once the case has run.
+    size: int  # Decode's streams, which share their prefix, or prefill's new tokens.
+    drafts: int = 0
 
 
 CASES = {
-    "A": Case("a step of 1 stream at 1K, with 3 drafts", "decode", 1024, 1, drafts=3),
+    "A": Case("a step of 1 stream at 1K, with 3 drafts", "decode", SHORT_CONTEXT, 1, drafts=3),
     "B": Case("a step of 64 streams at 90K, with 5 drafts", "decode", 90_000, 64, drafts=5),
-    "C": Case("110K tokens, cold", "prefill", 0, 110_000),
-    "D": Case("7K new tokens on 63K cached", "prefill", 63_000, 7_000),
+    "C": Case("110K tokens, cold", "prefill", 110_000, 110_000),
+    "D": Case("7K new tokens on 63K cached", "prefill", 70_000, 7_000),
 }
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    case: Case
+    mesh: tuple[int, int]
+    estimate: Estimate | None  # None if the mesh cannot hold the case.
+
+    def summary(self) -> dict[str, Any]:
+        summary: dict[str, Any] = {"title": self.case.title, "mesh": list(self.mesh)}
+        if self.estimate:
+            costs = self.estimate.slowest_first()
+            summary["estimated_seconds"] = self.estimate.seconds
+            summary["total"] = asdict(self.estimate.total)
+            summary["by_operation"] = {name: asdict(cost) for name, cost in costs.items()}
+        return summary
+
+    def __str__(self) -> str:
+        heading = f"{self.case.title}, on a {self.mesh[0]} x {self.mesh[1]} mesh"
+        if not self.estimate:
+            return f"{heading}: it does not fit"
+        return "\n".join([heading, *_totals(self.estimate), *_table(self.estimate)])
 
 
 def estimate_case(
     case: Case,
+    roles: Sequence[Role],
     config: Config,
     tpu_slice: Slice,
     options: SizeOptions,
     tp: int | None = None,
-    roles: Sequence[Role] | None = None,
-) -> Estimate:
-    options = replace(options, speculative_num_steps=case.drafts)
-    estimator = StepEstimator(SlicePrograms(roles or [case.role], config, tpu_slice, options, tp))
-    if case.role == "decode":
-        return estimator.decode_step(case.size, case.context)
-    return estimator.prefill(case.context, case.size)
+) -> CaseResult:
+    """On a mesh with these `roles`. Without `tp`, a lone stream gets the mesh for latency."""
+    if case.role == "decode" and config.mtp_layers:
+        options = replace(options, speculative_num_steps=case.drafts)
+    if case.role == "decode" and case.size == 1:
+        tp = latency_mesh(roles, config, tpu_slice, options, tp).tp
+    programs = SlicePrograms(roles, config, tpu_slice, options, tp)
+    sizes = programs.sizes[case.role]
+    estimator = StepEstimator(programs)
+    estimate = None
+    if case.context <= sizes.context_length:
+        if case.role == "prefill":
+            estimate = estimator.prefill(case.context - case.size, case.size)
+        elif case.size <= sizes.step:
+            estimate = estimator.decode_step(case.size, case.context)
+    return CaseResult(case, (programs.ranks, programs.tp), estimate)
 
 
-def summarize(estimate: Estimate) -> dict[str, Any]:
-    by_operation = {name: asdict(cost) for name, cost in estimate.by_operation.items()}
-    return {"estimated_seconds": estimate.seconds, "total": asdict(estimate.total)} | {
-        "by_operation": by_operation
-    }
-
-
-def describe(estimate: Estimate) -> str:
+def _totals(estimate: Estimate) -> list[str]:
     total = estimate.total
     work = total.work
-    lines = [
-        f"  estimate {estimate.seconds * 1e3:,.1f} ms; {total.seconds * 1e3:,.1f} ms if serial",
-        f"  {work.hbm_bytes / 1e9:,.0f} GB of HBM, {work.matmul_flops / 1e12:,.1f} TFLOP padded, "
-        f"{work.expanded_weights / 1e9:,.1f}G weights expanded, "
-        f"{work.scattered_rows:,.0f} rows scattered, {work.gathered_lines / 1e6:,.1f}M lines "
-        f"gathered, {work.collectives:,.0f} collectives sending {work.link_bytes / 1e9:,.2f} GB",
-        f"    {'operation':32}{'calls':>9}{'exposed ms':>12}{'hidden ms':>12}",
+    return [
+        f"  estimate    {estimate.seconds * 1e3:,.1f} ms, "
+        f"or {total.seconds * 1e3:,.1f} ms if nothing overlapped",
+        f"  a device    {work.hbm_bytes / 1e9:,.0f} GB of HBM traffic, "
+        f"{work.matmul_flops / 1e12:,.1f} TFLOP with padding, "
+        f"{work.expanded_weights / 1e9:,.1f}G weights expanded,",
+        f"              {work.scattered_rows:,.0f} rows scattered, "
+        f"{work.gathered_lines / 1e6:,.1f}M lines gathered, "
+        f"{work.collectives:,.0f} collectives sending {work.link_bytes / 1e9:,.2f} GB",
     ]
-    by_time = sorted(estimate.by_operation.items(), key=lambda item: -item[1].exposed_seconds)
-    for name, cost in by_time:
+
+
+def _table(estimate: Estimate) -> list[str]:
+    lines = [f"  {'operation':32}{'calls':>9}{'exposed ms':>12}{'hidden ms':>12}"]
+    for name, cost in estimate.slowest_first().items():
         if max(cost.seconds, cost.exposed_seconds) >= SMALLEST_SHARE * estimate.seconds:
             hidden = max(cost.seconds - cost.exposed_seconds, 0)
             times = f"{cost.exposed_seconds * 1e3:12.2f}{hidden * 1e3:12.2f}"
-            lines.append(f"    {name:32}{cost.calls:9,.0f}{times}")
-    return "\n".join(lines)
+            lines.append(f"  {name:32}{cost.calls:9,.0f}{times}")
+    return lines
 
 
 if __name__ == "__main__":
     import sys
-    import time
+
+    from experiments.capacity import glm52_fp8
+    from experiments.chips import CHIPS
 
     for name in sys.argv[1:] or ["A16", *"BCD"]:
-        began = time.time()
-        estimate = estimate_case(
-            CASES[name[0]], glm52_fp8(), Slice(CHIPS["v7x"], 8), SizeOptions(), int(name[1:] or 1)
+        case = CASES[name[0]]
+        tp = int(name[1:] or 1)
+        v7x = Slice(CHIPS["v7x"], 8)
+        print(
+            name, estimate_case(case, [case.role], glm52_fp8(), v7x, SizeOptions(), tp), flush=True
         )
-        print(name, CASES[name[0]].title, f"({time.time() - began:.0f} s)")
-        print(describe(estimate), flush=True)

@@ -1,8 +1,9 @@
 """Counts a traced program's work on one device, loop trips included, and estimates its time."""
 
+import collections
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from experiments.cost import timeline
-from experiments.cost.fusion import Operation, operations_of
+from experiments.cost.fusion import operations_of
 from experiments.cost.graph import Block, Node, block_of, equations
 from experiments.cost.rates import Rates
-from experiments.cost.values import Lazy, Run, StandIn, unknown
+from experiments.cost.values import Evaluator, Lazy, Run, StandIn, unknown
 from glm_jax.kernels.work import KernelWork, Work, matmul_flops
 
 SHARED_HBM = "waiting for HBM"  # What units that work at once lose by sharing it.
@@ -34,7 +35,7 @@ class Cost:
         return Cost(**{name: value * times for name, value in vars(self).items()})
 
 
-@dataclass
+@dataclass(eq=False)
 class Estimate:
     by_operation: dict[str, Cost] = field(default_factory=dict)
 
@@ -46,6 +47,9 @@ class Estimate:
     def seconds(self) -> float:
         return self.total.exposed_seconds
 
+    def slowest_first(self) -> dict[str, Cost]:
+        return dict(sorted(self.by_operation.items(), key=lambda item: -item[1].exposed_seconds))
+
     def add(self, name: str, cost: Cost) -> None:
         self.by_operation[name] = self.by_operation.get(name, Cost()) + cost
 
@@ -54,14 +58,18 @@ class Estimate:
             self.add(name, cost * times)
 
 
-class Counter:
+# Each distinct trip of a loop, and how often it runs.
+type Trips = tuple[tuple[Estimate, int], ...]
+
+
+class ProgramCounter:
     """For one traced program, which may be counted on many inputs."""
 
     def __init__(self, program: ClosedJaxpr, axis_sizes: Mapping[str, int], rates: Rates) -> None:
         self._block = block_of(program)
         self._rates = rates
         self._operations_of = functools.cache(lambda block: operations_of(block, axis_sizes))
-        self._fixed_estimates: dict[Block, Estimate] = {}
+        self._estimate = functools.cache(self._schedule)  # Most trips of a loop are alike.
 
     def count(
         self, arguments: Sequence[Any], stand_ins: Mapping[str, StandIn]
@@ -71,53 +79,51 @@ class Counter:
         `arguments` are flat. Each is a NumPy array, an earlier result, or else taken as unknown.
         """
         shapes = [array.aval.shape for array in self._block.inputs]
-        run = Run(self._block, list(map(_first_shard, arguments, shapes)), stand_ins)
+        run = Run(self._block, list(map(_first_shard, arguments, shapes)), Evaluator(stand_ins))
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
             return self._count_block(run), run.outputs
 
     def _count_block(self, run: Run) -> Estimate:
-        if run.block in self._fixed_estimates:
-            return self._fixed_estimates[run.block]
+        dynamic_costs: list[Work | Trips] = []
+        for operation in self._operations_of(run.block):
+            if operation.node.blocks:
+                trips = map(self._count_block, run.inner_runs(operation.node))
+                dynamic_costs.append(tuple(collections.Counter(trips).items()))
+            elif operation.node.is_kernel:
+                dynamic_costs.append(_kernel_work(operation.node, run))
+        return self._estimate(run.block, tuple(dynamic_costs))
+
+    def _schedule(self, block: Block, dynamic_costs: Sequence[Work | Trips]) -> Estimate:
+        """`dynamic_costs` are those of the block's kernels, loops and branches, in order."""
         estimate = Estimate()
-        operations = self._operations_of(run.block)
+        remaining = iter(dynamic_costs)
         works = {}
         seconds = {}
-        for operation in operations:
-            node = operation.node
-            if node.blocks:
-                inner = self._count_runs(run.inner_runs(node))
-                estimate.include(inner)
-                seconds[operation] = inner.seconds
-            else:
-                works[operation] = _kernel_work(node, run) if node.is_kernel else operation.work
-                seconds[operation] = self._rates.seconds(works[operation])
+        for operation in self._operations_of(block):
+            is_dynamic = operation.node.blocks or operation.node.is_kernel
+            cost = next(remaining) if is_dynamic else operation.work
+            if isinstance(cost, Work):
+                works[operation] = cost
+                seconds[operation] = self._rates.seconds(cost)
+                continue
+            seconds[operation] = sum(trip.seconds * times for trip, times in cost)
+            for trip, times in cost:
+                estimate.include(trip, times)
 
         exposed = timeline.exposed_seconds(seconds)
         for operation, work in works.items():
             estimate.add(operation.name, Cost(1, work, seconds[operation], exposed[operation]))
         hbm_seconds = estimate.total.work.hbm_bytes / self._rates.hbm_bytes_per_second
-        if hbm_seconds > estimate.seconds * 1.0001:
+        if hbm_seconds > estimate.seconds and not math.isclose(hbm_seconds, estimate.seconds):
             estimate.add(SHARED_HBM, Cost(exposed_seconds=hbm_seconds - estimate.seconds))
-
-        if not any(map(_depends_on_values, operations)):
-            self._fixed_estimates[run.block] = estimate
-        return estimate
-
-    def _count_runs(self, runs: Iterable[Run]) -> Estimate:
-        estimate = Estimate()
-        for run in runs:
-            estimate.include(self._count_block(run))
         return estimate
 
 
 def _first_shard(argument: Any, shape: tuple[int, ...]) -> Lazy:
     if isinstance(argument, np.ndarray):
-        return lambda: argument[tuple(map(slice, shape))]
+        shard = np.asarray(argument[tuple(map(slice, shape))])
+        return lambda: shard
     return argument if callable(argument) else unknown
-
-
-def _depends_on_values(operation: Operation) -> bool:
-    return bool(operation.node.blocks) or operation.node.is_kernel
 
 
 def _kernel_work(node: Node, run: Run) -> Work:
@@ -127,8 +133,7 @@ def _kernel_work(node: Node, run: Run) -> Work:
     stated = KernelWork.from_metadata(metadata)
     work = stated.fixed
     for place, unit in stated.per_scalar.items():
-        scalars = node.inputs[node.params["grid_mapping"].num_dynamic_grid_bounds :]
-        work += unit * float(np.sum(np.asarray(run.value(scalars[place]))))
+        work += unit * float(run.value(node.scalars[place]).sum())
     return work
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "shard_map")
@@ -19,8 +20,8 @@ class Array:
 
     aval: Any
     producer: "Node | None" = None  # None for a constant, or for an input of the block.
-    constant: Any = None
-    # The calls and kernels that return it, each with its place among their results.
+    constant: np.ndarray | None = None
+    # The inlined calls that return it, each with its place among their results.
     result_of: list[tuple[JaxprEqn, int]] = field(default_factory=list)
 
 
@@ -44,6 +45,12 @@ class Node:
     def is_kernel(self) -> bool:
         return "compiler_params" in self.params
 
+    @property
+    def scalars(self) -> list[Array]:
+        """A TensorCore kernel's scalar arguments, which follow the traced sizes of its grid."""
+        mapping = self.params["grid_mapping"]
+        return self.inputs[mapping.num_dynamic_grid_bounds :][: mapping.num_index_operands]
+
 
 @dataclass(eq=False)
 class Block:
@@ -63,10 +70,10 @@ def _inline(jaxpr: Any, inputs: Sequence[Array], nodes: list[Node]) -> list[Arra
     """Appends the operations of `jaxpr` to `nodes`, and gives its results."""
     arrays = dict(zip(jaxpr.invars, inputs, strict=True))
     for variable, constant in zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True):
-        arrays[variable] = Array(variable.aval, constant=constant)
+        arrays[variable] = _constant(variable.aval, constant)
 
     def array_of(atom: Any) -> Array:
-        return Array(atom.aval, constant=atom.val) if isinstance(atom, Literal) else arrays[atom]
+        return _constant(atom.aval, atom.val) if isinstance(atom, Literal) else arrays[atom]
 
     for equation in jaxpr.eqns:
         operands = [array_of(atom) for atom in equation.invars]
@@ -77,9 +84,6 @@ def _inline(jaxpr: Any, inputs: Sequence[Array], nodes: list[Node]) -> list[Arra
             node.outputs = [Array(variable.aval, node) for variable in equation.outvars]
             nodes.append(node)
             results = node.outputs
-        if "name" in equation.params:
-            for place, result in enumerate(results):
-                result.result_of.append((equation, place))
         arrays.update(zip(equation.outvars, results, strict=True))
     return [array_of(atom) for atom in jaxpr.outvars]
 
@@ -89,7 +93,15 @@ def _inline_call(equation: JaxprEqn, operands: Sequence[Array], nodes: list[Node
     if equation.primitive.name == "shard_map":
         for operand, shard in zip(operands, callee.invars, strict=True):
             operand.aval = shard.aval
-    return _inline(callee, operands, nodes)
+    results = _inline(callee, operands, nodes)
+    if equation.primitive.name == "jit":
+        for place, result in enumerate(results):
+            result.result_of.append((equation, place))
+    return results
+
+
+def _constant(aval: Any, value: Any) -> Array:
+    return Array(aval, constant=np.asarray(value, aval.dtype))
 
 
 def _blocks_in(equation: JaxprEqn) -> list[Block]:

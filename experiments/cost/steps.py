@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.stages import Traced
 
-from experiments.cost.count import Counter, Estimate
+from experiments.cost.count import Estimate, ProgramCounter
 from experiments.cost.stand_ins import stand_ins
 from experiments.tracing import SlicePrograms
 from glm_jax.decode import DecodeBatch, RequestStates
@@ -31,7 +31,7 @@ GREEDY = Sampling(temperature=0)
 class StepEstimator:
     def __init__(self, programs: SlicePrograms) -> None:
         self.programs = programs
-        self._counters: dict[ClosedJaxpr, Counter] = {}
+        self._counters: dict[ClosedJaxpr, ProgramCounter] = {}
 
     def decode_step(self, streams: int, context: int) -> Estimate:
         """A step of `streams` requests, spread evenly over the ranks, each at `context` tokens."""
@@ -109,7 +109,7 @@ class StepEstimator:
         """`known` has the values of the program's arguments of each type."""
         if program.jaxpr not in self._counters:
             mesh = self.programs.mesh
-            counter = Counter(program.jaxpr, dict(mesh.shape), self.programs.chip.rates)
+            counter = ProgramCounter(program.jaxpr, dict(mesh.shape), self.programs.chip.rates)
             self._counters[program.jaxpr] = counter
         arguments = jax.tree.map(
             lambda argument: known.get(type(argument), argument),

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from glm_jax.batch import Batch
 from glm_jax.kernels.tpu import cost, masked_mla, sparse_mla
@@ -31,16 +32,26 @@ def attend(
         limit = cost.masked_limit(core.info, latent.packing, latent_dim, heads, tile_queries, k)
     queries = pad_to(queries, 1, SUBLANES)
 
-    # Each kernel sees the other's tiles as having chosen nothing, and skips them.
-    chosen = jnp.where(batch.positions.reshape(-1, 1) < 0, -1, chosen)
-    tile_is_long = chosen.reshape(num_tiles, -1).max(1) >= limit
-    is_long = jnp.repeat(tile_is_long, tile_queries)[:, None]
-    short = jnp.where(is_long, -1, chosen)
-    long = jnp.where(is_long, chosen, -1)
+    is_token = batch.positions >= 0
+    chosen = jnp.where(is_token.reshape(-1, 1), chosen, -1)
+    lengths = chosen.reshape(num_tiles, -1).max(1) + 1
+    is_long = lengths > limit
+    short_lengths = jnp.where(is_long, 0, lengths)
 
     tables = batch.tables
     longest_masked = min(limit, tables.shape[1] * latent.page_size)
     mask_length = round_up(max(longest_masked, 1), masked_mla.BLOCK)
-    mixed = masked_mla.attend(core, queries, latent, short, tables, latent_dim, mask_length)
-    mixed = sparse_mla.attend(core, gather, queries, latent, long, tables, mixed)
+
+    def masked() -> jax.Array:
+        return masked_mla.attend(
+            core, queries, latent, chosen, tables, short_lengths, latent_dim, mask_length
+        )
+
+    def zeros() -> jax.Array:
+        return jnp.zeros((*queries.shape[:2], latent_dim), queries.dtype)
+
+    # Building the masks costs the same whether or not any tile uses them.
+    mixed = lax.cond(short_lengths.any(), masked, zeros)
+    is_gathered = (is_token & is_long[:, None]).ravel()
+    mixed = sparse_mla.attend(core, gather, queries, latent, chosen, tables, is_gathered, mixed)
     return mixed[:, :heads]

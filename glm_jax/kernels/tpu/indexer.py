@@ -68,8 +68,8 @@ def scores(
             target = out.at[rows, lines]
             return pltpu.make_async_copy(staged.at[block % 2], target, sent.at[block % 2])
 
-        def visit(block: jax.Array, contents: jax.Array) -> None:
-            products = dot(queries[...], contents.reshape(BLOCK, width), transposed=True)
+        def visit(block: jax.Array, contents: Ref) -> None:
+            products = dot(queries[...], contents[...].reshape(BLOCK, width), transposed=True)
             weighted = jnp.maximum(products, 0) * weights[...]
             summed = weighted.reshape(tile_queries, heads, BLOCK).sum(1)
             pl.when(block >= 2)(lambda: copy_out(block - 2).wait())

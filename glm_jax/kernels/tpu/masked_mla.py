@@ -21,12 +21,13 @@ def attend(
     latent: PagedCache,
     chosen: jax.Array,
     tables: jax.Array,
+    lengths: jax.Array,
     latent_dim: int,
     limit: int,
 ) -> jax.Array:
-    """`sparse_mla.attend` where all of `chosen` is below `limit`, a multiple of BLOCK.
+    """`sparse_mla.attend` for tiles that have chosen only among their first `lengths` rows.
 
-    A tile that has chosen nothing costs no work.
+    No length is above `limit`, a multiple of BLOCK. A tile of length 0 gives zeros.
     """
     tokens, heads, width = queries.shape
     num_tiles = len(tables)
@@ -52,7 +53,7 @@ def attend(
         total[...] = jnp.zeros(total.shape)
         mixed[...] = jnp.zeros(mixed.shape)
 
-        def visit(block: jax.Array, contents: jax.Array) -> None:
+        def visit(block: jax.Array, contents: Ref) -> None:
             # Rows past the end may hold NaN, and 0 * NaN is NaN.
             is_live = block * BLOCK + iota((BLOCK, width), 0) < length
             rows = jnp.where(is_live, packing.rows_of_pages(contents), 0)
@@ -81,7 +82,6 @@ def attend(
         *pages.operands(latent, tables),
     ]
     softmax_scratch = [pltpu.VMEM((tile_heads, size), jnp.float32) for size in (1, 1, latent_dim)]
-    lengths = chosen.reshape(num_tiles, -1).max(1) + 1
     result = jax.ShapeDtypeStruct((num_tiles, tile_heads, latent_dim), queries.dtype)
     work_per_row = Work(
         hbm_bytes=pages.page_bytes(latent) / latent.page_size,

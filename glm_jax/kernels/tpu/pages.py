@@ -35,9 +35,9 @@ def stream(
     arrived: Ref,
     local_layer: jax.Array,
     live_pages: jax.Array,
-    visit: Callable[[jax.Array, jax.Array], None],
+    visit: Callable[[jax.Array, Ref], None],
 ) -> None:
-    """Calls `visit(block, pages)` for each block of the table's first `live_pages`.
+    """Calls `visit(block, buffer)` for each block of the table's first `live_pages`.
 
     The rest of the last block holds arbitrary values. `buffers` and `arrived` are from `scratch`.
     """
@@ -55,4 +55,4 @@ def stream(
     def _(block: jax.Array) -> None:
         for_each_copy(block + 1, lambda dma: dma.start())
         for_each_copy(block, lambda dma: dma.wait())
-        visit(block, buffers[block % 2])
+        visit(block, buffers.at[block % 2])
