@@ -67,7 +67,7 @@ class _Fusion:
         if node in self.operations:
             return [self.operations[node]]
         if self._moves_nothing(node):
-            return self.store(node.inputs[node.outputs.index(array)])
+            return self.store(node.inputs[0])
         if array not in self.operations:
             operation = Operation("xla elementwise", node, work=_written(array))
             self._read_fused(operation, [array])
@@ -119,7 +119,7 @@ class _Fusion:
         pending = [(array, 1.0) for array in arrays]  # Each with the share of it that is read.
         while pending:
             array, share = pending.pop()
-            if array in seen:
+            if array in seen or array.constant is not None:
                 continue
             seen.add(array)
             node = array.producer
@@ -137,7 +137,7 @@ class _Fusion:
         if node.kind in COLLECTIVES:
             return self._devices(node) == 1
         if node.kind not in RESHAPES:
-            return node.kind == "optimization_barrier"
+            return False
         before = node.inputs[0].aval
         after = node.outputs[0].aval
         if before.size != after.size:

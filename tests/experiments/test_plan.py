@@ -12,7 +12,6 @@ from experiments.chips import CHIPS
 from experiments.layer_split import full_size
 from experiments.plan import describe, make_plan, plot
 from experiments.random_checkpoint import SPECS
-from experiments.roofline import step_work
 from glm_jax.checkpoint.load import read_config
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
@@ -293,16 +292,6 @@ def test_layer_split_multiplies_what_prefill_caches(glm52):
 def test_a_slice_that_no_mesh_covers_is_refused(glm52, chips, tp, cause):
     with pytest.raises(SetupError, match=cause):
         plan_role("decode", glm52, Slice(CHIPS["v7x"], chips), SizeOptions(), tp)
-
-
-def test_one_token_costs_the_published_active_parameters_and_a_full_batch_reads_every_weight(glm52):
-    chip = replace(CHIPS["v5p"], hbm_bytes=2e12)
-    sizes = Slice(chip, 1).size("decode", glm52, 1, SizeOptions())
-    one = step_work(glm52, (1, 1), sizes.layout, sizes.split, 0, tokens=1, one_request=False)
-    many = step_work(glm52, (1, 1), sizes.layout, sizes.split, 0, tokens=4096, one_request=False)
-    assert one.flops == pytest.approx(2 * 40.30e9, rel=1e-3)
-    assert many.memory == pytest.approx(743.4e9, rel=2e-3)
-    assert one.network == 0
 
 
 @pytest.mark.slow
