@@ -95,7 +95,9 @@ def _lower_for_tpu(programs: dict[str, Traced], mesh: Mesh, sizes: Sizes) -> Low
 
 
 def _trace_prefill(model: Glm, mesh: Mesh, sizes: Sizes) -> dict[str, Traced]:
-    programs = PrefillPrograms(model, mesh, sizes.split, model.config.vocab_size, sizes.layout)
+    programs = PrefillPrograms(
+        model, mesh, sizes.split, model.config.vocab_size, sizes.layout, sizes.broadcast_buckets
+    )
     empty_step = pack([], mesh.shape[DATA], sizes.buckets[-1], sizes)
     return programs.trace(_abstract_pool(mesh, sizes), empty_step.inputs)
 

@@ -3,18 +3,21 @@
 Between two programs the host can wait for a later layer's pages to load, or run something else.
 
 A layer computes on a scratch copy of the step's pages, which every rank has. The same program
-also keeps the pool and the scratch up to date, independently of that computation:
+also keeps the pool and a spare scratch up to date, independently of that computation:
 
     program of layer:        L - 1         L         L + 1
+    owner stores pages of    L - 2       L - 1         L        from the spare scratch
     owner sends pages of       L         L + 1       L + 2      into the spare scratch
     computes                 L - 1         L         L + 1      on the current scratch
-    owner stores rows of     L - 2       L - 1         L        into the pool
 
-Under LayerSplit the sending is a broadcast. A layer's rows are stored one program late because XLA
+Under LayerSplit the sending is a broadcast. A layer's pages are stored one program late because XLA
 needs the pool written before it is read, and the broadcast would otherwise have to wait for them.
+
+Index keys go the same way among the layers that have an indexer. The others do not touch them.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,24 +28,22 @@ from jax.sharding import Mesh
 from jax.stages import Traced, Wrapped
 
 from glm_jax.batch import Batch
-from glm_jax.cache import (
-    CacheLayers,
-    EncodedRows,
-    OwnerCache,
-    Pools,
-    PrefillPaging,
-    ScratchCache,
-    send_pages,
-)
+from glm_jax.cache import OwnerCache, Pools, ScratchCache
 from glm_jax.config import INDEX, LATENT, Config
 from glm_jax.kernels.linear import Index
 from glm_jax.model import Activations, Glm, LayerInfo, describe_layer, specs
 from glm_jax.sampling import SamplingArrays, Scores, mask_unused, sample, score
+from glm_jax.scratch import Broadcast, CacheLayers, PageMover, PrefillPaging
 from kvstore.layout import PageLayout
 from kvstore.paged import NOWHERE
 from sharding.collectives import all_tokens, broadcast, own_tokens
 from sharding.layer_split import LayerSplit
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, abstract_on, program, put, zeros
+
+# Where there are no buckets, as on a CPU, small blocks keep the bytes close to the live pages'.
+SMALL_BLOCKS = Broadcast(pages=16, is_looped=True)
+# Layer 0's pages have no work to hide behind, so on an accelerator one program serves all sizes.
+LARGE_BLOCKS = Broadcast(pages=256, is_looped=True)
 
 
 class SamplingInputs(NamedTuple):
@@ -66,19 +67,26 @@ class PrefillInputs(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Two pools of one layer each, which every rank has. They swap after each layer."""
+    """Two pools of one layer each, which every rank has. A part's two swap after each use."""
 
     current: Pools  # The layer that runs next.
-    spare: Pools  # Receives the layer after that one.
+    spare: Pools  # Holds the layer before that one, and then receives the layer after it.
+
+    def swapped(self, parts: Sequence[str]) -> "Scratch":
+        current = self.current | {part: self.spare[part] for part in parts}
+        spare = self.spare | {part: self.current[part] for part in parts}
+        return Scratch(current, spare)
 
 
 class PrefillState(NamedTuple):
     """A step between two layers. Running a layer consumes `scratch` and `activations`."""
 
     inputs: PrefillInputs
+    broadcast: Broadcast
     scratch: Scratch
     activations: Activations
-    new_rows: EncodedRows  # The last layer's, not yet in the pool. Never donated: safe to wait on.
+    # A small output of the last layer's program. It is never donated, so it is safe to wait on.
+    marker: jax.Array | None = None
 
 
 class PrefillOutputs(NamedTuple):
@@ -95,28 +103,29 @@ class LayerIndices(NamedTuple):
     number: Index
     indexer_index: Index
     feed_forward_index: Index
-    previous_layer: CacheLayers
-    next_layer: CacheLayers
+    previous_layers: CacheLayers  # Both have only the parts that the layer uses.
+    next_layers: CacheLayers
+
+
+class LayerCall(NamedTuple):
+    """How a decoder layer runs."""
+
+    program: str  # Its name in `PrefillPrograms.trace`.
+    indices: LayerIndices  # The program's last argument, on the host.
 
 
 # How the mesh splits each field. The annotations are for arrays, hence `Any`.
 _SPLIT: Any = BY_RANK
 _WHOLE: Any = EVERYWHERE
 _INPUT_SPECS = PrefillInputs(batch=_SPLIT, paging=_WHOLE, sampling=_WHOLE)
-_STATE_SPECS = PrefillState(_INPUT_SPECS, scratch=_WHOLE, activations=_SPLIT, new_rows=_WHOLE)
 
-
-def cached_layers(config: Config, number: int) -> CacheLayers:
-    """The cache layers that decoder layer `number` uses. The MTP layer does not count as one."""
-    if not 0 <= number < config.num_hidden_layers:
-        return {LATENT: NOWHERE, INDEX: NOWHERE}
-    return {LATENT: number, INDEX: describe_layer(config, number).indexer_index}
+FIRST_LAYERS: CacheLayers = {LATENT: 0, INDEX: 0}  # What `begin` fetches.
 
 
 class PrefillPrograms:
     """A step is:
 
-        state = programs.begin(pools, scratch, programs.put(inputs))
+        state = programs.begin(pools, scratch, inputs)
         for number in range(programs.num_layers):
             pools, state = programs.layer(number, pools, state)
         pools, outputs = programs.end(pools, state)
@@ -126,38 +135,58 @@ class PrefillPrograms:
     """
 
     def __init__(
-        self, model: Glm, mesh: Mesh, split: LayerSplit, vocab_size: int, layout: PageLayout
+        self,
+        model: Glm,
+        mesh: Mesh,
+        split: LayerSplit,
+        vocab_size: int,
+        layout: PageLayout,
+        broadcast_buckets: Sequence[int] = (),
     ) -> None:
-        """Only ids below `vocab_size`, the tokenizer's, are sampled."""
+        """Only ids below `vocab_size`, the tokenizer's, are sampled.
+
+        `broadcast_buckets` are the sizes, in pages and ascending, for which a layer is compiled.
+        The last must be the scratch's. With none, a layer broadcasts in a loop.
+        """
         self.config = model.config
         self.num_layers = model.config.num_hidden_layers
+        whole_broadcasts = [Broadcast(pages, is_looped=False) for pages in broadcast_buckets]
+        self.broadcasts = whole_broadcasts or [SMALL_BLOCKS]
+        self._first_broadcast = LARGE_BLOCKS if whole_broadcasts else SMALL_BLOCKS
         self._mesh = mesh
         self._split = split
         self._vocab_size = vocab_size
         self._layout = layout
+        self._kernels = model.kernels
         # A flat list is much cheaper to pass to a program than the module.
         self._weights, self._structure = jax.tree.flatten(model)
+        self._calls = [_layer_call(self.config, number) for number in range(self.num_layers)]
+        self._first_of_kind: dict[str, int] = {}
+        for number, call in enumerate(self._calls):
+            self._first_of_kind.setdefault(call.program, number)
 
         weight_specs = jax.tree.leaves(specs(model))
+        step_specs = (weight_specs, BY_RANK, _INPUT_SPECS, EVERYWHERE)
         compile_ = functools.partial(program, mesh=mesh, options=model.kernels.compiler_options)
         self._begin_program = compile_(
             self._begin,
-            inputs=(weight_specs, BY_RANK, EVERYWHERE, _INPUT_SPECS),
-            outputs=(EVERYWHERE, BY_RANK, EVERYWHERE),
-            donate=[2],  # The current scratch.
+            inputs=step_specs,
+            outputs=(EVERYWHERE, BY_RANK),
+            donate=[3],  # The current scratch.
         )
-        self._kinds = [_kind_of(describe_layer(self.config, i)) for i in range(self.num_layers)]
-        self._layer_programs: dict[str, Wrapped] = {}
-        for kind in set(self._kinds):
-            self._layer_programs[kind] = compile_(
-                self._layer_body(describe_layer(self.config, self._kinds.index(kind))),
-                inputs=(weight_specs, BY_RANK, *_STATE_SPECS, EVERYWHERE),
-                outputs=(BY_RANK, EVERYWHERE, BY_RANK, EVERYWHERE),
-                donate=[1, 3, 4],  # The pools, the scratch and the activations.
-            )
+        self._layer_programs: dict[tuple[str, Broadcast], Wrapped] = {}
+        for name, number in self._first_of_kind.items():
+            compute = self._compute_function(describe_layer(self.config, number))
+            for size in self.broadcasts:
+                self._layer_programs[name, size] = compile_(
+                    self._layer_body(compute, size),
+                    inputs=(*step_specs, BY_RANK, EVERYWHERE),
+                    outputs=(BY_RANK, EVERYWHERE, BY_RANK, BY_RANK),
+                    donate=[1, 3, 4],  # The pools, the scratch and the activations.
+                )
         self._end_program = compile_(
             self._end,
-            inputs=(weight_specs, BY_RANK, _STATE_SPECS),
+            inputs=(*step_specs, BY_RANK),
             outputs=(BY_RANK, EVERYWHERE),
             donate=[1],  # The pools.
         )
@@ -168,50 +197,74 @@ class PrefillPrograms:
 
         return jax.tree.map(allocate, self._scratch_shapes(num_pages))
 
-    def put(self, inputs: PrefillInputs) -> PrefillInputs:
-        """Moves a step's inputs from the host to the mesh."""
-        return put(inputs, self._mesh, _INPUT_SPECS)
+    def layer_call(self, number: int) -> LayerCall:
+        return self._calls[number]
 
-    def begin(self, pools: Pools, scratch: Scratch, inputs: PrefillInputs) -> PrefillState:
-        """Embeds the tokens, and reads layer 0 of `pools`. Consumes `scratch`."""
-        current, activations, new_rows = self._begin_program(
-            self._weights, pools, scratch.current, inputs
-        )
-        return PrefillState(inputs, Scratch(current, scratch.spare), activations, new_rows)
+    def begin(
+        self,
+        pools: Pools,
+        scratch: Scratch,
+        inputs: PrefillInputs,
+        broadcast: Broadcast | None = None,
+    ) -> PrefillState:
+        """Embeds the tokens, and reads `FIRST_LAYERS` of `pools`. Consumes `scratch`.
+
+        `inputs` are on the host. The step's `broadcast` is by default the smallest that serves.
+        """
+        broadcast = broadcast or self._broadcast_for(inputs)
+        inputs = put(inputs, self._mesh, _INPUT_SPECS)
+        current, activations = self._begin_program(self._weights, pools, inputs, scratch.current)
+        return PrefillState(inputs, broadcast, Scratch(current, scratch.spare), activations)
 
     def layer(self, number: int, pools: Pools, state: PrefillState) -> tuple[Pools, PrefillState]:
-        """Runs layer `number`, and reads layer `number + 1` of `pools`. Consumes `pools`."""
-        layer_program = self._layer_programs[self._kinds[number]]
-        pools, scratch, activations, new_rows = layer_program(
-            self._weights, pools, *state, self._indices_on_mesh[number]
+        """Runs layer `number`, and reads its `next_layers` of `pools`. Consumes `pools`."""
+        call = self._calls[number]
+        pools, scratch, activations, marker = self._layer_programs[call.program, state.broadcast](
+            self._weights,
+            pools,
+            state.inputs,
+            state.scratch,
+            state.activations,
+            self._indices_on_mesh[number],
         )
         # Swapping inside the program would tie each donated buffer to the other one's output,
         # and XLA would have to copy both.
-        scratch = Scratch(current=scratch.spare, spare=scratch.current)
-        return pools, PrefillState(state.inputs, scratch, activations, new_rows)
+        scratch = scratch.swapped(list(call.indices.next_layers))
+        return pools, PrefillState(state.inputs, state.broadcast, scratch, activations, marker)
 
     def end(self, pools: Pools, state: PrefillState) -> tuple[Pools, PrefillOutputs]:
         """Samples, and stores the last layer's and the MTP layer's rows. Consumes `pools`."""
-        return self._end_program(self._weights, pools, state)
+        return self._end_program(
+            self._weights, pools, state.inputs, state.scratch.spare, state.activations
+        )
 
-    def trace(self, pools: Pools, inputs: PrefillInputs) -> dict[str, Traced]:
-        """Each distinct program by name, traced from shapes alone. The mesh may be abstract."""
+    def trace(
+        self, pools: Pools, inputs: PrefillInputs, broadcast: Broadcast | None = None
+    ) -> dict[str, Traced]:
+        """Each distinct program of the step by name. The arguments are as for `begin`.
+
+        Only the shapes of `pools` and of the weights count, and the mesh may be abstract.
+        """
         mesh = self._mesh
+        broadcast = broadcast or self._broadcast_for(inputs)
         scratch_shapes = self._scratch_shapes(len(inputs.paging.prefix_pages))
         scratch = abstract_on(scratch_shapes, mesh, EVERYWHERE)
-        inputs = abstract_on(inputs, mesh, _INPUT_SPECS)
-        begin = self._begin_program.trace(self._weights, pools, scratch.current, inputs)
-        _, activations, new_rows = begin.out_info
-        state = PrefillState(inputs, scratch, activations, new_rows)
-        state = abstract_on(state, mesh, _STATE_SPECS)
-        indices = abstract_on(self._layer_indices(0), mesh, EVERYWHERE)
+        step = (self._weights, pools, abstract_on(inputs, mesh, _INPUT_SPECS))
+        begin = self._begin_program.trace(*step, scratch.current)
+        _, activations = begin.out_info
+        activations = abstract_on(activations, mesh, BY_RANK)
 
         traced = {"prefill_begin": begin}
-        for kind in dict.fromkeys(self._kinds):
-            layer = self._layer_programs[kind].trace(self._weights, pools, *state, indices)
-            traced[f"prefill_layer_{kind}"] = layer
-        traced["prefill_end"] = self._end_program.trace(self._weights, pools, state)
+        for name, number in self._first_of_kind.items():
+            indices = abstract_on(self._calls[number].indices, mesh, EVERYWHERE)
+            layer_program = self._layer_programs[name, broadcast]
+            traced[name] = layer_program.trace(*step, scratch, activations, indices)
+        traced["prefill_end"] = self._end_program.trace(*step, scratch.spare, activations)
         return traced
+
+    def _broadcast_for(self, inputs: PrefillInputs) -> Broadcast:
+        num_pages = int(inputs.paging.num_prefix_pages)
+        return next(size for size in self.broadcasts if size.is_looped or size.pages >= num_pages)
 
     def _scratch_shapes(self, num_pages: int) -> Scratch:
         shapes: dict[str, Any] = {}
@@ -220,73 +273,76 @@ class PrefillPrograms:
             shapes[part.name] = jax.ShapeDtypeStruct(shape, self._layout.stored_dtype(part))
         return Scratch(shapes, shapes)
 
-    def _layer_indices(self, number: int) -> LayerIndices:
-        layer = describe_layer(self.config, number)
-        indices = LayerIndices(
-            number,
-            layer.indexer_index,
-            layer.feed_forward_index,
-            previous_layer=cached_layers(self.config, number - 1),
-            next_layer=cached_layers(self.config, number + 1),
-        )
-        return jax.tree.map(lambda index: np.array(index, np.int32), indices)
-
     @functools.cached_property
     def _indices_on_mesh(self) -> list[LayerIndices]:
-        indices = [self._layer_indices(number) for number in range(self.num_layers)]
-        return put(indices, self._mesh, EVERYWHERE)
+        return put([call.indices for call in self._calls], self._mesh, EVERYWHERE)
 
     # The programs' bodies, which run on each device's shards.
 
     def _begin(
-        self, weights: list[jax.Array], pools: Pools, scratch: Pools, inputs: PrefillInputs
-    ) -> tuple[Pools, Activations, EncodedRows]:
+        self, weights: list[jax.Array], pools: Pools, inputs: PrefillInputs, scratch: Pools
+    ) -> tuple[Pools, Activations]:
         model: Glm = jax.tree.unflatten(self._structure, weights)
-        paging = inputs.paging
-        activations = model.first_activations(inputs.batch.tokens)
-        scratch = send_pages(pools, scratch, cached_layers(self.config, 0), paging, self._split)
-        # Layer 0 has no previous layer, so it stores these zeros to NOWHERE.
-        no_rows = ScratchCache(scratch, paging.scratch_mapping, self._layout).new_rows
-        return scratch, activations, no_rows
+        mover = PageMover(inputs.paging, self._split, self._kernels)
+        scratch = mover.fetch(pools, scratch, FIRST_LAYERS, self._first_broadcast)
+        return scratch, model.first_activations(inputs.batch.tokens)
 
-    def _layer_body(self, example: LayerInfo) -> Any:
-        """The body of the program for all layers of the same kind as `example`."""
+    def _compute_function(self, example: LayerInfo) -> Wrapped:
+        """The computation of all layers of the same kind as `example`."""
 
+        @jax.jit  # So that the programs for all sizes of broadcast share one trace of it.
+        def compute(
+            weights: list[jax.Array],
+            inputs: PrefillInputs,
+            scratch: Pools,
+            activations: Activations,
+            indices: LayerIndices,
+        ) -> tuple[Pools, Activations]:
+            model: Glm = jax.tree.unflatten(self._structure, weights)
+            layer = example._replace(
+                number=indices.number,
+                indexer_index=indices.indexer_index,
+                feed_forward_index=indices.feed_forward_index,
+            )
+            mapping = inputs.paging.scratch_mapping
+            cache = ScratchCache(scratch, mapping, self._layout, self._kernels)
+            activations = model.decoder_layer(activations, layer, inputs.batch, cache)
+            return cache.pools, activations
+
+        return compute
+
+    def _layer_body(self, compute: Wrapped, broadcast: Broadcast) -> Any:
         def prefill_layer(
             weights: list[jax.Array],
             pools: Pools,
             inputs: PrefillInputs,
             scratch: Scratch,
             activations: Activations,
-            new_rows: EncodedRows,
             indices: LayerIndices,
-        ) -> tuple[Pools, Scratch, Activations, EncodedRows]:
-            model: Glm = jax.tree.unflatten(self._structure, weights)
-            paging = inputs.paging
-
-            owner = OwnerCache(pools, paging.pool_mapping, self._split, self._layout)
-            owner.store(indices.previous_layer, new_rows)
-            spare = send_pages(owner.pools, scratch.spare, indices.next_layer, paging, self._split)
-
-            layer = example._replace(
-                number=indices.number,
-                indexer_index=indices.indexer_index,
-                feed_forward_index=indices.feed_forward_index,
-            )
-            cache = ScratchCache(scratch.current, paging.scratch_mapping, self._layout)
-            activations = model.decoder_layer(activations, layer, inputs.batch, cache)
-            return owner.pools, Scratch(cache.pools, spare), activations, cache.new_rows
+        ) -> tuple[Pools, Scratch, Activations, jax.Array]:
+            mover = PageMover(inputs.paging, self._split, self._kernels)
+            pools = mover.store(scratch.spare, pools, indices.previous_layers)
+            spare = mover.fetch(pools, scratch.spare, indices.next_layers, broadcast)
+            current, activations = compute(weights, inputs, scratch.current, activations, indices)
+            marker = activations.hidden[0, :1]
+            return pools, Scratch(current, spare), activations, marker
 
         return prefill_layer
 
     def _end(
-        self, weights: list[jax.Array], pools: Pools, state: PrefillState
+        self,
+        weights: list[jax.Array],
+        pools: Pools,
+        inputs: PrefillInputs,
+        spare: Pools,
+        activations: Activations,
     ) -> tuple[Pools, PrefillOutputs]:
         model: Glm = jax.tree.unflatten(self._structure, weights)
-        batch, paging, requests = state.inputs
-        final_states = model.final_norm(state.activations.hidden)
-        owner = OwnerCache(pools, paging.pool_mapping, self._split, self._layout)
-        owner.store(cached_layers(self.config, self.num_layers - 1), state.new_rows)
+        batch, paging, requests = inputs
+        final_states = model.final_norm(activations.hidden)
+        mover = PageMover(paging, self._split, self._kernels)
+        pools = mover.store(spare, pools, _last_layers(self.config))
+        owner = OwnerCache(pools, paging.pool_mapping, self._layout, self._kernels, self._split)
 
         def logits(final_states: jax.Array, same_on_all_ranks: bool = False) -> jax.Array:
             return mask_unused(model.logits(final_states, same_on_all_ranks), self._vocab_size)
@@ -311,6 +367,28 @@ class PrefillPrograms:
         return owner.pools, PrefillOutputs(first_tokens, last_states, prompt_scores)
 
 
-def _kind_of(layer: LayerInfo) -> str:
-    feed_forward = "experts" if layer.has_experts else "dense"
-    return feed_forward if layer.has_indexer else f"{feed_forward}_shared_index"
+def _last_layers(config: Config) -> dict[str, int]:
+    """Each part's last layer before the MTP layer's."""
+    num_indexed = len(config.indexed_layers) - len(config.mtp_layers)
+    return {LATENT: config.num_hidden_layers - 1, INDEX: num_indexed - 1}
+
+
+def _layer_call(config: Config, number: int) -> LayerCall:
+    layer = describe_layer(config, number)
+    kind = "experts" if layer.has_experts else "dense"
+    used = {LATENT: number}
+    if layer.has_indexer:
+        used[INDEX] = int(layer.indexer_index)
+    else:
+        kind += "_shared_index"
+
+    last = _last_layers(config)
+    indices = LayerIndices(
+        number,
+        layer.indexer_index,
+        layer.feed_forward_index,
+        previous_layers={part: i - 1 if i > 0 else NOWHERE for part, i in used.items()},
+        next_layers={part: i + 1 if i < last[part] else NOWHERE for part, i in used.items()},
+    )
+    indices = jax.tree.map(lambda index: np.array(index, np.int32), indices)
+    return LayerCall(f"prefill_layer_{kind}", indices)

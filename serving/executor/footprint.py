@@ -9,6 +9,7 @@ from jax.sharding import AbstractMesh
 from glm_jax.config import Config
 from glm_jax.forward import QUERY_TILE
 from glm_jax.model import abstract_model
+from kvstore.layout import PageLayout
 from serving.protocol.messages import Role
 from sharding.arithmetic import ceil_div
 from sharding.mesh import DATA, TP
@@ -22,6 +23,11 @@ def weight_bytes(config: Config, data: int, tp: int) -> int:
         math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
         for leaf in jax.tree.leaves(model)
     )
+
+
+def broadcast_bytes(layout: PageLayout, pages: int) -> int:
+    """LayerSplit's broadcast of one layer's pages: what a device sends, and what it receives."""
+    return 2 * pages * sum(layout.layer_bytes(part) for part in layout.parts)
 
 
 def step_bytes(

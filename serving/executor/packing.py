@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from glm_jax.batch import Batch
-from glm_jax.cache import PrefillPaging
 from glm_jax.forward import QUERY_TILE
 from glm_jax.prefill import PrefillInputs, SamplingInputs
-from kvstore.paged import NOWHERE, RowMapping
+from glm_jax.scratch import PrefillPaging
+from kvstore.paged import NOWHERE, PageMapping, RowMapping
 from serving.executor.sampling import sampling_arrays
 from serving.executor.sizing import Sizes
 from serving.scheduler.commands import Chunk
@@ -60,16 +60,38 @@ def pack(chunks: Sequence[Chunk], ranks: int, tiles: int, sizes: Sizes) -> Packe
 
     padded_prefix_pages = _filled(sizes.scratch_pages, 0)
     padded_prefix_pages[: len(prefix_pages)] = prefix_pages
-    offsets = positions % page_size
+    scratch_rows = RowMapping(scratch_pages, positions % page_size)
+    scratch_mapping = _page_mapping(scratch_rows, page_size, _most_written(num_tiles, page_size))
+    # Any token of a written page knows the page's number in the pool.
+    a_token = np.max(scratch_mapping.sources, axis=1)
+    written_pages: Any = np.where(a_token >= 0, pool_pages[a_token], NOWHERE)
     paging = PrefillPaging(
-        pool_mapping=RowMapping(pool_pages, offsets),
-        scratch_mapping=RowMapping(scratch_pages, offsets),
+        scratch_mapping=scratch_mapping,
+        token_pages=pool_pages,
+        written_pages=written_pages,
         prefix_pages=padded_prefix_pages,
         num_prefix_pages=_filled((), len(prefix_pages)),
     )
     batch = Batch(tokens.reshape(-1, QUERY_TILE), positions.reshape(-1, QUERY_TILE), tables)
     sampling = _sampling_inputs(chunks, chunk_rows, ranks, num_tiles)
     return PackedStep(PrefillInputs(batch, paging, sampling), chunk_rows)
+
+
+def _most_written(num_tiles: int, page_size: int) -> int:
+    """The most pages that get a row. A request's chunk may both start and end inside a page."""
+    by_requests = num_tiles * QUERY_TILE // page_size + 2 * STEP_REQUESTS
+    pages_per_tile = 1 + ceil_div(QUERY_TILE - 1, page_size)
+    return min(by_requests, num_tiles * pages_per_tile)
+
+
+def _page_mapping(rows: RowMapping, page_size: int, most_pages: int) -> PageMapping:
+    tokens = np.flatnonzero(rows.pages != NOWHERE)
+    written, page_of_token = np.unique(rows.pages[tokens], return_inverse=True)
+    pages = _filled(most_pages, NOWHERE)
+    pages[: len(written)] = written
+    sources = _filled((most_pages, page_size), -1)
+    sources[page_of_token, rows.offsets[tokens]] = tokens
+    return PageMapping(rows, pages, sources, count=_filled((), len(written)))
 
 
 def _deal_tiles(chunks: Sequence[Chunk], ranks: int, tiles: int) -> list[np.ndarray]:

@@ -9,9 +9,9 @@ from typing import assert_never
 import jax
 import numpy as np
 
-from glm_jax.cache import EncodedRows
 from glm_jax.model import Glm
-from glm_jax.prefill import PrefillOutputs, PrefillPrograms, PrefillState, cached_layers
+from glm_jax.prefill import FIRST_LAYERS, PrefillOutputs, PrefillPrograms, PrefillState
+from glm_jax.scratch import Broadcast, CacheLayers
 from kvstore import parcels
 from kvstore.host_pool import HostPool, LayerwiseLoad
 from kvstore.host_tier import PageCopy
@@ -48,7 +48,7 @@ class StepInProgress:
     state: PrefillState
     next_layer: int = 0
     # An output of each layer that may still be running, to wait on.
-    dispatched: deque[EncodedRows] = field(default_factory=deque)
+    dispatched: deque[jax.Array | None] = field(default_factory=deque)
 
 
 class PrefillExecutor:
@@ -63,19 +63,25 @@ class PrefillExecutor:
         self.pool = pool
         self.exporter = exporter
         self.host_pool = HostPool(pool, sizes.host_pages)
-        self.programs = PrefillPrograms(model, pool.mesh, sizes.split, vocab_size, sizes.layout)
+        self.programs = PrefillPrograms(
+            model, pool.mesh, sizes.split, vocab_size, sizes.layout, sizes.broadcast_buckets
+        )
         self.scratch = self.programs.new_scratch(sizes.scratch_pages)
         self._in_progress: StepInProgress | None = None
         self._reader = ThreadPoolExecutor(1, "prefill-results")  # One thread keeps ends in order.
-        # For each model layer, and one past the last, the layers of the cache that it reads.
-        self._cache_layers = [
-            self._cache_layers_of(number) for number in range(self.programs.num_layers + 1)
+        # The layers of the pool that `begin` reads, and that each layer's program does.
+        self._begin_reads = self._with_parts(FIRST_LAYERS)
+        self._layer_reads = [
+            self._with_parts(self.programs.layer_call(number).indices.next_layers)
+            for number in range(self.programs.num_layers)
         ]
 
     def warm_up(self) -> None:
         load = PageCopy(device=(NOWHERE,), host=(0,)) if self.sizes.host_pages else PageCopy()
-        for tiles in self.sizes.buckets:
-            self._whole_step(PrefillStep((), load), tiles).result()
+        step_sizes = list(itertools.product(self.sizes.buckets, self.programs.broadcasts))
+        self._compile(step_sizes)
+        for tiles, broadcast in step_sizes:
+            self._whole_step(PrefillStep((), load), tiles, broadcast).result()
         for pages in parcels.SIZES:
             self.pool.read([0] * pages)
 
@@ -100,40 +106,56 @@ class PrefillExecutor:
                 assert_never(command)
         return None
 
+    def _compile(self, step_sizes: list[tuple[int, Broadcast]]) -> None:
+        """Lowering is Python's work and stays on this thread. XLA compiles on others meanwhile."""
+        compiling = {}
+        with ThreadPoolExecutor(thread_name_prefix="compile") as threads:
+            for tiles, broadcast in step_sizes:
+                inputs = pack([], self.pool.ranks, tiles, self.sizes).inputs
+                for traced in self.programs.trace(self.pool.arrays, inputs, broadcast).values():
+                    # All broadcasts share `begin` and `end`.
+                    if traced.jaxpr not in compiling:
+                        compiling[traced.jaxpr] = threads.submit(traced.lower().compile)
+        for compiled in compiling.values():
+            compiled.result()
+
     def _tiles_for(self, step: PrefillStep) -> int:
         """The smallest compiled size, in tiles on each rank, that holds the step."""
         return self.sizes.bucket(tiles_per_rank(step.chunks, self.pool.ranks))
 
-    def _whole_step(self, step: PrefillStep, tiles: int) -> Future[list[list[Token]]]:
-        self._begin(step, tiles)
+    def _whole_step(
+        self, step: PrefillStep, tiles: int, broadcast: Broadcast | None = None
+    ) -> Future[list[list[Token]]]:
+        self._begin(step, tiles, broadcast)
         self._run_layers(self.programs.num_layers)
         return self._end()
 
-    def _begin(self, step: PrefillStep, tiles: int) -> None:
+    def _begin(self, step: PrefillStep, tiles: int, broadcast: Broadcast | None = None) -> None:
         # The load takes layers in the order in which they are read, and then those that are not.
-        order = [*itertools.chain(*self._cache_layers), *self.pool.layout.layers]
+        order = list(
+            itertools.chain(self._begin_reads, *self._layer_reads, self.pool.layout.layers)
+        )
         load = self.load_type(self.host_pool, step.load, order)
         packed = pack(step.chunks, self.pool.ranks, tiles, self.sizes)
-        inputs = self.programs.put(packed.inputs)
-        self._await_load(load, 0)
-        state = self.programs.begin(self.pool.arrays, self.scratch, inputs)
+        _await_load(load, self._begin_reads)
+        state = self.programs.begin(self.pool.arrays, self.scratch, packed.inputs, broadcast)
         self._in_progress = StepInProgress(step, packed.chunk_rows, load, state)
 
-    def _run_layers(self, count: int) -> EncodedRows:
+    def _run_layers(self, count: int) -> jax.Array | None:
         """Dispatches the next layers, and gives an output of the last."""
         current = self._in_progress
         assert current
         for number in range(current.next_layer, current.next_layer + count):
-            self._await_load(current.load, number + 1)  # A program fetches the next layer's pages.
+            _await_load(current.load, self._layer_reads[number])
             self.pool.arrays, current.state = self.programs.layer(
                 number, self.pool.arrays, current.state
             )
             if current.step.load.host:
-                current.dispatched.append(current.state.new_rows)
+                current.dispatched.append(current.state.marker)
                 if len(current.dispatched) > LAYERS_AHEAD:
                     _wait_for(current.dispatched.popleft())
         current.next_layer += count
-        return current.state.new_rows
+        return current.state.marker
 
     def _end(self) -> Future[list[list[Token]]]:
         current = self._in_progress
@@ -144,19 +166,19 @@ class PrefillExecutor:
         self.pool.arrays, outputs = self.programs.end(self.pool.arrays, current.state)
         return self._reader.submit(_read_tokens, current.step.chunks, current.chunk_rows, outputs)
 
-    def _await_load(self, load: LayerwiseLoad, number: int) -> None:
-        """No program may read a layer's pages before they have come from the host tier."""
-        for part, layer in self._cache_layers[number]:
-            load.await_layer(part, layer)
-
-    def _cache_layers_of(self, number: int) -> list[tuple[Part, int]]:
-        layers = cached_layers(self.programs.config, number)
-        parts = self.pool.layout.parts
-        return [(part, int(layers[part.name])) for part in parts if layers[part.name] != NOWHERE]
+    def _with_parts(self, layers: CacheLayers) -> list[tuple[Part, int]]:
+        parts = {part.name: part for part in self.pool.layout.parts}
+        return [(parts[name], int(layer)) for name, layer in layers.items() if layer != NOWHERE]
 
 
-def _wait_for(rows: EncodedRows) -> None:
-    jax.block_until_ready(rows)
+def _await_load(load: LayerwiseLoad, layers: list[tuple[Part, int]]) -> None:
+    """No program may read a layer's pages before they have come from the host tier."""
+    for part, layer in layers:
+        load.await_layer(part, layer)
+
+
+def _wait_for(marker: jax.Array | None) -> None:
+    jax.block_until_ready(marker)
 
 
 def _read_tokens(

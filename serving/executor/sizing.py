@@ -7,9 +7,10 @@ Nothing is allocated here. A device's memory is divided like this:
 A worker has only its own role's pool. A colocated mesh has both, and the rest once.
 """
 
+import bisect
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from glm_jax.config import Config
@@ -17,7 +18,7 @@ from glm_jax.errors import SetupError
 from glm_jax.forward import QUERY_TILE
 from kvstore import parcels
 from kvstore.layout import PageLayout
-from serving.executor.footprint import step_bytes, weight_bytes
+from serving.executor.footprint import broadcast_bytes, step_bytes, weight_bytes
 from serving.protocol.messages import BOTH_ROLES, Role
 from sharding.arithmetic import ceil_div
 from sharding.layer_split import LayerSplit
@@ -34,6 +35,8 @@ AGENT_CONTEXT = 131072
 LARGEST_STEP = {"prefill": 32768, "decode": 4096}
 # In tokens. Every request takes at least a page, and only whole pages are shared.
 LARGEST_PAGE = 4096
+
+SMALLEST_BROADCAST = 16  # Pages. Fewer would save little beside a collective's fixed cost.
 
 # The least share of a device's memory that is left for a step's activations and the compiler.
 WORKING_SHARE = 0.1
@@ -117,6 +120,8 @@ class Sizes:
     working_bytes: int
     total_bytes: int  # All that the device holds, the other role's pool too if it is colocated.
     scratch_pages: int = 0
+    # The pages that a prefill layer's broadcast may carry, ascending. Empty if it is a loop.
+    broadcast_buckets: tuple[int, ...] = ()
     host_pages: int = 0
     host_bytes: int = 0  # The host tier, on one host.
 
@@ -202,15 +207,27 @@ def size_roles(
     )
     working = max(int(WORKING_SHARE * memory), activations)
     transit_pages, parcel_bytes = _parcel_budget(layout, splits, memory)
-    fixed = weights + working + parcel_bytes
 
     # The pools get the rest.
     costs = {
         role: _pool_cost(role, layout, splits[role], context_pages, data, options) for role in roles
     }
-    pages = _pool_pages(costs, memory - fixed, options, machine)
+
+    def pages_beside(working: int) -> dict[Role, int]:
+        return _pool_pages(costs, memory - weights - working - parcel_bytes, options, machine)
+
+    def working_needed(working: int) -> int:
+        """With the broadcast's buffers, which follow the scratch and so the room for the pools."""
+        pages = pages_beside(working)
+        cost = _for_context(costs, min(context_pages, *pages.values()))["prefill"]
+        return activations + broadcast_bytes(layout, cost.scratch_pages(pages["prefill"]))
+
+    if _has_broadcast_buckets(splits.get("prefill"), machine):
+        working = _least_sufficient(working, working_needed)
+    pages = pages_beside(working)
     context_length = min(longest, min(pages.values()) * page_size)
     costs = _for_context(costs, ceil_div(context_length, page_size))
+    fixed = weights + working + parcel_bytes
     needed = fixed + sum(costs[role].bytes_for(pages[role]) for role in roles)
 
     if needed > memory:
@@ -229,6 +246,7 @@ def size_roles(
     sizes = {}
     for role in roles:
         _check_step(role, steps[role], data)
+        scratch_pages = costs[role].scratch_pages(pages[role])
         sizes[role] = Sizes(
             layout=layout,
             split=splits[role],
@@ -241,11 +259,18 @@ def size_roles(
             weight_bytes=weights,
             working_bytes=working,
             total_bytes=needed,
-            scratch_pages=costs[role].scratch_pages(pages[role]),
+            scratch_pages=scratch_pages,
+            broadcast_buckets=_broadcast_buckets(splits[role], scratch_pages, machine),
         )
     if "prefill" in sizes:
         sizes["prefill"] = _with_host_tier(sizes["prefill"], tp, options, machine)
     return sizes
+
+
+def _least_sufficient(at_least: int, needed_with: Callable[[int], int]) -> int:
+    """The fewest bytes that cover `needed_with(bytes)`, which falls as they rise."""
+    candidates = range(at_least, max(at_least, needed_with(at_least)))
+    return at_least + bisect.bisect(candidates, False, key=lambda size: size >= needed_with(size))
 
 
 def _longest_context(config: Config, options: SizeOptions) -> int:
@@ -307,6 +332,23 @@ def _buckets(role: Role, step: int, data: int, machine: Machine) -> tuple[int, .
         cpu_divisors = [1, 16]
     divisors = cpu_divisors if machine.is_cpu else [1, 2, 4, 16]
     return tuple(sorted({ceil_div(largest, divisor) for divisor in divisors}))
+
+
+def _has_broadcast_buckets(split: LayerSplit | None, machine: Machine) -> bool:
+    """A CPU has none: it would overlap nothing, and it compiles slowly."""
+    return split is not None and split.ways > 1 and not machine.is_cpu
+
+
+def _broadcast_buckets(split: LayerSplit, scratch_pages: int, machine: Machine) -> tuple[int, ...]:
+    """Each is at most twice the one before, so no more than half of a broadcast is padding."""
+    if not _has_broadcast_buckets(split, machine):
+        return ()
+    buckets = []
+    pages = SMALLEST_BROADCAST
+    while pages < scratch_pages:
+        buckets.append(pages)
+        pages *= 2
+    return (*buckets, scratch_pages)
 
 
 def _parcel_budget(

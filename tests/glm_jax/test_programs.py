@@ -7,15 +7,15 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.extend.core import Var, jaxprs_in_params
 from jax.sharding import NamedSharding
 
 from experiments.lower_tpu import equations
-from glm_jax.cache import SEND_PAGES, send_pages
 from glm_jax.config import Config
 from glm_jax.decode import decode_program
+from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model
-from glm_jax.prefill import PrefillPrograms
+from glm_jax.prefill import SMALL_BLOCKS, PrefillPrograms
+from glm_jax.scratch import PageMover
 from kvstore.pool import DevicePool, pool_shape
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.packing import pack
@@ -57,10 +57,11 @@ def traced_decode(config=CONFIG, **options):
     return decode.trace(jax.tree.leaves(model), pools(sizes, mesh), *inputs)
 
 
-def prefill_traces(ranks=1, config=CONFIG, **options):
+def prefill_traces(ranks=1, config=CONFIG, buckets=(), **options):
     mesh = make_mesh(ranks)
     sizes = sizes_of("prefill", config, ranks, **options)
-    programs = PrefillPrograms(abstract_model(config, mesh), mesh, sizes.split, 384, sizes.layout)
+    model = abstract_model(config, mesh)
+    programs = PrefillPrograms(model, mesh, sizes.split, 384, sizes.layout, buckets)
     return programs.trace(pools(sizes, mesh), pack([], ranks, sizes.buckets[-1], sizes).inputs)
 
 
@@ -100,6 +101,21 @@ def test_a_step_never_copies_the_pool_and_needs_no_memory_for_a_longer_context(n
     assert memory.alias_size_in_bytes >= sizes_of("decode", max_total_tokens=tokens).pool_bytes
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "buckets"),
+    [("prefill_layer_dense", (16,)), ("prefill_begin", ())],
+    ids=["whole", "loop"],
+)
+def test_a_broadcast_copies_neither_the_pool_nor_the_scratch(name, buckets):
+    tokens = 200_000
+    traced = traced_prefill(
+        name, ranks=2, buckets=buckets, max_total_tokens=tokens, context_length=tokens
+    )
+    smallest_layer = tokens * CONFIG.index_head_dim * 2
+    assert traced.lower().compile().memory_analysis().temp_size_in_bytes < smallest_layer / 4
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_nothing_but_the_pool_and_the_page_tables_grows_with_the_context_length(name):
     """So there is no [queries, heads, context] array either."""
@@ -127,37 +143,6 @@ def test_layer_kinds_compile_once():
     assert len(layers) == 3
 
 
-def test_a_layers_compute_and_the_broadcast_beside_it_do_not_depend_on_each_other():
-    (mapped,) = calls(traced_prefill(ranks=4), "shard_map")
-    work_behind = {}  # For each variable, the kinds of work that it depends on.
-    num_broadcasts = 0
-    for equation in mapped.params["jaxpr"].eqns:
-        work = kinds_of_work(equation)
-        if "broadcast" in work:
-            num_broadcasts += 1
-        for operand in equation.invars:
-            if isinstance(operand, Var):
-                work |= work_behind.get(operand, set())
-        assert len(work) < 2, equation.primitive
-        work_behind |= dict.fromkeys(equation.outvars, work)
-    assert num_broadcasts == 2
-    assert {"compute"} in work_behind.values()
-
-
-def kinds_of_work(equation):
-    """Which of "broadcast" and "compute" an equation does, counting the equations inside it."""
-    all_equations = [equation]
-    for jaxpr in jaxprs_in_params(equation.params):
-        all_equations += equations(jaxpr)
-    kinds = set()
-    for inner in all_equations:
-        if inner.primitive.name == "psum" and inner.invars[0].aval.shape[:2] == (SEND_PAGES, 16):
-            kinds.add("broadcast")
-        if inner.primitive.name == "dot_general":
-            kinds.add("compute")
-    return kinds
-
-
 @pytest.mark.parametrize("pool_tokens", [4096, 65536])
 def test_the_bytes_sent_follow_the_batchs_context_and_not_the_pool(pool_tokens, monkeypatch):
     mesh = make_mesh(2)
@@ -174,7 +159,10 @@ def test_the_bytes_sent_follow_the_batchs_context_and_not_the_pool(pool_tokens, 
     scratch = {
         name: np.zeros((1, sizes.scratch_pages, *a.shape[2:]), a.dtype) for name, a in pool.items()
     }
-    send = functools.partial(send_pages, split=sizes.split)
+
+    def send(pool, scratch, layers, paging):
+        return PageMover(paging, sizes.split, XLA).fetch(pool, scratch, layers, SMALL_BLOCKS)
+
     send = program(send, mesh, (BY_RANK, EVERYWHERE, EVERYWHERE, EVERYWHERE), EVERYWHERE)
     row = sum(part.width for part in sizes.layout.parts) * 2
     for context in (0, 256, 2048):

@@ -40,7 +40,7 @@ def test_decode_gets_most_of_the_memory_and_prefill_still_caches_more_tokens_tha
 
 
 def test_prefills_share_gives_way_to_an_agents_context():
-    prefill, decode = colocated(replace(V7X, device_bytes=92 * GB))
+    prefill, decode = colocated(replace(V7X, device_bytes=90 * GB))
     assert decode.context_length == AGENT_CONTEXT
     assert decode.pool_bytes > 4 * prefill.pool_bytes
 

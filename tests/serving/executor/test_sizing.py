@@ -1,6 +1,7 @@
 import jax
 import pytest
 
+from experiments.capacity import glm52_fp8
 from glm_jax.checkpoint.load import load, read_config
 from glm_jax.decode import decode_program
 from glm_jax.errors import SetupError
@@ -163,11 +164,38 @@ def test_the_room_for_a_step_covers_what_the_compiler_takes_at_the_largest_batch
 @pytest.mark.parametrize(
     ("role", "layer_split"), [("decode", True), ("prefill", True), ("prefill", False)]
 )
-@pytest.mark.parametrize("context_length", [None, 8192])
+@pytest.mark.parametrize("context_length", [None, 16384])
 def test_the_default_pool_takes_all_the_memory_that_is_left(role, layer_split, context_length):
     options = SizeOptions(context_length=context_length, layer_split=layer_split)
     sizes = size(role, read_config(str(shared("glm5/GLM-5.2-FP8"))), 16, 1, options, V7X)
     assert 0 <= V7X.device_bytes - sizes.total_bytes < 2 * sizes.layout.page_bytes(sizes.split)
+
+
+@pytest.mark.parametrize("devices", [16, 64])
+def test_the_broadcasts_buckets_double_up_to_the_scratch_and_its_buffers_have_room(devices):
+    config = glm52_fp8()
+    sizes = size("prefill", config, devices, 1, SizeOptions(), V7X)
+    *doubling, largest = sizes.broadcast_buckets
+    assert doubling == [16 << i for i in range(len(doubling))]
+    assert doubling[-1] < largest == sizes.scratch_pages <= 2 * doubling[-1]
+
+    activations = step_bytes("prefill", config, devices, 1, sizes.step, sizes.context_pages)
+    sent = largest * sum(map(sizes.layout.layer_bytes, sizes.layout.parts))
+    assert sizes.working_bytes >= activations + 2 * sent
+    assert sizes.working_bytes <= 1.001 * max(activations + 2 * sent, V7X.device_bytes / 10)
+    assert sizes.total_bytes <= V7X.device_bytes
+
+
+def test_only_layer_split_on_an_accelerator_has_broadcast_buckets():
+    def buckets(role, ranks, machine, **options):
+        sizes = size(role, read_config(GLM5), ranks, 1, SizeOptions(**options), machine)
+        return sizes.broadcast_buckets
+
+    assert buckets("prefill", 2, V7X)
+    assert not buckets("prefill", 2, Machine(1000 * GB))
+    assert not buckets("prefill", 2, V7X, layer_split=False)
+    assert not buckets("prefill", 1, V7X)
+    assert not buckets("decode", 2, V7X)
 
 
 @pytest.mark.parametrize(
