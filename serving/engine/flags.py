@@ -60,6 +60,7 @@ def engine_config(model_path: str, values: flags.FlagValues) -> EngineConfig:
         kernels=values.kernels,
         fp8_activations=values.fp8_activations,
         monitor=MonitorRules(**rules),
+        monitor_fp8_tolerance=values.monitor_fp8_tolerance,
         prefill_timeout=values.prefill_timeout,
         max_queued_requests=values.max_queued_requests,
         step_timeout=values.step_timeout,
@@ -146,6 +147,13 @@ def _define_monitor_flags(values: flags.FlagValues) -> None:
     define_number("max_accept_rate", "A repetitive request with a higher rate is audited.", 0, 1)
     define_number("min_repetition", "The share of the window that makes it repetitive.", 0, 1)
     define_number("tolerance", "The largest relative error of a healthy page.", 1e-3)
+    flags.DEFINE_float(
+        "monitor_fp8_tolerance",
+        EngineConfig.monitor_fp8_tolerance,
+        "What replaces --monitor_tolerance where activations are quantized to FP8.",
+        lower_bound=1e-3,
+        flag_values=values,
+    )
     define_number("audits_per_minute", "The most audits. Further trips are only counted.", 0)
 
 
