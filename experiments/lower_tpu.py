@@ -4,47 +4,40 @@
 
 It takes the planner's flags. With --colocate both roles are lowered for one mesh, along with the
 programs that move pages between their pools. Lowering stops before XLA's and Mosaic's TPU
-compilers: it shows what the programs are made of, and nothing of their tiling or their speed.
+compilers: it shows what the programs are made of, and nothing of their tiling. The times that it
+prints for --cases are estimates, from `experiments.cost`.
 """
 
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import jax
-import numpy as np
+from absl import flags
 from absl.flags import FLAGS
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
-from jax.sharding import Mesh, NamedSharding
+from jax.extend.core import Jaxpr
+from jax.sharding import Mesh
 from jax.stages import Traced
 
 from experiments import plan, report
-from experiments.capacity import Slice, choose_tp
+from experiments.capacity import Slice
 from experiments.chips import CHIPS
+from experiments.cost.cases import CASES, estimate_case
+from experiments.cost.fusion import COLLECTIVES
+from experiments.cost.graph import equations
+from experiments.tracing import SlicePrograms
 from glm_jax.checkpoint.load import read_config
 from glm_jax.config import Config
-from glm_jax.decode import decode_program
-from glm_jax.kernels.choice import choose
-from glm_jax.model import Glm, abstract_model
-from glm_jax.prefill import PrefillPrograms
-from kvstore import parcels
-from kvstore.collective import collective_programs
-from kvstore.commit import target_pages
-from kvstore.pool import pool_shape, read_program
-from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.packing import pack
 from serving.executor.sizing import SizeOptions, Sizes
 from serving.protocol.messages import BOTH_ROLES, Role
-from sharding.mesh import BY_RANK, DATA, EVERYWHERE, abstract_on
 
 if TYPE_CHECKING:  # matplotlib is slow to import.
     from matplotlib.figure import Figure
-
-COLLECTIVES = ("psum", "all_gather", "reduce_scatter", "all_to_all", "ppermute")
 
 
 @dataclass(frozen=True)
@@ -65,88 +58,23 @@ def lower(
     tp: int | None = None,
 ) -> dict[Role, Lowered]:
     """The programs of one role, or of both, on a mesh that covers `tpu_slice`."""
-    with jax.sharding.use_abstract_mesh(tpu_slice.chip.mesh()):
-        kernels = choose(tpu_slice.kernels, config, options.page_size, "tpu")
-    tp = choose_tp(roles, config, tpu_slice, options, tp)
-    sizes = tpu_slice.size_roles(roles, config, tp, options)
-    abstract_mesh = tpu_slice.chip.mesh(tpu_slice.devices // tp, tp)
-    mesh = cast(Mesh, abstract_mesh)  # Tracing needs only a mesh's shape, not its devices.
-
-    with jax.sharding.use_abstract_mesh(abstract_mesh):
-        model = abstract_model(config, abstract_mesh, kernels)
-        traced: dict[Role, dict[str, Traced]] = {}
-        if "prefill" in roles:
-            traced["prefill"] = _trace_prefill(model, mesh, sizes["prefill"])
-        if "decode" in roles:
-            traced["decode"] = _trace_decode(model, mesh, sizes["decode"])
-        if len(roles) > 1:
-            for role, programs in _trace_handoff(mesh, sizes["prefill"], sizes["decode"]).items():
-                traced[role] |= programs
-        return {role: _lower_for_tpu(traced[role], mesh, sizes[role]) for role in roles}
+    programs = SlicePrograms(roles, config, tpu_slice, options, tp)
+    traced = programs.handoff() if len(roles) > 1 else {roles[0]: {}}
+    lowered = {}
+    for role in roles:
+        by_name = _largest_step(role, programs) | traced[role]
+        traces = {name: program.jaxpr.jaxpr for name, program in by_name.items()}
+        texts = {name: programs.lower(program) for name, program in by_name.items()}
+        lowered[role] = Lowered(programs.mesh, programs.sizes[role], traces, texts)
+    return lowered
 
 
-def _lower_for_tpu(programs: dict[str, Traced], mesh: Mesh, sizes: Sizes) -> Lowered:
-    traces = {}
-    texts = {}
-    for name, program in programs.items():
-        traces[name] = program.jaxpr.jaxpr
-        texts[name] = program.lower(lowering_platforms=("tpu",)).as_text()
-    return Lowered(mesh, sizes, traces, texts)
-
-
-def _trace_prefill(model: Glm, mesh: Mesh, sizes: Sizes) -> dict[str, Traced]:
-    programs = PrefillPrograms(
-        model, mesh, sizes.split, model.config.vocab_size, sizes.layout, sizes.broadcast_buckets
-    )
-    empty_step = pack([], mesh.shape[DATA], sizes.buckets[-1], sizes)
-    return programs.trace(_abstract_pool(mesh, sizes), empty_step.inputs)
-
-
-def _trace_decode(model: Glm, mesh: Mesh, sizes: Sizes) -> dict[str, Traced]:
-    num_requests = mesh.shape[DATA] * sizes.buckets[-1]
-    states = abstract_on(empty_request_states(model.config, num_requests), mesh, BY_RANK)
-    rows = abstract_on(decode_rows({}, num_requests, sizes.context_pages), mesh, BY_RANK)
-    step = decode_program(model, mesh, model.config.vocab_size, sizes.layout, sizes.drafts)
-    pool = _abstract_pool(mesh, sizes)
-    return {"decode": step.trace(jax.tree.leaves(model), pool, states, rows)}
-
-
-def _trace_handoff(mesh: Mesh, prefill: Sizes, decode: Sizes) -> dict[Role, dict[str, Traced]]:
-    """The programs that take the largest parcel from prefill's pool to decode's, on one mesh."""
-    pages = range(max(parcels.SIZES))
-    source_pages = abstract_on(np.array(pages, np.int32), mesh, EVERYWHERE)
-    read = read_program(mesh).trace(_abstract_pool(mesh, prefill), source_pages)
-
-    parcel = abstract_on(read.out_info, mesh, BY_RANK)
-    targets = abstract_on(target_pages(mesh.shape[DATA], 0, pages), mesh, BY_RANK)
-    decode_pool = _abstract_pool(mesh, decode)
-    programs = collective_programs(prefill.layout, prefill.split, mesh)
-    return {
-        "prefill": {"handoff_read": read},
-        "decode": {
-            "handoff_commit": programs.commit.trace(decode_pool, targets, parcel),
-            "handoff_compare": programs.compare.trace(decode_pool, targets, parcel),
-        },
-    }
-
-
-def _abstract_pool(mesh: Mesh, sizes: Sizes) -> dict[str, Any]:
-    """What stands in for `DevicePool.arrays`, with nothing allocated."""
-    layout = sizes.layout
-    sharding = NamedSharding(mesh, BY_RANK)
-    pool = {}
-    for part in layout.parts:
-        shape = pool_shape(layout, part, sizes.split, mesh.shape[DATA], sizes.pages)
-        pool[part.name] = jax.ShapeDtypeStruct(shape, layout.stored_dtype(part), sharding=sharding)
-    return pool
-
-
-def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Every equation, including those inside loops, branches and kernels."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
+def _largest_step(role: Role, programs: SlicePrograms) -> dict[str, Traced]:
+    sizes = programs.sizes[role]
+    if role == "decode":
+        return {"decode": programs.decode(sizes.buckets[-1])}
+    empty_step = pack([], programs.ranks, sizes.buckets[-1], sizes)
+    return programs.prefill(empty_step.inputs, programs.prefill_programs.broadcasts[-1])
 
 
 def summarize(lowered: Lowered) -> dict[str, Any]:
@@ -217,7 +145,6 @@ def describe(summary: dict[str, Any]) -> str:
             for kind in ("kernels", "collectives"):
                 calls = [f"{name} x{counts['calls']}" for name, counts in program[kind].items()]
                 lines.append(f"    {kind:12}{', '.join(calls) or 'none'}")
-    lines.append("Lowered only: no TPU compiler has seen these programs, and none was run.")
     return "\n".join(lines)
 
 
@@ -264,9 +191,23 @@ def main(folder: Path) -> None:
         for name, text in lowered[role].texts.items():
             (folder / f"{name}.mlir").write_text(text)
     print(describe(summary))
+
+    summary["rates"] = asdict(tpu_slice.chip.rates)
+    summary["cases"] = {}
+    for name in FLAGS.cases:
+        roles = plan.roles_beside(CASES[name].role, FLAGS.colocate)
+        result = estimate_case(CASES[name], roles, config, tpu_slice, engine.options, tp)
+        summary["cases"][name] = result.summary()
+        print(f"\n{name}. {result}", flush=True)
+    print(f"\nTimes are estimates, at these assumed rates for a device:\n{tpu_slice.chip.rates}")
+    print("Lowered only: no TPU compiler has seen these programs, and none was run.")
     report.save(folder, "lower_tpu", summary, plot(summary))
 
 
 if __name__ == "__main__":
     plan.define_flags()
+    flags.DEFINE_list("cases", list(CASES), "The loads to estimate: see docs/estimates.md.")
+    flags.register_validator(
+        "cases", lambda names: set(names) <= set(CASES), f"the cases are {', '.join(CASES)}"
+    )
     report.start(main)

@@ -14,6 +14,7 @@ from glm_jax.config import Config
 from glm_jax.decode import decode_program
 from glm_jax.model import abstract_model
 from glm_jax.prefill import PrefillInputs, PrefillPrograms
+from glm_jax.scratch import Broadcast
 from kvstore import parcels
 from kvstore.collective import collective_programs
 from kvstore.commit import target_pages
@@ -49,12 +50,16 @@ class SlicePrograms:
     def prefill_programs(self) -> PrefillPrograms:
         sizes = self.sizes["prefill"]
         vocab_size = self.config.vocab_size
-        return PrefillPrograms(self._model, self.mesh, sizes.split, vocab_size, sizes.layout)
+        return PrefillPrograms(
+            self._model, self.mesh, sizes.split, vocab_size, sizes.layout, sizes.broadcast_buckets
+        )
 
-    def prefill(self, inputs: PrefillInputs) -> dict[str, Traced]:
+    def prefill(
+        self, inputs: PrefillInputs, broadcast: Broadcast | None = None
+    ) -> dict[str, Traced]:
         """The programs of the step that `pack` gave these `inputs` for, by name."""
         with jax.sharding.use_abstract_mesh(self._abstract_mesh):
-            return self.prefill_programs.trace(self._pool("prefill"), inputs)
+            return self.prefill_programs.trace(self._pool("prefill"), inputs, broadcast)
 
     def decode(self, rows_per_rank: int) -> Traced:
         sizes = self.sizes["decode"]

@@ -18,6 +18,9 @@ class Rates:
     seconds_per_scattered_row: float
     seconds_per_operation: float  # The least that anything takes.
 
+    def __str__(self) -> str:
+        return "\n".join(f"  {name:30}{value:.3g}" for name, value in vars(self).items())
+
     def seconds(self, work: Work) -> float:
         """The time of one operation. The units work at once, so the slowest decides."""
         expanding = work.expanded_weights / self.expanded_weights_per_second

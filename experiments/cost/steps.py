@@ -92,10 +92,7 @@ class StepEstimator:
         times = collections.Counter[tuple[str, tuple[int, ...]]]()
         examples = {}
         for number in range(prefill.num_layers):
-            name, indices = (
-                f"prefill_layer_{prefill._kinds[number]}",
-                prefill._layer_indices(number),
-            )
+            name, indices = prefill.layer_call(number)
             owned = jax.tree.map(lambda index: np.where(index == NOWHERE, index, 0), indices)
             key = (name, tuple(map(int, jax.tree.leaves(owned))))
             times[key] += 1

@@ -12,7 +12,8 @@ import pytest
 
 from experiments.capacity import Slice, glm52_fp8
 from experiments.chips import CHIPS
-from experiments.lower_tpu import equations, lower
+from experiments.cost.graph import equations
+from experiments.lower_tpu import lower
 from experiments.random_checkpoint import SPECS
 from serving.executor.sizing import SizeOptions
 from tests.glm_jax.kernels.test_lowering import KERNELS
