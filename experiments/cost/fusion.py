@@ -21,7 +21,8 @@ LINK = "link"
 
 # How many times a collective sends each byte of its larger end, around a ring.
 COLLECTIVES = {"psum": 2, "pmax": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
-RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "bitcast_convert_type")
+# XLA drops these where they leave the values, and their order, as they are.
+REARRANGEMENTS = ("reshape", "squeeze", "broadcast_in_dim", "pad", "slice", "convert_element_type")
 SLICES = ("slice", "dynamic_slice", "split")
 SORTS = ("sort", "top_k")
 REDUCTIONS = ("reduce", "argm", "cum")  # The starts of their names.
@@ -136,11 +137,11 @@ class _Fusion:
     def _moves_nothing(self, node: Node) -> bool:
         if node.kind in COLLECTIVES:
             return self._devices(node) == 1
-        if node.kind not in RESHAPES:
+        if node.kind not in REARRANGEMENTS:
             return False
         before = node.inputs[0].aval
         after = node.outputs[0].aval
-        if before.size != after.size:
+        if before.size != after.size or before.dtype != after.dtype:
             return False
         # Changing the lanes rearranges an array, unless it is all in one tile.
         return before.shape[-1:] == after.shape[-1:] or after.size <= SUBLANES * LANES

@@ -51,6 +51,7 @@ def attend(
     num_pieces, piece_size = _cut_group(num_tokens)
     group_size = num_pieces * piece_size
     padded_chosen = pad_to(chosen, 1, LANES, -1)
+    table_lines = _in_lines(tables)
 
     @jax.jit  # So that the pieces share one trace.
     def one_piece(queries: jax.Array, positions: jax.Array, pages: jax.Array) -> jax.Array:
@@ -73,7 +74,7 @@ def attend(
         # An unused entry reads position 0, which is always written. Any other row may hold NaN,
         # and 0 * NaN is NaN.
         table_entries = jnp.maximum(positions, 0) // latent.page_size
-        pages = _look_up(core, tables[tokens // tile_queries], table_entries)
+        pages = _look_up(core, table_lines, tokens // tile_queries, table_entries)
 
         for start in range(0, group_size, piece_size):
             piece = slice(start, start + piece_size)
@@ -99,16 +100,17 @@ def _as_runs(wanted: Sequence[jax.Array], page_lines: int) -> list[Runs]:
     return [*full_runs, Runs(tail_line, 1)]
 
 
-def _look_up(core: Core, tables: jax.Array, entries: jax.Array) -> jax.Array:
-    """`tables[i, entries[i]]` for each i.
+def _in_lines(x: jax.Array) -> jax.Array:
+    return pad_to(x, 1, LANES).reshape(len(x), -1, LANES)
+
+
+def _look_up(core: Core, table_lines: jax.Array, tiles: jax.Array, entries: jax.Array) -> jax.Array:
+    """`tables[tiles[i], entries[i]]` for each i, given `_in_lines(tables)`.
 
     XLA would fetch one entry at a time, where a TPU can permute 128 lanes at once.
     """
 
-    def in_lines(x: jax.Array) -> jax.Array:
-        return pad_to(x, 1, LANES).reshape(len(x), -1, LANES)
-
-    def kernel(num_lines: Ref, table: Ref, entries: Ref, out: Ref) -> None:
+    def kernel(num_lines: Ref, _tiles: Ref, table: Ref, entries: Ref, out: Ref) -> None:
         line = entries[...] >> (LANES.bit_length() - 1)
         lane = entries[...] & (LANES - 1)
 
@@ -120,16 +122,18 @@ def _look_up(core: Core, tables: jax.Array, entries: jax.Array) -> jax.Array:
 
         out[...] = lax.fori_loop(0, num_lines[pl.program_id(0)], search_line, jnp.zeros_like(lane))
 
-    table_lines = in_lines(tables)
-    entry_lines = in_lines(entries)
+    table_shape = (None, *table_lines.shape[1:])
+    table_spec = pl.BlockSpec(table_shape, lambda i, _, tiles: (tiles[i], 0, 0))
+    table_bytes = size_in_bytes(table_lines) / len(table_lines)
+    entry_lines = _in_lines(entries)
     pages = core.call(
         "sparse_mla_pages",
         kernel,
         grid=(len(entries),),
-        scalars=[entries.max(1) // LANES + 1],
-        inputs=[one_at_a_time(table_lines), one_at_a_time(entry_lines)],
+        scalars=[entries.max(1) // LANES + 1, tiles],
+        inputs=[(table_lines, table_spec), one_at_a_time(entry_lines)],
         output=one_at_a_time(jax.ShapeDtypeStruct(entry_lines.shape, jnp.int32)),
-        work=Work(hbm_bytes=size_in_bytes(table_lines, entry_lines, entry_lines)),
+        work=Work(hbm_bytes=len(entries) * table_bytes + 2 * size_in_bytes(entry_lines)),
         work_per_scalar={0: Work(vector_values=entries.shape[1])},
     )
     return pages.reshape(entries.shape)
