@@ -28,6 +28,7 @@ class Tiles(NamedTuple):
     """The pairs in tiles of one size, each of which belongs to one expert."""
 
     size: int
+    most: int  # No routing makes more tiles.
     bounds: jax.Array  # `Routes.bounds`
     counts: jax.Array  # [experts]: how many tiles each has
     ends: jax.Array  # [experts]: the running sum of `counts`
@@ -35,35 +36,33 @@ class Tiles(NamedTuple):
     @classmethod
     def cut(cls, routes: Routes, size: int) -> "Tiles":
         counts = ceil_div(jnp.diff(routes.bounds), size)
-        return cls(size, routes.bounds, counts, jnp.cumsum(counts))
+        num_pairs = len(routes.tokens)
+        most = min(num_pairs, len(counts) + num_pairs // size)
+        return cls(size, most, routes.bounds, counts, jnp.cumsum(counts))
 
     @property
     def total(self) -> jax.Array:
         return self.ends[-1]
 
-    def at(self, tile: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """A tile's expert, its pairs [size], and which of those are not padding.
+    def expert_of(self, tile: jax.Array) -> jax.Array:
+        return jnp.sum(self.ends[:-1] <= tile[..., None], -1)
 
-        A tile past the last is all padding.
-        """
-        expert = jnp.sum(self.ends[:-1] <= tile)
-        first_pair = self.bounds[expert]
-        tile_of_expert = tile - self.ends[expert] + self.counts[expert]
-        pairs = first_pair + tile_of_expert * self.size + jnp.arange(self.size)
-        return expert, pairs, pairs < self.bounds[expert + 1]
+    def first_pair(self, tile: jax.Array) -> jax.Array:
+        """A tile's pairs end at the next tile's first. Tiles past the last have none."""
+        earlier_tiles = tile[..., None] - (self.ends - self.counts)  # Of each expert.
+        return jnp.sum(jnp.clip(earlier_tiles * self.size, 0, jnp.diff(self.bounds)), -1)
 
 
 @functools.partial(jax.jit, static_argnums=2)  # So that `experiments.cost` finds it by name.
 def sort_routes(experts: jax.Array, gates: jax.Array, num_experts: int) -> Routes:
     """`experts` and `gates` are [tokens, k]. This device has experts 0 to `num_experts` - 1."""
     is_local = (experts >= 0) & (experts < num_experts)
-    flat = jnp.where(is_local, experts, num_experts).ravel()
-    order = jnp.argsort(flat)
-    return Routes(
-        tokens=order // experts.shape[1],
-        gates=gates.ravel()[order],
-        bounds=jnp.sum(flat < jnp.arange(num_experts + 1)[:, None], 1),
-    )
+    num_tokens = len(experts)
+    # With its token in the key and its gate beside it, a pair needs no gather after the sort.
+    keys = jnp.where(is_local, experts, num_experts) * num_tokens + jnp.arange(num_tokens)[:, None]
+    keys, gates = lax.sort_key_val(keys.ravel(), gates.ravel(), is_stable=False)
+    first_keys = jnp.arange(num_experts + 1) * num_tokens
+    return Routes(keys % num_tokens, gates, bounds=jnp.sum(keys < first_keys[:, None], 1))
 
 
 def gates_by_expert(routes: Routes, num_tokens: int) -> jax.Array:
@@ -82,9 +81,13 @@ def tiled(
     `lax.ragged_dot` would be shorter, but off a TPU it multiplies every token by every expert.
     """
     tiles = Tiles.cut(routes, min(with_headroom(tokens_per_expert), len(x), 256))
+    tile_experts = tiles.expert_of(jnp.arange(tiles.most))
+    first_pairs = tiles.first_pair(jnp.arange(tiles.most + 1))
 
     def one_tile(tile: jax.Array, total: jax.Array) -> jax.Array:
-        expert, pairs, is_pair = tiles.at(tile)
+        expert = tile_experts[tile]
+        pairs = first_pairs[tile] + jnp.arange(tiles.size)
+        is_pair = pairs < first_pairs[tile + 1]
 
         def multiply(rows: jax.Array, matrix: Matrices) -> jax.Array:
             value, scale = jax.tree.map(lambda array: array[layer, expert], matrix)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -52,7 +53,7 @@ def combine(core: Core, rows: jax.Array, tokens: jax.Array, num_tokens: int) -> 
     num_chunks = ceil_div(len(rows), chunk)
     if num_tokens <= ONE_TILE:
         tile = round_up(num_tokens, 2 * SUBLANES)
-        band = _single_tile(tokens, chunk, num_chunks)
+        band = _whole_tile(num_chunks)
     else:
         tile = TOKEN_TILE
         tokens, order = lax.sort_key_val(tokens, jnp.arange(len(tokens)))
@@ -62,10 +63,9 @@ def combine(core: Core, rows: jax.Array, tokens: jax.Array, num_tokens: int) -> 
     return _sum_band(core, rows, tokens, band, round_up(num_tokens, tile), tile)[:num_tokens]
 
 
-def _single_tile(tokens: jax.Array, chunk: int, num_chunks: int) -> _Band:
-    last_row = jnp.max(jnp.where(tokens == NOWHERE, 0, jnp.arange(len(tokens))))
-    live_chunks = lax.div(last_row, chunk) + 1
-    return _Band(jnp.zeros(num_chunks, int), jnp.arange(num_chunks), live_chunks, live_chunks)
+def _whole_tile(num_chunks: int) -> _Band:
+    chunks = np.arange(num_chunks, dtype=np.int32)
+    return _Band(jnp.asarray(np.zeros_like(chunks)), jnp.asarray(chunks), num_chunks, num_chunks)
 
 
 def _crossed_blocks(sorted_tokens: jax.Array, num_tiles: int, chunk: int, num_chunks: int) -> _Band:

@@ -38,17 +38,18 @@ def experts(
     gate_values, _ = gate
     _, num_experts, *widths = gate_values.shape
     num_tokens, _ = shape_of(x)
-    num_pairs = len(routes.tokens)
     wanted_rows = min(with_headroom(tokens_per_expert), num_tokens)
     tiles = Tiles.cut(routes, grouped.tile_rows(x, wanted_rows, max(widths)))
-    most_tiles = min(num_pairs, num_experts + num_pairs // tiles.size)
-    round_tiles = min(num_experts + num_experts // EXPERTS_PER_SPARE_TILE, most_tiles)
+    round_tiles = min(num_experts + num_experts // EXPERTS_PER_SPARE_TILE, tiles.most)
 
     def one_round(i: Index) -> jax.Array:
-        tile_experts, pairs, is_pair = jax.vmap(tiles.at)(i * round_tiles + jnp.arange(round_tiles))
+        numbers = i * round_tiles + jnp.arange(round_tiles + 1)
+        bounds = tiles.first_pair(numbers)
+        pairs = bounds[:-1, None] + jnp.arange(tiles.size)
+        is_pair = pairs < bounds[1:, None]
         groups = grouped.Groups(
-            experts=tile_experts,
-            chunks=ceil_div(is_pair.sum(1), MATMUL_ROWS),
+            experts=tiles.expert_of(numbers[:-1]),
+            chunks=ceil_div(jnp.diff(bounds), MATMUL_ROWS),
             live_tiles=jnp.minimum(tiles.total - i * round_tiles, round_tiles),
         )
         multiply = functools.partial(
@@ -61,7 +62,7 @@ def experts(
 
         return sum_pairs(core, x, routes, pairs.ravel(), is_pair.ravel(), mlp)
 
-    if round_tiles == most_tiles:
+    if round_tiles == tiles.most:
         return one_round(0)
     return sum_rounds(one_round, ceil_div(tiles.total, round_tiles))
 

@@ -151,6 +151,7 @@ def multiply(
     tile_work = Work(
         hbm_bytes=weight_bytes + size_in_bytes(*row_arrays, output) / len(groups.experts)
     )
+    # FP8 counts as bfloat16: it is twice as fast, but a block fills half of the unit's depth.
     chunk_flops = matmul_flops(shape.chunk, in_width, out_width, compute_dtype(x))
     chunk_work = Work(
         matmul_flops=len(matrices) * chunk_flops, vector_values=shape.chunk * out_width

@@ -48,11 +48,11 @@ def _one_expert(
     tile_rows = grouped.tile_rows(x, len(x), x.shape[1])
     live_rows = np.minimum(len(x) - np.arange(0, len(x), tile_rows), tile_rows)
     groups = grouped.Groups(
-        experts=jnp.zeros(len(live_rows), jnp.int32),
-        chunks=jnp.asarray(ceil_div(live_rows, MATMUL_ROWS), jnp.int32),
-        live_tiles=len(live_rows),
+        experts=jnp.asarray(np.zeros_like(live_rows, np.int32)),
+        chunks=jnp.asarray(ceil_div(live_rows, MATMUL_ROWS).astype(np.int32)),
+        live_tiles=jnp.asarray(np.int32(len(live_rows))),
     )
-    rows = pad_to(x, 0, tile_rows)
+    rows = pad_to(x, 0, tile_rows) if len(x) % tile_rows else x
     products = grouped.multiply(
         core, name, rows, matrices, layer, groups, in_fp8=in_fp8, out_dtype=out_dtype
     )

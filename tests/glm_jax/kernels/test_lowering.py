@@ -131,6 +131,19 @@ def test_a_context_that_overflows_the_core_is_refused_with_the_numbers(context, 
         trace_layer("v7x", 1, context, page_size)
 
 
+@slow
+def test_the_two_products_with_kv_b_together_fetch_it_once():
+    jaxpr, _ = trace_layer("v7x", 16)
+    fetched = []
+    for equation in equations(jaxpr):
+        if equation.params.get("name") == "fp8_per_head":
+            mapping = equation.params["grid_mapping"]
+            blocks = [block.block_aval for block in mapping.block_mappings]
+            weights = sum(block.size for block in blocks if block.dtype.itemsize == 1)
+            fetched.append(weights * np.prod(mapping.grid))
+    assert fetched == [64 * 192 * 512, 64 * 256 * 512]
+
+
 @pytest.mark.parametrize("kernels", [XLA, None], ids=["xla", "pallas"])
 def test_every_product_accumulates_in_float32_and_float32_inputs_keep_their_precision(kernels):
     """A CPU does both anyway, so no output shows it. The default made GLM-5 loop on v7x."""
