@@ -172,8 +172,8 @@ def page_writing(layout: PageLayout, part: Part) -> Trial:
     sources = np.full((len(pages) + 1, page_size), -1)
     sources[page_of_row, offsets] = np.arange(len(positions))
     fields = (row_pages, offsets, [*pages, NOWHERE], sources, len(pages))
-    row_pages, offsets, *by_page = (jnp.asarray(field, jnp.int32) for field in fields)
-    mapping = PageMapping(RowMapping(row_pages, offsets), *by_page)
+    arrays = [jnp.asarray(values, jnp.int32) for values in fields]
+    mapping = PageMapping(RowMapping(*arrays[:2]), *arrays[2:])
 
     def run(
         kernels: Kernels, cache: PagedCache, mapping: PageMapping, rows: jax.Array

@@ -7,12 +7,16 @@ import numpy as np
 import pytest
 
 from experiments.chips import CHIPS
+from glm_jax.checkpoint.load import load
 from glm_jax.kernels import choice, trials
 from glm_jax.kernels.reference import reference_for
 from glm_jax.kernels.trials import LOCAL_LAYER
+from glm_jax.model import specs
 from kvstore.packed_rows import FP8
+from sharding.mesh import BY_RANK, make_mesh, program
 from tests.glm_jax.kernels.test_matmuls import NARROW, ROUTINGS, expand, layer_of, mixture
 from tests.glm_jax.kernels.versions import FP8_PALLAS, GLM, TWO_CORES, assert_close, run, slow
+from tests.models import GLM52
 
 FP8_REFERENCE = reference_for(FP8_PALLAS)
 FP8_TWO_CORES = replace(TWO_CORES, fp8_activations=True)
@@ -72,9 +76,11 @@ def test_a_tokens_product_does_not_depend_on_its_batch():
     assert_close(run(trial, FP8_PALLAS, x, matrices)[-1:], alone, trial.tolerance)
 
 
-@slow
 @both
-@pytest.mark.parametrize("from_other_ranks", [False, True])
+@pytest.mark.parametrize(
+    "from_other_ranks",
+    [pytest.param(False, marks=slow), pytest.param(True, marks=pytest.mark.soak)],
+)
 def test_no_routing_drops_a_quantized_token(kernels, from_other_ranks):
     trial = mixture(NARROW, ROUTINGS["even"], 4, from_other_ranks=from_other_ranks)
     x, _, gates, matrices = trial.arguments
@@ -97,6 +103,21 @@ def test_a_token_that_is_not_finite_stays_so_and_harms_no_other():
     assert np.isnan(result[[7, 300]]).all()
     others = ~np.isin(np.arange(400), [7, 300])
     assert_close(result[others], expected[others], trial.tolerance)
+
+
+@slow
+def test_tokens_that_two_ranks_exchange_quantized_get_what_one_rank_gives_them():
+    def experts_on(mesh, kernels):
+        model = load(GLM52, dtype="bfloat16", mesh=mesh).using(kernels)
+        x = np.random.default_rng(0).standard_normal((6, model.config.hidden_size), np.float32)
+
+        def layer(model, x):
+            return model.decoder_layer.experts(x, 1, np.ones(len(x), bool))
+
+        return np.asarray(program(layer, mesh, (specs(model), BY_RANK), BY_RANK)(model, x))
+
+    expected = experts_on(make_mesh(), FP8_REFERENCE)
+    assert_close(experts_on(make_mesh(2, 1), FP8_PALLAS), expected, trials.TOLERANCE["bfloat16"])
 
 
 @slow

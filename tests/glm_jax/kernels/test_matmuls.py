@@ -102,8 +102,11 @@ def test_more_pairs_than_twice_the_expected_load_drop_none(kernels):
     assert_close(run(trial, kernels), mixed(*trial.arguments), trial.tolerance)
 
 
-@slow
-@pytest.mark.parametrize("kernels", [PALLAS, TWO_CORES], ids=["one_core", "two_cores"])
+@pytest.mark.parametrize(
+    "kernels",
+    [pytest.param(PALLAS, marks=slow), pytest.param(TWO_CORES, marks=pytest.mark.soak)],
+    ids=["one_core", "two_cores"],
+)
 def test_many_tokens_with_uneven_routing_all_reach_their_experts(kernels):
     """Tiles have three chunks. Expert 0 needs a second round, and a tile of tokens has no pair."""
     choices = np.full((1100, 2), -1)
