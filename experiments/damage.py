@@ -13,9 +13,10 @@ from kvstore.host_tier import PageCopy
 from serving.engine.runner import ModelRunner
 from serving.protocol.sampling import Sampling
 from serving.scheduler.commands import AnyCommand, BeginPrefill, Chunk, EndPrefill, PrefillStep
+from sharding.mesh import BY_RANK, put
 
 type Kind = Literal["foreign", "zeroed", "stale"]
-type PageContents = dict[str, list[jax.Array]]  # By part, then by local layer.
+type PageContents = dict[str, np.ndarray]  # As `DevicePool.read` gives one page.
 
 DONOR_TOKENS = 512
 STALE_SHIFT = 3  # How many pages away a stale page's rows come from.
@@ -44,9 +45,10 @@ def damaging(
     def overwrite(slot: int, page: PageContents) -> None:
         slots = np.array([slot], np.int32)
         for part in pool.layout.parts:
-            local_layers = list(enumerate(page[part.name]))
-            for local_layer, contents in local_layers[layers]:
-                pool.load(part, local_layer, slots, contents)
+            count = pool.split.local_layers(part.layers)
+            for local_layer in range(count)[layers]:
+                of_each_rank = page[part.name][local_layer::count, 0]
+                pool.load(part, local_layer, slots, put(of_each_rank, pool.mesh, BY_RANK))
 
     def damage_finished_pages(chunk: Chunk) -> None:
         end = chunk.start + len(chunk.tokens)
@@ -80,7 +82,7 @@ def _wrong_pages(prefill: ModelRunner, kind: Kind) -> list[PageContents]:
         case "stale":
             return donor_pages[STALE_SHIFT:] + donor_pages[:STALE_SHIFT]
         case "zeroed":
-            return jax.tree.map(jax.numpy.zeros_like, donor_pages)
+            return jax.tree.map(np.zeros_like, donor_pages)
 
 
 def _prefill_donor(prefill: ModelRunner) -> list[PageContents]:
@@ -99,4 +101,4 @@ def _prefill_donor(prefill: ModelRunner) -> list[PageContents]:
             next_token=tokens[end],
         )
         prefill.run(PrefillStep((chunk,), PageCopy()))
-    return [prefill.pools["prefill"].read([slot]) for slot in slots]
+    return jax.device_get([prefill.pools["prefill"].read([slot]) for slot in slots])

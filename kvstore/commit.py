@@ -9,12 +9,12 @@ from jax.sharding import Mesh, PartitionSpec
 
 from kvstore.layout import PageLayout, Part
 from kvstore.paged import NOWHERE
-from kvstore.pool import Arrays, LayerArrays
+from kvstore.pool import Arrays, read_pages, write_pages
 from sharding.collectives import broadcast
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, program
 
 # Runs inside a program: one device's share of a staged part -> [layers, *layout.block].
-type Assemble = Callable[[Part, list[jax.Array]], jax.Array]
+type Assemble = Callable[[Part, jax.Array], jax.Array]
 
 
 class CommitPrograms:
@@ -36,18 +36,22 @@ class CommitPrograms:
         self.commit = program(self._commit, mesh, inputs, BY_RANK, donate=[0])
         self.compare = program(self._compare, mesh, inputs, EVERYWHERE)
 
-    def _commit(self, pool: Arrays, pages: jax.Array, staged: LayerArrays) -> Arrays:
-        written = {}
-        for part in self._layout.parts:
-            contents = self._assemble(part, staged[part.name])
-            written[part.name] = pool[part.name].at[:, pages].set(contents, mode="drop")
-        return written
+    def _commit(self, pool: Arrays, pages: jax.Array, staged: Arrays) -> Arrays:
+        parcel = {part.name: self._assemble(part, staged[part.name]) for part in self._layout.parts}
 
-    def _compare(self, pool: Arrays, pages: jax.Array, staged: LayerArrays) -> Arrays:
+        def write(_: jax.Array, pool: Arrays) -> Arrays:
+            return {name: write_pages(pool[name], pages, parcel[name]) for name in pool}
+
+        # The other ranks skip the scatter, and do not go through it to drop each page. A loop of
+        # one trip or none does that, since XLA keeps a loop's state in place.
+        trips = jnp.where(pages[0] == NOWHERE, 0, 1)
+        return jax.lax.fori_loop(0, trips, write, pool)
+
+    def _compare(self, pool: Arrays, pages: jax.Array, staged: Arrays) -> Arrays:
         is_target = pages[0] != NOWHERE
         errors = {}
         for part in self._layout.parts:
-            cached = self._rows(part, pool[part.name].at[:, pages].get(mode="clip"))
+            cached = self._rows(part, read_pages(pool[part.name], pages))
             fresh = self._rows(part, self._assemble(part, staged[part.name]))
             distance = jnp.linalg.norm(cached - fresh, axis=-1)
             relative = distance / (jnp.linalg.norm(fresh, axis=-1) + 1e-20)

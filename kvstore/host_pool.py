@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from kvstore.host_tier import PageCopy
 from kvstore.layout import Part
 from kvstore.paged import NOWHERE
-from kvstore.pool import DevicePool, LayerArrays
+from kvstore.pool import Arrays, DevicePool
 from sharding.mesh import BY_RANK, local_ranks
 
 LOAD_PAGES = 32  # A load writes this many pages at a time, so that one program serves every load.
@@ -54,13 +54,11 @@ class HostPool:
         """Call it on the device pool's thread. It only starts the copy."""
         return self._writer.submit(self.store, self.pool.read(copy.device), copy.host)
 
-    def store(self, parts: LayerArrays, host_pages: tuple[int, ...]) -> None:
-        for name, local_layers in parts.items():
-            for local_layer, array in enumerate(local_layers):
-                pieces = {self._shard_of[piece.device]: piece for piece in array.addressable_shards}
-                for shard, piece in pieces.items():
-                    layer = self._arrays[shard, name][local_layer]
-                    layer[list(host_pages)] = np.asarray(piece.data)
+    def store(self, parts: Arrays, host_pages: tuple[int, ...]) -> None:
+        for name, array in parts.items():
+            pieces = {self._shard_of[piece.device]: piece for piece in array.addressable_shards}
+            for shard, piece in pieces.items():
+                self._arrays[shard, name][:, list(host_pages)] = np.asarray(piece.data)
 
     def fetch(self, part: Part, local_layer: int, copy: PageCopy) -> list[FetchedBlock]:
         """Puts one local layer of the pages on the devices, and waits until it is there."""

@@ -4,14 +4,24 @@ With so few sizes, every program that moves pages is compiled before the worker 
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-SIZES = (16, 4, 1)  # In pages.
+SIZES = (16, 4, 1)  # In pages. Every worker can move these.
+# A parcel holds up decode's steps for about the same time whatever its size. So separate meshes
+# also use this size, if both have the memory for it.
+LARGE = 64
 
 
-def cut(start: int, end: int) -> Iterator[range]:
-    """Parcels that cover the pages from `start` to `end` exactly."""
-    for size in SIZES:
+def sizes_within(budget: int) -> tuple[int, ...]:
+    """The sizes that one peer's share of a `PageBudget` of so many pages can hold."""
+    if budget / 2 >= LARGE:
+        return LARGE, *SIZES
+    return SIZES
+
+
+def cut(start: int, end: int, sizes: Sequence[int] = SIZES) -> Iterator[range]:
+    """Parcels that cover the pages from `start` to `end` exactly. `sizes` descend to 1."""
+    for size in sizes:
         while end - start >= size:
             yield range(start, start + size)
             start += size

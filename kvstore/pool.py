@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import AbstractMesh, Mesh
 
 from kvstore.layout import PageLayout, Part
-from kvstore.paged import PagedCache
+from kvstore.paged import NOWHERE, PagedCache
 from sharding.layer_split import LayerSplit
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, program, put, zeros
 
 type Arrays = dict[str, jax.Array]  # By the name of a part.
-type LayerArrays = dict[str, list[jax.Array]]  # For each part, an array for each layer.
 
 
 def pool_shape(
@@ -38,8 +39,7 @@ class DevicePool:
             shape = pool_shape(layout, part, split, self.ranks, pages)
             self.arrays[part.name] = zeros(shape, layout.stored_dtype(part), mesh, BY_RANK)
         self._read = read_program(mesh)
-        load_inputs = (BY_RANK, EVERYWHERE, EVERYWHERE, BY_RANK)
-        self._load = program(_load, mesh, load_inputs, BY_RANK, donate=[0])
+        self._load = load_program(mesh)
 
     @property
     def bytes_per_device(self) -> int:
@@ -48,12 +48,12 @@ class DevicePool:
             for array in self.arrays.values()
         )
 
-    def read(self, pages: Sequence[int]) -> LayerArrays:
-        """A copy of whole pages. Of each local layer's array, each rank has a `layout.block`."""
+    def read(self, pages: Sequence[int]) -> Arrays:
+        """A copy of whole pages, laid out as a pool that has only those pages."""
         return self._read(self.arrays, put(np.array(pages, np.int32), self.mesh, EVERYWHERE))
 
     def load(self, part: Part, local_layer: int, pages: np.ndarray, contents: jax.Array) -> None:
-        """Writes one local layer of some pages. `contents` is laid out as `read` gives it."""
+        """Writes one local layer of some pages. Each rank has a `layout.block` of `contents`."""
         where = put((np.array(local_layer, np.int32), pages), self.mesh, EVERYWHERE)
         self.arrays[part.name] = self._load(self.arrays[part.name], *where, contents)
 
@@ -63,8 +63,35 @@ def read_program(mesh: Mesh | AbstractMesh) -> jax.stages.Wrapped:
     return program(_read, mesh, (BY_RANK, EVERYWHERE), BY_RANK)  # type: ignore[arg-type]
 
 
-def _read(pool: Arrays, pages: jax.Array) -> LayerArrays:
-    return {name: list(array.at[:, pages].get(mode="clip")) for name, array in pool.items()}
+def load_program(mesh: Mesh) -> jax.stages.Wrapped:
+    """(a part's array, a local layer, pages [n], their contents) -> the part's new array."""
+    return program(_load, mesh, (BY_RANK, EVERYWHERE, EVERYWHERE, BY_RANK), BY_RANK, donate=[0])
+
+
+def read_pages(array: jax.Array, pages: jax.Array) -> jax.Array:
+    """Inside a program: `array[:, pages]`, for a device's share of one part."""
+    return lax.collapse(array, 0, 2).at[_flat_indices(array, pages)].get(mode="clip")
+
+
+def write_pages(array: jax.Array, pages: jax.Array, contents: jax.Array) -> jax.Array:
+    """Inside a program: sets `array[:, pages]`, and drops the pages that are NOWHERE."""
+    flat = lax.collapse(array, 0, 2).at[_flat_indices(array, pages)].set(contents, mode="drop")
+    return flat.reshape(array.shape)
+
+
+def _flat_indices(array: jax.Array, pages: jax.Array) -> jax.Array:
+    """[layers, n]: where `pages` are once the array's layers are laid end to end.
+
+    To index the second axis alone, XLA may transpose the whole pool so that it comes first.
+    """
+    layers, pages_per_layer = array.shape[:2]
+    indices = jnp.arange(layers)[:, None] * pages_per_layer + pages
+    # A page past the end of its layer would be a page of the next one.
+    return jnp.where(pages < pages_per_layer, indices, NOWHERE)
+
+
+def _read(pool: Arrays, pages: jax.Array) -> Arrays:
+    return {name: read_pages(array, pages) for name, array in pool.items()}
 
 
 def _load(

@@ -24,6 +24,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 SEAL = 1 << 63  # Set in the id of a parcel's seal. Parcels' own ids are random, and below it.
 
+# A transport is a TCP connection, and one is unlikely to fill a TPU host's network.
+TRANSPORTS = 8
+# The library moves an array in pieces, and a piece takes a whole slot of host memory however small
+# it is. With slots well below a parcel's size, the copy from the device overlaps the sending, and
+# the pieces spread over the transports. The library maps three times the slots' bytes.
+SLOTS = 32
+SLOT_BYTES = 16 << 20
+
 # Seconds between two looks at the pulls under way. One that is a second old is probably stuck.
 POLL_WHEN_NEW = 0.001
 POLL_WHEN_OLD = 0.02
@@ -35,10 +43,9 @@ type Polling[T] = Generator[None, None, T]
 
 @dataclass(frozen=True)
 class ParcelManifest:
-    """The arrays that one process has of a parcel."""
+    """The arrays of a parcel."""
 
     parcel: int
-    labels: tuple[int, ...]  # Which layer each array is.
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[str, ...]
 
@@ -68,48 +75,53 @@ class Transfer:
 
     def __init__(self, host: str, device: jax.Device) -> None:
         address = f"[{host}]:0" if ":" in host else f"{host}:0"
-        self._server = transfer.start_transfer_server(device.client, address, [address])
+        self._server = transfer.start_transfer_server(
+            device.client,
+            address,
+            transport_addresses=[address] * TRANSPORTS,
+            max_num_parallel_copies=SLOTS,
+            transfer_size=SLOT_BYTES,
+        )
         self._device = device
         self.address: str = self._server.address()
         self._connections: dict[str, transfer.TransferConnection] = {}
-        self._new_pulls = queue.SimpleQueue[_PendingPull | None]()
+        # Not a SimpleQueue: in Python 3.12 its `get` can miss a short timeout, and wait for ever.
+        self._new_pulls = queue.Queue[_PendingPull | None]()
         self._last_sweep = time.monotonic()
         self._sweep_until = 0.0
         threading.Thread(target=self._poll, name="transfer", daemon=True).start()
 
-    def offer(
-        self, parcel: int, labels: Sequence[int], arrays: Sequence[jax.Array], seconds: float
-    ) -> None:
+    def offer(self, parcel: int, arrays: Sequence[jax.Array], seconds: float) -> None:
         shapes = tuple(array.shape for array in arrays)
         dtypes = tuple(array.dtype.name for array in arrays)
-        manifest = ParcelManifest(parcel, tuple(labels), shapes, dtypes)
+        manifest = ParcelManifest(parcel, shapes, dtypes)
         seal = jax.device_put(manifest.seal, self._device)
         self._server.await_pull(parcel, list(arrays), timeout=_after(seconds))
         self._server.await_pull(parcel | SEAL, [seal], timeout=_after(seconds))
         self._sweep_until = time.monotonic() + seconds + 5
 
     def pull(
-        self, sources: dict[str, ParcelManifest], device: jax.Device, seconds: float
+        self, address: str, manifest: ParcelManifest, device: jax.Device, seconds: float
     ) -> Future[list[jax.Array] | None]:
-        """Every source's arrays, ready on `device`, or None if they could not be fetched.
+        """The parcel's arrays, ready on `device`, or None if they could not be fetched.
 
         The future is pending for as long as the pull holds memory.
         """
         result = Future[list[jax.Array] | None]()
-        self._new_pulls.put(_PendingPull(self._pull(sources, device, seconds), result))
+        self._new_pulls.put(_PendingPull(self._pull(address, manifest, device, seconds), result))
         return result
 
     def close(self) -> None:
         self._new_pulls.put(None)
 
     def _pull(
-        self, sources: dict[str, ParcelManifest], device: jax.Device, seconds: float
+        self, address: str, manifest: ParcelManifest, device: jax.Device, seconds: float
     ) -> Polling[list[jax.Array]]:
         sharding = NamedSharding(Mesh(np.array([device]), "device"), PartitionSpec())
         deadline = time.monotonic() + seconds
 
         def start(
-            address: str, number: int, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str]
+            number: int, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[str]
         ) -> list[jax.Array]:
             if address not in self._connections:
                 self._connections[address] = self._server.connect(address)
@@ -120,23 +132,17 @@ class Transfer:
             return self._connections[address].pull(number, wanted, timeout=_after(seconds))
 
         try:
-            seals = []
-            for address, manifest in sources.items():
-                seals += start(address, manifest.parcel | SEAL, [manifest.seal.shape], ["uint32"])
-            yield from _until_ready(seals, deadline)
-            for seal, manifest in zip(seals, sources.values(), strict=True):
-                if not np.array_equal(seal, manifest.seal):
-                    raise ConnectionError("the parcel is not what its offer said")
+            (seal,) = start(manifest.parcel | SEAL, [manifest.seal.shape], ["uint32"])
+            yield from _until_ready([seal], deadline)
+            if not np.array_equal(seal, manifest.seal):
+                raise ConnectionError("the parcel is not what its offer said")
 
-            arrays = []
-            for address, manifest in sources.items():
-                arrays += start(address, manifest.parcel, manifest.shapes, manifest.dtypes)
+            arrays = start(manifest.parcel, manifest.shapes, manifest.dtypes)
             # Giving up on these would not free them, so they have no deadline.
             yield from _until_ready(arrays, math.inf)
             return arrays
         except (OSError, jax.errors.JaxRuntimeError):
-            for address in sources:
-                self._connections.pop(address, None)  # A connection that has failed stays failed.
+            self._connections.pop(address, None)  # A connection that has failed stays failed.
             raise
 
     def _poll(self) -> None:

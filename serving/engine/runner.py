@@ -20,6 +20,7 @@ from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.hosts import failing_together
 from glm_jax.kernels.choice import choose, verify
+from kvstore import parcels
 from kvstore.pool import DevicePool
 from kvstore.transfer import Transfer
 from serving.engine.config import EngineConfig
@@ -129,6 +130,10 @@ class ModelRunner:
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     def _limits(self, sizes: Sizes) -> Limits:
+        if self.roles == BOTH_ROLES:
+            parcel_sizes: tuple[int, ...] = parcels.SIZES  # Every device holds one as it commits.
+        else:
+            parcel_sizes = parcels.sizes_within(sizes.transit_pages)
         return Limits(
             fingerprint=self._fingerprint,
             page_size=sizes.layout.page_size,
@@ -137,6 +142,7 @@ class ModelRunner:
             vocab_size=self._vocab_size,
             queue=self.config.max_queued_requests,
             transit_pages=sizes.transit_pages,
+            parcel_sizes=parcel_sizes,
             timing=self.config.timing,
         )
 
@@ -151,10 +157,12 @@ class ModelRunner:
             importer = transport
         else:
             transfer = Transfer(self.config.transfer_host, next(iter(local_ranks(self.mesh))))
+            sizes = self.limits[self.roles[0]].parcel_sizes
             if "prefill" in pools:
-                exporter = SocketExporter(pools["prefill"], transfer, exchange(transfer.address))
+                addresses = exchange(transfer.address)
+                exporter = SocketExporter(pools["prefill"], transfer, addresses, sizes)
             else:
-                importer = SocketImporter(pools["decode"].layout, self.mesh, transfer)
+                importer = SocketImporter(pools["decode"].layout, self.mesh, transfer, sizes)
 
         if exporter:
             self.prefill_executor = PrefillExecutor(
@@ -175,6 +183,7 @@ class ModelRunner:
             compiling = self.decode_executor.compile_steps(threads) if self.decode_executor else []
             if self.prefill_executor:
                 self.prefill_executor.warm_up()
+                self.prefill_executor.exporter.warm_up()
             for step in compiling:
                 step.result()
         if self.decode_executor:

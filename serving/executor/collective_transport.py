@@ -1,7 +1,10 @@
 """Parcels between two pools on one mesh. They never leave the devices."""
 
+from collections.abc import Sequence
+
+from kvstore import parcels
 from kvstore.collective import collective_programs
-from kvstore.pool import DevicePool, LayerArrays
+from kvstore.pool import Arrays, DevicePool
 from serving.protocol.messages import LOCAL
 from serving.scheduler.commands import Export, Pull, Source
 
@@ -15,15 +18,19 @@ class CollectiveTransport:
 
     def __init__(self, prefill_pool: DevicePool) -> None:
         layout = prefill_pool.layout
-        self.sources: tuple[Source, ...] = (Source(LOCAL, tuple(range(len(layout.layers)))),)
+        self.sources: tuple[Source, ...] = (Source(address=LOCAL, worker=LOCAL),)
+        self.parcel_sizes: Sequence[int] = parcels.SIZES
         self.programs = collective_programs(layout, prefill_pool.split, prefill_pool.mesh)
         self._prefill_pool = prefill_pool
-        self._exported: dict[int, LayerArrays] = {}
-        self._staged: dict[int, LayerArrays] = {}
+        self._exported: dict[int, Arrays] = {}
+        self._staged: dict[int, Arrays] = {}
 
     @property
     def num_parcels(self) -> int:
         return len(self._exported) + len(self._staged)
+
+    def warm_up(self) -> None:
+        """An export runs only the pool's own `read`."""
 
     def export(self, command: Export) -> None:
         self._exported[command.parcel] = self._prefill_pool.read(command.slots)
@@ -38,11 +45,11 @@ class CollectiveTransport:
         self._staged[command.parcel] = self._exported.pop(command.parcel)
         return True
 
-    def take(self, parcel: int, rank: int, pages: int) -> LayerArrays:
+    def take(self, parcel: int, rank: int, pages: int) -> Arrays:
         return self._staged.pop(parcel)
 
     def drop(self, parcel: int) -> None:
         self._staged.pop(parcel, None)
 
-    def placeholder(self, pages: int) -> LayerArrays:
+    def placeholder(self, pages: int) -> Arrays:
         return self._prefill_pool.read([0] * pages)

@@ -1,8 +1,6 @@
 """Runs decode's commands."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import assert_never
 
 import jax
 import numpy as np
@@ -17,24 +15,18 @@ from glm_jax.decode import (
     decode_program,
 )
 from glm_jax.model import Glm
-from kvstore import parcels
-from kvstore.commit import target_pages
 from kvstore.paged import NOWHERE
-from kvstore.pool import Arrays, DevicePool, LayerArrays
+from kvstore.pool import DevicePool
+from serving.executor.parcels import ParcelExecutor
 from serving.executor.sampling import sampling_arrays, token_at
 from serving.executor.sizing import Sizes
 from serving.executor.transport import Importer
 from serving.protocol.sampling import Sampling, Token
 from serving.scheduler.commands import (
-    Commit,
-    Compare,
     DecodeCommand,
     DecodeRow,
     DecodeStart,
     DecodeStep,
-    Discard,
-    Pull,
-    RowErrors,
     StepResult,
 )
 from sharding.mesh import BY_RANK, put
@@ -46,7 +38,6 @@ class DecodeExecutor:
     ) -> None:
         self.sizes = sizes
         self.pool = pool
-        self.importer = importer
         self.program = decode_program(model, pool.mesh, vocab_size, sizes.layout, sizes.drafts)
         self._add_request_program = add_request_program(pool.mesh)
         self._config = model.config
@@ -59,6 +50,7 @@ class DecodeExecutor:
         self._page_tables = np.zeros((pool.ranks, requests_per_rank, sizes.context_pages), np.int32)
 
         self._reader = ThreadPoolExecutor(1, "decode-results")  # One thread keeps ends in order.
+        self._parcels = ParcelExecutor(pool, importer, self._reader)
 
     def compile_steps(self, threads: ThreadPoolExecutor) -> list[Future[Compiled]]:
         """Starts to compile the step of each size. It runs nothing on the mesh."""
@@ -70,28 +62,13 @@ class DecodeExecutor:
         empty_step = DecodeStep(ranks=((),) * self.pool.ranks)
         for rows in self.sizes.buckets:
             self._step(empty_step, rows).result()
-        for pages in parcels.SIZES:
-            placeholder = self.importer.placeholder(pages)
-            self._commit(0, [NOWHERE] * pages, placeholder)
-            if self.sizes.drafts:  # Only the monitor compares, and it needs drafts.
-                self._compare(0, [0] * pages, placeholder).result()
+        self._parcels.warm_up(compares=self.sizes.drafts > 0)  # The monitor needs drafts.
 
     def run(self, command: DecodeCommand) -> object:
         """Gives the command's result, or a `Future` of it."""
-        match command:
-            case DecodeStep(ranks):
-                return self._step(command, self.sizes.bucket(max(map(len, ranks))))
-            case Pull():
-                return self.importer.pull(command)
-            case Discard(parcel):
-                self.importer.drop(parcel)
-            case Commit(parcel, rank, slots):
-                self._commit(rank, slots, self.importer.take(parcel, rank, len(slots)))
-            case Compare(parcel, rank, slots):
-                return self._compare(rank, slots, self.importer.take(parcel, rank, len(slots)))
-            case _:
-                assert_never(command)
-        return None
+        if isinstance(command, DecodeStep):
+            return self._step(command, self.sizes.bucket(max(map(len, command.ranks))))
+        return self._parcels.run(command)
 
     def _lower(self, rows_per_rank: int) -> Lowered:
         batch = decode_rows({}, self.pool.ranks * rows_per_rank, self.sizes.context_pages)
@@ -130,18 +107,6 @@ class DecodeExecutor:
         new.states[:] = np.frombuffer(start.state, self._config.dtype)
         arguments = put((indices, new), self.pool.mesh, BY_RANK)
         self._request_states = self._add_request_program(self._request_states, *arguments)
-
-    def _commit(self, rank: int, slots: Sequence[int], staged: LayerArrays) -> None:
-        targets = self._targets(rank, slots)
-        self.pool.arrays = self.importer.programs.commit(self.pool.arrays, targets, staged)
-
-    def _compare(self, rank: int, slots: Sequence[int], staged: LayerArrays) -> Future[RowErrors]:
-        targets = self._targets(rank, slots)
-        errors = self.importer.programs.compare(self.pool.arrays, targets, staged)
-        return self._reader.submit(_read_errors, errors)
-
-    def _targets(self, rank: int, slots: Sequence[int]) -> jax.Array:
-        return put(target_pages(self.pool.ranks, rank, slots), self.pool.mesh, BY_RANK)
 
 
 def empty_request_states(config: Config, count: int) -> RequestStates:
@@ -188,11 +153,3 @@ def _result_at(outputs: DecodeOutputs, index: int, sampling: Sampling) -> StepRe
     draft_ids = outputs.drafts.tokens[index, :proposed].tolist()
     draft_logprobs = outputs.drafts.logprobs[index, :proposed].tolist()
     return StepResult(tokens, tuple(map(Token, draft_ids, draft_logprobs)))
-
-
-def _read_errors(errors: Arrays) -> RowErrors:
-    """`errors` has [layers, rows] for each part. A part's last layer is the MTP layer."""
-    parts = [np.asarray(part) for part in errors.values()]
-    model = np.concatenate([part[:-1] for part in parts])
-    drafts = np.stack([part[-1] for part in parts])
-    return RowErrors(model.max(0).tolist(), drafts.max(0).tolist())

@@ -1,64 +1,72 @@
-"""Parcels between separate meshes: one single-device array a layer, over the transfer server."""
+"""Parcels between separate meshes: one single-device array a part, over the transfer server."""
 
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
+from kvstore.collective import gather_program
 from kvstore.commit import CommitPrograms
 from kvstore.layout import PageLayout, Part
-from kvstore.pool import DevicePool, LayerArrays
+from kvstore.pool import Arrays, DevicePool
 from kvstore.transfer import ParcelManifest, Transfer
 from serving.scheduler.commands import Export, Pull, Source
 from sharding.collectives import sum_over_tp
-from sharding.mesh import DATA, TP, local_ranks
+from sharding.mesh import DATA, TP, put
 
 BY_DEVICE = PartitionSpec((DATA, TP))
 
+# By how many pages the host's exports may run ahead of the devices. Until an export has run, every
+# device has memory set aside for the whole parcel, and not only the one that sends it.
+PAGES_AHEAD = 128
+
 
 class SocketExporter:
-    """Each layer is sent by a device of the rank that stores it.
+    """A parcel is sent whole, by the first device of the rank that the scheduler has chosen."""
 
-    Without LayerSplit every rank stores every layer, and the ranks share the sending the same way.
-    """
-
-    def __init__(self, pool: DevicePool, transfer: Transfer, addresses: Sequence[str]) -> None:
+    def __init__(
+        self, pool: DevicePool, transfer: Transfer, addresses: Sequence[str], sizes: Sequence[int]
+    ) -> None:
         """`addresses` has the transfer address of each of the worker's processes."""
         self._pool = pool
         self._transfer = transfer
-        self._senders = [
-            pool.mesh.devices[layer % pool.ranks, 0] for _, layer in pool.layout.layers
-        ]
-        sources = [
-            Source(address, self._labels_sent_by(process))
-            for process, address in enumerate(addresses)
-        ]
-        self.sources = tuple(source for source in sources if source.layers)
+        self._sizes = sizes
+        self._gather = gather_program(pool.layout, pool.split, pool.mesh)
+        # For each export that may not have run yet: its pages, and an array to wait on.
+        self._dispatched = deque[tuple[int, jax.Array]]()
+        self.sources = tuple(
+            Source(address=addresses[device.process_index], worker=addresses[0])
+            for device in pool.mesh.devices[:, 0]
+        )
+
+    def warm_up(self) -> None:
+        for pages in self._sizes:
+            self._whole_parcel([0] * pages)
 
     def export(self, command: Export) -> None:
-        parts = self._pool.read(command.slots)  # Every host runs this, even one that sends nothing.
-        layers = self._pool.layout.layers
-        labels = self._labels_sent_by(jax.process_index())
-        arrays = []
-        for label in labels:
-            part, layer = layers[label]
-            shards = parts[part.name][self._pool.split.local_layer(layer)].addressable_shards
-            sender = self._senders[label]
-            arrays.append(next(shard.data for shard in shards if shard.device == sender))
-        if arrays:
-            self._transfer.offer(command.parcel, labels, arrays, command.seconds)
+        parcel = self._whole_parcel(command.slots)  # Every host runs this, not only the sender's.
+        sender = self._pool.mesh.devices[command.rank, 0]
+        if sender.process_index == jax.process_index():
+            arrays = [_shards(parcel[part.name])[sender] for part in self._pool.layout.parts]
+            self._transfer.offer(command.parcel, arrays, command.seconds)
 
     def withdraw(self, parcel: int) -> None:
         """The transfer server cannot take an offer back. It frees one itself when it expires."""
 
-    def _labels_sent_by(self, process: int) -> tuple[int, ...]:
-        """A layer's label is its place in `PageLayout.layers`."""
-        return tuple(
-            label for label, device in enumerate(self._senders) if device.process_index == process
-        )
+    def _whole_parcel(self, slots: Sequence[int]) -> Arrays:
+        """Every device has every layer of the result."""
+        while sum(pages for pages, _ in self._dispatched) > PAGES_AHEAD:
+            _, oldest = self._dispatched.popleft()
+            oldest.block_until_ready()
+        parcel = self._pool.read(slots)
+        if self._pool.split.ways > 1:
+            parcel = self._gather(parcel)
+        smallest = min(parcel.values(), key=lambda array: array.nbytes)
+        self._dispatched.append((len(slots), smallest.addressable_data(0)))
+        return parcel
 
 
 class SocketImporter:
@@ -67,79 +75,90 @@ class SocketImporter:
     Every other device stands in zeros for it, so a sum over tp gives it to the whole rank.
     """
 
-    def __init__(self, layout: PageLayout, mesh: Mesh, transfer: Transfer) -> None:
-        self.programs = CommitPrograms(layout, mesh, BY_DEVICE, _spread_over_tp)
+    def __init__(
+        self, layout: PageLayout, mesh: Mesh, transfer: Transfer, sizes: Sequence[int]
+    ) -> None:
+        self.parcel_sizes = sizes
+        self.programs = socket_programs(layout, mesh)
         self._layout = layout
         self._mesh = mesh
         self._transfer = transfer
-        self._staged: dict[int, list[jax.Array]] = {}  # In the order of `layout.layers`.
-        self._zeros: dict[tuple[Part, int], dict[jax.Device, jax.Array]] = {}
+        self._staged: dict[int, Arrays] = {}
+        self._zeros = {pages: self._zero_parcel(pages) for pages in sizes}
 
     def pull(self, command: Pull) -> Future[bool] | bool:
-        labels = [label for source in command.sources for label in source.layers]
-        if sorted(labels) != list(range(len(self._layout.layers))):
-            return False  # A page is one unit: every layer of every part, once.
         device = self._staging_device(command.rank)
         if device.process_index != jax.process_index():
             return True  # Another host pulls it, and reports whether it came.
         arrived = Future[bool]()
 
         def stage(pulled: Future[list[jax.Array] | None]) -> None:
-            if error := pulled.exception():
+            """It runs on the transfer's thread, so it must start no program."""
+            try:
+                arrays = pulled.result()
+                if arrays:
+                    self._staged[command.parcel] = self._on_mesh(arrays, device, command.num_pages)
+            except Exception as error:
                 arrived.set_exception(error)
-                return
-            arrays = pulled.result()
-            if arrays:
-                self._staged[command.parcel] = [arrays[i] for i in np.argsort(labels)]
-            arrived.set_result(bool(arrays))
+            else:
+                arrived.set_result(bool(arrays))
 
-        manifests = {source.address: self._manifest(command, source) for source in command.sources}
-        self._transfer.pull(manifests, device, command.seconds).add_done_callback(stage)
+        parts = self._layout.parts
+        manifest = ParcelManifest(
+            command.parcel,
+            shapes=tuple(self._shape(part, command.num_pages) for part in parts),
+            dtypes=tuple(self._layout.stored_dtype(part) for part in parts),
+        )
+        pulling = self._transfer.pull(command.source.address, manifest, device, command.seconds)
+        pulling.add_done_callback(stage)
         return arrived
 
-    def take(self, parcel: int, rank: int, pages: int) -> LayerArrays:
-        device = self._staging_device(rank)
-        if device.process_index != jax.process_index():
+    def take(self, parcel: int, rank: int, pages: int) -> Arrays:
+        if self._staging_device(rank).process_index != jax.process_index():
             return self.placeholder(pages)
-        return self._on_mesh(pages, {device: self._staged.pop(parcel)})
+        return self._staged.pop(parcel)
 
     def drop(self, parcel: int) -> None:
         self._staged.pop(parcel, None)
 
-    def placeholder(self, pages: int) -> LayerArrays:
-        return self._on_mesh(pages, {})
+    def placeholder(self, pages: int) -> Arrays:
+        return self._zeros[pages]
 
     def _staging_device(self, rank: int) -> jax.Device:
         return self._mesh.devices[rank, 0]
 
-    def _manifest(self, command: Pull, source: Source) -> ParcelManifest:
-        layers = self._layout.layers
-        parts = [layers[label][0] for label in source.layers]
-        shapes = tuple(self._layout.block(part, command.num_pages) for part in parts)
-        dtypes = tuple(self._layout.stored_dtype(part) for part in parts)
-        return ParcelManifest(command.parcel, source.layers, shapes, dtypes)
+    def _shape(self, part: Part, pages: int) -> tuple[int, ...]:
+        return part.layers, *self._layout.block(part, pages)
 
-    def _on_mesh(self, pages: int, arrived: dict[jax.Device, list[jax.Array]]) -> LayerArrays:
-        """Arrays over the whole mesh: the layers that have `arrived` on a device, else zeros."""
-        sharding = NamedSharding(self._mesh, BY_DEVICE)
-        staged: LayerArrays = {part.name: [] for part in self._layout.parts}
-        for label, (part, _) in enumerate(self._layout.layers):
-            shards = dict(self._zero_shards(part, pages))
-            for device, layers in arrived.items():
-                shards[device] = layers[label]
-            shape = self._layout.block(part, self._mesh.size * pages)
-            array = jax.make_array_from_single_device_arrays(shape, sharding, list(shards.values()))
-            staged[part.name].append(array)
+    def _zero_parcel(self, pages: int) -> Arrays:
+        parcel = {}
+        for part in self._layout.parts:
+            shape = (self._mesh.size * part.layers, *self._layout.block(part, pages))
+            parcel[part.name] = np.zeros(shape, self._layout.stored_dtype(part))
+        return put(parcel, self._mesh, BY_DEVICE)
+
+    def _on_mesh(self, arrays: list[jax.Array], device: jax.Device, pages: int) -> Arrays:
+        """Arrays over the whole mesh, which have `arrays` on `device` and zeros elsewhere."""
+        staged = {}
+        for part, array in zip(self._layout.parts, arrays, strict=True):
+            blank = self._zeros[pages][part.name]
+            shards = _shards(blank) | {device: array}
+            staged[part.name] = jax.make_array_from_single_device_arrays(
+                blank.shape, blank.sharding, list(shards.values())
+            )
         return staged
 
-    def _zero_shards(self, part: Part, pages: int) -> dict[jax.Device, jax.Array]:
-        if (part, pages) not in self._zeros:
-            block = np.zeros(self._layout.block(part, pages), self._layout.stored_dtype(part))
-            self._zeros[part, pages] = {
-                device: jax.device_put(block, device) for device in local_ranks(self._mesh)
-            }
-        return self._zeros[part, pages]
+
+def socket_programs(layout: PageLayout, mesh: Mesh) -> CommitPrograms:
+    """For parcels that a `SocketImporter` has staged."""
+
+    def spread_over_tp(part: Part, staged: jax.Array) -> jax.Array:
+        if mesh.shape[TP] == 1:
+            return staged  # A sum would copy the parcel, on the ranks that it is not for too.
+        return sum_over_tp(staged)
+
+    return CommitPrograms(layout, mesh, BY_DEVICE, spread_over_tp)
 
 
-def _spread_over_tp(part: Part, layers: list[jax.Array]) -> jax.Array:
-    return sum_over_tp(jnp.stack(layers))
+def _shards(array: jax.Array) -> dict[jax.Device, jax.Array]:
+    return {shard.device: shard.data for shard in array.addressable_shards}

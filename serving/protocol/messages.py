@@ -9,7 +9,7 @@ from serving.protocol.scores import ScoreBlock
 
 # Raise it with any change to a message, here or in `serving.scheduler.handoff`. A gateway uses only
 # workers of its own version, and so does a worker, because the version is in its fingerprint.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 type Role = Literal["prefill", "decode"]
 type FinishReason = Literal["stop", "length"]

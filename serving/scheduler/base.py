@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kvstore import parcels
 from serving.errors import invalid
 from serving.scheduler.handoff import Timing
 from sharding.arithmetic import ceil_div
@@ -20,6 +21,7 @@ class Limits:
     vocab_size: int
     queue: int = 1024  # The most requests that may wait.
     transit_pages: int = 128  # The most pages in prefill's offers, and in decode's staging.
+    parcel_sizes: tuple[int, ...] = parcels.SIZES  # Those that the executor has programs for.
     timing: Timing = field(default_factory=Timing)
 
     def pages_for(self, tokens: int) -> int:

@@ -111,6 +111,7 @@ class Export(Command[None]):
     parcel: int
     slots: tuple[int, ...]
     seconds: float
+    rank: int = 0  # The one that holds the copy, and sends it.
 
 
 @dataclass(frozen=True)
@@ -122,10 +123,10 @@ class Withdraw(Command[None]):
 
 @dataclass(frozen=True)
 class Source:
-    """One prefill host's transfer address, and the layers of a parcel that it sends."""
+    """Where a parcel is to be pulled from."""
 
-    address: str
-    layers: tuple[int, ...]  # Places in `PageLayout.layers`.
+    address: str  # The transfer address of the prefill host that has it.
+    worker: str  # The same on all hosts of a prefill worker. It changes when the worker restarts.
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ class Pull(Command[bool]):
 
     parcel: int
     num_pages: int
-    sources: tuple[Source, ...]
+    source: Source
     rank: int
     seconds: float
 
@@ -177,5 +178,6 @@ class Compare(Command[RowErrors]):
 type PrefillCommand = (
     PrefillStep | BeginPrefill | RunLayers | EndPrefill | WriteBack | Export | Withdraw
 )
-type DecodeCommand = DecodeStep | Pull | Commit | Compare | Discard
+type ParcelCommand = Pull | Commit | Compare | Discard
+type DecodeCommand = DecodeStep | ParcelCommand
 type AnyCommand = PrefillCommand | DecodeCommand

@@ -69,6 +69,7 @@ class Open:
     scores_prompt: bool
     first_page: int
     seconds: float  # How much longer decode will wait.
+    largest_parcel: int  # The most pages that decode can stage as one.
     audit: bool = False  # Every page is to be computed afresh, and none cached.
     cached: Lineage = field(default_factory=Lineage)  # Of the pages that decode has.
     # On the pages of this request's last attempt, so that they are not offered again.
@@ -123,7 +124,7 @@ class Offer:
     parcel: int
     first_page: int
     num_pages: int
-    sources: tuple[Source, ...]
+    source: Source
     lineage: Lineage
 
     @property

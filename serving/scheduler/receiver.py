@@ -85,8 +85,8 @@ class Write:
 
     @property
     def source(self) -> str:
-        """The prefill process that the parcel comes from. A restarted one has another address."""
-        return self.offer.sources[0].address
+        """The prefill worker that the parcel comes from. A restarted one counts as another."""
+        return self.offer.source.worker
 
 
 @dataclass
@@ -185,14 +185,20 @@ class Receiver:
                 self.link.send(purge.peer, purge.message)
 
     def start_pulls(self) -> None:
-        """Pulls the offered parcels that staging has space for."""
+        """Pulls the offered parcels that staging has space for.
+
+        Each source's go in order, or small parcels could keep a large one waiting for ever.
+        """
+        full_sources = set()
         for _ in range(len(self._waiting_for_staging)):
             write = self._waiting_for_staging.popleft()
             if write.attempt.state is AttemptState.CLOSED:
                 continue
-            if self.staging.take(write.source, write.offer.num_pages):
+            is_next = write.source not in full_sources
+            if is_next and self.staging.take(write.source, write.offer.num_pages):
                 self._pull(write)
             else:
+                full_sources.add(write.source)
                 self._waiting_for_staging.append(write)
 
     def end_quarantine(self, attempt: IncomingAttempt) -> None:
@@ -206,7 +212,7 @@ class Receiver:
 
     def _accept_offer(self, attempt: IncomingAttempt, offer: Offer) -> None:
         attempt.offered_parcels.add(offer.parcel)
-        is_well_formed = offer.num_pages in parcels.SIZES and offer.sources
+        is_well_formed = offer.num_pages in self.limits.parcel_sizes
         # A page is written only once, because it may have been shared since.
         if is_well_formed and all(page in attempt.unoffered_pages for page in offer.page_range):
             handles = tuple(attempt.unoffered_pages.pop(page) for page in offer.page_range)
@@ -218,7 +224,7 @@ class Receiver:
         pull = Pull(
             parcel=write.offer.parcel,
             num_pages=write.offer.num_pages,
-            sources=write.offer.sources,
+            source=write.offer.source,
             rank=write.attempt.rank,
             seconds=self.limits.timing.offer,
         )

@@ -33,6 +33,7 @@ DECODE_ABORTED = RequestError(499, "the decode worker aborted the attempt")
 @dataclass
 class OutgoingParcel:
     offer: Offer
+    rank: int  # The one that holds it.
     expires: float | None = None  # None until it has been exported.
 
 
@@ -83,6 +84,7 @@ class Sender:
         self.attempts: dict[int, OutgoingAttempt] = {}  # By their tickets.
         # A parcel that nobody pulls counts until it expires.
         self.budget = parcels.PageBudget(limits.transit_pages)
+        self._pages_held = [0] * len(sources)  # In parcels, by each rank.
         # The answer to any further message about an attempt that has closed.
         self._tombstones = ExpiringTable[int, Closed](clock, limits.timing.tombstone)
 
@@ -136,11 +138,15 @@ class Sender:
 
     def offer(self, attempt: OutgoingAttempt, page_table: PageTable, finished_pages: int) -> None:
         """Exports the finished pages that decode still lacks, as far as the budget allows."""
-        for pages in parcels.cut(attempt.next_page, finished_pages):
-            if not self.budget.take(attempt.opening.worker, len(pages)):
-                return
-            attempt.next_page = pages.stop
-            self._export(attempt, page_table, pages)
+        largest = attempt.opening.largest_parcel
+        common_sizes = [size for size in self.limits.parcel_sizes if size <= largest]
+        # Other attempts' parcels might never leave space for a large one, so it is not waited for.
+        for sizes in (common_sizes, parcels.SIZES):
+            for pages in parcels.cut(attempt.next_page, finished_pages, sizes):
+                if not self.budget.take(attempt.opening.worker, len(pages)):
+                    break
+                attempt.next_page = pages.stop
+                self._export(attempt, page_table, pages)
 
     def offered_all(self, attempt: OutgoingAttempt) -> bool:
         return attempt.next_page == self.limits.pages_for(len(attempt.opening.tokens))
@@ -170,15 +176,18 @@ class Sender:
     def _export(self, attempt: OutgoingAttempt, page_table: PageTable, pages: range) -> None:
         slots = tuple(page_table.slots[pages.start : pages.stop])
         seconds = self.limits.timing.offer
+        # So no rank holds more than its share of the budget and one parcel.
+        rank = self._pages_held.index(min(self._pages_held))
+        self._pages_held[rank] += len(pages)
         offer = Offer(
             ticket=attempt.opening.ticket,
             parcel=self.clock.random_id(),
             first_page=pages.start,
             num_pages=len(pages),
-            sources=self.sources,
+            source=self.sources[rank],
             lineage=page_table.lineage,
         )
-        parcel = OutgoingParcel(offer)
+        parcel = OutgoingParcel(offer, rank)
         attempt.parcels[offer.parcel] = parcel
 
         def exported(_: None) -> None:
@@ -187,7 +196,7 @@ class Sender:
             self.link.send(attempt.peer, offer)
 
         page_table.tree.lock(slots)
-        self.commands.submit(Export(offer.parcel, slots, seconds), exported)
+        self.commands.submit(Export(offer.parcel, slots, seconds, rank), exported)
 
     def _withdraw(self, attempt: OutgoingAttempt, parcel_id: int) -> None:
         """The hosts of a shared mesh must agree, so none frees a parcel by its own clock.
@@ -202,6 +211,7 @@ class Sender:
         parcel = attempt.parcels.pop(parcel_id, None)
         if parcel:
             self.budget.give_back(attempt.opening.worker, parcel.offer.num_pages)
+            self._pages_held[parcel.rank] -= parcel.offer.num_pages
 
     def _send_state(self, attempt: OutgoingAttempt) -> None:
         """Repeats everything that decode has not acknowledged."""

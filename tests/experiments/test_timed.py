@@ -97,3 +97,10 @@ def test_layer_split_is_compared_at_one_budget(tmp_path):
 def test_a_long_prompt_is_handed_over_whole(tmp_path):
     prompt = run("long_context", tmp_path, "--quick")["long_prompt"]
     assert prompt["tokens_handed_over"] == prompt["prompt_tokens"] and prompt["peak_megabytes"] > 0
+
+
+@pytest.mark.soak
+def test_a_hand_off_is_timed_with_and_without_layer_split(tmp_path):
+    results = run("handoff", tmp_path, "--quick")
+    assert list(results["seconds_by_prefill_ranks"]) == ["1", "8"]
+    assert results["parcels"] == 2

@@ -12,7 +12,7 @@ from experiments.client import wait_until
 from kvstore.transfer import ParcelManifest, Transfer
 
 VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
-MANIFEST = ParcelManifest(7, (0,), ((4, 6),), ("float32",))
+MANIFEST = ParcelManifest(7, ((4, 6),), ("float32",))
 
 
 @pytest.fixture
@@ -24,27 +24,25 @@ def ends():
 
 
 def pull(receiver, address, manifest, seconds=30):
-    return receiver.pull({address: manifest}, jax.devices()[1], seconds).result(60)
+    return receiver.pull(address, manifest, jax.devices()[1], seconds).result(60)
 
 
 def test_a_parcel_arrives_on_the_device_that_was_named(ends):
-    ends[0].offer(7, [0], [jax.device_put(VALUES)], 30)
+    ends[0].offer(7, [jax.device_put(VALUES)], 30)
     (array,) = pull(ends[1], ends[0].address, MANIFEST)
     assert array.devices() == {jax.devices()[1]}
     np.testing.assert_array_equal(array, VALUES)
 
 
-@pytest.mark.parametrize(
-    "change", [{"shapes": ((6, 4),)}, {"dtypes": ("int32",)}, {"labels": (1,)}]
-)
+@pytest.mark.parametrize("change", [{"shapes": ((6, 4),)}, {"dtypes": ("int32",)}])
 def test_a_parcel_that_is_not_what_was_offered_is_refused(ends, change):
-    ends[0].offer(7, [0], [jax.device_put(VALUES)], 30)
+    ends[0].offer(7, [jax.device_put(VALUES)], 30)
     assert pull(ends[1], ends[0].address, replace(MANIFEST, **change)) is None
 
 
 def test_a_parcel_that_was_never_offered_ends_and_holds_up_no_other(ends):
-    hung = ends[1].pull({ends[0].address: replace(MANIFEST, parcel=8)}, jax.devices()[1], 600)
-    ends[0].offer(7, [0], [jax.device_put(VALUES)], 30)
+    hung = ends[1].pull(ends[0].address, replace(MANIFEST, parcel=8), jax.devices()[1], 600)
+    ends[0].offer(7, [jax.device_put(VALUES)], 30)
     assert pull(ends[1], ends[0].address, MANIFEST) and not hung.done()
     assert pull(ends[1], ends[0].address, replace(MANIFEST, parcel=9), 0.1) is None
 
@@ -68,6 +66,6 @@ def test_an_offer_that_nobody_pulls_is_freed_without_a_later_one(ends):
 
     arrays = [jax.block_until_ready(jax.numpy.ones(1 << 26))]
     holding = resident()
-    ends[0].offer(7, [0], arrays, 0.1)
+    ends[0].offer(7, arrays, 0.1)
     arrays.clear()
     wait_until(lambda: resident() < holding - (200 << 20))

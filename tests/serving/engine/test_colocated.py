@@ -126,4 +126,4 @@ def test_a_parcel_that_was_withdrawn_is_freed_and_cannot_be_pulled():
     assert transport.num_parcels == 1
     runner.run(Withdraw(1))
     assert transport.num_parcels == 0
-    assert runner.run(Pull(1, 1, transport.sources, rank=0, seconds=1)) is False
+    assert runner.run(Pull(1, 1, transport.sources[0], rank=0, seconds=1)) is False

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from kvstore.lineage import Lineage
-from kvstore.parcels import PageBudget
+from kvstore.parcels import PageBudget, sizes_within
 from serving.errors import WorkerError
 from serving.protocol.messages import PrefillResult
 from serving.scheduler.commands import DecodeStep, Export, PrefillStep, Pull, RunLayers
@@ -178,9 +178,9 @@ def test_an_offer_of_pages_that_have_already_come_ends_the_attempt():
     call = sim.submit(prompt(0, 300), 5)
     sim.run_until(lambda: sim.counts["Commit"])
     attempt = call.request.attempt
-    sources = sim.workers["Prefill0"].scheduler.sender.sources
+    source = sim.workers["Prefill0"].scheduler.sender.sources[0]
     call.provoked = True
-    decode.scheduler.receive("Prefill0", Offer(attempt.opening.ticket, 1, 0, 1, sources, Lineage()))
+    decode.scheduler.receive("Prefill0", Offer(attempt.opening.ticket, 1, 0, 1, source, Lineage()))
     assert attempt.state is AttemptState.ABORTED and "not asked for" in call.ending.message
 
 
@@ -481,3 +481,51 @@ def test_a_leak_stops_an_idle_worker():
     decode.trees[0].allocate()
     with pytest.raises(RuntimeError, match="leaked"):
         decode.scheduler.plan()
+
+
+def record_commands(worker, kind):
+    commands = []
+    submit = worker.submit
+
+    def record(command, on_done):
+        if isinstance(command, kind):
+            commands.append(command)
+        submit(command, on_done)
+
+    worker.submit = record
+    return commands
+
+
+@pytest.mark.parametrize(("decode_budget", "largest"), [(128, 64), (127, 16)])
+def test_large_parcels_go_only_to_a_decode_worker_that_can_stage_them(decode_budget, largest):
+    sim, prefill, decode = start(transit_pages=128, step_tokens=400, context_length=400)
+    finish(sim, sim.submit(prompt(0, 300), 1))  # Now prefill has every page at once.
+    decode.scheduler.flush(None)
+    limits = replace(decode.limits, parcel_sizes=sizes_within(decode_budget))
+    decode.scheduler.limits = limits
+    exports = record_commands(prefill, Export)
+    finish(sim, sim.submit(prompt(0, 300), 1))
+    assert max(len(export.slots) for export in exports) == largest
+
+
+def test_offered_parcels_are_spread_evenly_over_prefills_ranks():
+    sim, prefill, _ = start(always_lose=(Offer,))
+    exports = record_commands(prefill, Export)
+    sim.submit(prompt(0, 300), 1)
+    sim.run_for(5)
+    held = [sum(len(export.slots) for export in exports if export.rank == rank) for rank in (0, 1)]
+    assert abs(held[0] - held[1]) <= max(len(export.slots) for export in exports) < sum(held)
+
+
+def test_small_parcels_do_not_overtake_a_large_one_that_waits_for_staging():
+    sim, _, decode = start(transit_pages=128, always_lose=(Offer,))
+    call = sim.submit(prompt(0, 300), 1)
+    sim.run_until(lambda: sim.counts["Open"])
+    source = sim.workers["Prefill0"].scheduler.sender.sources[0]
+    ticket = call.request.attempt.opening.ticket
+    receiver = decode.scheduler.receiver
+    for first_page, pages in [(0, 1), (1, 64), (65, 1)]:
+        offer = Offer(ticket, first_page, first_page, pages, source, Lineage())
+        receiver.receive("Prefill0", offer)
+    receiver.start_pulls()
+    assert receiver.staging.used == 1

@@ -9,6 +9,7 @@ import math
 from collections import Counter, deque
 from typing import NamedTuple
 
+from kvstore import parcels
 from kvstore.host_tier import HostTier
 from kvstore.lineage import Invalidations
 from kvstore.prefix_tree import PrefixTree
@@ -73,6 +74,7 @@ class Worker:
             vocab_size=VOCABULARY,
             queue=setup.queue,
             transit_pages=setup.transit_pages,
+            parcel_sizes=parcels.sizes_within(setup.transit_pages),
             timing=setup.timing,
         )
         self._checked_keys = {}
@@ -217,7 +219,7 @@ class Prefill(Worker):
             clock=node,
             sink=self,
             link=self,
-            sources=(Source(address, (0,)),),
+            sources=(Source(address, worker=address),) * 2,
         )
         self.note_keys()
         self.trees = [tree, host_tier.tree]
@@ -410,8 +412,7 @@ class Decode(Worker):
         self._report(on_done, parcel is not None)
 
     def _pull_over_network(self, pull, on_done):
-        (source,) = pull.sources
-        peer = self.sim.transfer_servers[source.address]
+        peer = self.sim.transfer_servers[pull.source.address]
         parcel = peer.exported.pop(pull.parcel, None)
         arrives = parcel is not None and not peer.node.dead and self.sim.time <= parcel.expires
         if arrives:
