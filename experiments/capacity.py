@@ -34,11 +34,12 @@ RolePlan = dict[str, Any]
 
 @dataclass(frozen=True)
 class Slice:
-    """The chips of one mesh, and the --kernels that would run on them."""
+    """The chips of one mesh, and the flags that choose their kernels."""
 
     chip: Chip
     chips: int
     kernels: str = "auto"
+    fp8_activations: bool = True
 
     @property
     def devices(self) -> int:
@@ -73,7 +74,7 @@ class Slice:
 @functools.cache
 def _choose_kernels(tpu_slice: Slice, config: Config, page_size: int) -> Kernels:
     with jax.sharding.use_abstract_mesh(tpu_slice.chip.mesh()):
-        return choose(tpu_slice.kernels, config, page_size, "tpu")
+        return choose(tpu_slice.kernels, config, page_size, "tpu", tpu_slice.fp8_activations)
 
 
 def glm52_fp8() -> Config:

@@ -25,7 +25,6 @@ from jax.stages import Traced
 
 from experiments import plan, report
 from experiments.capacity import Slice
-from experiments.chips import CHIPS
 from experiments.cost.cases import CASES, estimate_case
 from experiments.cost.fusion import COLLECTIVES
 from experiments.cost.graph import equations
@@ -174,7 +173,7 @@ def main(folder: Path) -> None:
     engine = plan.requested_engine()
     tp = plan.requested_tp()
     config = read_config(engine.model_path, engine.dtype)
-    tpu_slice = Slice(CHIPS[FLAGS.chip], FLAGS.chips, engine.kernels)
+    tpu_slice = plan.requested_slice(engine)
     roles_by_mesh = [BOTH_ROLES] if FLAGS.colocate else [(role,) for role in BOTH_ROLES]
     lowered: dict[Role, Lowered] = {}
     for roles in roles_by_mesh:

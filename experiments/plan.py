@@ -250,6 +250,10 @@ def requested_engine() -> EngineConfig:
     return engine_flags.engine_config(MODEL_PATH.value, FLAGS)
 
 
+def requested_slice(engine: EngineConfig) -> Slice:
+    return Slice(CHIPS[FLAGS.chip], FLAGS.chips, engine.kernels, engine.fp8_activations)
+
+
 def requested_tp() -> int | None:
     """--tp_size, or None if the planner is to choose it."""
     if FLAGS.cp_size or FLAGS.dp_size:
@@ -263,7 +267,7 @@ def main(folder: Path) -> None:
     engine = requested_engine()
     tp = requested_tp()
     config = read_config(engine.model_path, engine.dtype)
-    tpu_slice = Slice(CHIPS[FLAGS.chip], FLAGS.chips, engine.kernels)
+    tpu_slice = requested_slice(engine)
     plan: dict[str, Any] = {"model_path": engine.model_path, "chip": FLAGS.chip}
     plan |= make_plan(config, tpu_slice, engine.options, tp, FLAGS.colocate)
     add_estimates(plan, config, tpu_slice, engine.options)

@@ -24,7 +24,11 @@ def stand_ins(config: Config, live_share: float) -> dict[str, StandIn]:
             config, num_tokens, round(live_share * num_tokens), num_local_experts
         )
 
-    return {"topk": _spread_positions, "sort_routes": routes}
+    return {"topk": _spread_positions, "_has_too_many_ties": _never, "sort_routes": routes}
+
+
+def _never(call: JaxprEqn, _: Operands) -> list[np.ndarray]:
+    return [np.array(False)]
 
 
 def _spread_positions(call: JaxprEqn, scalars: Operands) -> list[np.ndarray]:

@@ -37,7 +37,7 @@ def top_k(keys: jax.Array, k: int) -> jax.Array:
     # Find the position up to which keys equal to it are taken. Usually there is space for all of
     # them in every row, and this search runs for no bits.
     room_for_ties = k - count(keys > threshold)
-    too_many_ties = jnp.any(count(keys == threshold) > room_for_ties)
+    too_many_ties = _has_too_many_ties(count(keys == threshold), room_for_ties)
     bits = jnp.where(too_many_ties, len(positions).bit_length(), 0)
 
     def ties_fit(end: jax.Array) -> jax.Array:
@@ -47,6 +47,11 @@ def top_k(keys: jax.Array, k: int) -> jax.Array:
     is_above = keys > threshold
     is_taken_tie = (keys == threshold) & ((positions < ties_end) | (bits == 0))
     return _true_positions(is_above | is_taken_tie, k)
+
+
+@jax.jit  # So that `experiments.cost` finds it by name.
+def _has_too_many_ties(ties: jax.Array, room_for_ties: jax.Array) -> jax.Array:
+    return jnp.any(ties > room_for_ties)
 
 
 def largest(

@@ -152,7 +152,7 @@ class DecodeRole(EngineRole[DecodeScheduler]):
             running=sizes.step,
             prefill_timeout=runner.config.prefill_timeout,
             drafts=sizes.drafts,
-            monitor=runner.config.monitor,
+            monitor=runner.config.monitor_rules(runner.model.kernels.fp8_activations),
         )
         invalidations = Invalidations()
         trees = [PrefixTree(Slots(limits.pages), invalidations) for _ in range(pool.ranks)]
