@@ -1,0 +1,77 @@
+"""Every TensorCore kernel, at full size, gets through the layout passes of an older Mosaic."""
+
+import json
+import os
+import re
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import pallas as pl
+
+from experiments.capacity import Slice, glm52_fp8
+from experiments.chips import CHIPS
+from experiments.lower_tpu import lower
+from serving.executor.sizing import SizeOptions
+from serving.protocol.messages import BOTH_ROLES
+from tests.glm_jax.kernels import test_lowering
+from tests.mosaic import lay_out
+from tests.mosaic.extract import kernels_in
+
+PYTHON = os.environ.get("MOSAIC_PYTHON")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not PYTHON, reason="needs MOSAIC_PYTHON, a Python with jax and jaxlib 0.8.1"
+    ),
+]
+
+GENERATIONS = {"v5p": 5, "v6e": 6, "v7x": 7}
+SLICE_CHIPS = {"v5p": 32, "v6e": 128, "v7x": 16}  # Each holds the weights in bfloat16 too.
+SPARSE_CORE_KERNELS = {"sparse_mla_gather"}
+
+
+def verdicts(program_texts, chip):
+    """(name, why it was rejected or None) for each distinct TensorCore kernel."""
+    kernels = [(name, text) for name, text in kernels_in("\n".join(program_texts)) if text]
+    finished = subprocess.run(
+        [PYTHON, lay_out.__file__, str(GENERATIONS[chip])],
+        input=json.dumps([text for _, text in kernels]),
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    return list(zip([name for name, _ in kernels], json.loads(finished.stdout), strict=True))
+
+
+@pytest.mark.parametrize("chip", GENERATIONS)
+@pytest.mark.parametrize(
+    ("fp8_weights", "cache"), [(True, "auto"), (False, "fp8")], ids=["fp8 weights", "fp8 cache"]
+)
+def test_every_kernel_of_prefill_and_decode_is_laid_out(chip, fp8_weights, cache):
+    """No kernel reads both weights and cache, so two cases cover both forms of each."""
+    config = glm52_fp8() if fp8_weights else glm52_fp8().replace(fp8_block=None)
+    options = SizeOptions(context_length=131_072, kv_cache_dtype=cache)
+    lowered = lower(BOTH_ROLES, config, Slice(CHIPS[chip], SLICE_CHIPS[chip]), options)
+    texts = [text for role in lowered.values() for text in role.texts.values()]
+
+    results = verdicts(texts, chip)
+    assert [(name, reason) for name, reason in results if reason] == []
+    names = {name for text in texts for name in re.findall(r'kernel_name = "([^"]+)"', text)}
+    assert {name for name, _ in results} == names - SPARSE_CORE_KERNELS != set()
+
+
+@pytest.mark.parametrize("chip", GENERATIONS)
+def test_a_kernel_that_lowers_but_has_no_layout_is_rejected(chip):
+    def kernel(values, result):
+        result[...] = values[...].reshape(3, 100, 10)
+
+    result = jax.ShapeDtypeStruct((3, 100, 10), jnp.float32)
+    call = jax.jit(pl.pallas_call(kernel, result, name="regroup"))
+    mesh = CHIPS[chip].mesh()
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = call.trace(jax.ShapeDtypeStruct((30, 100), jnp.float32))
+    ((name, reason),) = verdicts([test_lowering.lower(traced, mesh)], chip)
+    assert name == "regroup"
+    assert "unsupported shape cast" in reason
