@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -26,7 +27,24 @@ def make_mesh(data: int = 1, tp: int = 1, devices: Sequence[jax.Device] | None =
         raise ValueError(
             f"a {data} x {tp} mesh needs {data * tp} devices, and there are {len(chosen)}"
         )
-    return Mesh(np.array(chosen).reshape(data, tp), (DATA, TP))
+    return Mesh(arrange(chosen, data, tp), (DATA, TP))
+
+
+def arrange(devices: Sequence[jax.Device], data: int, tp: int) -> np.ndarray:
+    """[data, tp]: the devices in an order that follows a TPU's links, where JAX knows of one."""
+    as_listed = np.array(devices).reshape(data, tp)
+    try:
+        by_links = create_device_mesh((data, tp), devices, allow_split_physical_axes=True)
+    except (AssertionError, NotImplementedError):
+        return as_listed  # The devices do not fill a box, as one role's share of a host may not.
+    # Each host of a rank keeps a copy of the rank's host tier, which is sized for the fewest.
+    if _most_hosts_of_a_rank(by_links) > _most_hosts_of_a_rank(as_listed):
+        return as_listed
+    return by_links
+
+
+def _most_hosts_of_a_rank(grid: np.ndarray) -> int:
+    return max(len({device.process_index for device in rank}) for rank in grid)
 
 
 def program(
