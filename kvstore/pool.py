@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 from kvstore.layout import PageLayout, Part
 from kvstore.paged import NOWHERE, PagedCache
 from sharding.layer_split import LayerSplit
-from sharding.mesh import BY_RANK, DATA, EVERYWHERE, program, put, zeros
+from sharding.mesh import BY_RANK, DATA, EVERYWHERE, abstract_on, program, put, zeros
 
 type Arrays = dict[str, jax.Array]  # By the name of a part.
 
@@ -20,6 +20,15 @@ def pool_shape(
     layout: PageLayout, part: Part, split: LayerSplit, ranks: int, pages: int
 ) -> tuple[int, ...]:
     return ranks * split.local_layers(part.layers), *layout.block(part, pages)
+
+
+def abstract_pool(layout: PageLayout, split: LayerSplit, mesh: Mesh, pages: int) -> Arrays:
+    """What stands in for `DevicePool.arrays` when a program is traced. Nothing is allocated."""
+    shapes = {}
+    for part in layout.parts:
+        shape = pool_shape(layout, part, split, mesh.shape[DATA], pages)
+        shapes[part.name] = jax.ShapeDtypeStruct(shape, layout.stored_dtype(part))
+    return abstract_on(shapes, mesh, BY_RANK)
 
 
 class DevicePool:

@@ -28,6 +28,7 @@ from serving.engine.hosts import exchange
 from serving.engine.machine import describe_machine
 from serving.executor.collective_transport import CollectiveTransport
 from serving.executor.decode import DecodeExecutor
+from serving.executor.last_page import check_last_page
 from serving.executor.prefill import PrefillExecutor
 from serving.executor.sizing import Sizes, size_roles
 from serving.executor.socket_transport import SocketExporter, SocketImporter
@@ -179,6 +180,8 @@ class ModelRunner:
         Decode's steps are the slowest to compile, so they compile on other threads meanwhile.
         Programs run on this thread alone, because all hosts must run them in the same order.
         """
+        for role, pool in self.pools.items():
+            check_last_page(pool, self.model.kernels, self.model.config, role == "prefill")
         with ThreadPoolExecutor() as threads:
             compiling = self.decode_executor.compile_steps(threads) if self.decode_executor else []
             if self.prefill_executor:

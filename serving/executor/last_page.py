@@ -1,0 +1,170 @@
+"""Checks, before a worker serves, that the kernels reach the far end of its real pool.
+
+A pool can have over 2**32 elements, and `kernels.choice.verify` tries only small ones. An address
+that wrapped would give a request another's rows, but only once the pool had filled that far.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from glm_jax.batch import Batch
+from glm_jax.config import LATENT, Config
+from glm_jax.errors import SetupError
+from glm_jax.kernels import sparse_mla
+from glm_jax.kernels.trials import TOLERANCE
+from glm_jax.kernels.xla import Kernels
+from kvstore.layout import PageLayout, Part
+from kvstore.paged import PagedCache, PageMapping, RowMapping
+from kvstore.pool import Arrays, DevicePool, read_pages
+from sharding.arithmetic import ceil_div
+from sharding.mesh import BY_RANK, DATA, EVERYWHERE, TP, program, put
+
+# No 32-bit offset wraps in a pool of fewer bytes. There a CPU saves the time to compile the check.
+SMALLEST_CHECKED_ON_CPU = 2**31
+
+type Verdicts = dict[str, jax.Array]  # Whether each thing holds, by what went wrong if it does not.
+
+
+def check_last_page(pool: DevicePool, kernels: Kernels, config: Config, is_prefill: bool) -> None:
+    """Writes the last page of each rank's last layer, and reads it back in every way that serves.
+
+    The pool must be new. All hosts call it together, and all raise `SetupError` if a device fails.
+    """
+    is_cpu = pool.mesh.devices.flat[0].platform == "cpu"
+    if is_cpu and pool.bytes_per_device < SMALLEST_CHECKED_ON_CPU:
+        return
+    probe = Probe(pool.layout, pool.mesh, kernels, config, is_prefill)
+    inputs = put(probe.random_inputs(), pool.mesh, EVERYWHERE)
+    pool.arrays, verdicts = probe.program(pool.arrays, *inputs)
+    problems = [problem for problem, holds in jax.device_get(verdicts).items() if not holds]
+    if problems:
+        raise SetupError(
+            f"at the last page of a pool of {pool.bytes_per_device / 1e9:.1f} GB a device, "
+            f"{' and '.join(problems)}. Refusing to serve; try a lower --max_total_tokens, "
+            "--kernels=xla_gather or --kernels=xla"
+        )
+
+
+class Probe:
+    """`program` takes a pool's arrays and `random_inputs`, and gives the arrays and `Verdicts`.
+
+    The right answers come from a pool of one page.
+    """
+
+    def __init__(
+        self, layout: PageLayout, mesh: Mesh, kernels: Kernels, config: Config, is_prefill: bool
+    ) -> None:
+        self._layout = layout
+        self._kernels = kernels
+        self._config = config
+        self._is_prefill = is_prefill
+        self._heads = config.num_attention_heads // mesh.shape[TP]
+        self.program = program(
+            self._run,
+            mesh,
+            inputs=(BY_RANK, EVERYWHERE, EVERYWHERE),
+            outputs=(BY_RANK, EVERYWHERE),
+            donate=[0],
+            options=kernels.compiler_options,
+        )
+
+    def random_inputs(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """A page of rows for each part, and one token's queries."""
+        rng = np.random.default_rng(0)
+        layout = self._layout
+        rows = {
+            part.name: rng.standard_normal((layout.page_size, part.width)).astype(layout.dtype)
+            for part in layout.parts
+        }
+        width = rows[LATENT].shape[1]
+        queries = rng.normal(scale=3 * width**-0.5, size=(1, self._heads, width))
+        return rows, queries.astype(layout.dtype)
+
+    def _run(self, pool: Arrays, rows: Arrays, queries: jax.Array) -> tuple[Arrays, Verdicts]:
+        written = {}
+        verdicts: Verdicts = {}
+        for part in self._layout.parts:
+            array = pool[part.name]
+            packing = self._layout.packing(part)
+            encoded = packing.encode(rows[part.name]) if packing else rows[part.name]
+            blank = PagedCache(jnp.zeros((1, 1, *array.shape[2:]), array.dtype), 0, packing)
+            expected = blank.with_rows(_whole_last_page(blank).rows, encoded)
+            cache = self._write(PagedCache(array, len(array) - 1, packing), encoded)
+            written[part.name] = cache.pool
+            verdicts |= self._check_page(part, cache, expected, blank)
+            if part.name == LATENT:
+                verdicts |= self._check_attention(cache, expected, queries)
+        as_numbers = {problem: holds.astype(jnp.int32) for problem, holds in verdicts.items()}
+        return written, lax.pmin(as_numbers, (DATA, TP))
+
+    def _write(self, cache: PagedCache, rows: jax.Array) -> PagedCache:
+        mapping = _whole_last_page(cache)
+        if self._is_prefill:
+            return self._kernels.write_rows(cache, mapping, rows)
+        return cache.with_rows(mapping.rows, rows)
+
+    def _check_page(
+        self, part: Part, cache: PagedCache, expected: PagedCache, blank: PagedCache
+    ) -> Verdicts:
+        # A page that was written anywhere, even across two pages, covers the first line of one.
+        is_written = (cache.pool[:, :, 0] != 0).any(-1)
+        is_stray = is_written.at[-1, -1].set(False)
+        exported = read_pages(cache.pool, _last_page(cache))[-1]
+        verdicts = {
+            f"a write of {part.name} rows landed on another page": ~is_stray.any(),
+            f"the {part.name} rows were not read back": (exported == expected.pool[0]).all(),
+        }
+        if self._is_prefill:
+            count = jnp.int32(1)
+            copy = self._kernels.copy_pages(
+                cache, _last_page(cache), blank, _last_page(blank), count
+            )
+            verdicts[f"the {part.name} rows were miscopied"] = (copy.pool == expected.pool).all()
+        return verdicts
+
+    def _check_attention(
+        self, cache: PagedCache, expected: PagedCache, queries: jax.Array
+    ) -> Verdicts:
+        k = self._config.index_topk
+        latent_dim = self._config.kv_lora_rank
+        page_size = cache.page_size
+        offsets = page_size - 1 - jnp.arange(k)
+        chosen = jnp.maximum(offsets, -1)[None]  # The pool's very last row comes first.
+
+        def batch_on(pool: PagedCache) -> Batch:
+            tables = jnp.tile(_last_page(pool), (1, ceil_div(k, page_size) + 1))
+            return Batch(jnp.zeros((1, 1), jnp.int32), jnp.full((1, 1), page_size - 1), tables)
+
+        reference = sparse_mla.attend(queries, expected, chosen, batch_on(expected), latent_dim)
+        reference = reference.astype(jnp.float32)
+        allowed = TOLERANCE[self._layout.dtype] * jnp.abs(reference).max()
+        verdicts = {}
+        for name, kernels in _forms_of_attention(self._kernels).items():
+            mixed = kernels.attend(queries, cache, chosen, batch_on(cache), latent_dim)
+            verdicts[f"{name} read wrong rows"] = (jnp.abs(mixed - reference) <= allowed).all()
+        return verdicts
+
+
+def _forms_of_attention(kernels: Kernels) -> dict[str, Kernels]:
+    if kernels.name != "pallas":
+        return {"attention": kernels}
+    pallas: Any = kernels
+    # Left to choose, the kernels mask a context of one page.
+    return {"masked attention": pallas, "gathered attention": replace(pallas, masked_limit=0)}
+
+
+def _last_page(cache: PagedCache) -> jax.Array:
+    """[1]"""
+    return jnp.array([cache.pool.shape[1] - 1], jnp.int32)
+
+
+def _whole_last_page(cache: PagedCache) -> PageMapping:
+    offsets = jnp.arange(cache.page_size)
+    rows = RowMapping(_last_page(cache).repeat(cache.page_size), offsets)
+    return PageMapping(rows, pages=_last_page(cache), sources=offsets[None], count=jnp.int32(1))
