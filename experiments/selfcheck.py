@@ -4,7 +4,8 @@
     python -m experiments.selfcheck --url http://127.0.0.1:30000
 
 The first form needs one device and no weights: it uses GLM-5-FP8's widths, or those of
---model_path. The exit status is 1 if a check fails.
+--model_path. It also measures the rates that the cost estimates assume, and the interconnect's if
+the host has several devices. The exit status is 1 if a check fails.
 """
 
 import sys
@@ -12,13 +13,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 from absl import flags
 
 from experiments import report
-from experiments.checks import deployment, device
+from experiments.checks import deployment, device, rates
 from experiments.checks.result import CheckResult
 from experiments.client import Client
 from experiments.random_checkpoint import SPECS
@@ -34,32 +35,51 @@ GLM5_FP8 = str(SPECS / "glm-5-fp8")
 COLOURS = {"passed": "C2", "failed": "C3", "not judged": "C7"}
 
 
-def check_device(quick: bool) -> tuple[str, Iterator[CheckResult]]:
-    """What is being checked, and the checks, each of which runs when its result is asked for."""
+class Subject(NamedTuple):
+    name: str
+    checks: Iterator[CheckResult]  # Each runs when its result is asked for.
+    rates: dict[str, object] | None = None  # As they go into the JSON.
+
+
+def check_device(quick: bool) -> Subject:
+    """It measures and prints the device's rates at once, since the checks' rooflines need them."""
     worker = launch.engine_config()
     local_device = jax.local_devices()[0]
     model_path = worker.model_path if common.MODEL_PATH.present else GLM5_FP8
     config = read_config(model_path, worker.dtype)
     if quick:
         scale = device.QUICK
+        workload = rates.QUICK
     elif local_device.platform == "cpu":
         scale = device.CPU
+        workload = rates.CPU
     else:
         scale = device.ACCELERATOR
+        workload = rates.ACCELERATOR
     page_size = worker.options.page_size
     is_fp8_cache = worker.options.kv_cache_dtype == "fp8"
     kernels = choose(worker.kernels, config, page_size, local_device.platform)
     layout = config.page_layout(page_size, is_fp8_cache, kernels.needs_packed_rows)
-    subject = f"{local_device.device_kind}, jax {jax.__version__}, {kernels.name} kernels"
-    return subject, device.check(kernels, config, layout, scale)
+
+    measured = rates.measure_rates(kernels, workload)
+    chip, assumed = rates.assumed_rates()
+    print(rates.describe(measured, assumed, chip), flush=True)
+    return Subject(
+        name=f"{local_device.device_kind}, jax {jax.__version__}, {kernels.name} kernels",
+        checks=device.check(kernels, config, layout, scale, measured),
+        rates={
+            "measured": rates.as_json(measured),
+            "assumed": asdict(assumed),
+            "assumed_for": chip,
+        },
+    )
 
 
-def check_deployment(url: str, quick: bool) -> tuple[str, Iterator[CheckResult]]:
-    """Like `check_device`, for the gateway at `url`."""
+def check_deployment(url: str, quick: bool) -> Subject:
     api_key = next(iter(common.api_keys()), None)
     model_path = common.MODEL_PATH.value if common.MODEL_PATH.present else None
     prompt_tokens = 256 if quick else 32768
-    return url, deployment.check(Client(url, api_key), model_path, prompt_tokens)
+    return Subject(url, deployment.check(Client(url, api_key), model_path, prompt_tokens))
 
 
 def plot(subject: str, checks: list[CheckResult]) -> "Figure":
@@ -87,18 +107,22 @@ def plot(subject: str, checks: list[CheckResult]) -> "Figure":
 
 def main(output: Path) -> None:
     if flags.FLAGS.url:
-        subject, pending = check_deployment(flags.FLAGS.url, report.QUICK.value)
+        subject = check_deployment(flags.FLAGS.url, report.QUICK.value)
     else:
-        subject, pending = check_device(report.QUICK.value)
-    print(f"Checking {subject}", flush=True)
+        subject = check_device(report.QUICK.value)
+    print(f"Checking {subject.name}", flush=True)
     checks = []
-    for check in pending:
+    for check in subject.checks:
         print(check, flush=True)
         checks.append(check)
     verdicts = Counter[str](check.verdict for check in checks)
     print(", ".join(f"{verdicts[verdict]} {verdict}" for verdict in COLOURS))
-    results = {"subject": subject, "checks": [asdict(check) for check in checks]}
-    report.save(output, "selfcheck", results, plot(subject, checks))
+    results = {
+        "subject": subject.name,
+        "rates": subject.rates,
+        "checks": [asdict(check) for check in checks],
+    }
+    report.save(output, "selfcheck", results, plot(subject.name, checks))
     sys.exit(1 if verdicts["failed"] else 0)
 
 

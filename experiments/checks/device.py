@@ -1,11 +1,11 @@
 """Checks each kernel against its reference on one device, and then a few layers of random weights.
 
-Each is also timed, beside its roofline.
+Each is also timed, and a kernel beside its roofline. Last, the engine's programs for such layers
+are checked for copies of the pool.
 """
 
 import functools
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,22 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from experiments.checks import pool_copies
 from experiments.checks.result import CheckResult, Outcome, run_check
-from experiments.chips import CHIPS
-from experiments.roofline import step_work
+from experiments.checks.timer import timed
+from experiments.cost.rates import Rates
 from glm_jax.batch import Batch
 from glm_jax.cache import Pools
 from glm_jax.config import Config
 from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import trials
-from glm_jax.kernels.numerics import einsum
 from glm_jax.kernels.reference import REFERENCE
 from glm_jax.kernels.trials import Trial
 from glm_jax.kernels.xla import XLA, Kernels
 from glm_jax.model import Glm, abstract_model, specs
 from glm_jax.weights import Stack, Weight, abstract_weight
 from kvstore.layout import PageLayout
-from sharding.layer_split import LayerSplit
 from sharding.mesh import EVERYWHERE, make_mesh, program
 
 # The allowed relative error in a token's final state, at the median. Rounding may flip single
@@ -37,7 +36,6 @@ from sharding.mesh import EVERYWHERE, make_mesh, program
 LAYERS_TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05}
 RANKS = 16  # A device's experts see the tokens of this many ranks.
 VOCAB_SIZE = 256
-LARGE_POOL_TOKENS = 1 << 19  # Such a pool is only compiled for, and never allocated.
 
 
 @dataclass(frozen=True)
@@ -59,67 +57,11 @@ CPU = Scale(tiles=2, queries=(1, QUERY_TILE), contexts=(2,), layers=2, experts=2
 QUICK = Scale(tiles=1, queries=(2,), contexts=(1.1,), layers=2, experts=2, seconds=0)
 
 
-@dataclass(frozen=True)
-class Rates:
-    flops: float
-    bandwidth: float
-
-    @classmethod
-    def of_this_device(cls, config: Config) -> "Rates":
-        """A known TPU's peaks, or else what a large matmul and a large copy reach here."""
-        device = jax.local_devices()[0]
-        for chip in CHIPS.values():
-            if device.device_kind == chip.device_kind:
-                return cls(chip.bf16_flops, chip.hbm_bandwidth)
-        is_cpu = device.platform == "cpu"
-        flops = _matmul_flops(1024 if is_cpu else 8192, config.dtype)
-        bandwidth = _copy_bandwidth(1 << 25 if is_cpu else 1 << 28)
-        return cls(flops, bandwidth)
-
-    def roofline(self, flops: float, num_bytes: float) -> float:
-        return max(flops / self.flops, num_bytes / self.bandwidth)
-
-
-def _matmul_flops(width: int, dtype: str) -> float:
-    matrix = jnp.ones((width, width), dtype)
-    matmul = jax.jit(functools.partial(einsum, "ti,oi->to"))
-    jax.block_until_ready(matmul(matrix, matrix))
-    return 2 * width**3 / timed(lambda: matmul(matrix, matrix), 0.1)
-
-
-def _copy_bandwidth(length: int) -> float:
-    vector = jnp.ones(length)
-    negate = jax.jit(jnp.negative, donate_argnums=0)
-
-    def copy() -> jax.Array:
-        nonlocal vector
-        vector = negate(vector)
-        return vector
-
-    jax.block_until_ready(copy())
-    bytes_moved = 2 * vector.nbytes  # Each is read and written.
-    return bytes_moved / timed(copy, 0.1)
-
-
-def timed(call: Callable[[], object], min_seconds: float) -> float:
-    """The seconds that an already compiled call takes, averaged over at least `min_seconds`."""
-    count = 1
-    while True:
-        start = time.perf_counter()
-        for _ in range(count):
-            result = call()
-        jax.block_until_ready(result)
-        seconds = time.perf_counter() - start
-        if seconds >= min_seconds:
-            return seconds / count
-        count *= 4
-
-
 def check(
-    kernels: Kernels, config: Config, layout: PageLayout, scale: Scale
+    kernels: Kernels, config: Config, layout: PageLayout, scale: Scale, rates: Rates
 ) -> Iterator[CheckResult]:
+    """The rooflines come from `rates`."""
     mesh = make_mesh(devices=jax.local_devices())
-    rates = Rates.of_this_device(config)
     for label, trial in _trials(abstract_model(config, mesh), layout, scale):
         for name, version in _versions(kernels, trial).items():
             check_kernel = functools.partial(_check_kernel, version, trial, rates, scale)
@@ -127,9 +69,16 @@ def check(
     layers = Layers(kernels, config, layout, scale, mesh)
     for queries in scale.queries:
         label = f"{scale.tiles} x {queries} queries at {layers.context}"
-        check_layers = functools.partial(layers.against_reference, queries, rates)
+        check_layers = functools.partial(layers.against_reference, queries)
         yield run_check(f"{scale.layers} layers, {label}, {kernels.name}", check_layers)
-    yield run_check("a step writes and reads the pool in place", layers.in_place)
+    ranks = min(jax.local_device_count(), 2)  # The fewest on which LayerSplit broadcasts.
+    every_kind_of_layer = layers.config.replace(
+        num_nextn_predict_layers=config.mtp_layers,
+        index_topk_pattern="F" * (scale.layers - 1) + "S",
+    )
+    yield from pool_copies.check(
+        kernels, every_kind_of_layer, layout, make_mesh(ranks, 1, jax.local_devices())
+    )
 
 
 def _trials(model: Glm, layout: PageLayout, scale: Scale) -> Iterator[tuple[str, Trial]]:
@@ -182,7 +131,8 @@ def _check_kernel(kernels: Kernels, trial: Trial, rates: Rates, scale: Scale) ->
     call = functools.partial(trial.program(kernels), *trial.arguments)
     error = trial.error(call())
     seconds = timed(call, scale.seconds)
-    roofline = rates.roofline(trial.flops, trial.bytes)
+    computing = trial.flops / rates.matmul_flops_per_second
+    roofline = max(computing, trial.bytes / rates.hbm_bytes_per_second)
     if _jaxpr(trial, kernels) == _jaxpr(trial, REFERENCE):
         return Outcome(None, "timed only, since this version is the reference", seconds, roofline)
     detail = f"error {error:.2g} of {trial.tolerance:g} allowed"
@@ -222,7 +172,7 @@ class Layers:
         self.rng = np.random.default_rng(0)
         self.model = Glm(self.config, self._random_weight, kernels)
 
-    def against_reference(self, queries: int, rates: Rates) -> Outcome:
+    def against_reference(self, queries: int) -> Outcome:
         """Compares a step's final states with those that the reference kernels give."""
         batch = trials.batch_of([self.context] * self.scale.tiles, queries, self.layout.page_size)
         tokens = self.rng.integers(VOCAB_SIZE, size=batch.tokens.shape, dtype=np.int32)
@@ -240,43 +190,7 @@ class Layers:
         error = _median_relative_error(call(), expected)
         allowed = LAYERS_TOLERANCE[self.config.dtype]
         detail = f"median error {error:.2g} of {allowed:g} allowed"
-        seconds = timed(call, self.scale.seconds)
-        is_one_request = queries > 1
-        work = step_work(
-            self.config,
-            (1, 1),
-            self.layout,
-            LayerSplit(),
-            self.context,
-            batch.tokens.size,
-            is_one_request,
-        )
-        return Outcome(error <= allowed, detail, seconds, rates.roofline(work.flops, work.memory))
-
-    def in_place(self) -> Outcome:
-        """Checks that a step does not copy the pool.
-
-        A program can alias its output to its input and still copy it in between. Such a copy shows
-        in the compiler's temporary buffers, which then grow with the pool.
-        """
-        pages = LARGE_POOL_TOKENS // self.layout.page_size
-        growth = self._temporary_bytes(2 * pages) - self._temporary_bytes(pages)
-        layer_bytes = pages * min(map(self.layout.layer_bytes, self.layout.parts))
-        detail = (
-            f"buffers grow by {growth:,} bytes when the smallest layer grows by {layer_bytes:,}"
-        )
-        return Outcome(growth < layer_bytes / 2, detail)
-
-    def _temporary_bytes(self, pages: int) -> int:
-        """The size of a step's temporary buffers, with a pool of so many pages."""
-        layout = self.layout
-        batch = trials.batch_of([self.context], 1, layout.page_size)
-        pools = {}
-        for part in layout.parts:
-            shape = (part.layers, *layout.block(part, pages))
-            pools[part.name] = jax.ShapeDtypeStruct(shape, layout.stored_dtype(part))
-        compiled = self._step(self.model).lower(self.model, pools, batch).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
+        return Outcome(error <= allowed, detail, timed(call, self.scale.seconds))
 
     def _step(self, model: Glm) -> Any:
         """A jitted program that runs the layers, and donates the pools."""

@@ -2,14 +2,17 @@ import json
 import math
 import random
 import re
+from dataclasses import fields, replace
+from unittest import mock
 
 import httpx
 import pytest
 
-from experiments.checks import deployment, device
+from experiments.checks import deployment, device, pool_copies, rates
 from experiments.client import Client
+from experiments.cost.rates import V7X
 from glm_jax.errors import SetupError
-from sharding.mesh import make_mesh
+from glm_jax.kernels.xla import XLA
 from tests.experiments.commands import run
 from tests.glm_jax.kernels.test_choice import MINI, Faulty
 from tests.glm_jax.kernels.versions import PALLAS, slow
@@ -32,7 +35,9 @@ def verdicts(results):
 
 def on_device(kernels):
     layout = MINI.page_layout(16, packed=kernels.needs_packed_rows)
-    return verdicts(device.check(kernels, MINI, layout, device.QUICK))
+    # These have tests of their own, and the Pallas interpreter copies every operand.
+    with mock.patch.object(pool_copies, "check", return_value=[]):
+        return verdicts(device.check(kernels, MINI, layout, device.QUICK, V7X))
 
 
 @pytest.mark.parametrize(
@@ -50,31 +55,36 @@ def test_the_command_passes_here(flags, tmp_path):
         if check["roofline_seconds"]
     }
     assert timed == {
-        **dict.fromkeys(["indexer", "sparse_mla", "experts", "2 layers"], "passed"),
+        **dict.fromkeys(["indexer", "sparse_mla", "experts"], "passed"),
         **dict.fromkeys(["q_a_proj", "kv_b_proj"], "not judged"),  # XLA's are their own references.
     }
+    assert results["rates"]["assumed"]["hbm_bytes_per_second"] == V7X.hbm_bytes_per_second
+    assert results["rates"]["measured"]["hbm_bytes_per_second"] > 0
+    assert results["rates"]["measured"]["link_bytes_per_second"] is None  # It has one device.
 
 
 @slow
 def test_a_kernel_that_fails_is_named_and_the_other_checks_still_run():
     failed = [name for name, verdict in on_device(Faulty("compile")).items() if verdict == "failed"]
-    assert [name.split(",")[0] for name in failed] == [
-        "indexer",
-        "2 layers",
-        "a step writes and reads the pool in place",
-    ]
+    assert [name.split(",")[0] for name in failed] == ["indexer", "2 layers"]
 
 
 @slow
-def test_a_step_that_copies_a_layer_of_the_pool_is_found():
-    layers = device.Layers(Faulty("copy"), MINI, MINI.page_layout(16), device.QUICK, make_mesh())
-    assert not layers.in_place().holds
+def test_every_rate_is_measured_on_several_devices():
+    measured = rates.as_json(rates.measure_rates(XLA, rates.QUICK))
+    del measured["expanded_weights_per_second"]  # A difference of two times, which noise can hide.
+    assert all(rate > 0 for rate in measured.values())
+
+
+def test_a_rate_that_could_not_be_measured_is_shown_as_that_beside_the_assumed_one():
+    table = rates.describe(replace(V7X, link_bytes_per_second=math.nan), V7X, "v7x")
+    rows = [" ".join(line.split()) for line in table.splitlines()[1:]]
+    assert len(rows) == len(fields(V7X))
+    assert {"HBM 3100 3100 GB/s", "interconnect not measured 200 GB/s"} < set(rows)
 
 
 @slow
-def test_the_tpus_versions_are_each_checked(monkeypatch):
-    # The Pallas interpreter copies every operand, so that check cannot pass here.
-    monkeypatch.setattr(device.Layers, "in_place", lambda _: device.Outcome(True, ""))
+def test_the_tpus_versions_are_each_checked():
     results = on_device(PALLAS)
     assert {verdict for name, verdict in results.items() if not name.endswith(", xla")} == {
         "passed"
