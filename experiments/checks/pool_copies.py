@@ -155,8 +155,10 @@ class PoolPrograms:
         model = self._model
         for role in BOTH_ROLES:
             probe = Probe(self._layout, self._mesh, model.kernels, model.config, role == "prefill")
-            inputs = abstract_on(probe.random_inputs(), self._mesh, EVERYWHERE)
-            traced[role] = probe.program.trace(self._pool(role, pages), *inputs)
+            rows, queries = abstract_on(probe.random_inputs(), self._mesh, EVERYWHERE)
+            pool = self._pool(role, pages)
+            traced[f"{role}'s write"] = probe.write.trace(pool, rows)
+            traced[f"{role}'s read"] = probe.read.trace(pool, rows, queries)
         return traced
 
     def _read(self, pool: Arrays) -> Traced:

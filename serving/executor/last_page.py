@@ -40,8 +40,9 @@ def check_last_page(pool: DevicePool, kernels: Kernels, config: Config, is_prefi
     if is_cpu and pool.bytes_per_device < SMALLEST_CHECKED_ON_CPU:
         return
     probe = Probe(pool.layout, pool.mesh, kernels, config, is_prefill)
-    inputs = put(probe.random_inputs(), pool.mesh, EVERYWHERE)
-    pool.arrays, verdicts = probe.program(pool.arrays, *inputs)
+    rows, queries = put(probe.random_inputs(), pool.mesh, EVERYWHERE)
+    pool.arrays = probe.write(pool.arrays, rows)
+    verdicts = probe.read(pool.arrays, rows, queries)
     problems = [problem for problem, holds in jax.device_get(verdicts).items() if not holds]
     if problems:
         raise SetupError(
@@ -52,9 +53,10 @@ def check_last_page(pool: DevicePool, kernels: Kernels, config: Config, is_prefi
 
 
 class Probe:
-    """`program` takes a pool's arrays and `random_inputs`, and gives the arrays and `Verdicts`.
+    """Two programs, because XLA copies the pool in one that both writes it and reads it so often.
 
-    The right answers come from a pool of one page.
+    `write` takes (a pool's arrays, rows) and gives the new arrays. `read` takes those, the same
+    rows and queries, and gives `Verdicts`. The right answers come from a pool of one page.
     """
 
     def __init__(
@@ -65,14 +67,11 @@ class Probe:
         self._config = config
         self._is_prefill = is_prefill
         self._heads = config.num_attention_heads // mesh.shape[TP]
-        self.program = program(
-            self._run,
-            mesh,
-            inputs=(BY_RANK, EVERYWHERE, EVERYWHERE),
-            outputs=(BY_RANK, EVERYWHERE),
-            donate=[0],
-            options=kernels.compiler_options,
-        )
+        options = kernels.compiler_options
+        write_inputs = (BY_RANK, EVERYWHERE)
+        self.write = program(self._write, mesh, write_inputs, BY_RANK, [0], options)
+        read_inputs = (BY_RANK, EVERYWHERE, EVERYWHERE)
+        self.read = program(self._read, mesh, read_inputs, EVERYWHERE, options=options)
 
     def random_inputs(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """A page of rows for each part, and one token's queries."""
@@ -86,35 +85,39 @@ class Probe:
         queries = rng.normal(scale=3 * width**-0.5, size=(1, self._heads, width))
         return rows, queries.astype(layout.dtype)
 
-    def _run(self, pool: Arrays, rows: Arrays, queries: jax.Array) -> tuple[Arrays, Verdicts]:
+    def _write(self, pool: Arrays, rows: Arrays) -> Arrays:
         written = {}
+        for part in self._layout.parts:
+            cache = self._last_layer(part, pool[part.name])
+            mapping = _whole_last_page(cache)
+            encoded = _encoded(cache, rows[part.name])
+            if self._is_prefill:
+                written[part.name] = self._kernels.write_rows(cache, mapping, encoded).pool
+            else:
+                written[part.name] = cache.with_rows(mapping.rows, encoded).pool
+        return written
+
+    def _read(self, pool: Arrays, rows: Arrays, queries: jax.Array) -> Verdicts:
         verdicts: Verdicts = {}
         for part in self._layout.parts:
             array = pool[part.name]
-            packing = self._layout.packing(part)
-            encoded = packing.encode(rows[part.name]) if packing else rows[part.name]
-            blank = PagedCache(jnp.zeros((1, 1, *array.shape[2:]), array.dtype), 0, packing)
+            cache = self._last_layer(part, array)
+            blank = self._last_layer(part, jnp.zeros((1, 1, *array.shape[2:]), array.dtype))
+            encoded = _encoded(cache, rows[part.name])
             expected = blank.with_rows(_whole_last_page(blank).rows, encoded)
-            cache = self._write(PagedCache(array, len(array) - 1, packing), encoded)
-            written[part.name] = cache.pool
             verdicts |= self._check_page(part, cache, expected, blank)
             if part.name == LATENT:
                 verdicts |= self._check_attention(cache, expected, queries)
         as_numbers = {problem: holds.astype(jnp.int32) for problem, holds in verdicts.items()}
-        return written, lax.pmin(as_numbers, (DATA, TP))
+        return lax.pmin(as_numbers, (DATA, TP))
 
-    def _write(self, cache: PagedCache, rows: jax.Array) -> PagedCache:
-        mapping = _whole_last_page(cache)
-        if self._is_prefill:
-            return self._kernels.write_rows(cache, mapping, rows)
-        return cache.with_rows(mapping.rows, rows)
+    def _last_layer(self, part: Part, array: jax.Array) -> PagedCache:
+        return PagedCache(array, len(array) - 1, self._layout.packing(part))
 
     def _check_page(
         self, part: Part, cache: PagedCache, expected: PagedCache, blank: PagedCache
     ) -> Verdicts:
-        # A page that was written anywhere, even across two pages, covers the first line of one.
-        is_written = (cache.pool[:, :, 0] != 0).any(-1)
-        is_stray = is_written.at[-1, -1].set(False)
+        is_stray = _written_pages(cache.pool).at[-1, -1].set(False)
         exported = read_pages(cache.pool, _last_page(cache))[-1]
         verdicts = {
             f"a write of {part.name} rows landed on another page": ~is_stray.any(),
@@ -157,6 +160,21 @@ def _forms_of_attention(kernels: Kernels) -> dict[str, Kernels]:
     pallas: Any = kernels
     # Left to choose, the kernels mask a context of one page.
     return {"masked attention": pallas, "gathered attention": replace(pallas, masked_limit=0)}
+
+
+def _written_pages(array: jax.Array) -> jax.Array:
+    """Bool [layers, pages]. Wherever a whole page lands, it covers the first line of one."""
+    layers, pages, _, lanes = array.shape
+
+    def of_layer(layer: jax.Array) -> jax.Array:
+        first_lines = lax.dynamic_slice(array, (layer, 0, 0, 0), (1, pages, 1, lanes))
+        return (first_lines != 0).any((0, 2, 3))
+
+    return lax.map(of_layer, jnp.arange(layers))
+
+
+def _encoded(cache: PagedCache, rows: jax.Array) -> jax.Array:
+    return cache.packing.encode(rows) if cache.packing else rows
 
 
 def _last_page(cache: PagedCache) -> jax.Array:

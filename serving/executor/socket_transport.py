@@ -139,7 +139,7 @@ class SocketImporter:
 
     def _on_mesh(self, arrays: list[jax.Array], device: jax.Device, pages: int) -> Arrays:
         """Arrays over the whole mesh, which have `arrays` on `device` and zeros elsewhere."""
-        staged = {}
+        staged: Arrays = {}
         for part, array in zip(self._layout.parts, arrays, strict=True):
             blank = self._zeros[pages][part.name]
             shards = _shards(blank) | {device: array}

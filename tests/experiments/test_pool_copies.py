@@ -13,7 +13,7 @@ from tests.glm_jax.kernels.versions import slow
 SUBJECTS = [
     pytest.param("decode", marks=pytest.mark.soak),
     pytest.param("prefill", marks=pytest.mark.soak),
-    pytest.param("the check of the last page", marks=pytest.mark.soak),
+    pytest.param("the check of the last page", marks=slow),
     pytest.param("reads and loads", marks=slow),
     pytest.param("parcels from another mesh", marks=slow),
     pytest.param("parcels on one mesh", marks=slow),

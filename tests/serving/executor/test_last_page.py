@@ -94,7 +94,9 @@ def test_the_check_lowers_for_a_pool_of_over_four_billion_elements(is_prefill):
     pool = abstract_pool(layout, LayerSplit(), mesh, pages=3400)
     with jax.sharding.use_abstract_mesh(mesh):
         probe = last_page.Probe(layout, mesh, PallasKernels.for_this_chip(), GLM, is_prefill)
-        traced = probe.program.trace(pool, *abstract_on(probe.random_inputs(), mesh, EVERYWHERE))
+        rows, queries = abstract_on(probe.random_inputs(), mesh, EVERYWHERE)
+        probe.write.trace(pool, rows).lower(lowering_platforms=("tpu",))
+        traced = probe.read.trace(pool, rows, queries)
         assert "sparse_mla_gather" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
