@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 from jax import lax
 
-from sharding.collectives import all_tokens
+from sharding.collectives import all_tokens, is_one_rank
 from sharding.mesh import DATA
 
 type Product = Callable[[jax.Array], jax.Array]  # [tokens, in] -> [tokens, this device's outputs]
@@ -17,13 +17,13 @@ type Product = Callable[[jax.Array], jax.Array]  # [tokens, in] -> [tokens, this
 
 def multiply_own_tokens(product: Product, x: jax.Array) -> jax.Array:
     """Each rank has tokens of its own: [tokens, in] -> [tokens, out / tp]."""
-    if lax.axis_size(DATA) == 1:
+    if is_one_rank():
         return product(x)
     return lax.all_to_all(product(all_tokens(x)), DATA, split_axis=0, concat_axis=1, tiled=True)
 
 
 def multiply_common_tokens(product: Product, x: jax.Array) -> jax.Array:
     """All ranks have the same tokens: [tokens, in] -> [tokens, out / tp]."""
-    if lax.axis_size(DATA) == 1:
+    if is_one_rank():
         return product(x)
     return lax.all_gather(product(x), DATA, axis=1, tiled=True)

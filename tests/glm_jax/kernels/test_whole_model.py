@@ -1,10 +1,14 @@
-"""A reference checkpoint on the Pallas kernels alone, interpreted, against transformers."""
+"""A reference checkpoint on the Pallas kernels alone, interpreted, against transformers.
+
+On two devices the kernels run beside the collectives, LayerSplit's unlooped broadcast among them.
+"""
 
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
+from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
+from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.checkpoint.load import load
 from kvstore.host_tier import PageCopy
@@ -14,23 +18,64 @@ from serving.executor.prefill import PrefillExecutor
 from serving.executor.sizing import Machine, SizeOptions, size
 from serving.protocol.sampling import Sampling
 from serving.scheduler.commands import Chunk, DecodeRow, DecodeStart, DecodeStep, PrefillStep
-from sharding.mesh import make_mesh
+from sharding.mesh import BY_RANK, make_mesh, put
 from tests.glm_jax.kernels.versions import PALLAS
 from tests.models import GLM52, TOLERANCE, cases
 
 
-@pytest.mark.slow
-def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens():
+@pytest.fixture
+def independent_devices(monkeypatch):
+    """Lets each device run its kernels without waiting for the others, as a TPU's do.
+
+    The interpreter makes all devices meet before and after every kernel, for kernels that talk to
+    each other. Ours do not, and the meeting deadlocks if one device runs a loop more often, or
+    enters an independent collective first. JAX has no option for it.
+    """
+
+    def end_kernel(token, device):
+        visited_blocks = interpreter._get_shared_memory().output_ranges
+        visited_blocks.pop((int(device), 0), None)
+        return token
+
+    monkeypatch.setattr(interpreter, "_barrier", lambda token, device: token)
+    monkeypatch.setattr(interpreter, "_clean_up_shared_memory", end_kernel)
+    yield
+    pltpu.reset_tpu_interpret_mode_state()
+
+
+def with_every_layer_on_each_rank(pool):
+    """Prefill's pages as decode stores them."""
+    arrays = {}
+    for part in pool.layout.parts:
+        by_owner = np.split(np.asarray(pool.arrays[part.name]), pool.ranks)
+        layers = [by_owner[i % pool.ranks][i // pool.ranks] for i in range(part.layers)]
+        arrays[part.name] = np.stack(layers * pool.ranks)
+    return put(arrays, pool.mesh, BY_RANK)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tp"),
+    [
+        pytest.param(2, 1, marks=pytest.mark.slow),
+        pytest.param(1, 1, marks=pytest.mark.soak),
+        pytest.param(1, 2, marks=pytest.mark.soak),
+    ],
+)
+def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens(ranks, tp, request):
+    if ranks * tp > 1:
+        request.getfixturevalue("independent_devices")
     case = cases(GLM52)[65]
-    mesh = make_mesh()
+    mesh = make_mesh(ranks, tp)
     kernels = replace(PALLAS, masked_limit=48)  # So both kinds of attention run.
-    model = load(GLM52, dtype="float32").using(kernels)
+    model = load(GLM52, dtype="float32", mesh=mesh).using(kernels)
     options = SizeOptions(16, 128, 128, 48, 1, 0, speculative_num_steps=2)
+    machine = Machine(1 << 34, device_bytes=1 << 34, needs_packed_rows=True)
     pages = (5, 1, 7, 0, 3)
     prompt = tuple(case["prompt"])
 
     def executor(kind, role):
-        sizes = size(role, model.config, 1, 1, options, Machine(1 << 34, needs_packed_rows=True))
+        sizes = size(role, model.config, ranks, tp, options, machine)
+        sizes = replace(sizes, buckets=sizes.buckets[-1:])
         pool = DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
         return kind(model, pool, sizes, 384, None)
 
@@ -40,13 +85,13 @@ def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens():
     last_chunk = Chunk(prompt[40:], 40, pages, Sampling())
     prefill.run(PrefillStep((first_chunk,), PageCopy())).result()
     (tokens,) = prefill.run(PrefillStep((last_chunk,), PageCopy())).result()
-    decode.pool.arrays = jax.block_until_ready(prefill.pool.arrays)
+    decode.pool.arrays = with_every_layer_on_each_rank(prefill.pool)
     start = DecodeStart(tokens[0].id, 65, tokens[0].state)
+    idle_ranks = ((),) * (ranks - 1)
     drafts = {}
     while len(tokens) < 3:
-        ((step,),) = decode.run(
-            DecodeStep(((DecodeRow(0, 80, Sampling(), pages, 0, start),),))
-        ).result()
+        row = DecodeRow(0, 80, Sampling(), pages, 0, start)
+        *_, (step,) = decode.run(DecodeStep((*idle_ranks, (row,)))).result()
         drafts[len(tokens) - 1] = step.drafts[0]
         tokens = [*tokens, *step.tokens]
         start = None
