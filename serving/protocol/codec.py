@@ -1,6 +1,6 @@
 """Dataclasses as lines of text: the type's name, a space, and JSON."""
 
-from typing import Any, get_args
+from typing import Any, TypeAliasType, get_args
 
 from pydantic import ConfigDict, TypeAdapter
 
@@ -13,7 +13,7 @@ class Codec[Message]:
         """Each union is a `type` alias of dataclasses. Together they make up `Message`."""
         self._adapters: dict[bytes, TypeAdapter[Any]] = {}
         for union in unions:
-            for kind in get_args(union.__value__):
+            for kind in _members(union):
                 # Pydantic refuses a config for a dataclass, but accepts one for a tuple around it.
                 wrapped: Any = tuple[kind]  # type: ignore[valid-type]
                 self._adapters[kind.__name__.encode()] = TypeAdapter(wrapped, config=_CONFIG)
@@ -30,3 +30,10 @@ class Codec[Message]:
             raise ValueError("not a known kind of message")
         (message,) = self._adapters[name].validate_json(body)
         return message
+
+
+def _members(kind: Any) -> list[type]:
+    """The dataclasses of a union, which may name other unions."""
+    if not isinstance(kind, TypeAliasType):
+        return [kind]
+    return [member for option in get_args(kind.__value__) for member in _members(option)]
