@@ -58,7 +58,8 @@ def check_device(quick: bool) -> Subject:
         workload = rates.ACCELERATOR
     page_size = worker.options.page_size
     is_fp8_cache = worker.options.kv_cache_dtype == "fp8"
-    kernels = choose(worker.kernels, config, page_size, local_device.platform)
+    platform = local_device.platform
+    kernels = choose(worker.kernels, config, page_size, platform, worker.fp8_activations)
     layout = config.page_layout(page_size, is_fp8_cache, kernels.needs_packed_rows)
 
     measured = rates.measure_rates(kernels, workload)
