@@ -18,7 +18,7 @@ from glm_jax.scratch import Broadcast
 from kvstore import parcels
 from kvstore.collective import collective_programs
 from kvstore.commit import target_pages
-from kvstore.pool import pool_shape, read_program
+from kvstore.pool import Arrays, abstract_pool, read_program
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.sizing import SizeOptions
 from serving.protocol.messages import Role
@@ -98,14 +98,6 @@ class SlicePrograms:
         vocab_size = self.config.vocab_size
         return decode_program(self._model, self.mesh, vocab_size, sizes.layout, sizes.drafts)
 
-    def _pool(self, role: Role) -> dict[str, Any]:
-        """What stands in for `DevicePool.arrays`, with nothing allocated."""
+    def _pool(self, role: Role) -> Arrays:
         sizes = self.sizes[role]
-        layout = sizes.layout
-        sharding = NamedSharding(self.mesh, BY_RANK)
-        pool = {}
-        for part in layout.parts:
-            shape = pool_shape(layout, part, sizes.split, self.ranks, sizes.pages)
-            dtype = layout.stored_dtype(part)
-            pool[part.name] = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-        return pool
+        return abstract_pool(sizes.layout, sizes.split, self.mesh, sizes.pages)

@@ -23,7 +23,7 @@ from glm_jax.cache import Pools
 from glm_jax.config import Config
 from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import trials
-from glm_jax.kernels.reference import REFERENCE
+from glm_jax.kernels.reference import REFERENCE, reference_for
 from glm_jax.kernels.trials import Trial
 from glm_jax.kernels.xla import XLA, Kernels
 from glm_jax.model import Glm, abstract_model, specs
@@ -129,11 +129,11 @@ def _versions(kernels: Kernels, trial: Trial) -> dict[str, Kernels]:
 
 def _check_kernel(kernels: Kernels, trial: Trial, rates: Rates, scale: Scale) -> Outcome:
     call = functools.partial(trial.program(kernels), *trial.arguments)
-    error = trial.error(call())
+    error = trial.error(call(), kernels)
     seconds = timed(call, scale.seconds)
     computing = trial.flops / rates.matmul_flops_per_second
     roofline = max(computing, trial.bytes / rates.hbm_bytes_per_second)
-    if _jaxpr(trial, kernels) == _jaxpr(trial, REFERENCE):
+    if _jaxpr(trial, kernels) == _jaxpr(trial, reference_for(kernels)):
         return Outcome(None, "timed only, since this version is the reference", seconds, roofline)
     detail = f"error {error:.2g} of {trial.tolerance:g} allowed"
     return Outcome(error <= trial.tolerance, detail, seconds, roofline)
@@ -170,7 +170,8 @@ class Layers:
         self.mesh = mesh
         self.context = int(max(scale.contexts) * self.config.index_topk)
         self.rng = np.random.default_rng(0)
-        self.model = Glm(self.config, self._random_weight, kernels)
+        # Quantizing would magnify rounding until it hid a fault. The kernels' own checks cover it.
+        self.model = Glm(self.config, self._random_weight, replace(kernels, fp8_activations=False))
 
     def against_reference(self, queries: int) -> Outcome:
         """Compares a step's final states with those that the reference kernels give."""
