@@ -11,6 +11,7 @@ sample, whatever the drafts were. The cache rows of rejected drafts lie past the
 where nothing reads them before the next step rewrites them.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -73,7 +74,12 @@ class _DraftCarry(NamedTuple):
 
 
 def decode_program(
-    model: Glm, mesh: Mesh, vocab_size: int, layout: PageLayout | None, num_drafts: int
+    model: Glm,
+    mesh: Mesh,
+    vocab_size: int,
+    layout: PageLayout | None,
+    num_drafts: int,
+    compiler_options: Mapping[str, str] | None = None,
 ) -> Wrapped:
     """(model's leaves, pools, request states, batch) -> (pools, request states, outputs).
 
@@ -119,7 +125,7 @@ def decode_program(
         inputs=(jax.tree.leaves(specs(model)), BY_RANK, BY_RANK, BY_RANK),
         outputs=(BY_RANK, BY_RANK, EVERYWHERE),
         donate=[1, 2],
-        options=model.kernels.compiler_options,
+        options={**model.kernels.compiler_options, **(compiler_options or {})},
     )
 
 

@@ -70,7 +70,7 @@ class PageMover:
                 written.pages,
                 self._in_pool(pools[part], layer),
                 self.paging.written_pages,
-                jnp.where(is_owner(self.split, layer), written.count, 0),
+                jnp.where(is_owner(self.split, layer), written.num_pages, 0),
             )
         return pools
 

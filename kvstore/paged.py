@@ -27,7 +27,7 @@ class PageMapping(NamedTuple):
     rows: RowMapping
     pages: jax.Array  # [written pages]: each page that gets a row, once, and then padding
     sources: jax.Array  # [written pages, page_size]: whose row goes at each offset, or -1
-    count: jax.Array  # []: how many of `pages` are not padding
+    num_pages: jax.Array  # []: how many of `pages` are not padding
 
 
 class PagedCache(NamedTuple):

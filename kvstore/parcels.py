@@ -10,6 +10,9 @@ SIZES = (16, 4, 1)  # In pages. Every worker can move these.
 # A parcel holds up decode's steps for about the same time whatever its size. So separate meshes
 # also use this size, if both have the memory for it.
 LARGE = 64
+# By how many of the largest parcels prefill's exports may run ahead of its devices. Until an export
+# has run, every device has memory set aside for the whole parcel, and not only the one that sends.
+EXPORTS_AHEAD = 2
 
 
 def sizes_within(budget: int) -> tuple[int, ...]:

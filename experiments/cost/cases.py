@@ -1,9 +1,4 @@
-"""Four loads that peers have published times for, and their estimates by operation.
-
-    python -m experiments.cost.cases
-
-gives them for GLM-5.2-FP8 on 8 v7x chips. `experiments.lower_tpu` does for any model and slice.
-"""
+"""Four loads that peers have published times for, and their estimates by operation."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -108,18 +103,3 @@ def _table(estimate: Estimate) -> list[str]:
             times = f"{cost.exposed_seconds * 1e3:12.2f}{hidden * 1e3:12.2f}"
             lines.append(f"  {name:32}{cost.calls:9,.0f}{times}")
     return lines
-
-
-if __name__ == "__main__":
-    import sys
-
-    from experiments.capacity import glm52_fp8
-    from experiments.chips import CHIPS
-
-    for name in sys.argv[1:] or ["A16", *"BCD"]:
-        case = CASES[name[0]]
-        tp = int(name[1:] or 1)
-        v7x = Slice(CHIPS["v7x"], 8)
-        print(
-            name, estimate_case(case, [case.role], glm52_fp8(), v7x, SizeOptions(), tp), flush=True
-        )

@@ -44,6 +44,6 @@ def write_whole_pages(
         is_new = cache.packing.pages_of_words(is_new)
     contents = jnp.where(is_new, contents, cache.pages(mapping.pages))
 
-    count = jnp.where(cache.local_layer == NOWHERE, 0, mapping.count)
+    count = jnp.where(cache.local_layer == NOWHERE, 0, mapping.num_pages)
     built = PagedCache(contents[None], 0)
     return copy(built, jnp.arange(len(contents)), cache, mapping.pages, count)

@@ -50,7 +50,9 @@ class ModelRunner:
             folder = metadata_folder(config.model_path)
             model_config = Config.read(folder, config.dtype)
         platform = mesh.devices.flat[0].platform
-        kernels = choose(config.kernels, model_config, config.options.page_size, platform, config.fp8_activations)
+        kernels = choose(
+            config.kernels, model_config, config.options.page_size, platform, config.fp8_activations
+        )
         machine = describe_machine(config, mesh, roles, kernels)
 
         def fit(model_config: Config) -> dict[Role, Sizes]:
@@ -129,7 +131,14 @@ class ModelRunner:
         weights = digest(self.model)
         # An audit would take the other worker's rounding for corruption.
         rounding = self.model.kernels.fp8_activations
-        identity = (PROTOCOL_VERSION, weights, rounding, sizes.layout, sizes.drafts, self._vocab_size)
+        identity = (
+            PROTOCOL_VERSION,
+            weights,
+            rounding,
+            sizes.layout,
+            sizes.drafts,
+            self._vocab_size,
+        )
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
     def _limits(self, sizes: Sizes) -> Limits:

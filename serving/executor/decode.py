@@ -17,6 +17,7 @@ from glm_jax.decode import (
 from glm_jax.model import Glm
 from kvstore.paged import NOWHERE
 from kvstore.pool import DevicePool
+from serving.executor import compiler_options
 from serving.executor.parcels import ParcelExecutor
 from serving.executor.sampling import sampling_arrays, token_at
 from serving.executor.sizing import Sizes
@@ -29,7 +30,7 @@ from serving.scheduler.commands import (
     DecodeStep,
     StepResult,
 )
-from sharding.mesh import BY_RANK, put
+from sharding.mesh import BY_RANK, local_ranks, put
 
 
 class DecodeExecutor:
@@ -38,7 +39,10 @@ class DecodeExecutor:
     ) -> None:
         self.sizes = sizes
         self.pool = pool
-        self.program = decode_program(model, pool.mesh, vocab_size, sizes.layout, sizes.drafts)
+        options = compiler_options.for_decode(next(iter(local_ranks(pool.mesh))))
+        self.program = decode_program(
+            model, pool.mesh, vocab_size, sizes.layout, sizes.drafts, options
+        )
         self._add_request_program = add_request_program(pool.mesh)
         self._config = model.config
         self._weights = jax.tree.leaves(model)  # A list is much cheaper to pass than the module.

@@ -9,6 +9,7 @@ from jax.sharding import AbstractMesh
 from glm_jax.config import Config
 from glm_jax.forward import QUERY_TILE
 from glm_jax.model import abstract_model
+from kvstore import parcels
 from kvstore.layout import PageLayout
 from serving.protocol.messages import Role
 from sharding.arithmetic import ceil_div
@@ -28,6 +29,14 @@ def weight_bytes(config: Config, data: int, tp: int) -> int:
 def broadcast_bytes(layout: PageLayout, pages: int) -> int:
     """LayerSplit's broadcast of one layer's pages: what a device sends, and what it receives."""
     return 2 * pages * sum(layout.layer_bytes(part) for part in layout.parts)
+
+
+def socket_bytes(role: Role, layout: PageLayout, transit_pages: int) -> int:
+    """The whole parcels that every device of a separate worker holds, beside those in transit."""
+    sizes = parcels.sizes_within(transit_pages)
+    # Decode has a parcel of zeros of each size, for the devices that a real one is not for.
+    pages = sum(sizes) if role == "decode" else (parcels.EXPORTS_AHEAD + 1) * max(sizes)
+    return pages * layout.page_bytes()
 
 
 def step_bytes(

@@ -185,4 +185,4 @@ def _last_page(cache: PagedCache) -> jax.Array:
 def _whole_last_page(cache: PagedCache) -> PageMapping:
     offsets = jnp.arange(cache.page_size)
     rows = RowMapping(_last_page(cache).repeat(cache.page_size), offsets)
-    return PageMapping(rows, pages=_last_page(cache), sources=offsets[None], count=jnp.int32(1))
+    return PageMapping(rows, pages=_last_page(cache), sources=offsets[None], num_pages=jnp.int32(1))

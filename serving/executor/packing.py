@@ -91,7 +91,7 @@ def _page_mapping(rows: RowMapping, page_size: int, most_pages: int) -> PageMapp
     pages[: len(written)] = written
     sources = _filled((most_pages, page_size), -1)
     sources[page_of_token, rows.offsets[tokens]] = tokens
-    return PageMapping(rows, pages, sources, count=_filled((), len(written)))
+    return PageMapping(rows, pages, sources, num_pages=_filled((), len(written)))
 
 
 def _deal_tiles(chunks: Sequence[Chunk], ranks: int, tiles: int) -> list[np.ndarray]:

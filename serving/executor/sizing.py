@@ -18,7 +18,7 @@ from glm_jax.errors import SetupError
 from glm_jax.forward import QUERY_TILE
 from kvstore import parcels
 from kvstore.layout import PageLayout
-from serving.executor.footprint import broadcast_bytes, step_bytes, weight_bytes
+from serving.executor.footprint import broadcast_bytes, socket_bytes, step_bytes, weight_bytes
 from serving.protocol.messages import BOTH_ROLES, Role
 from sharding.arithmetic import ceil_div
 from sharding.layer_split import LayerSplit
@@ -205,8 +205,10 @@ def size_roles(
     activations = sum(
         step_bytes(role, config, data, tp, steps[role], context_pages, drafts) for role in roles
     )
-    working = max(int(WORKING_SHARE * memory), activations)
     transit_pages, parcel_bytes = _parcel_budget(layout, splits, memory)
+    if len(roles) == 1:
+        activations += socket_bytes(roles[0], layout, transit_pages)
+    working = max(int(WORKING_SHARE * memory), activations)
 
     # The pools get the rest.
     costs = {

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
+from kvstore import parcels
 from kvstore.collective import gather_program
 from kvstore.commit import CommitPrograms
 from kvstore.layout import PageLayout, Part
@@ -18,10 +19,6 @@ from sharding.collectives import sum_over_tp
 from sharding.mesh import DATA, TP, put
 
 BY_DEVICE = PartitionSpec((DATA, TP))
-
-# By how many pages the host's exports may run ahead of the devices. Until an export has run, every
-# device has memory set aside for the whole parcel, and not only the one that sends it.
-PAGES_AHEAD = 128
 
 
 class SocketExporter:
@@ -58,7 +55,9 @@ class SocketExporter:
 
     def _whole_parcel(self, slots: Sequence[int]) -> Arrays:
         """Every device has every layer of the result."""
-        while sum(pages for pages, _ in self._dispatched) > PAGES_AHEAD:
+        while sum(pages for pages, _ in self._dispatched) > parcels.EXPORTS_AHEAD * max(
+            self._sizes
+        ):
             _, oldest = self._dispatched.popleft()
             oldest.block_until_ready()
         parcel = self._pool.read(slots)

@@ -46,7 +46,7 @@ ROOMS_PER_QUEUE_PLACE = 8  # Calls also wait here for requests that are queued o
 HUNG_UP = unavailable("the request was aborted on the prefill worker")
 TOO_SLOW = unavailable("overloaded: the prompt cannot be prefilled within the prefill timeout")
 WORKERS_DIFFER = unavailable(
-    "the prefill and decode workers differ in weights, dtype, page size, drafts or version"
+    "the prefill and decode workers differ in weights, dtypes, page size, drafts or version"
 )
 
 

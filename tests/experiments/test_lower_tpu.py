@@ -60,6 +60,7 @@ def run_command(folder, model, **flags):
     """Gives lower_tpu.json. With no `model`, it lowers the built-in config of GLM-5-FP8."""
     flags["model_path"] = shared(f"glm5/{model}") if model else SPECS / "glm-5-fp8"
     flags["output_dir"] = folder
+    flags.setdefault("cases", "")
     arguments = [f"--{name}={value}" for name, value in flags.items()]
     command = [sys.executable, "-m", "experiments.lower_tpu", *arguments]
     subprocess.run(command, cwd=ROOT, check=True)
@@ -70,7 +71,10 @@ def assert_both_roles_lowered_with_their_kernels(summary, folder, context):
     for role, name in (("prefill", "prefill_layer_experts"), ("decode", "decode")):
         program = summary[role]["programs"][name]
         text = (folder / f"{name}.mlir").read_text()
-        assert set(program["kernels"]) == set(re.findall(r'kernel_name = "(\w+)"', text)) == KERNELS
+        expected = KERNELS | {"copy_pages"} if role == "prefill" else KERNELS
+        assert (
+            set(program["kernels"]) == set(re.findall(r'kernel_name = "(\w+)"', text)) == expected
+        )
         expert_layers = 2 if role == "decode" else 1  # Decode's program has the MTP layer too.
         assert program["collectives"]["reduce_scatter"]["calls"] == expert_layers
         assert summary[role]["context_length"] == context
@@ -83,13 +87,15 @@ roles = pytest.mark.parametrize("role", ["decode", pytest.param("prefill", marks
 
 @roles
 def test_no_sort_spans_the_context(role):
-    """The only sorts are of experts, of a step's (token, expert) pairs, and of the vocabulary."""
+    """The only sorts are of experts, of (token, expert) pairs, and of the vocabulary."""
     kinds = ("sort", "top_k", "approx_top_k")
     sorts = [equation for equation in all_equations(role) if equation.primitive.name in kinds]
     widths = {sort.invars[0].aval.shape[-1] for sort in sorts}
     pairs = lowered(role).sizes.step * GLM52.num_experts_per_tok
     pairs_with_drafts = pairs * queries_per_request(role)
-    assert widths == {GLM52.n_routed_experts, pairs, pairs_with_drafts, GLM52.vocab_size}
+    pairs_of_a_round = 18 * {"decode": 64, "prefill": 384}[role]  # Tiles, and rows in each.
+    all_pairs = {pairs, pairs_with_drafts, pairs_of_a_round}
+    assert widths == {GLM52.n_routed_experts, *all_pairs, GLM52.vocab_size}
 
 
 @slow
@@ -146,10 +152,15 @@ def test_every_product_in_the_module_gives_float32_and_the_routers_is_at_full_pr
 
 @roles
 def test_no_fp8_weight_is_expanded_outside_a_kernel(role):
+    def is_stack_of_fp8_weights(variable):
+        """Quantized activations have a row for each token, which no layer count equals here."""
+        layer_counts = {3, 22, 76, 79}
+        return "float8" in str(variable.aval) and variable.aval.shape[0] in layer_counts
+
     readers = set()
     for trace in lowered(role).traces.values():
         for equation in outside_kernels(trace):
-            if any("float8" in str(variable.aval) for variable in equation.invars):
+            if any(map(is_stack_of_fp8_weights, equation.invars)):
                 readers.add(equation.primitive.name)
     assert "pallas_call" in readers
     assert not readers & {"convert_element_type", "dot_general", "dynamic_slice", "gather"}
@@ -175,9 +186,19 @@ def test_the_command_lowers_a_released_model_with_its_kernels(model, chip, chips
 @slow
 def test_the_command_lowers_both_roles_and_their_hand_off_for_one_slice_of_8_v7x_chips(tmp_path):
     summary = run_command(
-        tmp_path, "GLM-5.2-FP8", chip="v7x", chips=8, context_length=131_072, colocate=True
+        tmp_path,
+        "GLM-5.2-FP8",
+        chip="v7x",
+        chips=8,
+        context_length=131_072,
+        colocate=True,
+        cases="D",
     )
     assert_both_roles_lowered_with_their_kernels(summary, tmp_path, 131_072)
+    turn = summary["cases"]["D"]
+    by_operation = [cost["exposed_seconds"] for cost in turn["by_operation"].values()]
+    assert 0.1 < turn["estimated_seconds"] == pytest.approx(sum(by_operation))
+    assert summary["rates"]["hbm_bytes_per_second"] == 3.1e12
     prefill = summary["prefill"]
     decode = summary["decode"]
     assert prefill["mesh"] == decode["mesh"] == [16, 1]
@@ -200,3 +221,16 @@ def test_without_pallas_the_programs_lower_with_pools_in_whole_lanes(role):
     text = "".join(programs.texts.values())
     assert "kernel_name" not in text
     assert set(re.findall(rf"tensor<\d+x{programs.sizes.pages}x\d+x(\d+)x", text)) == {"128"}
+
+
+@slow
+def test_a_prefill_layer_scatters_no_row_into_its_caches():
+    """Writing a step's 8,192 tokens a row at a time would scatter 81,920 rows on every rank."""
+    for name, trace in lowered("prefill").traces.items():
+        all_outside = outside_kernels(trace)
+        scatters = [each for each in all_outside if each.primitive.name.startswith("scatter")]
+        page_counts = {lowered("prefill").sizes.pages, lowered("prefill").sizes.scratch_pages}
+        into_caches = [each for each in scatters if page_counts & set(each.invars[0].aval.shape)]
+        assert not into_caches, name
+        if name != "prefill_begin":
+            assert 'kernel_name = "copy_pages"' in lowered("prefill").texts[name]

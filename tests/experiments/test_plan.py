@@ -308,14 +308,22 @@ def test_the_command_writes_its_plan_or_refuses_in_one_line(tmp_path):
     assert not list(tmp_path.iterdir())
 
     advised_flags = small.stderr.partition("plan it with ")[2].split()
-    assert "--colocate --dp_size 16 --tp_size 1" in plan(*advised_flags).stdout
-    assert json.loads((tmp_path / "plan.json").read_text())["prefill"]["host_bytes_per_host"] == 0
+    printed = plan(*advised_flags, "--context_length=8192").stdout
+    assert "--colocate --dp_size 16 --tp_size 1" in printed
+    assert "for latency  --dp_size 1 --tp_size 16: an estimated" in printed
+    written = json.loads((tmp_path / "plan.json").read_text())
+    assert written["prefill"]["host_bytes_per_host"] == 0
+    (step,) = written["prefill"]["estimates"]
+    assert step["tokens_per_step"] == 8192
+    assert 0.1 < step["seconds_per_step"] < 0.34  # Over the peaks' bound, and under case D.
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_plan_of_separate_slices_is_printed_and_plotted_for_each_role(glm52):
     plan = make_plan(glm52, Slice(CHIPS["v7x"], 8), SizeOptions(), tp=None, colocate=False)
     plan |= {"model_path": "GLM-5.2-FP8", "chip": "v7x"}
+    for role in BOTH_ROLES:
+        plan[role]["estimates"] = []
     printed = describe(plan)
     assert "prefill: --cp_size 16 --tp_size 1" in printed
     assert "--tp_size 16 has the longest" in printed

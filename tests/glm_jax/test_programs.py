@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
-from experiments.lower_tpu import equations
+from experiments.cost.graph import equations
 from glm_jax.config import Config
 from glm_jax.decode import decode_program
 from glm_jax.kernels.xla import XLA

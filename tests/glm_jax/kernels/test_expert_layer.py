@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import NamedSharding
 
 from experiments.chips import CHIPS
-from experiments.lower_tpu import equations
+from experiments.cost.graph import equations
 from glm_jax.kernels.choice import choose
 from glm_jax.model import abstract_model, specs
 from kvstore.packed_rows import FP8

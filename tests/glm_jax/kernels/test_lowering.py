@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from experiments.chips import CHIPS
-from experiments.lower_tpu import equations
+from experiments.cost.graph import equations
 from glm_jax.batch import Batch
 from glm_jax.cache import DirectCache
 from glm_jax.errors import SetupError

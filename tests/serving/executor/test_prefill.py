@@ -124,7 +124,7 @@ def test_the_page_mapping_has_room_for_chunks_that_start_at_a_pages_last_row(pag
         tiles = num_requests * ceil_div(length, QUERY_TILE)
         mapping = pack(chunks, 1, tiles, sizes).inputs.paging.pool_mapping
 
-        assert mapping.count == num_requests * num_pages
+        assert mapping.num_pages == num_requests * num_pages
         pages, offsets = np.nonzero(mapping.sources >= 0)
         tokens = mapping.sources[pages, offsets]
         assert len(set(tokens)) == num_requests * length

@@ -180,6 +180,7 @@ def test_the_broadcasts_buckets_double_up_to_the_scratch_and_its_buffers_have_ro
     assert doubling[-1] < largest == sizes.scratch_pages <= 2 * doubling[-1]
 
     activations = step_bytes("prefill", config, devices, 1, sizes.step, sizes.context_pages)
+    activations += 3 * 64 * sizes.layout.page_bytes()  # The exports that have not run yet.
     sent = largest * sum(map(sizes.layout.layer_bytes, sizes.layout.parts))
     assert sizes.working_bytes >= activations + 2 * sent
     assert sizes.working_bytes <= 1.001 * max(activations + 2 * sent, V7X.device_bytes / 10)

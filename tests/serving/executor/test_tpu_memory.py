@@ -1,5 +1,7 @@
 """Where a worker's arrays are made on a TPU, and their shapes. CPU devices stand in for it."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -17,9 +19,11 @@ from glm_jax.model import abstract_model
 from kvstore.packed_rows import LANES, SUBLANES
 from kvstore.pool import DevicePool
 from serving.engine.config import EngineConfig
+from serving.engine.engine import Engine
 from serving.engine.runner import ModelRunner
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.sizing import SizeOptions
+from serving.metrics import Metrics
 from serving.protocol.messages import BOTH_ROLES
 from sharding.mesh import make_mesh
 from tests.models import GLM52, TOLERANCE, assert_matches, cases, random_prompt
@@ -32,7 +36,7 @@ V7X = CHIPS["v7x"]
 def as_on_a_tpu(monkeypatch):
     """Workers choose their kernels, and so their layout, as they would there."""
     monkeypatch.setattr(
-        "serving.engine.runner.choose", lambda *arguments: choose(*arguments[:-1], "tpu")
+        "serving.engine.runner.choose", lambda *arguments: choose(*arguments[:3], "tpu")
     )
 
 
@@ -133,3 +137,21 @@ def test_workers_in_a_tpus_layout_give_the_reference_output_cold_and_from_both_t
         loaded = server.complete(case["prompt"], 32)
         assert_matches(loaded, case)
         assert cached_tokens(loaded) == server.metric("load_back_tokens_total", "prefill") == 288
+
+
+def test_a_worker_that_quantizes_activations_says_so_in_its_fingerprint_and_its_audits(monkeypatch):
+    def as_the_flag_says(choice, config, page_size, platform, fp8_activations):
+        return replace(XLA, fp8_activations=fp8_activations)
+
+    monkeypatch.setattr("serving.engine.runner.choose", as_the_flag_says)
+    monkeypatch.setattr("serving.engine.runner.verify", lambda *_: None)
+    monkeypatch.setattr(ModelRunner, "_warm_up", lambda _: None)
+    fingerprints = set()
+    for is_on, tolerance in ((True, 0.3), (False, 0.1)):
+        options = SizeOptions(max_total_tokens=128)
+        config = EngineConfig(GLM52, options=options, fp8_activations=is_on)
+        runner = ModelRunner(config, make_mesh(), BOTH_ROLES)
+        fingerprints.add(runner.info("decode").fingerprint)
+        scheduler = Engine(runner, Metrics()).decode.scheduler
+        assert scheduler.decode_limits.monitor.tolerance == tolerance
+    assert len(fingerprints) == 2
