@@ -8,7 +8,8 @@ from jax.extend.core import Var, jaxprs_in_params
 
 from experiments.capacity import Slice, glm52_fp8
 from experiments.chips import CHIPS
-from experiments.lower_tpu import COLLECTIVES, equations
+from experiments.cost.fusion import COLLECTIVES
+from experiments.cost.graph import equations
 from experiments.tracing import SlicePrograms
 from serving.executor.packing import pack
 from serving.executor.sizing import SizeOptions
