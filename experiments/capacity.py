@@ -81,7 +81,10 @@ def glm52_fp8() -> Config:
     """The sizes of GLM-5.2-FP8, which are GLM-5's with shared indexers and a longer context."""
     glm5 = Config.read(SPECS / "glm-5-fp8")
     return glm5.replace(
-        index_topk_freq=4, index_skip_topk_offset=3, max_position_embeddings=1_048_576
+        index_topk_freq=4,
+        index_skip_topk_offset=3,
+        index_share_for_mtp_iteration=True,
+        max_position_embeddings=1_048_576,
     )
 
 

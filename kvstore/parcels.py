@@ -41,11 +41,13 @@ class PageBudget:
     def used(self) -> int:
         return self._used.total()
 
+    def is_within_share(self, peer: str, pages: int) -> bool:
+        """Whether the peer may take so many more, once the other peers leave space."""
+        return self._used[peer] + pages <= self._limit / 2
+
     def take(self, peer: str, pages: int) -> bool:
         """Returns False, and takes nothing, if there is no space."""
-        if self.used + pages > self._limit:
-            return False
-        if self._used[peer] + pages > self._limit / 2:
+        if self.used + pages > self._limit or not self.is_within_share(peer, pages):
             return False
         self._used[peer] += pages
         return True

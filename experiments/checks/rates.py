@@ -156,11 +156,19 @@ def _expansion_rate(kernels: Kernels, workload: Workload) -> float:
 
 
 def _gather_seconds(kernels: Kernels, workload: Workload) -> float:
-    """By the SparseCore, if the kernels use it."""
+    """By the SparseCore, if the kernels use it, and of what a bfloat16 latent row takes.
+
+    That is a run of two lines and a single line, which the estimates count alike.
+    """
     gather = getattr(kernels, "gather", with_xla)
+
+    @jax.jit
+    def gather_rows(lines: jax.Array, wanted: jax.Array) -> list[jax.Array]:
+        runs, singles = jnp.split(wanted, 2)
+        return gather(lines, [Runs(runs // 2, 2), Runs(singles, 1)])
+
     wanted = _random_lines(workload, workload.lines // 2)
-    gather_lines = jax.jit(lambda lines, wanted: gather(lines, [Runs(wanted, 1)]))
-    return _seconds(workload, gather_lines, _lines(workload), wanted) / len(wanted)
+    return _seconds(workload, gather_rows, _lines(workload), wanted) / len(wanted)
 
 
 def _scatter_seconds(workload: Workload) -> float:

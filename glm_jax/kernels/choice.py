@@ -109,7 +109,8 @@ def verify(
             problem = f"a kernel failed its check on host {failed_hosts.argmax()}"
     if problem:
         raise SetupError(
-            f"{problem}. Refusing to serve; --kernels=xla runs without the TPU kernels"
+            f"{problem}. Refusing to serve; --kernels=xla_gather runs without the SparseCore, "
+            "and --kernels=xla without any TPU kernel"
         )
 
 

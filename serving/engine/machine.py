@@ -72,7 +72,8 @@ def _memory_cgroups() -> set[Path]:
 
 
 def _check_same_flags(config: EngineConfig, mesh: Mesh, roles: Sequence[Role]) -> None:
-    flags = repr((tuple(roles), config.dtype, config.kernels, config.options, mesh.shape))
+    rounding = (config.dtype, config.kernels, config.fp8_activations)
+    flags = repr((tuple(roles), *rounding, config.options, mesh.shape))
     for other_flags in exchange(flags):
         if other_flags != flags:
             raise SetupError(

@@ -20,8 +20,8 @@ from glm_jax.kernels import sparse_mla
 from glm_jax.kernels.trials import TOLERANCE
 from glm_jax.kernels.xla import Kernels
 from kvstore.layout import PageLayout, Part
-from kvstore.paged import PagedCache, PageMapping, RowMapping
-from kvstore.pool import Arrays, DevicePool, read_pages
+from kvstore.paged import NOWHERE, PagedCache, PageMapping, RowMapping
+from kvstore.pool import Arrays, DevicePool, read_pages, write_pages
 from sharding.arithmetic import ceil_div
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, TP, program, put
 
@@ -86,15 +86,22 @@ class Probe:
         return rows, queries.astype(layout.dtype)
 
     def _write(self, pool: Arrays, rows: Arrays) -> Arrays:
+        """The page arrives as a load or a commit brings one, and a step adds its second half."""
         written = {}
+        is_first_half = jnp.arange(self._layout.page_size) < self._layout.page_size // 2
         for part in self._layout.parts:
             cache = self._last_layer(part, pool[part.name])
-            mapping = _whole_last_page(cache)
             encoded = _encoded(cache, rows[part.name])
+            blank = self._blank(part, cache.pool)
+            arriving = blank.with_rows(_on_last_page(blank, is_first_half).rows, encoded).pool
+            second_half = _on_last_page(cache, ~is_first_half)
             if self._is_prefill:
-                written[part.name] = self._kernels.write_rows(cache, mapping, encoded).pool
+                cache = cache.with_pages(_last_page(cache), arriving[0])
+                written[part.name] = self._kernels.write_rows(cache, second_half, encoded).pool
             else:
-                written[part.name] = cache.with_rows(mapping.rows, encoded).pool
+                parcel = jnp.pad(arriving, ((cache.local_layer, 0), (0, 0), (0, 0), (0, 0)))
+                cache = cache._replace(pool=write_pages(cache.pool, _last_page(cache), parcel))
+                written[part.name] = cache.with_rows(second_half.rows, encoded).pool
         return written
 
     def _read(self, pool: Arrays, rows: Arrays, queries: jax.Array) -> Verdicts:
@@ -102,9 +109,10 @@ class Probe:
         for part in self._layout.parts:
             array = pool[part.name]
             cache = self._last_layer(part, array)
-            blank = self._last_layer(part, jnp.zeros((1, 1, *array.shape[2:]), array.dtype))
+            blank = self._blank(part, array)
             encoded = _encoded(cache, rows[part.name])
-            expected = blank.with_rows(_whole_last_page(blank).rows, encoded)
+            every_row = jnp.ones(self._layout.page_size, bool)
+            expected = blank.with_rows(_on_last_page(blank, every_row).rows, encoded)
             verdicts |= self._check_page(part, cache, expected, blank)
             if part.name == LATENT:
                 verdicts |= self._check_attention(cache, expected, queries)
@@ -113,6 +121,10 @@ class Probe:
 
     def _last_layer(self, part: Part, array: jax.Array) -> PagedCache:
         return PagedCache(array, len(array) - 1, self._layout.packing(part))
+
+    def _blank(self, part: Part, array: jax.Array) -> PagedCache:
+        """A pool like `array`, of one empty page."""
+        return self._last_layer(part, jnp.zeros((1, 1, *array.shape[2:]), array.dtype))
 
     def _check_page(
         self, part: Part, cache: PagedCache, expected: PagedCache, blank: PagedCache
@@ -182,7 +194,9 @@ def _last_page(cache: PagedCache) -> jax.Array:
     return jnp.array([cache.pool.shape[1] - 1], jnp.int32)
 
 
-def _whole_last_page(cache: PagedCache) -> PageMapping:
+def _on_last_page(cache: PagedCache, is_written: jax.Array) -> PageMapping:
+    """Row i goes to offset i, where `is_written` [page_size] holds."""
     offsets = jnp.arange(cache.page_size)
-    rows = RowMapping(_last_page(cache).repeat(cache.page_size), offsets)
-    return PageMapping(rows, pages=_last_page(cache), sources=offsets[None], num_pages=jnp.int32(1))
+    rows = RowMapping(jnp.where(is_written, _last_page(cache), NOWHERE), offsets)
+    sources = jnp.where(is_written, offsets, -1)[None]
+    return PageMapping(rows, _last_page(cache), sources, num_pages=jnp.int32(1))

@@ -294,7 +294,7 @@ class DecodeScheduler:
             scores_prompt=engine_request.scores_prompt and not request.has_output,
             first_page=page_table.shared,
             seconds=request.deadline - self.clock.now(),
-            largest_parcel=max(self.limits.parcel_sizes),
+            largest_parcel=self.receiver.largest_parcel(),
             audit=audit,
             cached=page_table.lineage,
             invalidations=request.invalidations,

@@ -39,6 +39,14 @@ class PendingCommands:
         self._pending[number] = PendingCommand(command, self._clock.now())
         self._sink.submit(command, ended)
 
+    def has_stuck_pull(self) -> bool:
+        """Whether a pull has taken longer than an offer would wait behind it."""
+        oldest_allowed = self._clock.now() - self._limits.timing.offer
+        return any(
+            isinstance(command, Pull) and submitted < oldest_allowed
+            for command, submitted in self._pending.values()
+        )
+
     def check_progress(self) -> None:
         """Raises if the worker has hung.
 

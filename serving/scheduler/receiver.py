@@ -187,19 +187,33 @@ class Receiver:
     def start_pulls(self) -> None:
         """Pulls the offered parcels that staging has space for.
 
-        Each source's go in order, or small parcels could keep a large one waiting for ever.
+        They go in order, or small parcels could keep a large one waiting for ever. Only a source
+        that has used up its own share is passed over.
         """
-        full_sources = set()
+        sources_at_their_share = set()
+        is_full = False
         for _ in range(len(self._waiting_for_staging)):
             write = self._waiting_for_staging.popleft()
+            pages = write.offer.num_pages
             if write.attempt.state is AttemptState.CLOSED:
                 continue
-            is_next = write.source not in full_sources
-            if is_next and self.staging.take(write.source, write.offer.num_pages):
-                self._pull(write)
-            else:
-                full_sources.add(write.source)
-                self._waiting_for_staging.append(write)
+            if not self.staging.is_within_share(write.source, pages):
+                sources_at_their_share.add(write.source)
+            if not is_full and write.source not in sources_at_their_share:
+                if self.staging.take(write.source, pages):
+                    self._pull(write)
+                    continue
+                is_full = True
+            self._waiting_for_staging.append(write)
+
+    def largest_parcel(self) -> int:
+        """The most pages to ask for in one parcel.
+
+        Beside a large pull that is stuck, its source's share has space only for smaller parcels.
+        """
+        if self.commands.has_stuck_pull():
+            return max(parcels.SIZES)
+        return max(self.limits.parcel_sizes)
 
     def end_quarantine(self, attempt: IncomingAttempt) -> None:
         self._close(attempt)

@@ -79,7 +79,15 @@ def with_sparse_core(lines: jax.Array, all_runs: Sequence[Runs]) -> list[jax.Arr
         gathered_lines=count * len(all_runs),
     )
     metadata = KernelWork(work, {}).to_metadata()
+    # In the TensorCore's tiles of 8 lines, Mosaic cannot view lines as runs. Arrays of 128 lanes
+    # lie alike in memory with and without those tiles.
+    untiled = pltpu.CompilerParams(use_tc_tiling_on_sc=False)
     gather = pl.kernel(
-        kernel, out_type=results, mesh=mesh, name="sparse_mla_gather", metadata=metadata
+        kernel,
+        out_type=results,
+        mesh=mesh,
+        name="sparse_mla_gather",
+        metadata=metadata,
+        compiler_params=untiled,
     )
     return list(gather(lines, *windows))

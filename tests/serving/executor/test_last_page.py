@@ -10,7 +10,7 @@ from glm_jax.errors import SetupError
 from glm_jax.kernels.tpu.gather import with_xla
 from glm_jax.kernels.tpu.kernels import PallasKernels
 from glm_jax.kernels.xla import XLA, Kernels
-from kvstore.pool import DevicePool, abstract_pool
+from kvstore.pool import DevicePool, abstract_pool, write_pages
 from serving.engine.config import EngineConfig
 from serving.engine.runner import ModelRunner
 from serving.executor import last_page
@@ -74,6 +74,16 @@ def test_sound_kernels_pass():
 def test_an_address_that_wraps_on_one_device_is_found(operations, message):
     with pytest.raises(SetupError, match=message):
         check(Wrapping(operations), is_prefill=True)
+
+
+@slow
+def test_a_commit_whose_address_wraps_is_found(monkeypatch):
+    def wrapping_write(array, pages, contents):
+        return write_pages(array, pages % 4, contents)
+
+    monkeypatch.setattr(last_page, "write_pages", wrapping_write)
+    with pytest.raises(SetupError, match="latent rows landed on another page"):
+        check(XLA, is_prefill=False)
 
 
 @slow

@@ -145,7 +145,8 @@ def test_losing_a_host_ends_its_worker_and_the_gateway_routes_around_it(launch, 
 
 
 @slow
-def test_hosts_with_different_flags_refuse_to_start(launch):
-    for host in two_hosts(launch, ["serving.decode"], second={"page_size": 32}, dp_size=2):
+@pytest.mark.parametrize("second", [{"page_size": 32}, {"fp8_activations": "false"}], ids=str)
+def test_hosts_with_different_flags_refuse_to_start(launch, second):
+    for host in two_hosts(launch, ["serving.decode"], second=second, dp_size=2):
         assert host.popen.wait(PATIENCE) != 0
         assert "different flags" in host.output

@@ -10,7 +10,7 @@ from kvstore.lineage import Lineage
 from kvstore.parcels import PageBudget, sizes_within
 from serving.errors import WorkerError
 from serving.protocol.messages import PrefillResult
-from serving.scheduler.commands import DecodeStep, Export, PrefillStep, Pull, RunLayers
+from serving.scheduler.commands import DecodeStep, Export, PrefillStep, Pull, RunLayers, Source
 from serving.scheduler.handoff import (
     Abort,
     Ack,
@@ -502,7 +502,7 @@ def test_large_parcels_go_only_to_a_decode_worker_that_can_stage_them(decode_bud
     finish(sim, sim.submit(prompt(0, 300), 1))  # Now prefill has every page at once.
     decode.scheduler.flush(None)
     limits = replace(decode.limits, parcel_sizes=sizes_within(decode_budget))
-    decode.scheduler.limits = limits
+    decode.scheduler.receiver.limits = limits
     exports = record_commands(prefill, Export)
     finish(sim, sim.submit(prompt(0, 300), 1))
     assert max(len(export.slots) for export in exports) == largest
@@ -529,3 +529,44 @@ def test_small_parcels_do_not_overtake_a_large_one_that_waits_for_staging():
         receiver.receive("Prefill0", offer)
     receiver.start_pulls()
     assert receiver.staging.used == 1
+
+
+def test_other_sources_parcels_do_not_overtake_a_large_one_that_waits_for_staging():
+    sim, _, decode = start(transit_pages=128, always_lose=(Offer,))
+    call = sim.submit(prompt(0, 300), 1)
+    sim.run_until(lambda: sim.counts["Open"])
+    ticket = call.request.attempt.opening.ticket
+    receiver = decode.scheduler.receiver
+    pulls = []
+    decode.submit = lambda pull, _: pulls.append(pull)
+    assert receiver.staging.take("B", 40) and receiver.staging.take("C", 40)
+    for first_page, pages, worker in [(0, 64, "A"), (64, 1, "B")]:
+        offer = Offer(ticket, first_page, first_page, pages, Source(worker, worker), Lineage())
+        receiver.receive("Prefill0", offer)
+
+    receiver.start_pulls()
+    assert not pulls
+    receiver.staging.give_back("C", 40)
+    receiver.start_pulls()
+    assert [pull.num_pages for pull in pulls] == [64, 1]
+
+
+def test_a_worker_whose_large_pull_has_hung_goes_on_with_smaller_parcels():
+    sim, prefill, decode = start(transit_pages=164, step_tokens=400, context_length=400)
+    finish(sim, sim.submit(prompt(0, 300), 1))  # Now prefill has every page at once.
+    decode.scheduler.flush(None)
+
+    def run_all_but_large_pulls(command, on_done):
+        if not (isinstance(command, Pull) and command.num_pages == 64):
+            type(decode).run(decode, command, on_done)
+
+    decode.run = run_all_but_large_pulls
+    decode.stalled_until = sim.time + 60  # The request that waits for the pull may fail.
+    sim.submit(prompt(0, 300), 1)
+    sim.run_for(60)
+    decode.scheduler.flush(None)
+    exports = record_commands(prefill, Export)
+    call = sim.submit(prompt(0, 300), 1)
+    finish(sim, call)
+    assert call.ending == "finished"
+    assert max(len(export.slots) for export in exports) == 16
