@@ -14,6 +14,7 @@ SERIES = {
     "num_aborted_requests_total": "Requests that failed or were cancelled.",
     "num_refused_requests_total": "Requests refused by the concurrency limit, or by a drain.",
     "num_retries_total": "Jobs run again, unseen by their clients.",
+    "num_resumed_streams_total": "Times that a stream went on from the tokens that it had sent.",
     "malformed_tool_calls_total": "Tool calls that could not be read, and were sent as text.",
     "num_usable_workers": "Workers that get new jobs.",
     "num_retracted_requests_total": "Preemptions.",

@@ -19,7 +19,7 @@ MAX_CONCURRENT = flags.DEFINE_integer(
 MAX_RETRIES = flags.DEFINE_integer(
     "max_retries",
     GatewayConfig.max_retries,
-    "How often a request that has sent nothing may be run again.",
+    "How often a request may be run again or resumed, without making progress.",
     lower_bound=0,
 )
 

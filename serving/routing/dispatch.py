@@ -1,17 +1,16 @@
-"""Sends a job to a pair of workers, and passes on decode's outputs."""
+"""Sends one try of a job to its pair of workers, and passes on decode's outputs."""
 
 import asyncio
 import contextlib
 import logging
-import secrets
 from collections.abc import AsyncGenerator
 
 from serving.errors import RequestError, internal
 from serving.protocol.messages import EngineOutput, EngineRequest
 from serving.protocol.workers import DecodeApi, PrefillApi
-from serving.routing.job import Job, current_job_id
+from serving.routing.job import current_job_id
 from serving.routing.link_errors import broke_off
-from serving.routing.pool import WorkerPair
+from serving.routing.tries import Try
 from serving.routing.worker import WorkerHandle
 from serving.tasks import Tasks, cancel
 
@@ -21,9 +20,10 @@ log = logging.getLogger(__name__)
 type Inbox = asyncio.Queue[list[EngineOutput] | RequestError]
 
 
-async def dispatch(job: Job, pair: WorkerPair) -> AsyncGenerator[list[EngineOutput]]:
+async def dispatch(try_: Try) -> AsyncGenerator[list[EngineOutput]]:
     """Gives decode's outputs up to the last. Closing the generator aborts both workers' calls."""
-    request = _engine_request(job, pair)
+    pair = try_.pair
+    request = try_.request
     inbox: Inbox = asyncio.Queue()
     fail = inbox.put_nowait
     pair.prefill.dependents.add(fail)
@@ -48,22 +48,6 @@ async def dispatch(job: Job, pair: WorkerPair) -> AsyncGenerator[list[EngineOutp
         pair.prefill.num_relying_jobs -= 1
         pair.prefill.dependents.discard(fail)
         pair.decode.dependents.discard(fail)
-
-
-def _engine_request(job: Job, pair: WorkerPair) -> EngineRequest:
-    tokens_left = pair.context_length - len(job.prompt)
-    return EngineRequest(
-        prompt=tuple(job.prompt),
-        max_tokens=min(job.max_tokens, tokens_left),
-        prefill=pair.prefill.address,
-        room=secrets.randbits(63),
-        sampling=job.sampling,
-        stop_tokens=job.stop_tokens,
-        salt=job.worker_salt,
-        scores_prompt=job.scores_prompt,
-        id=job.id,
-        ignore_eos=job.ignore_eos,
-    )
 
 
 async def _call_prefill(

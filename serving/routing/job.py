@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from serving.protocol.messages import FinishReason
@@ -11,7 +11,7 @@ from serving.protocol.sampling import Sampling
 from serving.text.conversation import Call, Tool
 
 # When the caller gets a delta: once at the end, whenever there is new text, or at every token.
-# Until the caller has had a delta, the job can be run again unseen.
+# A tool call's tokens always wait for the end.
 type Delivery = Literal["whole", "text", "tokens"]
 
 # The job that the current task calls a worker for. A remote worker is sent it, for its log.
@@ -102,19 +102,3 @@ class Delta:
     usage: Usage  # So far.
     finish: Finish | None  # In the last delta.
     calls: Sequence[Call] = ()  # In the last delta.
-
-
-def join(deltas: Sequence[Delta]) -> Delta:
-    """Joins consecutive deltas. A reply that is not streamed is all of its deltas, joined."""
-    if len(deltas) == 1:
-        return deltas[0]
-    tokens: list[ScoredToken] = []
-    for delta in deltas:
-        tokens += delta.tokens
-    return replace(
-        deltas[-1],
-        reasoning="".join(delta.reasoning for delta in deltas),
-        text="".join(delta.text for delta in deltas),
-        tokens=tokens,
-        prompt_scores=deltas[0].prompt_scores,
-    )

@@ -7,7 +7,6 @@ from typing import Any
 
 from serving.intake import Intake
 from serving.metrics import Metrics
-from serving.routing.job import Delta
 from serving.routing.pool import WorkerPool
 
 ROLE = "gateway"
@@ -15,6 +14,7 @@ COUNTERS = (
     "num_requests_total",
     "num_aborted_requests_total",
     "num_retries_total",
+    "num_resumed_streams_total",
     "malformed_tool_calls_total",
     "prompt_tokens_total",
     "cached_tokens_total",
@@ -41,9 +41,9 @@ class Meter:
         self.count("num_aborted_requests_total", num_jobs)
 
     @contextlib.contextmanager
-    def measure(self) -> Iterator["JobMeter"]:
+    def measure(self, prompt_tokens: int) -> Iterator["JobMeter"]:
         """Spans one job, with all its tries."""
-        job_meter = JobMeter(self)
+        job_meter = JobMeter(self, prompt_tokens)
         self.count("num_requests_total")
         self._num_running += 1
         try:
@@ -67,26 +67,36 @@ class Meter:
 
 
 class JobMeter:
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, prompt_tokens: int) -> None:
         self._meter = meter
+        self._prompt_tokens = prompt_tokens
         self._start = time.monotonic()
-        self._last_delta_time: float | None = None
+        self._last_token_time: float | None = None
+        self._num_counted = 0
         self.has_finished = False
 
-    def observe(self, delta: Delta) -> None:
-        """Takes each of the job's deltas as it comes, whether or not the caller gets it then."""
+    def observe(self, num_tokens: int, cached_tokens: int) -> None:
+        """Takes the output's length whenever decode adds to it, whether or not it is sent then.
+
+        A position that a later try generates again counts once.
+        """
         meter = self._meter
         now = time.monotonic()
-        if self._last_delta_time is None:
+        num_new = num_tokens - self._num_counted
+        if self._last_token_time is None:
             meter.time_to_first_token.observe(now - self._start)
-            meter.count("prompt_tokens_total", delta.usage.prompt_tokens)
-            meter.count("cached_tokens_total", delta.usage.cached_tokens)
+            meter.count("prompt_tokens_total", self._prompt_tokens)
+            meter.count("cached_tokens_total", cached_tokens)
+        elif num_new <= 0:
+            return
         else:
-            elapsed = now - self._last_delta_time
-            for _ in delta.tokens:
-                meter.inter_token_latency.observe(elapsed / len(delta.tokens))
-        meter.count("generation_tokens_total", len(delta.tokens))
-        self._last_delta_time = now
-        if delta.finish:
-            self.has_finished = True
-            meter.request_latency.observe(now - self._start)
+            elapsed = now - self._last_token_time
+            for _ in range(num_new):
+                meter.inter_token_latency.observe(elapsed / num_new)
+        meter.count("generation_tokens_total", num_new)
+        self._num_counted = num_tokens
+        self._last_token_time = now
+
+    def finish(self) -> None:
+        self.has_finished = True
+        self._meter.request_latency.observe(time.monotonic() - self._start)

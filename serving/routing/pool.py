@@ -24,6 +24,7 @@ class WorkerPair:
     prefill: WorkerHandle[PrefillApi]
     decode: WorkerHandle[DecodeApi]
     context_length: int
+    fingerprint: str
 
     @property
     def workers(self) -> tuple[AnyWorker, AnyWorker]:
@@ -51,7 +52,9 @@ class WorkerPool:
             for decode, decode_info in _usable(self._decode):
                 if prefill_info.fingerprint == decode_info.fingerprint:
                     context_length = min(prefill_info.context_length, decode_info.context_length)
-                    pairs.append(WorkerPair(prefill, decode, context_length))
+                    pairs.append(
+                        WorkerPair(prefill, decode, context_length, decode_info.fingerprint)
+                    )
         if not pairs:
             raise unavailable(self._why_no_pair())
         return pairs

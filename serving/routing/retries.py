@@ -1,4 +1,4 @@
-"""When a job that has failed is tried again, and on which workers."""
+"""Whether a job that has failed gets another try, and which workers deserve it."""
 
 from collections import Counter
 
@@ -33,7 +33,6 @@ class JobRetries:
     """Remembers one job's failures."""
 
     def __init__(self, budget: RetryBudget) -> None:
-        budget.earn()
         self._budget = budget
         self._retries_left = budget.per_job
         self._blame = Counter[AnyWorker]()
@@ -41,41 +40,55 @@ class JobRetries:
         self._excluded_pairs: set[tuple[AnyWorker, AnyWorker]] = set()
 
     def record(self, pair: WorkerPair, failure: WorkerFailure, has_output: bool) -> None:
+        if has_output:
+            # That try may have run for minutes, so whoever refused the job before may take it now.
+            self._excluded_workers.clear()
+            self._excluded_pairs.clear()
         may_recover = has_output or failure.is_fault
+        lost_workers = _lost_workers(pair, failure)
         if failure.code == ErrorCode.CORRUPT:
             # It is best to ask the same decode worker again: it knows which pages to invalidate.
             self._blame[pair.prefill] += 1
-        elif failure.code == ErrorCode.NO_CACHE:
+        elif failure.code == ErrorCode.NO_CACHE and not lost_workers:
             # Either worker may be why the cache did not arrive, but prefill is the likelier one.
             self._blame[pair.prefill] += 1
             if not may_recover:
                 self._excluded_pairs.add(pair.workers)
         else:
-            self._blame[failure.worker] += 1
+            culprits = lost_workers or [failure.worker]
+            self._blame.update(culprits)
             # A worker that could not even start the job is full or lost.
             if not may_recover:
-                self._excluded_workers.add(failure.worker)
+                self._excluded_workers.update(culprits)
 
     def best_pairs(self, pairs: list[WorkerPair]) -> list[WorkerPair]:
-        """Of the pairs that are worth a try, those whose workers have failed the job least."""
-        blame = {
-            pair: self._blame[pair.prefill] + self._blame[pair.decode]
-            for pair in pairs
-            if not self._is_excluded(pair)
-        }
-        least = min(blame.values(), default=0)
-        return [pair for pair in blame if blame[pair] == least]
+        """Of the pairs that are worth a try, those that answer and have failed the job least."""
+        doubts = {pair: self._doubt(pair) for pair in pairs if not self._is_excluded(pair)}
+        least = min(doubts.values(), default=None)
+        return [pair for pair in doubts if doubts[pair] == least]
+
+    def _doubt(self, pair: WorkerPair) -> tuple[bool, int]:
+        seems_lost = any(worker.seems_lost for worker in pair.workers)
+        return seems_lost, self._blame[pair.prefill] + self._blame[pair.decode]
 
     def _is_excluded(self, pair: WorkerPair) -> bool:
         if pair.workers in self._excluded_pairs:
             return True
         return any(worker in self._excluded_workers for worker in pair.workers)
 
-    def spend(self, failure: WorkerFailure) -> bool:
+    def spend(self, pair: WorkerPair, failure: WorkerFailure, has_output: bool) -> bool:
         """Takes one retry, or returns False if the job or the budget has none left."""
-        if failure.code == ErrorCode.DRAINING:
-            return True  # It is free: no work was lost, and a worker can refuse a job only once.
+        if failure.is_absence and not has_output:
+            return True  # It is free: no work was lost, and that worker is now excluded.
         if self._retries_left == 0:
             return False
         self._retries_left -= 1
-        return self._budget.spend()
+        # A lost worker may have had any number of jobs. They only move, which adds no load.
+        return bool(_lost_workers(pair, failure)) or self._budget.spend()
+
+
+def _lost_workers(pair: WorkerPair, failure: WorkerFailure) -> list[AnyWorker]:
+    """The worker that reports a failure may only be the first to miss its partner."""
+    if failure.is_loss:
+        return [failure.worker]
+    return [worker for worker in pair.workers if worker.seems_lost]

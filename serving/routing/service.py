@@ -8,11 +8,12 @@ from collections.abc import AsyncGenerator, Sequence
 from serving.errors import RequestError
 from serving.routing.deltas import DeltaBuilder
 from serving.routing.dispatch import dispatch
-from serving.routing.job import Delta, Job, Usage, join
-from serving.routing.meter import Meter
+from serving.routing.job import Delta, Job, Usage
+from serving.routing.meter import JobMeter, Meter
 from serving.routing.model import ServedModel
 from serving.routing.pool import WorkerPair, WorkerPool
-from serving.routing.retries import JobRetries, RetryBudget
+from serving.routing.retries import RetryBudget
+from serving.routing.tries import JobTries, Try
 from serving.routing.worker import WorkerFailure
 from serving.tasks import Tasks
 
@@ -35,34 +36,30 @@ class Service:
     async def stream(self, job: Job) -> AsyncGenerator[Delta]:
         """Gives the job's deltas, or raises a `RequestError`. Closing the generator aborts the job.
 
-        A job that fails on a worker is run again, as long as the caller has seen none of it.
+        A job that fails on a worker goes on from what the caller has had of it.
         """
-        retries = JobRetries(self._retry_budget)
-        has_sent = False
-        with self._meter.measure() as job_meter:
-            pairs = self.pool.fitting(job)
+        tries = JobTries(job, self.pool, self._retry_budget)
+        builder = DeltaBuilder(job, self.model.vocabulary)
+        with self._meter.measure(len(job.prompt)) as job_meter:
+            try_ = tries.first_try()
             while True:
-                pair = self.pool.pick(job, pairs)
-                unsent: list[Delta] = []
                 try:
-                    async with contextlib.aclosing(self._try_on(pair, job)) as deltas:
+                    async with contextlib.aclosing(_run(try_, builder, job_meter)) as deltas:
                         async for delta in deltas:
-                            job_meter.observe(delta)
-                            unsent.append(delta)
-                            if _is_due(job, delta):
-                                has_sent = True
-                                yield join(unsent)
-                                unsent.clear()
-                    return
+                            yield delta
+                    break
                 except WorkerFailure as failure:
-                    if has_sent:
+                    next_try = tries.next_try(try_, failure, builder.sent_ids, builder.has_output)
+                    if next_try is None:
                         raise
-                    retries.record(pair, failure, has_output=bool(unsent))
-                    pairs = retries.best_pairs(self._still_fitting(job))
-                    if not pairs or not retries.spend(failure):
-                        raise
-                    self._meter.count("num_retries_total")
-                    log.warning("[%s] is run again: %s", job.id, failure.message)
+                    try_ = next_try
+                    builder.rewind()
+                    self._note_retry(job, failure, len(builder.sent_ids))
+            last = builder.take_last()
+            job_meter.finish()
+            self._meter.count("malformed_tool_calls_total", builder.num_malformed_calls)
+            _log_completion(job, try_.pair, last.usage)
+            yield last
 
     async def stream_all(
         self, jobs: Sequence[Job], keep_alive: bool = False, jobs_at_once: int = JOBS_AT_ONCE
@@ -118,33 +115,25 @@ class Service:
             self._meter.count_never_started(len(jobs))
             raise
 
-    def _still_fitting(self, job: Job) -> list[WorkerPair]:
-        try:
-            return self.pool.fitting(job)
-        except RequestError:
-            return []
-
-    async def _try_on(self, pair: WorkerPair, job: Job) -> AsyncGenerator[Delta]:
-        builder = DeltaBuilder(job, self.model.vocabulary)
-        async with contextlib.aclosing(dispatch(job, pair)) as batches:
-            async for outputs in batches:
-                delta = await builder.build(outputs)
-                if delta.finish:
-                    break
-                if delta.tokens or delta.prompt_scores:
-                    yield delta
-        self._meter.count("malformed_tool_calls_total", builder.num_malformed_calls)
-        _log_completion(job, pair, delta.usage)
-        # The last delta waits until the workers' calls are closed, so that decode does not run on
-        # past a stop string while a slow caller reads.
-        yield delta
+    def _note_retry(self, job: Job, failure: WorkerFailure, num_sent: int) -> None:
+        if num_sent:
+            self._meter.count("num_resumed_streams_total")
+            log.warning("[%s] resumes after %d tokens: %s", job.id, num_sent, failure.message)
+        else:
+            self._meter.count("num_retries_total")
+            log.warning("[%s] is run again: %s", job.id, failure.message)
 
 
-def _is_due(job: Job, delta: Delta) -> bool:
-    """Whether the caller gets this delta now, together with those that were held back."""
-    if delta.finish or job.delivery == "tokens":
-        return True
-    return job.delivery == "text" and bool(delta.reasoning or delta.text)
+async def _run(try_: Try, builder: DeltaBuilder, job_meter: JobMeter) -> AsyncGenerator[Delta]:
+    """Gives every delta but the last."""
+    async with contextlib.aclosing(dispatch(try_)) as batches:
+        async for outputs in batches:
+            await builder.add(outputs)
+            job_meter.observe(builder.num_tokens, builder.cached_tokens)
+            if builder.wants_no_more:
+                return
+            if delta := builder.take_due():
+                yield delta
 
 
 def _log_completion(job: Job, pair: WorkerPair, usage: Usage) -> None:

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 MIN_POLLS_PER_TIMEOUT = 10
+# A worker that has passed no poll for this long is the likely cause of its partners' failures.
+SUSPECT_SECONDS = 2.0
 
 
 class WorkerFailure(RequestError):
@@ -25,13 +27,20 @@ class WorkerFailure(RequestError):
         worker: "WorkerHandle[Any]",
         message: str,
         code: str | None = None,
+        *,
         is_fault: bool = False,
+        is_loss: bool = False,
+        is_absence: bool = False,
     ) -> None:
         super().__init__(503, message, code)
         self.worker = worker
         # A fault is a 500, such as logits that are not finite. The worker then drops the pages
         # that may have caused it, so it is worth asking again.
         self.is_fault = is_fault
+        # The worker has died, frozen or left, which says nothing of the job or of other workers.
+        self.is_loss = is_loss or is_absence
+        # It takes no jobs at all: it refuses connections, or is draining.
+        self.is_absence = is_absence
 
 
 class WorkerHandle[Api: WorkerApi]:
@@ -55,6 +64,11 @@ class WorkerHandle[Api: WorkerApi]:
     def load(self) -> int:
         return len(self.dependents)
 
+    @property
+    def seems_lost(self) -> bool:
+        """It is true long before a frozen worker's timeout."""
+        return self.info is None or self._silent_seconds > SUSPECT_SECONDS
+
     def fail_jobs(self, error: RequestError) -> None:
         for fail in list(self.dependents):
             fail(error)
@@ -63,14 +77,19 @@ class WorkerHandle[Api: WorkerApi]:
         """Takes an error that `api` raised, and returns the one that the gateway acts on.
 
         That is a `WorkerFailure`, unless the request itself is bad. A worker that turns out to be
-        draining gets no new jobs.
+        draining or unreachable gets no new jobs, until a poll says otherwise.
         """
         if error.status == 400:
             return RequestError(400, error.message, error.code)
         if error.code == ErrorCode.DRAINING:
             self._set_aside(f"{self.name} is draining")
-            return WorkerFailure(self, self.problem, error.code)
-        if isinstance(error, LinkError) or has_output:
+            return WorkerFailure(self, self.problem, error.code, is_absence=True)
+        if isinstance(error, Unreachable):
+            self._set_aside(error.message, warn=self._was_ever_usable)
+            return WorkerFailure(self, error.message, is_absence=True)
+        if isinstance(error, LinkError):
+            return WorkerFailure(self, error.message, is_loss=True)
+        if has_output:
             return WorkerFailure(self, error.message, error.code)
         message = f"{self.name} refused: {error.message}"
         return WorkerFailure(self, message, error.code, is_fault=error.status == 500)
@@ -103,7 +122,7 @@ class WorkerHandle[Api: WorkerApi]:
                 if self._silent_seconds > timeout_seconds:
                     if self.info:
                         self._set_aside(f"{self.name} has not answered for {timeout_seconds:g} s")
-                    self.fail_jobs(WorkerFailure(self, self.problem))
+                    self.fail_jobs(WorkerFailure(self, self.problem, is_loss=True))
 
     async def poll(self) -> None:
         """Asks the worker how it is, and updates `info` and `problem`."""
@@ -114,8 +133,7 @@ class WorkerHandle[Api: WorkerApi]:
         except TimedOut:
             return  # `watch` decides when a slow worker counts as lost.
         except RequestError as error:
-            is_starting = isinstance(error, Unreachable) and not self._was_ever_usable
-            self._set_aside(self.note_error(error).message, warn=not is_starting)
+            self._set_aside(self.note_error(error).message)
             return
 
         if info.disaggregation_mode != self.role:

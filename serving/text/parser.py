@@ -80,6 +80,11 @@ class OutputParser:
     def stop_string(self) -> str | None:
         return self._stops.matched
 
+    @property
+    def is_holding(self) -> bool:
+        """Whether the latest token may belong to a tool call."""
+        return bool(self._held)
+
     def push(self, token: int) -> None:
         mark = self._marks.get(token)
         if self._held:

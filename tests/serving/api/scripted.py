@@ -59,7 +59,10 @@ def scored(token, num_alternatives):
 
 
 class Worker:
-    """Implements `PrefillApi` and `DecodeApi`. Every request gets `output`, in steps."""
+    """Implements `PrefillApi` and `DecodeApi`. Every request gets `output`, in steps.
+
+    A job that comes back with a longer prompt has resumed, and gets only the rest.
+    """
 
     def __init__(self, role, context_length=256):
         self.role = role
@@ -95,6 +98,7 @@ class Worker:
         self.frozen = False  # No health check ends.
         # What it saw.
         self.requests = []
+        self.first_prompts = {}  # By job. The workers of a deployment share it.
         self.rooms = []
         self.open = 0
         self.flushes = 0
@@ -167,13 +171,17 @@ class Worker:
     async def outputs(self, request):
         if self.stalls_for and request.prefill == self.stalls_for.url:
             await asyncio.Event().wait()
-        token_ids = self.output[: request.max_tokens]
+        first_prompt = self.first_prompts.setdefault(request.id, request.prompt)
+        num_sent = len(request.prompt) - len(first_prompt)
+        if request.prompt != (*first_prompt, *self.output[:num_sent]):
+            num_sent = 0  # Another job, with the same id.
+        token_ids = self.output[num_sent:][: request.max_tokens]
         has_stopped = bool(token_ids) and token_ids[-1] in (EOS, *request.stop_tokens)
         finish = "stop" if has_stopped else "length"
         num_alternatives = request.sampling.top_logprobs
         steps = list(itertools.batched(token_ids, self.step)) or [()]
         for number, step in enumerate(steps):
-            await self._hold_or_fail(number)
+            await self._hold_or_fail(num_sent // self.step + number)
             prompt_scores = []
             if request.scores_prompt and number == 0:
                 prompt_scores = [scored(token, num_alternatives) for token in request.prompt[1:]]
@@ -256,6 +264,8 @@ class Deployment:
 async def deploy(*workers, ready=True, local=False, port=0, **config):
     """With `local`, the gateway calls one prefill and one decode worker directly."""
     workers = workers or (Worker("prefill"), Worker("decode"))
+    for worker in workers:
+        worker.first_prompts = workers[0].first_prompts
     servers = () if local else workers
     for worker in servers:
         worker.start()

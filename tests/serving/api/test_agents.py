@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from serving.errors import unavailable
+from serving.errors import corrupt
 from serving.routing import service
 from tests.models import ROOT, shared
 from tests.serving.api.scripted import Worker, deploy, text_of
@@ -91,7 +91,7 @@ class Script(Worker):
     async def outputs(self, request):
         self.say(self.replies[len(self.requests) - 1])
         num_failures = 1 if len(self.requests) == 1 else 0
-        self.fail_at(8, unavailable("the cache was corrupt"), times=num_failures)
+        self.fail_at(8, corrupt(), times=num_failures)
         async for output in super().outputs(request):
             await asyncio.sleep(3 * service.KEEP_ALIVE)
             yield output

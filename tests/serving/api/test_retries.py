@@ -5,7 +5,7 @@ from serving.routing import retries
 from tests.serving.api.scripted import Worker, deploy, events_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
-CORRUPT = unavailable("the cache was corrupt")
+CORRUPT = corrupt()
 
 
 async def test_a_whole_reply_starts_again_however_far_it_had_got(served):
@@ -20,21 +20,16 @@ async def test_a_whole_reply_starts_again_however_far_it_had_got(served):
     assert await served.metric("num_retries_total") == 2
 
 
-async def test_a_stream_starts_again_only_while_it_has_shown_nothing():
-    prefill = Worker("prefill")
-    decodes = [Worker("decode"), Worker("decode")]
-    async with deploy(prefill, *decodes) as served:
-        for decode in decodes:
-            decode.say("</think>Hello")
-        decodes[0].fail_at(1, CORRUPT)
-        chunks = events_of(await served.chat(stream=True))
-        assert (
-            "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == "Hello"
-        )
-        decodes[0].fail_at(2, CORRUPT)
-        _, last = events_of(await served.chat(stream=True))
-        assert last["error"]["message"] == CORRUPT.message
-        assert [len(decode.requests) for decode in decodes] == [2, 1]
+@pytest.mark.parametrize("error", [CORRUPT, not_finite()])
+async def test_after_corruption_a_stream_starts_again_only_if_it_has_shown_nothing(served, error):
+    served.decode.say("</think>Hello")
+    served.decode.fail_at(1, error, times=1)
+    chunks = events_of(await served.chat(stream=True))
+    assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == "Hello"
+    served.decode.fail_at(2, error, times=1)
+    _, last = events_of(await served.chat(stream=True))
+    assert last["error"]["code"] == error.code
+    assert len(served.decode.requests) == 3
 
 
 @pytest.mark.parametrize(

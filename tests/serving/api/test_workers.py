@@ -80,15 +80,17 @@ async def test_decodes_failure_is_a_status_and_later_an_event(served):
     assert (response.status_code, response.json()["error"]["message"]) == (400, "no such token")
     served.decode.fail_at(2, unavailable("timed out"))
     assert (await served.complete()).status_code == 503
-    assert events_of(await served.complete(stream=True))[2]["error"]["message"] == "timed out"
+    assert events_of(await served.complete(stream=True))[2]["error"]["message"].endswith(
+        "timed out"
+    )
 
 
-async def test_a_worker_that_dies_fails_its_streams_and_rejoins_as_what_it_now_is(served):
+async def test_a_sole_worker_that_dies_fails_its_streams_and_rejoins_as_what_it_now_is(served):
     served.decode.hold_at = 1
     request = asyncio.create_task(served.complete(stream=True))
     await served.first_token()
     await served.decode.stop()
-    assert "broke off" in events_of(await request)[-1]["error"]["message"]
+    assert served.decode.url in events_of(await request)[-1]["error"]["message"]
     await served.health(503, "not reachable")
     served.decode.hold_at = None
     served.decode.settings["context_length"] = 4
