@@ -10,6 +10,8 @@ import numpy as np
 
 from experiments.tiny.exams import Exams
 from kvstore.host_tier import PageCopy
+from kvstore.labels import LabelledPages
+from kvstore.pool_checks import rows_to_add
 from serving.engine.runner import ModelRunner
 from serving.protocol.sampling import Sampling
 from serving.scheduler.commands import AnyCommand, BeginPrefill, Chunk, EndPrefill, PrefillStep
@@ -42,13 +44,17 @@ def damaging(
     wrong_pages = _wrong_pages(prefill, kind)
     chunks: list[Chunk] = []  # Of the latest step.
 
-    def overwrite(slot: int, page: PageContents) -> None:
+    def overwrite(slot: int, label: int, page: PageContents) -> None:
         slots = np.array([slot], np.int32)
         for part in pool.layout.parts:
             count = pool.split.local_layers(part.layers)
             for local_layer in range(count)[layers]:
                 of_each_rank = page[part.name][local_layer::count, 0]
-                pool.load(part, local_layer, slots, put(of_each_rank, pool.mesh, BY_RANK))
+                pool.load(local_layer, slots, put({part.name: of_each_rank}, pool.mesh, BY_RANK))
+        # The checksums are of the wrong rows, as after a wrong computation.
+        assert prefill.prefill_executor
+        rows = rows_to_add(LabelledPages((slot,), (label,), page_size), 0, page_size)
+        prefill.prefill_executor.checks.add([rows] * pool.ranks)
 
     def damage_finished_pages(chunk: Chunk) -> None:
         end = chunk.start + len(chunk.tokens)
@@ -56,7 +62,7 @@ def damaging(
             victim = (chunk.sampling.seed, index)
             if victim in pending:
                 pending.remove(victim)
-                overwrite(chunk.slots[index], wrong_pages[index])
+                overwrite(chunk.slots[index], chunk.labels[index], wrong_pages[index])
 
     def run_and_damage(command: AnyCommand) -> object:
         result = run(command)
@@ -99,6 +105,7 @@ def _prefill_donor(prefill: ModelRunner) -> list[PageContents]:
             slots=slots[: slot + 1],
             sampling=Sampling(),
             next_token=tokens[end],
+            labels=slots[: slot + 1],
         )
         prefill.run(PrefillStep((chunk,), PageCopy()))
     return jax.device_get([prefill.pools["prefill"].read([slot]) for slot in slots])

@@ -8,7 +8,8 @@ With the last token at position p and two drafts:
 
 The output is s1, then s2 if d1 = s1, then s3 if d2 = s2 too. So every token is the model's own
 sample, whatever the drafts were. The cache rows of rejected drafts lie past the request's end,
-where nothing reads them before the next step rewrites them.
+where nothing reads them before the next step rewrites them. The other rows are final, and the step
+adds them to their pages' checksums.
 """
 
 from collections.abc import Mapping
@@ -22,9 +23,9 @@ from jax.stages import Wrapped
 
 from glm_jax.batch import Batch
 from glm_jax.cache import DirectCache, Pools
-from glm_jax.config import INDEX
 from glm_jax.model import Activations, Glm, describe_layer, specs
 from glm_jax.sampling import SamplingArrays, Scores, mask_unused, sample
+from kvstore.checksums import Checksums
 from kvstore.layout import PageLayout
 from kvstore.paged import row_mapping
 from sharding.collectives import all_tokens
@@ -48,6 +49,7 @@ class DecodeBatch(NamedTuple):
     request_indices: jax.Array  # [rows]: into `RequestStates`; NOWHERE for padding
     max_lengths: jax.Array  # [rows]: the most tokens allowed, prompt included; 0 for padding
     tables: jax.Array  # [rows, pages]
+    first_labels: jax.Array  # [rows]: a page that the step begins gets this label plus its number
     sampling: SamplingArrays  # [rows]
 
 
@@ -77,7 +79,7 @@ def decode_program(
     model: Glm,
     mesh: Mesh,
     vocab_size: int,
-    layout: PageLayout | None,
+    layout: PageLayout,
     num_drafts: int,
     compiler_options: Mapping[str, str] | None = None,
 ) -> Wrapped:
@@ -87,6 +89,7 @@ def decode_program(
     """
     structure = jax.tree.structure(model)
     width = 1 + num_drafts  # Tokens that the model reads for each request.
+    page_size = layout.page_size
 
     def decode(
         weights: list[jax.Array], pools: Pools, running: RequestStates, requests: DecodeBatch
@@ -116,8 +119,13 @@ def decode_program(
         )
         running = _write_states(running, requests.request_indices, advanced)
 
+        is_final = jnp.arange(width) < num_new_tokens[:, None]
+        final_rows = row_mapping(requests.tables, jnp.where(is_final, positions, -1), page_size)
+        labels = requests.first_labels[:, None] + positions // page_size
+        pools = Checksums(layout).add_rows(cache.pools, final_rows, labels.ravel())
+
         outputs = DecodeOutputs(scores, num_new_tokens, drafts, num_proposed=fits[:, 1:].sum(1))
-        return cache.pools, running, jax.tree.map(all_tokens, outputs)
+        return pools, running, jax.tree.map(all_tokens, outputs)
 
     return program(
         decode,
@@ -136,7 +144,7 @@ def draft(
     requests: DecodeBatch,
     num_drafts: int,
     vocab_size: int,
-    layout: PageLayout | None,
+    layout: PageLayout,
 ) -> tuple[Pools, Drafts]:
     """Runs the MTP layer `num_drafts` times.
 
@@ -155,7 +163,7 @@ def draft(
         return pools, no_drafts
     shares_index = config.index_share_for_mtp_iteration
     mtp_layer = describe_layer(config, config.num_hidden_layers)
-    page_size = pools[INDEX].shape[2]
+    page_size = layout.page_size
 
     def draft_one(step: jax.Array, carry: _DraftCarry) -> _DraftCarry:
         assert model.mtp is not None

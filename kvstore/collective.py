@@ -18,7 +18,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from kvstore.commit import CommitPrograms
-from kvstore.layout import PageLayout, Part
+from kvstore.layout import PageArray, PageLayout
 from kvstore.pool import Arrays
 from sharding.layer_split import LayerSplit
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, program
@@ -33,13 +33,15 @@ def gather_program(layout: PageLayout, split: LayerSplit, mesh: Mesh) -> jax.sta
     """A parcel as `DevicePool.read` gives it -> all of its layers, on every device."""
 
     def gather(parcel: Arrays) -> Arrays:
-        return {part.name: _gather_layers(split, part, parcel[part.name]) for part in layout.parts}
+        return {
+            array.name: _gather_layers(split, array, parcel[array.name]) for array in layout.arrays
+        }
 
     return program(gather, mesh, (BY_RANK,), EVERYWHERE)
 
 
-def _gather_layers(split: LayerSplit, part: Part, local_layers: jax.Array) -> jax.Array:
+def _gather_layers(split: LayerSplit, array: PageArray, local_layers: jax.Array) -> jax.Array:
     if split.ways == 1:
         return local_layers  # Every rank has every layer already.
     gathered = lax.all_gather(local_layers, DATA, axis=1)  # [local layers, ranks, *block]
-    return lax.collapse(gathered, 0, 2)[: part.layers]
+    return lax.collapse(gathered, 0, 2)[: array.layers]

@@ -7,21 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from kvstore.layout import PageLayout, Part
+from kvstore.checksums import Checksums, PageRows
+from kvstore.layout import PageArray, PageLayout, Part
 from kvstore.paged import NOWHERE
 from kvstore.pool import Arrays, read_pages, write_pages
 from sharding.collectives import broadcast
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, program
 
-# Runs inside a program: one device's share of a staged part -> [layers, *layout.block].
-type Assemble = Callable[[Part, jax.Array], jax.Array]
+# Runs inside a program: one device's share of a staged array -> [layers, pages, *page shape].
+type Assemble = Callable[[PageArray, jax.Array], jax.Array]
 
 
 class CommitPrograms:
     """Both programs take (the pool's arrays, `target_pages`, a staged parcel).
 
-    `commit` gives the pool's new arrays. `compare` gives, for each part, the relative error of
-    each row of the target pages against the parcel: [layers, rows].
+    `commit` gives the pool's new arrays. `compare` also takes a `RowTable` of the parcel's own
+    pages. It gives whether the parcel fails its checksums and, for each part, the relative error
+    of each row of the target pages against the parcel: [layers, rows].
 
     How a parcel lies on the mesh depends on how it came. `staged_spec` is its partition, and
     `assemble` brings it together on the devices of the rank that it is for.
@@ -34,10 +36,10 @@ class CommitPrograms:
         self._assemble = assemble
         inputs = (BY_RANK, BY_RANK, staged_spec)
         self.commit = program(self._commit, mesh, inputs, BY_RANK, donate=[0])
-        self.compare = program(self._compare, mesh, inputs, EVERYWHERE)
+        self.compare = program(self._compare, mesh, (*inputs, EVERYWHERE), EVERYWHERE)
 
     def _commit(self, pool: Arrays, pages: jax.Array, staged: Arrays) -> Arrays:
-        parcel = {part.name: self._assemble(part, staged[part.name]) for part in self._layout.parts}
+        parcel = self._assembled(staged)
 
         def write(_: jax.Array, pool: Arrays) -> Arrays:
             return {name: write_pages(pool[name], pages, parcel[name]) for name in pool}
@@ -47,17 +49,25 @@ class CommitPrograms:
         trips = jnp.where(pages[0] == NOWHERE, 0, 1)
         return jax.lax.fori_loop(0, trips, write, pool)
 
-    def _compare(self, pool: Arrays, pages: jax.Array, staged: Arrays) -> Arrays:
+    def _compare(
+        self, pool: Arrays, pages: jax.Array, staged: Arrays, table: jax.Array
+    ) -> tuple[jax.Array, Arrays]:
+        parcel = self._assembled(staged)
         is_target = pages[0] != NOWHERE
+        damage = Checksums(self._layout).find_damage(parcel, PageRows(*table.T))
         errors = {}
         for part in self._layout.parts:
             cached = self._rows(part, read_pages(pool[part.name], pages))
-            fresh = self._rows(part, self._assemble(part, staged[part.name]))
+            fresh = self._rows(part, parcel[part.name])
             distance = jnp.linalg.norm(cached - fresh, axis=-1)
             relative = distance / (jnp.linalg.norm(fresh, axis=-1) + 1e-20)
             relative = jnp.where(jnp.isnan(relative), jnp.inf, relative)
             errors[part.name] = broadcast(relative, is_target, DATA)
-        return errors
+        return broadcast(damage, is_target, DATA).any(), errors
+
+    def _assembled(self, staged: Arrays) -> Arrays:
+        arrays = self._layout.arrays
+        return {array.name: self._assemble(array, staged[array.name]) for array in arrays}
 
     def _rows(self, part: Part, pages: jax.Array) -> jax.Array:
         """[layers, *layout.block] -> float32 [layers, rows, width]."""

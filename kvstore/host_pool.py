@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from kvstore.host_tier import PageCopy
-from kvstore.layout import Part
+from kvstore.layout import PageArray, Part
 from kvstore.paged import NOWHERE
 from kvstore.pool import Arrays, DevicePool
 from sharding.mesh import BY_RANK, local_ranks
@@ -24,11 +24,11 @@ class FetchedBlock(NamedTuple):
     """One local layer of some pages. It is on the devices, but not yet in the pool."""
 
     pages: np.ndarray  # [LOAD_PAGES]: where it goes in the pool, padded with NOWHERE.
-    contents: jax.Array
+    contents: Arrays  # A part's rows, and their checksums.
 
 
 class HostPool:
-    """A NumPy array for each part and each distinct shard of the pool that this process has."""
+    """A NumPy array for each distinct shard that this process has of each of the pool's arrays."""
 
     def __init__(self, pool: DevicePool, pages: int) -> None:
         self.pool = pool
@@ -38,10 +38,10 @@ class HostPool:
         }
         self._shards = set(self._shard_of.values())
         self._arrays: dict[tuple[int, str], np.ndarray] = {}
-        for part in pool.layout.parts:
-            shape = (pool.split.local_layers(part.layers), *pool.layout.block(part, pages))
+        for array in pool.layout.arrays:
+            shape = array.shape(pool.split.local_layers(array.layers), pages)
             for shard in self._shards:
-                self._arrays[shard, part.name] = np.empty(shape, pool.layout.stored_dtype(part))
+                self._arrays[shard, array.name] = np.empty(shape, array.dtype)
         # Two threads, because write-backs are slow and a load must not queue behind one.
         self.loader = ThreadPoolExecutor(1, "load")
         self._writer = ThreadPoolExecutor(1, "write-back")
@@ -74,16 +74,22 @@ class HostPool:
         padding = (0, LOAD_PAGES - len(block.host))
         host_pages = np.pad(block.host, padding, "edge")
         device_pages = np.pad(np.array(block.device, np.int32), padding, constant_values=NOWHERE)
+        contents = {
+            array.name: self._on_devices(array, local_layer, host_pages)
+            for array in self.pool.layout.arrays_of(part)
+        }
+        return FetchedBlock(device_pages, contents)
+
+    def _on_devices(self, array: PageArray, local_layer: int, host_pages: np.ndarray) -> jax.Array:
         # `take` copies. On a CPU `device_put` does not, and a view would change with the page.
         copies = {
-            shard: self._arrays[shard, part.name][local_layer].take(host_pages, 0)
+            shard: self._arrays[shard, array.name][local_layer].take(host_pages, 0)
             for shard in self._shards
         }
         pieces = [jax.device_put(copies[shard], device) for device, shard in self._shard_of.items()]
-        shape = self.pool.layout.block(part, self.pool.ranks * LOAD_PAGES)
+        shape = (self.pool.ranks * LOAD_PAGES, *array.page_shape)
         sharding = NamedSharding(self.pool.mesh, BY_RANK)
-        contents = jax.make_array_from_single_device_arrays(shape, sharding, pieces)
-        return FetchedBlock(device_pages, contents)
+        return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
 
 
 class LayerwiseLoad:
@@ -129,4 +135,4 @@ class LayerwiseLoad:
             return  # It is written already, or there is nothing to load.
         self._start_fetches()
         for block in fetch.result():
-            pool.load(part, local_layer, block.pages, block.contents)
+            pool.load(local_layer, block.pages, block.contents)

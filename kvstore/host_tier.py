@@ -3,6 +3,7 @@
 The bytes themselves are in `host_pool`.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -34,8 +35,7 @@ class PageCopy:
 class HostTier:
     """A second prefix tree. Every page that the device's tree shares is written back to it.
 
-    A page enters this tree before its bytes arrive. Until they have, the write-back keeps the
-    device's copy locked, so every request finds the page on the device, and none loads it.
+    A page enters this tree before its bytes arrive, and no request loads it until they have.
     """
 
     def __init__(self, device: PrefixTree, pages: int) -> None:
@@ -43,6 +43,12 @@ class HostTier:
         self.tree = PrefixTree(Slots(pages), device.invalidations)
         self._queued_saves = deque[PageCopy]()
         self._saves_in_flight = 0
+        self._unwritten: set[int] = set()  # The slots whose bytes have not arrived.
+
+    def count_cached(self, keys: Sequence[bytes]) -> int:
+        """How many of the first pages are on the device, or can be loaded from here."""
+        first_page = len(self.device.match(keys))
+        return first_page + len(self._loadable(keys, first_page))
 
     def begin_load(self, page_table: PageTable, keys: Sequence[bytes]) -> PageCopy:
         """The pages that this tier adds to the prefix that `page_table` found on the device.
@@ -50,7 +56,7 @@ class HostTier:
         They stay locked here until `end_load`.
         """
         first_page = page_table.shared
-        host_slots = self.tree.match(keys)[first_page:]
+        host_slots = self._loadable(keys, first_page)
         self.tree.lock(host_slots)
         if host_slots:
             page_table.add_lineage(self.tree.lineage(host_slots[-1]))
@@ -64,22 +70,29 @@ class HostTier:
         """Queues the write-back of the shared pages that this tier lacks, as far as they fit."""
         num_shared = page_table.shared
         if num_shared and self.device.is_dropped(page_table.slots[num_shared - 1]):
-            # No request would find that page on the device, so one could load it from here before
-            # its bytes had arrived.
             return
         cached = self.tree.match(keys[:num_shared])
         host_table = PageTable.reserve(self.tree, cached, len(cached))
         num_new = min(num_shared - len(cached), self.tree.available)
-        host_table.slots += [self.tree.allocate() for _ in range(num_new)]
+        new_slots = [self.tree.allocate() for _ in range(num_new)]
+        host_table.slots += new_slots
         host_table.add_lineage(page_table.lineage)
         host_table.publish(keys, len(host_table.slots))
-        for pages in parcels.cut(len(cached), len(host_table.slots)):
+        # The pages after a damaged one may still be here, and the table then has those copies.
+        lacking = [
+            page
+            for page, slot in enumerate(new_slots, len(cached))
+            if host_table.slots[page] == slot
+        ]
+        for span in parcels.cut(0, len(lacking)):
+            pages = lacking[span.start : span.stop]
             copy = PageCopy(
-                device=tuple(page_table.slots[pages.start : pages.stop]),
-                host=tuple(host_table.slots[pages.start : pages.stop]),
+                device=tuple(page_table.slots[page] for page in pages),
+                host=tuple(host_table.slots[page] for page in pages),
             )
             self.device.lock(copy.device)
             self.tree.lock(copy.host)
+            self._unwritten.update(copy.host)
             self._queued_saves.append(copy)
         host_table.release()
 
@@ -93,5 +106,10 @@ class HostTier:
 
     def end_save(self, copy: PageCopy) -> None:
         self._saves_in_flight -= 1
+        self._unwritten.difference_update(copy.host)
         self.device.unlock(copy.device)
         self.tree.unlock(copy.host)
+
+    def _loadable(self, keys: Sequence[bytes], first_page: int) -> list[int]:
+        slots = self.tree.match(keys)[first_page:]
+        return list(itertools.takewhile(lambda slot: slot not in self._unwritten, slots))

@@ -24,6 +24,29 @@ class Part:
     packed: bool = False  # Whether rows are stored as `PackedRows`, and not as they are.
     fp8: bool = False
 
+    @property
+    def checksums(self) -> str:
+        """The name of the array that has a checksum for each layer of each page."""
+        return f"{self.name}_checksums"
+
+
+@dataclass(frozen=True)
+class PageArray:
+    """One of the arrays that pools, parcels and the other tiers consist of."""
+
+    name: str
+    layers: int
+    page_shape: tuple[int, ...]  # Of one layer of one page.
+    dtype: str
+
+    def shape(self, layers: int, pages: int) -> tuple[int, ...]:
+        return layers, pages, *self.page_shape
+
+    @property
+    def layer_bytes(self) -> int:
+        """One layer of one page."""
+        return math.prod(self.page_shape) * np.dtype(self.dtype).itemsize
+
 
 @dataclass(frozen=True)
 class PageLayout:
@@ -38,6 +61,16 @@ class PageLayout:
     def layers(self) -> list[tuple[Part, int]]:
         """Every layer of every part, in the order in which pages travel."""
         return [(part, layer) for part in self.parts for layer in range(part.layers)]
+
+    @property
+    def arrays(self) -> list[PageArray]:
+        """All that a page consists of."""
+        return [array for part in self.parts for array in self.arrays_of(part)]
+
+    def arrays_of(self, part: Part) -> tuple[PageArray, PageArray]:
+        """The part's rows, and their checksums."""
+        rows = PageArray(part.name, part.layers, self.block(part, 1)[1:], self.stored_dtype(part))
+        return rows, PageArray(part.checksums, part.layers, (), "int32")
 
     def packing(self, part: Part) -> PackedRows | None:
         if not part.packed:
@@ -56,10 +89,11 @@ class PageLayout:
         return pages, self.page_size, width
 
     def layer_bytes(self, part: Part) -> int:
-        """One layer of one page."""
-        return math.prod(self.block(part, 1)) * np.dtype(self.stored_dtype(part)).itemsize
+        """The rows of one layer of one page."""
+        rows, _ = self.arrays_of(part)
+        return rows.layer_bytes
 
     def page_bytes(self, split: LayerSplit | None = None) -> int:
         """A whole page, or the share that one rank of `split` stores."""
         split = split or LayerSplit()
-        return sum(split.local_layers(part.layers) * self.layer_bytes(part) for part in self.parts)
+        return sum(split.local_layers(array.layers) * array.layer_bytes for array in self.arrays)

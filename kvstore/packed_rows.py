@@ -23,6 +23,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from sharding.arithmetic import ceil_div, round_up
@@ -106,6 +107,12 @@ class PackedRows:
         lines = [offsets * self.full_lines + line for line in range(self.full_lines)]
         lines.append(self.full_lines * self.page_size + offsets % self.tail_lines)
         return lines, offsets // self.tail_lines
+
+    def row_of_word(self, line: np.ndarray, lane: np.ndarray) -> np.ndarray:
+        """The reverse of `locate`. A word that no row owns gives `page_size` or more."""
+        tail_line = line - self.full_lines * self.page_size
+        row_of_tail = lane // self.cell_words * self.tail_lines + tail_line
+        return np.where(tail_line < 0, line // max(self.full_lines, 1), row_of_tail)
 
     def encode(self, rows: jax.Array) -> jax.Array:
         """[tokens, width] -> int32 [tokens, full_lines * LANES + tail_words]."""

@@ -8,31 +8,29 @@ import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh
 
-from kvstore.layout import PageLayout, Part
+from kvstore.layout import PageArray, PageLayout
 from kvstore.paged import NOWHERE, PagedCache
 from sharding.layer_split import LayerSplit
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, abstract_on, program, put, zeros
 
-type Arrays = dict[str, jax.Array]  # By the name of a part.
+type Arrays = dict[str, jax.Array]  # By the name of a `PageArray`.
 
 
-def pool_shape(
-    layout: PageLayout, part: Part, split: LayerSplit, ranks: int, pages: int
-) -> tuple[int, ...]:
-    return ranks * split.local_layers(part.layers), *layout.block(part, pages)
+def pool_shape(array: PageArray, split: LayerSplit, ranks: int, pages: int) -> tuple[int, ...]:
+    return array.shape(ranks * split.local_layers(array.layers), pages)
 
 
 def abstract_pool(layout: PageLayout, split: LayerSplit, mesh: Mesh, pages: int) -> Arrays:
     """What stands in for `DevicePool.arrays` when a program is traced. Nothing is allocated."""
     shapes = {}
-    for part in layout.parts:
-        shape = pool_shape(layout, part, split, mesh.shape[DATA], pages)
-        shapes[part.name] = jax.ShapeDtypeStruct(shape, layout.stored_dtype(part))
+    for array in layout.arrays:
+        shape = pool_shape(array, split, mesh.shape[DATA], pages)
+        shapes[array.name] = jax.ShapeDtypeStruct(shape, array.dtype)
     return abstract_on(shapes, mesh, BY_RANK)
 
 
 class DevicePool:
-    """An array for each part, of which each rank has [local layers, *layout.block].
+    """The layout's arrays, of each of which a rank has [local layers, pages, *page shape].
 
     The pool is replicated over tp. Every write donates `arrays` and replaces them, so only one
     thread may use a pool.
@@ -44,9 +42,9 @@ class DevicePool:
         self.mesh = mesh
         self.ranks = mesh.shape[DATA]
         self.arrays: Arrays = {}
-        for part in layout.parts:
-            shape = pool_shape(layout, part, split, self.ranks, pages)
-            self.arrays[part.name] = zeros(shape, layout.stored_dtype(part), mesh, BY_RANK)
+        for array in layout.arrays:
+            shape = pool_shape(array, split, self.ranks, pages)
+            self.arrays[array.name] = zeros(shape, array.dtype, mesh, BY_RANK)
         self._read = read_program(mesh)
         self._load = load_program(mesh)
 
@@ -61,10 +59,11 @@ class DevicePool:
         """A copy of whole pages, laid out as a pool that has only those pages."""
         return self._read(self.arrays, put(np.array(pages, np.int32), self.mesh, EVERYWHERE))
 
-    def load(self, part: Part, local_layer: int, pages: np.ndarray, contents: jax.Array) -> None:
-        """Writes one local layer of some pages. Each rank has a `layout.block` of `contents`."""
+    def load(self, local_layer: int, pages: np.ndarray, contents: Arrays) -> None:
+        """Writes one local layer of some arrays. Each rank has [pages, ...] of the `contents`."""
         where = put((np.array(local_layer, np.int32), pages), self.mesh, EVERYWHERE)
-        self.arrays[part.name] = self._load(self.arrays[part.name], *where, contents)
+        arrays = {name: self.arrays[name] for name in contents}
+        self.arrays |= self._load(arrays, *where, contents)
 
 
 def read_program(mesh: Mesh | AbstractMesh) -> jax.stages.Wrapped:
@@ -73,12 +72,12 @@ def read_program(mesh: Mesh | AbstractMesh) -> jax.stages.Wrapped:
 
 
 def load_program(mesh: Mesh) -> jax.stages.Wrapped:
-    """(a part's array, a local layer, pages [n], their contents) -> the part's new array."""
+    """(some of a pool's arrays, a local layer, pages [n], their contents) -> the new arrays."""
     return program(_load, mesh, (BY_RANK, EVERYWHERE, EVERYWHERE, BY_RANK), BY_RANK, donate=[0])
 
 
 def read_pages(array: jax.Array, pages: jax.Array) -> jax.Array:
-    """Inside a program: `array[:, pages]`, for a device's share of one part."""
+    """Inside a program: `array[:, pages]`, for a device's share of one array."""
     return lax.collapse(array, 0, 2).at[_flat_indices(array, pages)].get(mode="clip")
 
 
@@ -103,7 +102,8 @@ def _read(pool: Arrays, pages: jax.Array) -> Arrays:
     return {name: read_pages(array, pages) for name, array in pool.items()}
 
 
-def _load(
-    array: jax.Array, local_layer: jax.Array, pages: jax.Array, contents: jax.Array
-) -> jax.Array:
-    return PagedCache(array, local_layer).with_pages(pages, contents).pool
+def _load(arrays: Arrays, local_layer: jax.Array, pages: jax.Array, contents: Arrays) -> Arrays:
+    return {
+        name: PagedCache(array, local_layer).with_pages(pages, contents[name]).pool
+        for name, array in arrays.items()
+    }

@@ -3,28 +3,37 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvstore.lineage import Invalidations, Lineage
 from kvstore.slots import Slots
 
+HASH_BYTES = hashlib.sha256().digest_size
 
-def extend_keys(keys: list[bytes], salt: str, tokens: Sequence[int], page_size: int) -> list[bytes]:
+
+def extend_keys(
+    keys: list[bytes], salt: str, tokens: Sequence[int], page_size: int, suffix: bytes = b""
+) -> list[bytes]:
     """Appends the key of each further page of `tokens` that is full and has a token after it.
 
     A key is the hash of (salt, parent, tokens, next token). It needs the next token because the
     page's last MTP row depends on that. So the page with a prompt's last position never has a key,
-    and is always computed.
+    and is always computed. `suffix` follows each hash, and is for this worker alone.
     """
-    parent = keys[-1] if keys else hashlib.sha256(salt.encode()).digest()
+    parent = content_key(keys[-1]) if keys else hashlib.sha256(salt.encode()).digest()
     for start in range(len(keys) * page_size, len(tokens) - page_size, page_size):
         page_and_next_token = array("i", tokens[start : start + page_size + 1])
         key = hashlib.sha256(parent + page_and_next_token.tobytes()).digest()
-        keys.append(key)
+        keys.append(key + suffix)
         parent = key
     return keys
+
+
+def content_key(key: bytes) -> bytes:
+    """The part of a key that is the same on every worker."""
+    return key[:HASH_BYTES]
 
 
 class SharedPage(NamedTuple):
@@ -54,8 +63,10 @@ class PrefixTree:
         self._by_key: dict[bytes, int] = {}
         self._shared: dict[int, SharedPage] = {}  # By slot. A parent comes before its children.
         self._idle = OrderedDict[int, None]()  # The longest idle first.
-        # Shared pages that were invalidated. No key finds them, and they go when they fall idle.
+        # Shared pages that no key finds. They go when they fall idle.
         self._dropped: set[int] = set()
+        # By their keys, damaged pages that stay as the parents of good ones. No key finds them.
+        self._damaged: dict[bytes, int] = {}
 
     @property
     def in_use(self) -> int:
@@ -73,6 +84,9 @@ class PrefixTree:
                 break
             slots.append(self._by_key[key])
         return slots
+
+    def has(self, key: bytes) -> bool:
+        return key in self._by_key
 
     def is_idle(self, slot: int) -> bool:
         return slot in self._idle
@@ -104,12 +118,12 @@ class PrefixTree:
         self._locks[slot] = 1
         return slot
 
-    def share(self, slot: int, shared: SharedPage, invalidated: bool) -> int:
+    def share(self, slot: int, shared: SharedPage, hidden: bool) -> int:
         """Puts a private page in the tree, and returns the slot that the caller now holds.
 
         If the key is here already, the caller's lock moves to that earlier copy.
         """
-        if invalidated or shared.parent in self._dropped:
+        if hidden or shared.parent in self._dropped:
             self._dropped.add(slot)
         elif shared.key in self._by_key:
             earlier_copy = self._by_key[shared.key]
@@ -121,6 +135,8 @@ class PrefixTree:
         self._shared[slot] = shared
         if shared.parent is not None:
             self.lock([shared.parent])
+        if slot not in self._dropped and shared.key in self._damaged:
+            self._replace(self._damaged[shared.key], slot)
         return slot
 
     def lock(self, slots: Iterable[int]) -> None:
@@ -151,19 +167,26 @@ class PrefixTree:
     def drop_invalidated(self) -> None:
         """Hides the invalidated pages and all that follow them. Whoever has one locked keeps it."""
         first_invalid_pages: dict[int, int | None] = {}  # Many pages share one lineage object.
-        for slot, shared in self._shared.items():
-            if slot in self._dropped:
-                continue
+
+        def is_invalidated(slot: int) -> bool:
+            shared = self._shared[slot]
             lineage = shared.lineage
             if id(lineage) not in first_invalid_pages:
                 first_invalid_pages[id(lineage)] = self.invalidations.first_invalid_page(lineage)
             first_invalid = first_invalid_pages[id(lineage)]
-            invalidated = first_invalid is not None and shared.page >= first_invalid
-            if invalidated or shared.parent in self._dropped:
-                self._dropped.add(slot)
-                del self._by_key[shared.key]
-        for slot in self._dropped & self._idle.keys():
-            self._evict(slot)
+            return first_invalid is not None and shared.page >= first_invalid
+
+        self._drop_branches(is_invalidated)
+
+    def drop_branch(self, first: int) -> None:
+        """Hides a page and all that follow it, if it is shared."""
+        self._drop_branches(lambda slot: slot == first)
+
+    def drop_damaged(self, slot: int) -> None:
+        """Hides a page alone, if it is shared. A new copy of it brings back those that follow."""
+        shared = self._shared.get(slot)
+        if shared and self._by_key.get(shared.key) == slot:
+            self._damaged[shared.key] = self._by_key.pop(shared.key)
 
     def check_idle(self) -> None:
         """Call it when the worker has no work. Every slot must then be free or idle."""
@@ -186,12 +209,43 @@ class PrefixTree:
 
     def _evict(self, slot: int) -> None:
         del self._idle[slot]
-        shared = self._shared.pop(slot)
-        if slot in self._dropped:
-            self._dropped.remove(slot)
-        else:
-            del self._by_key[shared.key]
+        self._forget_key(slot)
+        del self._shared[slot]
+        self._dropped.discard(slot)
         self.slots.release(slot)
+
+    def _forget_key(self, slot: int) -> None:
+        key = self._shared[slot].key
+        for slot_by_key in (self._by_key, self._damaged):
+            if slot_by_key.get(key) == slot:
+                del slot_by_key[key]
+
+    def _drop_branches(self, starts_branch: Callable[[int], bool]) -> None:
+        for slot, shared in self._shared.items():
+            if slot not in self._dropped and (
+                starts_branch(slot) or shared.parent in self._dropped
+            ):
+                self._forget_key(slot)
+                self._dropped.add(slot)
+        for slot in self._dropped & self._idle.keys():
+            self._evict(slot)
+
+    def _replace(self, damaged: int, new: int) -> None:
+        """Moves the pages that follow a damaged page to its new copy."""
+        new_lineage = self.lineage(new)
+        branch = {damaged}
+        for slot, shared in list(self._shared.items()):
+            if shared.parent not in branch:
+                continue
+            branch.add(slot)
+            parent = new if shared.parent == damaged else shared.parent
+            del self._shared[slot]  # So that it comes after its new ancestor.
+            lineage = shared.lineage.merged(new_lineage)
+            self._shared[slot] = shared._replace(parent=parent, lineage=lineage)
+            if parent == new and slot in self._locks:
+                self.lock([new])
+                self.unlock([damaged])
+        self.drop_branch(damaged)
 
 
 @dataclass
@@ -215,8 +269,12 @@ class PageTable:
         """Call it before publishing the pages that `lineage` describes."""
         self.lineage = self.lineage.merged(lineage)
 
-    def publish(self, keys: Sequence[bytes], num_final: int) -> None:
-        """Shares those of the first `num_final` pages that have a key. No write may name them."""
+    def publish(self, keys: Sequence[bytes], num_final: int, keep_slots: bool = False) -> None:
+        """Shares those of the first `num_final` pages that have a key. No write may name them.
+
+        If the tree has a copy of one already, the table takes that copy. With `keep_slots` it keeps
+        its own, which no key then finds.
+        """
         pages = range(self.shared, min(num_final, len(keys)))
         if not pages:
             return
@@ -225,8 +283,9 @@ class PageTable:
             private_slot = self.slots[page]
             parent = self.slots[page - 1] if page else None
             invalidated = first_invalid is not None and page >= first_invalid
+            is_second_copy = keep_slots and self.tree.has(keys[page])
             node = SharedPage(keys[page], parent, page, self.lineage)
-            shared_slot = self.tree.share(private_slot, node, invalidated)
+            shared_slot = self.tree.share(private_slot, node, hidden=invalidated or is_second_copy)
             if shared_slot != private_slot:
                 # The tree had an earlier copy, which the request reads from now on.
                 self.slots[page] = shared_slot

@@ -30,6 +30,7 @@ SERIES = {
     "load_back_tokens_total": "Tokens loaded from the host tier.",
     "kv_transfer_tokens_total": "Tokens whose cache decode received.",
     "stale_writes_dropped_total": "Commits refused for their generation.",
+    "kv_checksum_failures_total": "Copies of pages that failed their checksums.",
     "spec_accept_length": "Tokens a step, over the latest steps with drafts.",
     "spec_accept_rate": "Accepted over proposed drafts, over the latest steps.",
     "spec_verify_calls_total": "Requests' steps that verified drafts.",
@@ -40,7 +41,11 @@ SERIES = {
     "compilations_after_ready_total": "Programs compiled after the worker reported ready.",
 }
 # A source reports each of these series as a mapping from its labels' values to a number.
-LABELS = {"monitor_trips_total": ("rule", "verdict"), "num_usable_workers": ("worker_role",)}
+LABELS = {
+    "kv_checksum_failures_total": ("tier",),
+    "monitor_trips_total": ("rule", "verdict"),
+    "num_usable_workers": ("worker_role",),
+}
 LATENCIES = {
     "time_to_first_token_seconds": "From a request's arrival to its first token.",
     "inter_token_latency_seconds": "From one token to the next.",

@@ -25,6 +25,10 @@ class LayerSplit:
         """The layer's index in its owner's pool."""
         return layer // self.ways
 
+    def layer(self, rank: Integer, local_layer: Any) -> Any:
+        """The layer that a rank has at an index of its pool."""
+        return local_layer * self.ways + rank % self.ways
+
     def local_layers(self, layers: int) -> int:
         """How many layers each rank's pool needs room for."""
         return ceil_div(layers, self.ways)

@@ -35,7 +35,7 @@ from serving.executor.socket_transport import SocketExporter, SocketImporter
 from serving.executor.transport import Exporter, Importer
 from serving.protocol.messages import BOTH_ROLES, PROTOCOL_VERSION, Role, WorkerInfo
 from serving.scheduler.base import Limits
-from serving.scheduler.commands import AnyCommand, Commit, Compare, DecodeStep, Discard, Pull
+from serving.scheduler.commands import AnyCommand, Check, Commit, Compare, DecodeStep, Discard, Pull
 from sharding.mesh import local_ranks
 
 
@@ -87,7 +87,7 @@ class ModelRunner:
 
     def run(self, command: AnyCommand) -> object:
         """Starts a command, and gives its result or a `Future` of it. Call it on one thread."""
-        if isinstance(command, DecodeStep | Pull | Commit | Compare | Discard):
+        if isinstance(command, DecodeStep | Check | Pull | Commit | Compare | Discard):
             assert self.decode_executor
             return self.decode_executor.run(command)
         assert self.prefill_executor

@@ -15,8 +15,10 @@ from glm_jax.decode import (
     decode_program,
 )
 from glm_jax.model import Glm
+from kvstore.labels import DamagedSlots, ticket_label
 from kvstore.paged import NOWHERE
 from kvstore.pool import DevicePool
+from kvstore.pool_checks import Findings, PoolChecks, labels_to_add, pages_to_check
 from serving.executor import compiler_options
 from serving.executor.parcels import ParcelExecutor
 from serving.executor.sampling import sampling_arrays, token_at
@@ -24,6 +26,7 @@ from serving.executor.sizing import Sizes
 from serving.executor.transport import Importer
 from serving.protocol.sampling import Sampling, Token
 from serving.scheduler.commands import (
+    Check,
     DecodeCommand,
     DecodeRow,
     DecodeStart,
@@ -55,6 +58,7 @@ class DecodeExecutor:
 
         self._reader = ThreadPoolExecutor(1, "decode-results")  # One thread keeps ends in order.
         self._parcels = ParcelExecutor(pool, importer, self._reader)
+        self._checks = PoolChecks(pool, len(model.config.mtp_layers))
 
     def compile_steps(self, threads: ThreadPoolExecutor) -> list[Future[Compiled]]:
         """Starts to compile the step of each size. It runs nothing on the mesh."""
@@ -66,13 +70,23 @@ class DecodeExecutor:
         empty_step = DecodeStep(ranks=((),) * self.pool.ranks)
         for rows in self.sizes.buckets:
             self._step(empty_step, rows).result()
+        self._checks.warm_up(by_layer=False)
         self._parcels.warm_up(compares=self.sizes.drafts > 0)  # The monitor needs drafts.
 
     def run(self, command: DecodeCommand) -> object:
         """Gives the command's result, or a `Future` of it."""
         if isinstance(command, DecodeStep):
             return self._step(command, self.sizes.bucket(max(map(len, command.ranks))))
+        if isinstance(command, Check):
+            return self._check(command)
         return self._parcels.run(command)
+
+    def _check(self, check: Check) -> Future[list[DamagedSlots]]:
+        page_size = self.sizes.layout.page_size
+        findings = Findings(self.pool.ranks)
+        self._checks.add([labels_to_add(relabels, page_size) for relabels in check.relabels])
+        self._checks.check([pages_to_check(pages, page_size) for pages in check.pages], findings)
+        return self._reader.submit(findings.by_rank)
 
     def _lower(self, rows_per_rank: int) -> Lowered:
         batch = decode_rows({}, self.pool.ranks * rows_per_rank, self.sizes.context_pages)
@@ -128,13 +142,16 @@ def decode_rows(
     request_indices = np.full(count, NOWHERE, np.int32)
     max_lengths = np.zeros(count, np.int32)
     tables = np.zeros((count, context_pages), np.int32)
+    first_labels = np.zeros(count, np.uint32)
     sampling: list[Sampling | None] = [None] * count
     for index, (row, pages) in rows.items():
         request_indices[index] = row.request_index
         max_lengths[index] = row.max_length
         tables[index, : len(pages)] = pages
+        first_labels[index] = ticket_label(row.ticket, page=0)
         sampling[index] = row.sampling
-    return DecodeBatch(request_indices, max_lengths, tables, sampling_arrays(sampling))  # type: ignore[arg-type]
+    arrays = (request_indices, max_lengths, tables, first_labels.view(np.int32))
+    return DecodeBatch(*arrays, sampling_arrays(sampling))  # type: ignore[arg-type]
 
 
 def _read_results(

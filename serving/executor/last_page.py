@@ -87,7 +87,7 @@ class Probe:
 
     def _write(self, pool: Arrays, rows: Arrays) -> Arrays:
         """The page arrives as a load or a commit brings one, and a step adds its second half."""
-        written = {}
+        written = dict(pool)
         is_first_half = jnp.arange(self._layout.page_size) < self._layout.page_size // 2
         for part in self._layout.parts:
             cache = self._last_layer(part, pool[part.name])

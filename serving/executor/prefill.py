@@ -18,9 +18,11 @@ from kvstore.host_tier import PageCopy
 from kvstore.layout import Part
 from kvstore.paged import NOWHERE
 from kvstore.pool import DevicePool
+from kvstore.pool_checks import PoolChecks
 from serving.executor.packing import pack, tiles_per_rank
 from serving.executor.sampling import token_at
 from serving.executor.sizing import Sizes
+from serving.executor.step_checks import StepChecks
 from serving.executor.transport import Exporter
 from serving.protocol.sampling import Token
 from serving.scheduler.commands import (
@@ -30,6 +32,7 @@ from serving.scheduler.commands import (
     Export,
     PrefillCommand,
     PrefillStep,
+    PrefillStepResult,
     RunLayers,
     Withdraw,
     WriteBack,
@@ -45,6 +48,7 @@ class StepInProgress:
     step: PrefillStep
     chunk_rows: list[np.ndarray]
     load: LayerwiseLoad
+    checks: StepChecks
     state: PrefillState
     next_layer: int = 0
     # An output of each layer that may still be running, to wait on.
@@ -55,6 +59,7 @@ class PrefillExecutor:
     """A step runs whole, or a few layers at a time with other commands in between."""
 
     load_type: type[LayerwiseLoad] = LayerwiseLoad
+    checks_type: type[StepChecks] = StepChecks
 
     def __init__(
         self, model: Glm, pool: DevicePool, sizes: Sizes, vocab_size: int, exporter: Exporter
@@ -67,6 +72,7 @@ class PrefillExecutor:
             model, pool.mesh, sizes.split, vocab_size, sizes.layout, sizes.broadcast_buckets
         )
         self.scratch = self.programs.new_scratch(sizes.scratch_pages)
+        self.checks = PoolChecks(pool, len(model.config.mtp_layers))
         self._in_progress: StepInProgress | None = None
         self._reader = ThreadPoolExecutor(1, "prefill-results")  # One thread keeps ends in order.
         # The layers of the pool that `begin` reads, and that each layer's program does.
@@ -82,6 +88,7 @@ class PrefillExecutor:
         self._compile(step_sizes)
         for tiles, broadcast in step_sizes:
             self._whole_step(PrefillStep((), load), tiles, broadcast).result()
+        self.checks.warm_up(by_layer=self.sizes.host_pages > 0)
         for pages in parcels.SIZES:
             self.pool.read([0] * pages)
 
@@ -125,7 +132,7 @@ class PrefillExecutor:
 
     def _whole_step(
         self, step: PrefillStep, tiles: int, broadcast: Broadcast | None = None
-    ) -> Future[list[list[Token]]]:
+    ) -> Future[PrefillStepResult]:
         self._begin(step, tiles, broadcast)
         self._run_layers(self.programs.num_layers)
         return self._end()
@@ -137,16 +144,17 @@ class PrefillExecutor:
         )
         load = self.load_type(self.host_pool, step.load, order)
         packed = pack(step.chunks, self.pool.ranks, tiles, self.sizes)
-        _await_load(load, self._begin_reads)
+        checks = self.checks_type(self.pool, self.checks, step)
+        _await_load(load, checks, self._begin_reads)
         state = self.programs.begin(self.pool.arrays, self.scratch, packed.inputs, broadcast)
-        self._in_progress = StepInProgress(step, packed.chunk_rows, load, state)
+        self._in_progress = StepInProgress(step, packed.chunk_rows, load, checks, state)
 
     def _run_layers(self, count: int) -> jax.Array | None:
         """Dispatches the next layers, and gives an output of the last."""
         current = self._in_progress
         assert current
         for number in range(current.next_layer, current.next_layer + count):
-            _await_load(current.load, self._layer_reads[number])
+            _await_load(current.load, current.checks, self._layer_reads[number])
             self.pool.arrays, current.state = self.programs.layer(
                 number, self.pool.arrays, current.state
             )
@@ -157,34 +165,41 @@ class PrefillExecutor:
         current.next_layer += count
         return current.state.marker
 
-    def _end(self) -> Future[list[list[Token]]]:
+    def _end(self) -> Future[PrefillStepResult]:
         current = self._in_progress
         assert current and current.next_layer == self.programs.num_layers
         self._in_progress = None
         self.scratch = current.state.scratch
         current.load.finish()
         self.pool.arrays, outputs = self.programs.end(self.pool.arrays, current.state)
-        return self._reader.submit(_read_tokens, current.step.chunks, current.chunk_rows, outputs)
+        current.checks.check_context()
+        current.checks.add_new_rows()
+        return self._reader.submit(_read_result, current, outputs)
 
     def _with_parts(self, layers: CacheLayers) -> list[tuple[Part, int]]:
         parts = {part.name: part for part in self.pool.layout.parts}
         return [(parts[name], int(layer)) for name, layer in layers.items() if layer != NOWHERE]
 
 
-def _await_load(load: LayerwiseLoad, layers: list[tuple[Part, int]]) -> None:
+def _await_load(load: LayerwiseLoad, checks: StepChecks, layers: list[tuple[Part, int]]) -> None:
     """No program may read a layer's pages before they have come from the host tier."""
     for part, layer in layers:
         load.await_layer(part, layer)
+        checks.check_load(part, layer)
 
 
 def _wait_for(marker: jax.Array | None) -> None:
     jax.block_until_ready(marker)
 
 
+def _read_result(step: StepInProgress, outputs: PrefillOutputs) -> PrefillStepResult:
+    tokens = _read_tokens(step.step.chunks, step.chunk_rows, outputs)
+    return PrefillStepResult(tokens, step.checks.damaged_slots())
+
+
 def _read_tokens(
     chunks: tuple[Chunk, ...], chunk_rows: list[np.ndarray], outputs: PrefillOutputs
 ) -> list[list[Token]]:
-    """The result of a `PrefillStep`."""
     outputs = jax.device_get(outputs)
     results = []
     for index, (chunk, rows) in enumerate(zip(chunks, chunk_rows, strict=True)):

@@ -1,4 +1,4 @@
-"""Parcels between separate meshes: one single-device array a part, over the transfer server."""
+"""Parcels between separate meshes: a few single-device arrays each, over the transfer server."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from kvstore import parcels
 from kvstore.collective import gather_program
 from kvstore.commit import CommitPrograms
-from kvstore.layout import PageLayout, Part
+from kvstore.layout import PageArray, PageLayout
 from kvstore.pool import Arrays, DevicePool
 from kvstore.transfer import ParcelManifest, Transfer
 from serving.scheduler.commands import Export, Pull, Source
@@ -47,7 +47,7 @@ class SocketExporter:
         parcel = self._whole_parcel(command.slots)  # Every host runs this, not only the sender's.
         sender = self._pool.mesh.devices[command.rank, 0]
         if sender.process_index == jax.process_index():
-            arrays = [_shards(parcel[part.name])[sender] for part in self._pool.layout.parts]
+            arrays = [_shards(parcel[array.name])[sender] for array in self._pool.layout.arrays]
             self._transfer.offer(command.parcel, arrays, command.seconds)
 
     def withdraw(self, parcel: int) -> None:
@@ -102,11 +102,11 @@ class SocketImporter:
             else:
                 arrived.set_result(bool(arrays))
 
-        parts = self._layout.parts
+        described = self._layout.arrays
         manifest = ParcelManifest(
             command.parcel,
-            shapes=tuple(self._shape(part, command.num_pages) for part in parts),
-            dtypes=tuple(self._layout.stored_dtype(part) for part in parts),
+            shapes=tuple(array.shape(array.layers, command.num_pages) for array in described),
+            dtypes=tuple(array.dtype for array in described),
         )
         pulling = self._transfer.pull(command.source.address, manifest, device, command.seconds)
         pulling.add_done_callback(stage)
@@ -126,23 +126,20 @@ class SocketImporter:
     def _staging_device(self, rank: int) -> jax.Device:
         return self._mesh.devices[rank, 0]
 
-    def _shape(self, part: Part, pages: int) -> tuple[int, ...]:
-        return part.layers, *self._layout.block(part, pages)
-
     def _zero_parcel(self, pages: int) -> Arrays:
         parcel = {}
-        for part in self._layout.parts:
-            shape = (self._mesh.size * part.layers, *self._layout.block(part, pages))
-            parcel[part.name] = np.zeros(shape, self._layout.stored_dtype(part))
+        for array in self._layout.arrays:
+            shape = array.shape(self._mesh.size * array.layers, pages)
+            parcel[array.name] = np.zeros(shape, array.dtype)
         return put(parcel, self._mesh, BY_DEVICE)
 
     def _on_mesh(self, arrays: list[jax.Array], device: jax.Device, pages: int) -> Arrays:
         """Arrays over the whole mesh, which have `arrays` on `device` and zeros elsewhere."""
         staged: Arrays = {}
-        for part, array in zip(self._layout.parts, arrays, strict=True):
-            blank = self._zeros[pages][part.name]
+        for described, array in zip(self._layout.arrays, arrays, strict=True):
+            blank = self._zeros[pages][described.name]
             shards = _shards(blank) | {device: array}
-            staged[part.name] = jax.make_array_from_single_device_arrays(
+            staged[described.name] = jax.make_array_from_single_device_arrays(
                 blank.shape, blank.sharding, list(shards.values())
             )
         return staged
@@ -151,7 +148,7 @@ class SocketImporter:
 def socket_programs(layout: PageLayout, mesh: Mesh) -> CommitPrograms:
     """For parcels that a `SocketImporter` has staged."""
 
-    def spread_over_tp(part: Part, staged: jax.Array) -> jax.Array:
+    def spread_over_tp(array: PageArray, staged: jax.Array) -> jax.Array:
         if mesh.shape[TP] == 1:
             return staged  # A sum would copy the parcel, on the ranks that it is not for too.
         return sum_over_tp(staged)

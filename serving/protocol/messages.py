@@ -9,7 +9,7 @@ from serving.protocol.scores import ScoreBlock
 
 # Raise it with any change to a message, here or in `serving.scheduler.handoff`. A gateway uses only
 # workers of its own version, and so does a worker, because the version is in its fingerprint.
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 
 type Role = Literal["prefill", "decode"]
 type FinishReason = Literal["stop", "length"]
@@ -33,6 +33,9 @@ class EngineRequest:
     scores_prompt: bool = False  # Whether it wants the prompt's log-probabilities.
     id: str = ""  # For logs.
     ignore_eos: bool = False  # Otherwise the worker adds the checkpoint's own stop tokens.
+    # Other prefill workers. Decode tries them in turn if it has to resume or audit the request, and
+    # its own fails.
+    spare_prefills: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvstore.host_tier import PageCopy
+from kvstore.labels import DamagedSlots, LabelledPages, Relabel
 from serving.protocol.sampling import Sampling, Token
 
 
@@ -25,14 +26,19 @@ class Chunk:
     sampling: Sampling
     next_token: int | None = None  # None if it is to be sampled.
     scores_prompt: bool = False
+    labels: tuple[int, ...] = ()  # One for each of `slots`.
+
+
+class PrefillStepResult(NamedTuple):
+    # For each chunk: the prompt's next tokens if it `scores_prompt`, and then any sampled token.
+    tokens: list[list[Token]]
+    # Among the pages that the step read. A chunk that names one has wrong tokens and wrong rows.
+    damaged: DamagedSlots
 
 
 @dataclass(frozen=True)
-class PrefillStep(Command[list[list[Token]]]):
-    """Gives each chunk a list of tokens.
-
-    The list has the prompt's next tokens if the chunk `scores_prompt`, and then any sampled token.
-    """
+class PrefillStep(Command[PrefillStepResult]):
+    """Computes the chunks, checks the rows that they read, and adds their own to the checksums."""
 
     chunks: tuple[Chunk, ...]
     load: PageCopy  # From the host tier, layer by layer, each before it is read.
@@ -53,7 +59,7 @@ class RunLayers(Command[None]):
 
 
 @dataclass(frozen=True)
-class EndPrefill(Command[list[list[Token]]]):
+class EndPrefill(Command[PrefillStepResult]):
     """Gives the result of the step that has begun."""
 
 
@@ -80,6 +86,7 @@ class DecodeRow:
     slots: tuple[int, ...]  # Of the request's pages from `first_page` on.
     first_page: int = 0
     start: DecodeStart | None = None  # In its first step.
+    ticket: int = 0  # It labels the pages that the step begins.
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,17 @@ class DecodeStep(Command[list[list[StepResult]]]):
     """Gives a result for each row of each rank. Steps end in order."""
 
     ranks: tuple[tuple[DecodeRow, ...], ...]
+
+
+@dataclass(frozen=True)
+class Check(Command[list[DamagedSlots]]):
+    """Checks pages of decode's pool. Its fields and its result have an entry for each rank.
+
+    It ends after the steps that came before it, and before those that come after it.
+    """
+
+    relabels: tuple[tuple[Relabel, ...], ...]  # These are written first.
+    pages: tuple[tuple[LabelledPages, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -167,17 +185,22 @@ class RowErrors(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Compare(Command[RowErrors]):
-    """Measures the pages in `slots` against a staged parcel, and frees its staging."""
+class Compare(Command[RowErrors | None]):
+    """Measures the pages in `slots` against a staged parcel, and frees its staging.
+
+    It gives None if the parcel fails its checksums.
+    """
 
     parcel: int
     rank: int
     slots: tuple[int, ...]
+    labels: tuple[int, ...]  # These two describe the parcel's pages.
+    num_rows: int
 
 
 type PrefillCommand = (
     PrefillStep | BeginPrefill | RunLayers | EndPrefill | WriteBack | Export | Withdraw
 )
 type ParcelCommand = Pull | Commit | Compare | Discard
-type DecodeCommand = DecodeStep | ParcelCommand
+type DecodeCommand = DecodeStep | Check | ParcelCommand
 type AnyCommand = PrefillCommand | DecodeCommand

@@ -2,7 +2,8 @@
 
 A request waits in the queue until a dp rank has space for it. An attempt then fills its pages from
 prefill (`receiver.py`), and it takes steps until it finishes. Each step's result goes through the
-auditor (`audits.py`) to the client. `request.py` has the states.
+auditor (`audits.py`) to the client. Its pages are checked (`checks.py`) before its first step, and
+after its last. `request.py` has the states.
 """
 
 import bisect
@@ -12,28 +13,32 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import NamedTuple
 
+from kvstore.labels import Damage, DamagedSlots
 from kvstore.lineage import Lineage
 from kvstore.prefix_tree import PageTable, PrefixTree
-from serving.errors import RequestError, no_cache, not_finite, too_long, unavailable
+from serving.errors import RequestError, corrupt, no_cache, not_finite, too_long, unavailable
 from serving.protocol.messages import EngineOutput, EngineRequest
 from serving.protocol.sampling import Token
 from serving.protocol.scores import ScoreBlock
 from serving.scheduler.audits import Auditor, SchedulerActions
 from serving.scheduler.base import Limits, Stats
 from serving.scheduler.blame import invalidations_of_all_pages
-from serving.scheduler.commands import DecodeRow, DecodeStart, DecodeStep, StepResult
-from serving.scheduler.handoff import FirstToken, Open, ToDecode, ToPrefill
+from serving.scheduler.checks import Checker
+from serving.scheduler.commands import DecodeStart, DecodeStep, StepResult
+from serving.scheduler.handoff import AttemptState, FirstToken, Open, ToDecode, ToPrefill
 from serving.scheduler.interfaces import Clock, CommandSink, Link
 from serving.scheduler.keys import PageKeys
 from serving.scheduler.monitor import AcceptanceWindow, Monitor, MonitorRules
 from serving.scheduler.pending import PendingCommands
+from serving.scheduler.placement import Placement, place
 from serving.scheduler.receiver import IncomingAttempt, OnAttemptEnd, Receiver
-from serving.scheduler.request import Emit, Request, RequestStatus
+from serving.scheduler.request import Emit, Request, RequestCache, RequestStatus
+from serving.scheduler.steps import ScheduledRequest, schedule
 from sharding.arithmetic import ceil_div
 
 STEPS_AT_ONCE = 2  # The host prepares one while the device runs the other.
+MOST_REFETCHES = 4  # In a row, for damaged pages. Beyond that a link or a device must be faulty.
 
 
 @dataclass(frozen=True)
@@ -59,26 +64,6 @@ class DecodeTotals:
     generation_tokens_total: int = 0
 
 
-class Placement(NamedTuple):
-    """A rank that has space for a request."""
-
-    rank: int
-    cached: list[int]  # The slots of the prefix that the rank has.
-
-
-class ScheduledRequest(NamedTuple):
-    """A request in a step. The step locks the pages that it names, so the request may leave."""
-
-    request: Request
-    page_table: PageTable
-    locked: list[int]
-
-    @property
-    def has_left(self) -> bool:
-        """The status cannot tell, because a preempted request may be running again by now."""
-        return self.request.page_table is not self.page_table
-
-
 class DecodeScheduler:
     """Call `plan` after any other method, and after any command has ended."""
 
@@ -101,12 +86,20 @@ class DecodeScheduler:
         self.keys = PageKeys(limits.page_size, self.trees)
         self.receiver = receiver_type(limits, clock, self.commands, link)
         self.monitor = Monitor(decode_limits.monitor, limits.page_size, clock)
+        self.checker = Checker(
+            limits.page_size,
+            self.trees,
+            self.commands,
+            self.receiver.checksum_failures,
+            self._evict_readers,
+        )
         self.auditor = Auditor(
             limits,
             has_drafts=decode_limits.drafts > 0,
             trees=self.trees,
             monitor=self.monitor,
             receiver=self.receiver,
+            checker=self.checker,
             scheduler=SchedulerActions(
                 live_requests=self._live_requests,
                 open_audit=self._open_audit,
@@ -119,6 +112,7 @@ class DecodeScheduler:
         self.queue: list[Request] = []
         # The batch: each rank's RECEIVING, RUNNING and AUDITING requests, oldest first.
         self.running: list[list[Request]] = [[] for _ in self.trees]
+        self.finishing: list[Request] = []
         self._steps_in_flight = deque[list[ScheduledRequest]]()
         self._worker_id = f"{clock.random_id():x}"
         self._arrivals = itertools.count()
@@ -156,6 +150,16 @@ class DecodeScheduler:
         if error:
             request.emit(error)
 
+    def stop(self, request: Request, error: RequestError | None = None) -> None:
+        """Ends a request early, but only once the pages that its tokens came from are checked.
+
+        Its client then gets `error`, or else a last output with no tokens.
+        """
+        if request.status in (RequestStatus.FINISHING, RequestStatus.ENDED):
+            return
+        cached_tokens = request.cached_tokens if request.has_output else 0
+        self._finish(request, error or EngineOutput((), "stop", cached_tokens))
+
     def receive(self, peer: str, message: ToDecode) -> None:
         self.receiver.receive(peer, message)
 
@@ -171,6 +175,7 @@ class DecodeScheduler:
     def plan(self) -> None:
         """Starts whatever can start now."""
         self.receiver.start_pulls()
+        self.checker.plan(bool(self._steps_in_flight))
         if any(self.running):
             for _ in range(STEPS_AT_ONCE - len(self._steps_in_flight)):
                 self._step()
@@ -179,7 +184,8 @@ class DecodeScheduler:
             if placement is None:
                 break
             self._admit(self.queue.pop(0), placement)
-        is_busy = any(self.running) or self.receiver.attempts or self.commands
+        self.checker.plan(bool(self._steps_in_flight))  # For those just admitted or preempted.
+        is_busy = any(self.running) or self.receiver.attempts or self.commands or self.checker
         if not is_busy:
             for tree in self.trees:
                 tree.check_idle()
@@ -191,17 +197,18 @@ class DecodeScheduler:
         pages_in_use = sum(tree.in_use for tree in self.trees)
         return {
             **asdict(self._totals),
-            "num_running_reqs": self._batch_size(),
+            "num_running_reqs": self._batch_size() + len(self.finishing),
             "num_queue_reqs": len(self.queue),
             "kv_pages_in_use": pages_in_use,
             "token_usage": pages_in_use / (self.limits.pages * self.decode_limits.ranks),
             "kv_transfer_tokens_total": self.receiver.tokens_received,
             "stale_writes_dropped_total": self.receiver.stale_writes,
+            **self.receiver.checksum_failures.stats(),
             **self.monitor.stats(),
         }
 
     def _live_requests(self) -> list[Request]:
-        return [*self.queue, *itertools.chain(*self.running)]
+        return [*self.queue, *itertools.chain(*self.running), *self.finishing]
 
     def _batch_size(self) -> int:
         return sum(len(requests) for requests in self.running)
@@ -232,52 +239,45 @@ class DecodeScheduler:
             raise unavailable(f"overloaded: {len(self.queue)} requests are waiting")
 
     def _place(self, request: Request) -> Placement | None:
-        """The best rank that has space for all of the request's tokens, if any has."""
         if self._batch_size() >= self.decode_limits.running:
             return None
-        num_pages = self.limits.pages_for(len(request.tokens))
-        placements = []
-        for rank, tree in enumerate(self.trees):
-            num_running = len(self.running[rank])
-            if num_running >= self.decode_limits.running_per_rank:
-                continue
-            cached = tree.match(request.keys)
-            # Each request that is already there must be left a page to grow into.
-            if tree.fits(cached, fresh=num_pages - len(cached) + num_running):
-                placements.append(Placement(rank, cached))
-        return max(placements, key=self._preference, default=None)
-
-    def _preference(self, placement: Placement) -> tuple[int, int, int]:
-        """Prefers the rank with this conversation's cache, then the least busy, then more hits."""
-        rank, cached = placement
-        # A prefix that running requests hold is a common one, such as a system prompt. It must not
-        # draw every request to one rank.
-        conversation_pages = 0
-        if cached and self.trees[rank].is_idle(cached[-1]):
-            conversation_pages = len(cached)
-        return conversation_pages, -len(self.running[rank]), len(cached)
+        return place(
+            request.keys,
+            self.limits.pages_for(len(request.tokens)),
+            self.trees,
+            num_running=[len(requests) for requests in self.running],
+            most_running=self.decode_limits.running_per_rank,
+        )
 
     def _admit(self, request: Request, placement: Placement) -> None:
         request.move_to(RequestStatus.RECEIVING)
         rank, cached = placement
-        indices_in_use = {other.request_index for other in self.running[rank]}
+        indices_in_use = {other.cache.request_index for other in self.running[rank] if other.cache}
         free_indices = set(range(self.decode_limits.running_per_rank)) - indices_in_use
         num_pages = self.limits.pages_for(len(request.tokens))
-        request.rank = rank
-        request.request_index = min(free_indices)
-        request.page_table = PageTable.reserve(self.trees[rank], cached, num_pages)
-        _insert_by_arrival(self.running[rank], request)
+        page_table = PageTable.reserve(self.trees[rank], cached, num_pages)
         on_end = functools.partial(self._attempt_ended, request)
-        request.attempt = self._open_attempt(request, request.page_table, on_end, audit=False)
+        request.attempt = self._open_attempt(request, rank, page_table, on_end, audit=False)
+        request.cache = RequestCache(
+            rank=rank,
+            request_index=min(free_indices),
+            page_table=page_table,
+            keys=request.keys,
+            ticket=request.attempt.opening.ticket,
+            num_rows=len(request.tokens),
+        )
+        _insert_by_arrival(self.running[rank], request)
+        self.checker.check_hit(request.cache)
 
     def _open_audit(
         self, request: Request, page_table: PageTable, on_end: OnAttemptEnd
     ) -> IncomingAttempt:
+        assert request.cache
         request.deadline = self._new_deadline()
-        return self._open_attempt(request, page_table, on_end, audit=True)
+        return self._open_attempt(request, request.cache.rank, page_table, on_end, audit=True)
 
     def _open_attempt(
-        self, request: Request, page_table: PageTable, on_end: OnAttemptEnd, audit: bool
+        self, request: Request, rank: int, page_table: PageTable, on_end: OnAttemptEnd, audit: bool
     ) -> IncomingAttempt:
         engine_request = request.engine_request
         # A running request may not yet have a page for its last token, which no step has read.
@@ -301,8 +301,8 @@ class DecodeScheduler:
         )
         attempt = IncomingAttempt(
             opening=opening,
-            peer=engine_request.prefill,
-            rank=request.rank,
+            peer=request.prefills[-1],
+            rank=rank,
             page_table=page_table,
             keys=() if audit else tuple(request.keys),
             on_end=on_end,
@@ -311,45 +311,55 @@ class DecodeScheduler:
         return attempt
 
     def _attempt_ended(self, request: Request, outcome: FirstToken | RequestError) -> None:
-        request.attempt = None
         if isinstance(outcome, RequestError):
-            request.page_table = None  # The receiver releases the pages, after their quarantine.
-            self.cancel(request, outcome)
+            # The gateway chooses the worker for a first attempt, and for any retry of it.
+            if request.preempted and request.switch_prefill(outcome):
+                self._requeue(request)
+            else:
+                self.cancel(request, outcome)
             return
+        attempt = request.attempt
+        assert attempt and request.cache
+        request.attempt = None
+        request.restock_prefills()
         if not request.has_output:
             # The client is told the fewest cached tokens of any attempt.
             request.cached_tokens = min(request.cached_tokens, outcome.cached_tokens)
         self.auditor.invalidate(outcome.invalidations)
         if request.status is RequestStatus.ENDED:
             return  # One of the invalidations showed that its earlier output is suspect.
-        page_table = request.page_table
-        assert page_table
+        page_table = request.cache.page_table
         request.invalidations = page_table.tree.invalidations.reaching(page_table.lineage)
         if request.invalidations:
             self._requeue(request)
         else:
-            self._start_running(request, outcome)
+            self._start_running(request, attempt, outcome)
 
-    def _start_running(self, request: Request, first: FirstToken) -> None:
-        assert request.page_table
+    def _start_running(self, request: Request, attempt: IncomingAttempt, first: FirstToken) -> None:
+        cache = request.cache
+        assert cache
         request.move_to(RequestStatus.RUNNING)
         # The rows that decode writes from here on are a computation of their own.
         first_page = len(request.tokens) // self.limits.page_size
         end_page = self.limits.pages_for(request.max_length)
-        request.page_table.add_lineage(Lineage.of(self.clock.random_id(), first_page, end_page))
-        request.start = DecodeStart(first.token.id, len(request.tokens), first.token.state)
-        request.pages_sent = 0
+        cache.page_table.add_lineage(Lineage.of(self.clock.random_id(), first_page, end_page))
+        cache.start = DecodeStart(first.token.id, len(request.tokens), first.token.state)
+        # This token came from prefill's pages, which prefill has checked.
         token = replace(first.token, state=b"")  # The draft state is for the device alone.
         self._append_tokens(request, [token], prompt_scores=first.prompt)
+        if request.status is RequestStatus.RUNNING:
+            self.checker.check_arrival(cache, attempt.opening.first_page, attempt.reserved_slots)
 
     # Stepping.
 
     def _step(self) -> None:
-        batch = [self._select_requests(rank) for rank in range(len(self.trees))]
+        batch = []
+        for rank in range(len(self.trees)):
+            batch.append([schedule(request) for request in self._select_requests(rank)])
         if not any(batch):
             return
-        self._steps_in_flight.append([_lock_pages(request) for request in itertools.chain(*batch)])
-        rows = [tuple(_next_row(request) for request in requests) for requests in batch]
+        self._steps_in_flight.append(list(itertools.chain(*batch)))
+        rows = [tuple(scheduled.row for scheduled in requests) for requests in batch]
         self.commands.submit(DecodeStep(tuple(rows)), self._stepped)
 
     def _select_requests(self, rank: int) -> list[Request]:
@@ -358,22 +368,26 @@ class DecodeScheduler:
         for request in list(self.running[rank]):
             if request.status is not RequestStatus.RUNNING:
                 continue
+            assert request.cache
             # Every step in flight gives at least one token.
-            if len(request.tokens) + request.steps_in_flight >= request.max_length:
+            if len(request.tokens) + request.cache.steps_in_flight >= request.max_length:
                 continue
-            if self._allocate_for_step(request):
+            if self._allocate_for_step(request, request.cache):
                 selected.append(request)
         return selected
 
     def _stepped(self, results: list[list[StepResult]]) -> None:
+        self.checker.step_ended()
         scheduled_requests = self._steps_in_flight.popleft()
         for scheduled, result in zip(scheduled_requests, itertools.chain(*results), strict=True):
-            scheduled.page_table.tree.unlock(scheduled.locked)
+            scheduled.end(result)
             if not scheduled.has_left:
-                scheduled.request.steps_in_flight -= 1
                 self.auditor.observe(scheduled.request, result)
 
     def _accept_step(self, request: Request, step: StepResult) -> None:
+        assert request.cache
+        request.cache.has_output = True
+        request.num_refetches = 0
         self._append_tokens(request, step.tokens, num_drafts=len(step.drafts))
 
     def _append_tokens(
@@ -385,142 +399,175 @@ class DecodeScheduler:
     ) -> None:
         """Every one of `new_tokens` but the last is a draft that was accepted."""
         engine_request = request.engine_request
-        assert request.page_table
+        cache = request.cache
+        assert cache
         tokens = _through_first_stop(new_tokens, engine_request.stop_tokens)
         if not all(math.isfinite(token.logprob) for token in tokens):
-            self.auditor.purge(request, invalidations_of_all_pages(request.page_table.lineage))
-            self.cancel(request, not_finite())
+            self._fail_not_finite(request, cache)
             return
 
         request.tokens += [token.id for token in tokens]
         self.keys.extend(request.keys, request.salt, request.tokens)
-        request.page_table.publish(request.keys, len(request.keys))
+        self.checker.relabel(cache, range(cache.page_table.shared, len(request.keys)))
+        # Its checks must find every page that it has read, and so must those of later requests.
+        cache.page_table.publish(request.keys, len(request.keys), keep_slots=True)
 
         num_accepted = min(len(tokens), len(new_tokens) - 1)
         if engine_request.max_tokens == 0:
             tokens = ()  # Prefill samples a token even for a request that wants none.
         hit_stop_token = any(token.id in engine_request.stop_tokens for token in tokens)
-        finish_reason = request.finish_reason(hit_stop_token)
         self._totals.generation_tokens_total += len(tokens)
-        if finish_reason:
-            self._end(request)
-        request.emit(
-            EngineOutput(
-                tokens=tokens,
-                finish=finish_reason,
-                cached_tokens=request.cached_tokens,
-                prompt=prompt_scores,
-                accepted=num_accepted,
-                rejected=num_drafts - num_accepted,
-            )
+        output = EngineOutput(
+            tokens=tokens,
+            finish=request.finish_reason(hit_stop_token),
+            cached_tokens=request.cached_tokens,
+            prompt=prompt_scores,
+            accepted=num_accepted,
+            rejected=num_drafts - num_accepted,
         )
+        if output.finish:
+            self._finish(request, output)
+        else:
+            request.emit(output)
+
+    # Damaged pages.
+
+    def _evict_readers(self, rank: int, damaged: DamagedSlots) -> None:
+        """Nobody can tell when the damage came, so any token from a damaged page may be wrong."""
+        for request in list(self.running[rank]):
+            cache = request.cache
+            assert cache
+            damages = [damaged[slot] for slot in cache.page_table.slots if slot in damaged]
+            if not damages:
+                continue
+            if cache.has_output and max(damages) is Damage.MODEL:
+                self.cancel(request, corrupt())
+            elif request.num_refetches == MOST_REFETCHES:
+                self.stop(request, no_cache("the request's pages keep failing their checksums"))
+            else:
+                request.num_refetches += 1
+                self._preempt(request)
+
+    def _fail_not_finite(self, request: Request, cache: RequestCache) -> None:
+        """If no checksum names the cause, any page that the request read may be it."""
+        invalidations = invalidations_of_all_pages(cache.page_table.lineage)
+
+        def checked(damage: Damage) -> None:
+            if damage is not Damage.MODEL:
+                self.auditor.purge(request, invalidations)
+
+        self.checker.check_all(cache, checked)
+        self._finish(request, not_finite())
 
     # Preemption, and leaving the batch.
 
-    def _allocate_for_step(self, request: Request) -> bool:
+    def _allocate_for_step(self, request: Request, cache: RequestCache) -> bool:
         """Gives the request pages for every row that its next step may write, if that is possible.
 
         When the pool is full the rank's youngest request is preempted, which may be this one.
         """
-        page_table = request.page_table
-        assert page_table
+        page_table = cache.page_table
         drafts = self.decode_limits.drafts
         # The steps in flight may accept all of their drafts.
-        longest_length = len(request.tokens) + request.steps_in_flight * (1 + drafts)
+        longest_length = len(request.tokens) + cache.steps_in_flight * (1 + drafts)
         num_rows = min(longest_length + drafts, request.max_length - 1)
         while len(page_table.slots) < self.limits.pages_for(num_rows):
             if page_table.tree.available:
                 page_table.slots.append(page_table.tree.allocate())
                 continue
-            if self._should_wait_for_pages(request):
+            if self._should_wait_for_pages(cache):
                 return False
-            youngest = self.running[request.rank][-1]
+            youngest = self.running[cache.rank][-1]
             self._preempt(youngest)
             if youngest is request:
                 return False
         return True
 
-    def _should_wait_for_pages(self, request: Request) -> bool:
+    def _should_wait_for_pages(self, cache: RequestCache) -> bool:
         """Whether a request that finds the pool full should skip a step rather than preempt."""
-        rank = request.rank
-        if request.steps_in_flight:
+        rank = cache.rank
+        if cache.steps_in_flight:
             return True  # If those steps reject drafts or finish it, it needs no more pages.
         if self.running[rank][-1].status is RequestStatus.AUDITING:
             return True  # To preempt that request would leave its suspect tokens without a verdict.
-        # Pages come back by themselves from a quarantine, and from steps whose request has left.
-        if self.receiver.in_quarantine(rank):
+        # Pages come back by themselves from a quarantine, a check, or steps whose request has left.
+        if self.receiver.in_quarantine(rank) or self.checker.has_pages_of(rank):
             return True
         return any(
-            scheduled.has_left and scheduled.page_table.tree is self.trees[rank]
+            scheduled.has_left and scheduled.cache.rank == rank
             for scheduled in itertools.chain(*self._steps_in_flight)
         )
 
     def _preempt(self, request: Request) -> None:
         if request.has_cache:
-            assert request.page_table
             request.deadline = self._new_deadline()
-            request.past_lineage = request.past_lineage.merged(request.page_table.lineage)
+        self._check_before_leaving(request)
         self._requeue(request)
 
     def _requeue(self, request: Request) -> None:
         self._totals.num_retracted_requests_total += 1
-        self._leave_batch(request)
+        self._leave(request)
         request.move_to(RequestStatus.QUEUED)
         request.preempted = True
         _insert_by_arrival(self.queue, request)
 
-    def _end(self, request: Request) -> None:
-        if request.status is RequestStatus.QUEUED:
-            self.queue.remove(request)
+    def _finish(self, request: Request, ending: EngineOutput | RequestError) -> None:
+        self._check_before_leaving(request)
+        self._leave(request)
+        request.move_to(RequestStatus.FINISHING)
+        request.ending = ending
+        self.finishing.append(request)
+        self._deliver_ending(request)
+
+    def _check_before_leaving(self, request: Request) -> None:
+        """A request cannot finish until every page that its tokens came from has been checked."""
+
+        def checked(damage: Damage) -> None:
+            request.num_unchecked -= 1
+            if damage is Damage.MODEL:
+                self.cancel(request, corrupt())
+            else:
+                self._deliver_ending(request)
+
+        request.past_lineage = request.lineage_read
+        if request.cache and request.cache.has_output:
+            request.num_unchecked += 1
+            self.checker.check_all(request.cache, checked)
+
+    def _deliver_ending(self, request: Request) -> None:
+        if request.status is not RequestStatus.FINISHING or request.num_unchecked:
+            return
+        assert request.ending
+        if isinstance(request.ending, RequestError):
+            self.cancel(request, request.ending)
         else:
-            self._leave_batch(request)
+            self._end(request)
+            request.emit(request.ending)
+
+    def _end(self, request: Request) -> None:
+        self._leave(request)
         request.move_to(RequestStatus.ENDED)
 
-    def _leave_batch(self, request: Request) -> None:
-        """Gives back whatever the request holds."""
-        self.running[request.rank].remove(request)
+    def _leave(self, request: Request) -> None:
+        """Takes the request out of the list that it is in, and gives back whatever it holds."""
+        cache = request.cache
+        if cache is None:
+            is_queued = request.status is RequestStatus.QUEUED
+            (self.queue if is_queued else self.finishing).remove(request)
+            return
+        self.running[cache.rank].remove(request)
         if request.audit:
             self.auditor.abandon(request)
-        if request.attempt:
+        if request.attempt is None:
+            cache.page_table.release()
+        elif request.attempt.state is AttemptState.OPEN:
             self.receiver.abort(request.attempt)  # It releases the pages, after their quarantine.
-        elif request.page_table:
-            request.page_table.release()
-        request.page_table = None
+        request.cache = None
         request.attempt = None
-        request.steps_in_flight = 0
 
 
 def _insert_by_arrival(requests: list[Request], request: Request) -> None:
     bisect.insort(requests, request, key=lambda other: other.arrival)
-
-
-def _lock_pages(request: Request) -> ScheduledRequest:
-    """Locks the request's pages for a step."""
-    page_table = request.page_table
-    assert page_table
-    # A lock on a shared page holds all the pages before it, so the last shared one is enough.
-    locked = page_table.slots[max(page_table.shared - 1, 0) :]
-    page_table.tree.lock(locked)
-    return ScheduledRequest(request, page_table, locked)
-
-
-def _next_row(request: Request) -> DecodeRow:
-    """The request's row in its next step. Notes on the request what the executor then knows."""
-    page_table = request.page_table
-    assert page_table
-    row = DecodeRow(
-        request_index=request.request_index,
-        max_length=request.max_length,
-        sampling=request.engine_request.sampling,
-        slots=tuple(page_table.slots[request.pages_sent :]),
-        first_page=request.pages_sent,
-        start=request.start,
-    )
-    request.start = None
-    # A private page is sent again, because publishing may replace it with an earlier copy.
-    request.pages_sent = page_table.shared
-    request.steps_in_flight += 1
-    return row
 
 
 def _through_first_stop(tokens: Sequence[Token], stop_tokens: frozenset[int]) -> tuple[Token, ...]:

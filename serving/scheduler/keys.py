@@ -1,7 +1,8 @@
 """Makes a worker's page keys.
 
 A flush changes the keys of later requests. That hides even the pages that are locked or in flight,
-which cannot be evicted.
+which cannot be evicted. Workers count their own flushes, so only a key's suffix changes: labels and
+stored pages go by the rest.
 """
 
 from collections import Counter
@@ -26,7 +27,8 @@ class PageKeys:
 
     def extend(self, keys: list[bytes], salt: str, tokens: Sequence[int]) -> list[bytes]:
         """Appends to `keys` those that `tokens` has beyond them, and returns the same list."""
-        return extend_keys(keys, salt, tokens, self._page_size)
+        flushes, _, request_salt = salt.partition(" ")
+        return extend_keys(keys, request_salt, tokens, self._page_size, suffix=flushes.encode())
 
     def flush(self, namespace: str | None = None) -> None:
         if namespace is not None:

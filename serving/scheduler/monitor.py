@@ -1,7 +1,7 @@
 """Watches draft acceptance for signs of a wrong cache, and judges what an audit measured.
 
 Garbled text has a very short accept length, and loops have a very high accept rate. Healthy text
-can have either, so a request that trips a rule is only suspect. An audit settles it (`audits.py`).
+can have either, so a request that trips a rule is only suspect. `audits.py` settles it.
 """
 
 import functools
@@ -20,9 +20,8 @@ from sharding.arithmetic import ceil_div
 
 log = logging.getLogger(__name__)
 
-# Why a request is audited. "bar" means that another copy of one of its pages was found corrupt.
-type Rule = Literal["short", "loop", "bar"]
-type Verdict = Literal["healthy", "corrupt", "corrupt_drafts", "failed", "skipped"]
+type Rule = Literal["short", "loop"]
+type Verdict = Literal["healthy", "damaged", "corrupt", "corrupt_drafts", "failed", "skipped"]
 
 # A token is a repeat if the phrase that it ends was also output at most this many tokens before.
 PHRASE_LENGTH = 8

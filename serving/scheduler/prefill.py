@@ -2,6 +2,9 @@
 
 Each attempt that decode opens becomes a task. The task waits in the queue, reserves its pages, and
 is computed a chunk at a time. The sender (`sender.py`) offers its pages to decode as they finish.
+
+A step checks every page that it read. If one is damaged, the task drops that copy, shares nothing
+of the step, and goes back to the queue to take the next source.
 """
 
 import bisect
@@ -12,15 +15,17 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
 from kvstore.host_tier import HostTier, PageCopy
+from kvstore.labels import DamagedSlots, page_labels
 from kvstore.lineage import Invalidation, Lineage
 from kvstore.prefix_tree import PageTable, PrefixTree
-from serving.errors import RequestError, invalid, not_finite, too_long, unavailable
+from serving.errors import RequestError, invalid, no_cache, not_finite, too_long, unavailable
 from serving.protocol.messages import PrefillResult
 from serving.protocol.sampling import Token
 from serving.protocol.scores import ScoreBlock, pack_scores
 from serving.scheduler.base import Limits, Stats
 from serving.scheduler.blame import invalidations_of_all_pages
-from serving.scheduler.commands import Chunk, PrefillStep, Source, WriteBack
+from serving.scheduler.commands import Chunk, PrefillStep, PrefillStepResult, Source, WriteBack
+from serving.scheduler.failures import ChecksumFailures
 from serving.scheduler.handoff import (
     AttemptState,
     FirstToken,
@@ -42,9 +47,11 @@ from sharding.arithmetic import ceil_div
 # decode workers that have copies of the pages.
 ANNOUNCED_CORRUPTIONS = 16
 ROOMS_PER_QUEUE_PLACE = 8  # Calls also wait here for requests that are queued on decode workers.
+MOST_RESTARTS = 8  # Of one task, for damaged pages. Beyond that its device must be faulty.
 
 HUNG_UP = unavailable("the request was aborted on the prefill worker")
 TOO_SLOW = unavailable("overloaded: the prompt cannot be prefilled within the prefill timeout")
+KEEPS_FAILING = no_cache("the prefill worker's pages keep failing their checksums")
 WORKERS_DIFFER = unavailable(
     "the prefill and decode workers differ in weights, dtypes, page size, drafts or version"
 )
@@ -89,6 +96,11 @@ class PrefillTask:
     cached_tokens: int = 0
     computed_tokens: int = 0  # Their rows are on the device, or will be once `load` is done.
     scores: list[ScoreBlock] = field(default_factory=list)
+    labels: tuple[int, ...] = ()  # Of all its pages.
+    restarts: int = 0
+    # Of the pages that it had before its restarts, some of which it may have offered.
+    past_lineage: Lineage = field(default_factory=Lineage)
+    is_counted: bool = False  # In the totals. That waits until its cached pages have been checked.
 
     @property
     def opening(self) -> Open:
@@ -135,6 +147,7 @@ class PrefillScheduler:
         self._latest_corruptions = deque[Invalidation](maxlen=ANNOUNCED_CORRUPTIONS)
         self._pace = Pace(clock)
         self._totals = PrefillTotals()
+        self._checksum_failures = ChecksumFailures("device", "host", "storage")
 
     def receive(self, peer: str, message: ToPrefill) -> None:
         match message:
@@ -190,6 +203,7 @@ class PrefillScheduler:
             "kv_host_pages_in_use": self.host.tree.in_use,
             "token_usage": self.tree.in_use / self.limits.pages,
             "cache_hit_rate": totals.cached_tokens_total / max(totals.prompt_tokens_total, 1),
+            **self._checksum_failures.stats(),
         }
 
     def _live_tasks(self) -> list[PrefillTask]:
@@ -235,15 +249,12 @@ class PrefillScheduler:
 
     def _count_new_tokens(self, task: PrefillTask) -> int:
         keys = task.lookup_keys
-        known_pages = self._count_cached_pages(keys)
+        known_pages = self.host.count_cached(keys)
         for other in self._live_tasks():
             comparable_pages = min(len(keys), len(other.keys))
             while known_pages < comparable_pages and keys[known_pages] == other.keys[known_pages]:
                 known_pages += 1
         return len(task.opening.tokens) - known_pages * self.limits.page_size
-
-    def _count_cached_pages(self, keys: list[bytes]) -> int:
-        return max(len(self.tree.match(keys)), len(self.host.tree.match(keys)))
 
     def _refusal(self, task: PrefillTask) -> RequestError | None:
         """Why a task that has just arrived cannot be served, if it cannot."""
@@ -289,7 +300,7 @@ class PrefillScheduler:
         on_device = self.tree.match(keys)
         if not self.tree.fits(on_device, fresh=num_pages - len(on_device)):
             return False
-        cached_pages = self._count_cached_pages(keys)
+        cached_pages = self.host.count_cached(keys)
         cached_tokens = cached_pages * page_size
         others_wait = len(self.queue) > 1
         if self._pace.is_too_slow(num_tokens - cached_tokens, task.deadline, others_wait):
@@ -301,16 +312,19 @@ class PrefillScheduler:
         task.page_table = PageTable.reserve(self.tree, on_device, num_pages)
         task.load = self.host.begin_load(task.page_table, keys)
         task.page_table.add_lineage(Lineage.of(self.clock.random_id(), cached_pages, num_pages))
+        task.labels = page_labels(task.keys, task.opening.ticket, range(num_pages))
         self.queue.remove(task)
         self.running.append(task)
-
-        if task.opening.audit:
-            self._totals.monitor_audit_tokens_total += num_tokens
-        else:
-            self._totals.prompt_tokens_total += num_tokens
-        self._totals.cached_tokens_total += cached_tokens
         self._totals.load_back_tokens_total += len(task.load.host) * page_size
         return True
+
+    def _count(self, task: PrefillTask) -> None:
+        task.is_counted = True
+        if task.opening.audit:
+            self._totals.monitor_audit_tokens_total += len(task.opening.tokens)
+        else:
+            self._totals.prompt_tokens_total += len(task.opening.tokens)
+        self._totals.cached_tokens_total += task.cached_tokens
 
     # Stepping.
 
@@ -356,28 +370,62 @@ class PrefillScheduler:
         opening = task.opening
         start = task.computed_tokens
         end = start + num_tokens
+        num_pages = self.limits.pages_for(end)
         return Chunk(
             tokens=opening.tokens[start:end],
             start=start,
-            slots=tuple(task.page_table.slots[: self.limits.pages_for(end)]),
+            slots=tuple(task.page_table.slots[:num_pages]),
             sampling=opening.sampling,
             next_token=opening.tokens[end] if end < len(opening.tokens) else None,
             scores_prompt=opening.scores_prompt,
+            labels=task.labels[:num_pages],
         )
 
     def _stepped(
-        self, chunks: dict[PrefillTask, Chunk], began: float, results: list[list[Token]]
+        self, chunks: dict[PrefillTask, Chunk], began: float, result: PrefillStepResult
     ) -> None:
         self._stepping = []
         num_tokens = sum(len(chunk.tokens) for chunk in chunks.values())
         if num_tokens == self.prefill_limits.step_tokens:
             self._pace.observe(num_tokens, began)
-        for (task, chunk), tokens in zip(chunks.items(), results, strict=True):
-            self._finish_chunk(task, chunk, tokens)
+        load = PageCopy.concatenate(task.load for task in chunks)
+        self._drop_damaged(result.damaged, load)
+        self.host.end_load(load)
+        for (task, chunk), tokens in zip(chunks.items(), result.tokens, strict=True):
+            task.load = PageCopy()
+            if result.damaged.keys().isdisjoint(chunk.slots):
+                self._finish_chunk(task, chunk, tokens)
+            else:
+                self._restart(task)
+
+    def _drop_damaged(self, damaged: DamagedSlots, load: PageCopy) -> None:
+        """The pages after a damaged one stay, because each was checked before they were shared."""
+        host_slots = dict(zip(load.device, load.host, strict=True))
+        for slot in damaged:
+            if slot in host_slots:
+                self.host.tree.drop_damaged(host_slots[slot])
+                self._checksum_failures.count_slot("host", self.host.tree, host_slots[slot])
+            else:
+                self.tree.drop_damaged(slot)
+                self._checksum_failures.count_slot("device", self.tree, slot)
+
+    def _restart(self, task: PrefillTask) -> None:
+        """If it has offered a damaged page already, decode finds that by the same checksums."""
+        task.past_lineage = task.past_lineage.merged(task.page_table.lineage)
+        task.page_table.release()
+        if task not in self.running:
+            return  # It was aborted during the step.
+        task.computed_tokens = 0
+        task.scores = []
+        task.restarts += 1
+        self.running.remove(task)
+        self.queue.insert(0, task)
+        if task.restarts > MOST_RESTARTS:
+            self.sender.abort(task.attempt, KEEPS_FAILING)
 
     def _finish_chunk(self, task: PrefillTask, chunk: Chunk, tokens: list[Token]) -> None:
-        self.host.end_load(task.load)
-        task.load = PageCopy()
+        if not task.is_counted:
+            self._count(task)
         task.computed_tokens += len(chunk.tokens)
         # The last chunk's last token is the sampled one, which is no part of the prompt.
         task.scores += pack_scores(tokens if task.remaining else tokens[:-1])
@@ -413,6 +461,7 @@ class PrefillScheduler:
     def _send_first_token(self, task: PrefillTask, token: Token) -> None:
         invalidations = (
             *self.tree.invalidations.reaching(task.page_table.lineage),
+            *self.tree.invalidations.reaching(task.past_lineage),
             *self.tree.invalidations.reaching(task.opening.cached),
             *self._latest_corruptions,
         )

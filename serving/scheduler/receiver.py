@@ -10,12 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvstore import parcels
+from kvstore.labels import page_labels
 from kvstore.lineage import Invalidation
 from kvstore.prefix_tree import PageTable
 from kvstore.slots import Handle
 from serving.errors import ErrorCode, RequestError, no_cache
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import Commit, Compare, Discard, Pull, RowErrors
+from serving.scheduler.failures import ChecksumFailures
 from serving.scheduler.handoff import (
     Abort,
     Ack,
@@ -53,6 +55,7 @@ class IncomingAttempt:
     last_heard: float = 0
     last_heartbeat: float = 0
     quarantine_ends: float = 0
+    reserved_slots: frozenset[int] = frozenset()  # Those that its parcels are for.
     answered: bool = False  # Whether prefill has said anything about it.
     first_token: FirstToken | None = None
     unoffered_pages: dict[int, Handle] = field(default_factory=dict)
@@ -110,6 +113,7 @@ class Receiver:
         self.staging = parcels.PageBudget(limits.transit_pages)
         self.stale_writes = 0
         self.tokens_received = 0
+        self.checksum_failures = ChecksumFailures("device", "transfer")
         self._waiting_for_staging = deque[Write]()
         self._purges: dict[int, UnansweredPurge] = {}  # By their tickets.
 
@@ -118,6 +122,7 @@ class Receiver:
         for page in range(page_table.shared, len(page_table.slots)):
             attempt.missing_pages.add(page)
             attempt.unoffered_pages[page] = page_table.tree.slots.handle(page_table.slots[page])
+        attempt.reserved_slots = frozenset(page_table.slots[page_table.shared :])
         attempt.last_heard = self.clock.now()
         self.attempts[attempt.opening.ticket] = attempt
         self._send_state(attempt)
@@ -268,13 +273,30 @@ class Receiver:
         attempt = write.attempt
         attempt.writes_in_flight += 1
         slots = tuple(handle.slot for handle in write.handles)
-        on_done = functools.partial(self._written, write)
+        offer = write.offer
         if attempt.opening.audit:
-            self.commands.submit(Compare(write.offer.parcel, attempt.rank, slots), on_done)
+            labels = page_labels(attempt.keys, attempt.opening.ticket, offer.page_range)
+            compare = Compare(offer.parcel, attempt.rank, slots, labels, self._num_rows(write))
+            self.commands.submit(compare, functools.partial(self._compared, write))
         else:
-            self.commands.submit(Commit(write.offer.parcel, attempt.rank, slots), on_done)
+            commit = Commit(offer.parcel, attempt.rank, slots)
+            self.commands.submit(commit, lambda _: self._written(write))
 
-    def _written(self, write: Write, errors: RowErrors | None) -> None:
+    def _num_rows(self, write: Write) -> int:
+        page_size = self.limits.page_size
+        pages = write.offer.page_range
+        end_token = min(pages.stop * page_size, len(write.attempt.opening.tokens))
+        return end_token - pages.start * page_size
+
+    def _compared(self, write: Write, errors: RowErrors | None) -> None:
+        if errors is None:
+            self.checksum_failures.count("transfer")
+            self._fail(write.attempt, no_cache("the fresh pages failed their checksums"))
+        else:
+            write.attempt.errors[write.offer.first_page] = errors
+        self._written(write)
+
+    def _written(self, write: Write) -> None:
         attempt = write.attempt
         offer = write.offer
         page_table = attempt.page_table
@@ -285,13 +307,9 @@ class Receiver:
                 page_table.release()
             return
 
-        page_size = self.limits.page_size
-        end_token = min(offer.page_range.stop * page_size, len(attempt.opening.tokens))
-        self.tokens_received += end_token - offer.first_page * page_size
+        self.tokens_received += self._num_rows(write)
         attempt.landed_parcels.append(offer.parcel)
         attempt.missing_pages.difference_update(offer.page_range)
-        if errors is not None:
-            attempt.errors[offer.first_page] = errors
         page_table.add_lineage(offer.lineage)
         first_missing_page = min(attempt.missing_pages, default=len(page_table.slots))
         page_table.publish(attempt.keys, first_missing_page)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kvstore.lineage import Invalidation, Lineage
 from kvstore.prefix_tree import PageTable
-from serving.errors import RequestError
+from serving.errors import ErrorCode, RequestError
 from serving.protocol.messages import EngineOutput, EngineRequest, FinishReason
 from serving.scheduler.commands import DecodeStart, StepResult
 from serving.scheduler.monitor import AcceptanceWindow, Rule
@@ -20,44 +20,66 @@ class RequestStatus(enum.Enum):
     QUEUED = enum.auto()  # It waits for space, and has no pages.
     RECEIVING = enum.auto()  # It has pages, and an attempt is filling them from prefill.
     RUNNING = enum.auto()  # Every token but its last is in the cache, and it takes steps.
-    AUDITING = enum.auto()  # It is paused while its pages are compared with fresh ones.
+    AUDITING = (
+        enum.auto()
+    )  # It is paused while its pages are checked, and compared with fresh ones.
+    FINISHING = enum.auto()  # It has left the batch, and its end waits for its pages' last check.
     ENDED = enum.auto()  # It finished, failed or was cancelled, and has no pages.
 
 
 TRANSITIONS: dict[RequestStatus, set[RequestStatus]] = {
     RequestStatus.QUEUED: {
         RequestStatus.RECEIVING,  # It is admitted.
+        RequestStatus.FINISHING,  # It is stopped.
         RequestStatus.ENDED,
     },
     RequestStatus.RECEIVING: {
         RequestStatus.RUNNING,  # Its pages and its first token have arrived.
-        RequestStatus.QUEUED,  # It is preempted, or the pages that arrived are invalidated.
+        RequestStatus.QUEUED,  # It is preempted, or must fetch its pages again.
+        RequestStatus.FINISHING,  # It is stopped.
         RequestStatus.ENDED,
     },
     RequestStatus.RUNNING: {
-        RequestStatus.AUDITING,  # It trips the monitor, or a copy of one of its pages is corrupt.
-        RequestStatus.QUEUED,  # It is preempted.
+        RequestStatus.AUDITING,  # It trips the monitor.
+        RequestStatus.QUEUED,  # It is preempted, or has a damaged page that no token came from.
+        RequestStatus.FINISHING,  # It has its last token, or is stopped.
         RequestStatus.ENDED,
     },
     RequestStatus.AUDITING: {
-        RequestStatus.RUNNING,  # Its pages are healthy, or an audit that was not required failed.
+        RequestStatus.RUNNING,  # Its pages are healthy, or there is no verdict.
         RequestStatus.QUEUED,  # Only its MTP rows are wrong, so it fetches its pages again.
+        RequestStatus.FINISHING,  # It is stopped.
         RequestStatus.ENDED,
     },
+    RequestStatus.FINISHING: {RequestStatus.ENDED},
     RequestStatus.ENDED: set(),
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Audit:
     rule: Rule
-    attempt: IncomingAttempt  # It brings the fresh pages.
     # The client hears of no step until the verdict: neither the one that tripped the rule, nor
     # those that were in flight then.
-    tripping_step: StepResult | None
+    tripping_step: StepResult
     held_steps: list[StepResult] = field(default_factory=list)
-    # Another copy of one of the request's pages was corrupt, so it may not go on without a verdict.
-    required: bool = False
+    attempt: IncomingAttempt | None = None  # While it brings the fresh pages.
+
+
+@dataclass(eq=False)
+class RequestCache:
+    """A request's place on a rank, for one admission. Its steps and checks may outlast that."""
+
+    rank: int
+    request_index: int
+    page_table: PageTable
+    keys: list[bytes]  # The request's own list, which grows.
+    ticket: int  # Of the attempt that fills the pages.
+    num_rows: int  # Those that are final, after the steps that have ended.
+    start: DecodeStart | None = None  # Until a step has taken it to the device.
+    pages_sent: int = 0  # How many of its pages the executor knows.
+    steps_in_flight: int = 0
+    has_output: bool = False  # Whether the request has taken a token that came from these pages.
 
 
 @dataclass(eq=False)
@@ -78,16 +100,22 @@ class Request:
     past_lineage: Lineage = field(default_factory=Lineage)  # Of the pages that it ran on before.
     invalidations: tuple[Invalidation, ...] = ()  # On the pages that its last attempt brought.
     cached_tokens: int = sys.maxsize  # The fewest that any attempt found before its first token.
+    num_refetches: int = 0  # For damaged pages, since its last step.
+    prefills: list[str] = field(default_factory=list)  # Those that it has used. It uses the last.
+    spare_prefills: list[str] = field(
+        default_factory=list
+    )  # Not tried since its last good attempt.
+    num_unchecked: int = 0  # Caches that it has left, and whose last check has not ended.
+    ending: EngineOutput | RequestError | None = None  # While FINISHING.
 
-    # What it has from its admission until it is QUEUED again or ENDED.
-    rank: int = 0
-    request_index: int = 0
-    page_table: PageTable | None = None
+    # What it has while it is in the batch.
+    cache: RequestCache | None = None
     attempt: IncomingAttempt | None = None  # While RECEIVING.
     audit: Audit | None = None  # While AUDITING.
-    start: DecodeStart | None = None  # Until a step has taken it to the device.
-    pages_sent: int = 0  # How many of its pages the executor knows, and will not change.
-    steps_in_flight: int = 0
+
+    def __post_init__(self) -> None:
+        self.prefills.append(self.engine_request.prefill)
+        self.restock_prefills()
 
     def move_to(self, status: RequestStatus) -> None:
         if status not in TRANSITIONS[self.status]:
@@ -100,8 +128,28 @@ class Request:
         return self.status in (RequestStatus.RUNNING, RequestStatus.AUDITING)
 
     @property
+    def lineage_read(self) -> Lineage:
+        """Of all the pages that its output depends on."""
+        if self.cache and self.has_cache:
+            return self.past_lineage.merged(self.cache.page_table.lineage)
+        return self.past_lineage
+
+    @property
     def has_output(self) -> bool:
         return len(self.tokens) > len(self.engine_request.prompt)
+
+    def restock_prefills(self) -> None:
+        """Call it after an attempt has succeeded. Any other worker is then worth a try again."""
+        known = (*self.engine_request.spare_prefills, self.engine_request.prefill)
+        self.spare_prefills = [address for address in known if address != self.prefills[-1]]
+
+    def switch_prefill(self, error: RequestError) -> bool:
+        """Moves to the next spare prefill worker, if there is one and it may do better."""
+        if error.code != ErrorCode.NO_CACHE or not self.spare_prefills:
+            return False
+        spare = self.spare_prefills.pop(0)
+        self.prefills = [address for address in self.prefills if address != spare] + [spare]
+        return True
 
     def finish_reason(self, hit_stop_token: bool) -> FinishReason | None:
         if hit_stop_token:

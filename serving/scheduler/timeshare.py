@@ -14,13 +14,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-from serving.protocol.sampling import Token
 from serving.scheduler.commands import (
     BeginPrefill,
     Command,
     DecodeStep,
     EndPrefill,
     PrefillStep,
+    PrefillStepResult,
     RunLayers,
     StepResult,
 )
@@ -29,7 +29,7 @@ from serving.scheduler.interfaces import Clock, CommandSink
 
 SAMPLES = 7  # How many of the latest durations a median is taken over.
 
-type OnPrefillDone = Callable[[list[list[Token]]], None]
+type OnPrefillDone = Callable[[PrefillStepResult], None]
 type OnDecodeDone = Callable[[list[list[StepResult]]], None]
 
 
@@ -139,10 +139,10 @@ class Timeshare:
         self._sink.submit(RunLayers(count), ended)
 
     def _submit_end(self, step: DividedStep) -> None:
-        def ended(tokens: list[list[Token]]) -> None:
+        def ended(result: PrefillStepResult) -> None:
             self._last_end = self._clock.now()
             self._groups_in_flight -= 1
-            step.on_done(tokens)
+            step.on_done(result)
 
         self._step = None
         self._sink.submit(EndPrefill(), ended)

@@ -217,8 +217,8 @@ def test_wrong_mtp_rows_leave_a_reader_on_another_worker_alone():
     damage(sim, decode, sim.submit(PROMPT, 30), DRAFTS)
     sim.run_until(lambda: decode.verdicts)
     later = stream(sim, other)
-    readers_pages = reader.request.page_table.slots
-    assert set(later.request.page_table.slots) & set(readers_pages) == set(readers_pages[:8])
+    readers_pages = reader.request.cache.page_table.slots
+    assert set(later.request.cache.page_table.slots) & set(readers_pages) == set(readers_pages[:8])
     finish(sim, reader)
     assert not other.verdicts
 

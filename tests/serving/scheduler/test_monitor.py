@@ -64,8 +64,8 @@ def audited(**changes):
 def damage(sim, decode, call, kind, pages=range(8, 16)):
     """Damages pages of the request on decode, once it has its first token."""
     sim.run_until(lambda: call.output)
-    slots = [call.request.page_table.slots[page] for page in pages]
-    decode.spoil(decode.pools[call.request.rank], slots, kind)
+    slots = [call.request.cache.page_table.slots[page] for page in pages]
+    decode.spoil(decode.pools[call.request.cache.rank], slots, kind)
 
 
 def test_a_false_alarm_is_only_a_pause_and_the_next_comes_twice_as_late(caplog):
@@ -153,7 +153,7 @@ def test_a_request_that_leaves_keeps_its_pages_held_until_the_steps_that_name_th
     sim, _, decode = audited(monitor=MonitorRules())
     call = sim.submit(prompt(0, 10), 100)
     sim.run_until(lambda: len(call.output) > 10)
-    pages = len(call.request.page_table.slots)
+    pages = len(call.request.cache.page_table.slots)
     decode.scheduler.cancel(call.request)
     assert in_use(decode) == [pages]
     sim.run_for(1)

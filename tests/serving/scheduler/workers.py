@@ -18,6 +18,7 @@ from serving.protocol.sampling import Token
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import (
     BeginPrefill,
+    Check,
     Chunk,
     Commit,
     Compare,
@@ -26,6 +27,7 @@ from serving.scheduler.commands import (
     EndPrefill,
     Export,
     PrefillStep,
+    PrefillStepResult,
     Pull,
     RowErrors,
     RunLayers,
@@ -287,7 +289,7 @@ class Prefill(Worker):
     def _run_step(self, step):
         self.sim.counts["loaded"] += len(step.load.host)
         self._load(step.load)
-        return [self.compute(self.pool, chunk) for chunk in step.chunks]
+        return PrefillStepResult([self.compute(self.pool, chunk) for chunk in step.chunks], {})
 
     def _run_slice(self, step):
         """Reads all that the step reads, and leaves all that it writes unfit to be read."""
@@ -348,16 +350,16 @@ class Decode(Worker):
 
     def _note_departures(self):
         """A request that leaves the batch counts as having read what its next step would have."""
-        leave_batch = self.scheduler._leave_batch
+        leave_batch = self.scheduler._leave
 
         def note_and_leave(request):
             if request.has_cache:
-                pool = self.pools[request.rank]
-                rows = read_rows(pool, request.page_table.slots, len(request.tokens) - 1)
+                pool = self.pools[request.cache.rank]
+                rows = read_rows(pool, request.cache.page_table.slots, len(request.tokens) - 1)
                 self.sim.calls[request.engine_request.room].note_read(rows)
             leave_batch(request)
 
-        self.scheduler._leave_batch = note_and_leave
+        self.scheduler._leave = note_and_leave
 
     def _note_failed_audits(self):
         record = self.scheduler.monitor.record
@@ -390,6 +392,8 @@ class Decode(Worker):
                 for rank, rows in enumerate(ranks):
                     results.append([self._verify(rank, row) for row in rows])
                 self._report(on_done, results)
+            case Check():
+                self._report(on_done, [{} for _ in self.pools])
             case Pull() if self.sim.setup.colocated:
                 self._pull_within_mesh(command, on_done)
             case Pull():
@@ -486,6 +490,6 @@ class Decode(Worker):
 
     def is_idle(self):
         scheduler = self.scheduler
-        has_requests = scheduler.queue or any(scheduler.running)
+        has_requests = scheduler.queue or any(scheduler.running) or scheduler.checker
         has_transfers = scheduler.receiver.attempts or self.staged or self.budget.used
         return not (has_requests or has_transfers or scheduler.commands)
