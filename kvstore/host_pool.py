@@ -4,6 +4,7 @@
 """
 
 from collections import deque
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -59,6 +60,12 @@ class HostPool:
             pieces = {self._shard_of[piece.device]: piece for piece in array.addressable_shards}
             for shard, piece in pieces.items():
                 self._arrays[shard, name][:, list(host_pages)] = np.asarray(piece.data)
+
+    def write_page(self, host_page: int, arrays: Mapping[str, np.ndarray]) -> None:
+        """Takes this host's layers from a page's whole arrays: [layers, *page shape]."""
+        for (shard, name), destination in self._arrays.items():
+            layers = arrays[name][shard :: self.pool.split.ways]
+            destination[: len(layers), host_page] = layers
 
     def fetch(self, part: Part, local_layer: int, copy: PageCopy) -> list[FetchedBlock]:
         """Puts one local layer of the pages on the devices, and waits until it is there."""

@@ -233,7 +233,10 @@ def _follow(runner: ModelRunner) -> NoReturn:
 
 
 def _close(background: BackgroundEngine, runner: ModelRunner, leaves_hosts: bool) -> None:
-    if background.close():
+    has_stopped = background.close()
+    if runner.storage:
+        runner.storage.close()
+    if has_stopped:
         runner.free_memory()
     if leaves_hosts:
         jax.distributed.shutdown()  # The other hosts wait for this as they exit.

@@ -28,6 +28,12 @@ SERIES = {
     "kv_host_pages_in_use": "Host pages held by loads or write-backs.",
     "kv_bytes_per_device": "The largest pool on any one device.",
     "load_back_tokens_total": "Tokens loaded from the host tier.",
+    "storage_read_tokens_total": "Tokens read from the storage tier into the host tier.",
+    "storage_written_tokens_total": "Tokens written to the storage tier.",
+    "storage_dropped_tokens_total": "Tokens left unwritten, because the store was slow or failed.",
+    "storage_bytes": "The size of the store, as this worker knows it.",
+    "storage_unrecorded_removals": "Flushes and invalidations that the store has yet to record.",
+    "storage_errors_total": "Calls to the store that failed or timed out, and damaged objects.",
     "kv_transfer_tokens_total": "Tokens whose cache decode received.",
     "stale_writes_dropped_total": "Commits refused for their generation.",
     "kv_checksum_failures_total": "Copies of pages that failed their checksums.",
@@ -42,6 +48,7 @@ SERIES = {
 }
 # A source reports each of these series as a mapping from its labels' values to a number.
 LABELS = {
+    "storage_errors_total": ("operation",),
     "kv_checksum_failures_total": ("tier",),
     "monitor_trips_total": ("rule", "verdict"),
     "num_usable_workers": ("worker_role",),

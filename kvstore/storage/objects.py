@@ -6,6 +6,7 @@ which `TimeoutError` is one kind.
 
 import contextlib
 import os
+import re
 import stat
 import threading
 import time
@@ -25,6 +26,13 @@ TEMPORARY_SUFFIX = ".__lock"
 ABANDONED_SECONDS = 600  # The writer of a temporary file that is this old has died.
 
 type Contents = bytes | OSError | None  # None if there is no such object.
+
+
+def is_location(text: str) -> bool:
+    """Whether it is a bucket's URL or a path. Any other URL would be taken for a relative path."""
+    if "://" in text:
+        return bool(re.match(rf"{BUCKET_SCHEME}[^/]", text))
+    return bool(text) and "\0" not in text
 
 
 def spec_of(location: str, folder: str) -> str | dict[str, str]:
@@ -94,9 +102,11 @@ class Objects:
 
         def run() -> None:
             try:
-                call.set_result(work(path))
+                work(path)
             except OSError as error:
                 call.set_exception(error)
+            else:
+                call.set_result(None)
 
         threading.Thread(target=run, name="storage-folder", daemon=True).start()
         if futures.wait([call], seconds).not_done:

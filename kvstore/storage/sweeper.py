@@ -128,8 +128,8 @@ class Sweeper:
     def sweep(self) -> None:
         written = self._written
         self._unswept_uses = 0
-        pages = []
-        flushed = []
+        pages: list[PageName] = []
+        flushed: list[PageName] = []
         for page in _list_pages(self._pages):
             is_flushed = page.epoch < self._journal.recorded_epoch(page.namespace)
             (flushed if is_flushed else pages).append(page)

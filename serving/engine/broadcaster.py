@@ -18,7 +18,8 @@ class _RunningCommand:
     on_done: Callable[[object], None]
     hosts_left: int
     result: object = None  # The leader's.
-    succeeded: bool = True  # Only a pull can fail and leave the engine running.
+    # Only a pull or a read of stored pages can fail and leave the engine running.
+    succeeded: bool = True
 
 
 class CommandBroadcaster:
@@ -68,5 +69,5 @@ class CommandBroadcaster:
 
 
 def succeeded(result: object) -> bool:
-    """A pull that failed gives False. No other command's result is a bool."""
+    """A pull or a read that failed gives False. No other command's result is a bool."""
     return result is not False

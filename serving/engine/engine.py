@@ -109,7 +109,7 @@ class Engine:
         self._broadcaster.thread.start()
         reports = self._followers.listen(self._broadcaster.host_reported, self.drain_requested.set)
         try:
-            await until_one_ends(serve(), self._tick(), reports, self.failure.wait())
+            await until_one_ends(self._serve(serve), self._tick(), reports, self.failure.wait())
         except Exception as error:
             self.failure.set(error)
             raise
@@ -154,6 +154,13 @@ class Engine:
             raise
         except Exception as error:
             self.failure.set(error)
+
+    async def _serve(self, serve: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await serve()
+        finally:
+            if self.prefill and not self.failure.error:
+                await self.prefill.finish_storing()
 
     async def _tick(self) -> None:
         while True:

@@ -11,7 +11,7 @@ from glm_jax.errors import SetupError, one_line
 from glm_jax.kernels.choice import CHOICES
 from glm_jax.limits import MOST_DRAFTS
 from serving.engine.config import EngineConfig
-from serving.executor.sizing import LARGEST_PAGE, SizeOptions
+from serving.executor.sizing import LARGEST_PAGE, STORAGE_GB, SizeOptions
 from serving.flag_limits import LONGEST_TIMEOUT, check_numbers
 from serving.scheduler.monitor import MonitorRules
 
@@ -123,6 +123,19 @@ def _define_size_flags(values: flags.FlagValues) -> None:
         "hicache_ratio",
         None,
         "The host tier's size over the device pool's. By default 2, if it fits.",
+        lower_bound=0,
+        flag_values=values,
+    )
+    flags.DEFINE_string(
+        "hicache_storage_dir",
+        None,
+        "A folder or gs:// URL for pages that outlive the worker. Workers may share it.",
+        values,
+    )
+    flags.DEFINE_float(
+        "hicache_storage_size",
+        None,
+        f"The most GB in --hicache_storage_dir. By default {STORAGE_GB}.",
         lower_bound=0,
         flag_values=values,
     )

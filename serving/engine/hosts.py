@@ -11,6 +11,7 @@ import json
 import secrets
 import socket
 from collections.abc import AsyncIterator, Callable
+from typing import get_args
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ from jax.experimental import multihost_utils
 
 from serving.errors import WorkerError
 from serving.protocol.codec import Codec
-from serving.scheduler.commands import AnyCommand, DecodeCommand, PrefillCommand
+from serving.scheduler.commands import AnyCommand, DecodeCommand, PrefillCommand, StorageCommand
 
 HEARTBEAT_SECONDS = 1
 SILENCE_SECONDS = 15  # A host that says nothing for this long is lost.
@@ -30,7 +31,7 @@ EXCHANGE_BYTES = 4096
 HEARTBEAT = b"\n"
 STOP = b"stop\n"
 DRAIN = b"drain\n"
-COMMANDS = Codec[AnyCommand](PrefillCommand, DecodeCommand)
+COMMANDS = Codec[AnyCommand](PrefillCommand, *get_args(StorageCommand), DecodeCommand)
 
 
 def exchange[Value](value: Value) -> list[Value]:

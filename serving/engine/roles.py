@@ -21,9 +21,12 @@ from serving.scheduler.handoff import ToDecode, ToPrefill
 from serving.scheduler.interfaces import Clock, CommandSink, Link
 from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
 from serving.scheduler.receiver import Receiver
+from serving.scheduler.storage.base import StorageLimits
 
 # A draining prefill worker stays this long after it was last relied on: several gateway polls.
 LINGER_SECONDS = 3
+LAST_WRITES_SECONDS = 3
+POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ class PrefillRole(EngineRole[PrefillScheduler]):
             step_pages=sizes.scratch_pages,
             tile=QUERY_TILE,
             room_timeout=runner.config.prefill_timeout,
+            storage=runner.storage.limits if runner.storage else StorageLimits(),
         )
         device_tree = PrefixTree(Slots(limits.pages), Invalidations())
         host_tier = HostTier(device_tree, sizes.host_pages)
@@ -103,6 +107,20 @@ class PrefillRole(EngineRole[PrefillScheduler]):
         )
         super().__init__("prefill", scheduler, runner, parts)
         self._relied_on_until = 0.0
+        self._storage = runner.storage
+
+    async def flush_cache(self, namespace: str | None = None) -> None:
+        """It waits briefly for the store, so that the flush would outlive this worker."""
+        await super().flush_cache(namespace)
+        storage = self.scheduler.storage
+        await _wait_while(lambda: storage.is_removing, storage.limits.patience)
+
+    async def finish_storing(self) -> None:
+        """Before a worker stops, its latest pages get a moment to reach the store."""
+        await _wait_while(lambda: self.scheduler.storage.has_unsaved_work, LAST_WRITES_SECONDS)
+
+    def stats(self) -> Mapping[str, object]:
+        return {**super().stats(), **(self._storage.stats() if self._storage else {})}
 
     async def await_prefill(self, room: int) -> PrefillResult:
         """The work itself comes from decode. This only waits for it, or aborts it."""
@@ -187,3 +205,10 @@ class DecodeRole(EngineRole[DecodeScheduler]):
         finally:
             with self._parts.then_plan():
                 self.scheduler.cancel(submitted)
+
+
+async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    while condition() and loop.time() < deadline:  # noqa: ASYNC110 - a scheduler has no events
+        await asyncio.sleep(POLL_SECONDS)

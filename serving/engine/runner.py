@@ -32,10 +32,20 @@ from serving.executor.last_page import check_last_page
 from serving.executor.prefill import PrefillExecutor
 from serving.executor.sizing import Sizes, size_roles
 from serving.executor.socket_transport import SocketExporter, SocketImporter
+from serving.executor.storage import StorageExecutor
 from serving.executor.transport import Exporter, Importer
 from serving.protocol.messages import BOTH_ROLES, PROTOCOL_VERSION, Role, WorkerInfo
 from serving.scheduler.base import Limits
-from serving.scheduler.commands import AnyCommand, Check, Commit, Compare, DecodeStep, Discard, Pull
+from serving.scheduler.commands import (
+    AnyCommand,
+    Check,
+    Commit,
+    Compare,
+    DecodeStep,
+    Discard,
+    Pull,
+    StorageCommand,
+)
 from sharding.mesh import local_ranks
 
 
@@ -77,6 +87,7 @@ class ModelRunner:
 
         self.prefill_executor: PrefillExecutor | None = None
         self.decode_executor: DecodeExecutor | None = None
+        self.storage: StorageExecutor | None = None
         with _refusing_overflow(self.sizes[roles[0]]):
             self.pools = {
                 role: DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
@@ -84,12 +95,25 @@ class ModelRunner:
             }
             self._make_executors()
             self._warm_up()
+            if "prefill" in roles and config.options.hicache_storage_dir:
+                self.open_storage(config.options.hicache_storage_dir, config.options.storage_bytes)
+
+    def open_storage(self, location: str, capacity: int) -> None:
+        """Gives prefill a storage tier of `capacity` bytes."""
+        assert self.prefill_executor
+        host_pool = self.prefill_executor.host_pool
+        is_leader = self.config.node_rank == 0
+        self.storage = StorageExecutor(location, capacity, self._fingerprint, host_pool, is_leader)
+        self.storage.warm_up()
 
     def run(self, command: AnyCommand) -> object:
         """Starts a command, and gives its result or a `Future` of it. Call it on one thread."""
         if isinstance(command, DecodeStep | Check | Pull | Commit | Compare | Discard):
             assert self.decode_executor
             return self.decode_executor.run(command)
+        if isinstance(command, StorageCommand):
+            assert self.storage
+            return self.storage.run(command)
         assert self.prefill_executor
         return self.prefill_executor.run(command)
 
@@ -124,6 +148,7 @@ class ModelRunner:
             array.delete()
         self.prefill_executor = None
         self.decode_executor = None
+        self.storage = None
 
     def _compute_fingerprint(self) -> str:
         """It covers everything that two workers must agree on to exchange pages."""

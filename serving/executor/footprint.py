@@ -12,7 +12,9 @@ from glm_jax.model import abstract_model
 from kvstore import parcels
 from kvstore.layout import PageLayout
 from serving.protocol.messages import Role
+from serving.scheduler.storage.save import WRITES_AT_ONCE
 from sharding.arithmetic import ceil_div
+from sharding.layer_split import LayerSplit
 from sharding.mesh import DATA, TP
 
 
@@ -37,6 +39,12 @@ def socket_bytes(role: Role, layout: PageLayout, transit_pages: int) -> int:
     # Decode has a parcel of zeros of each size, for the devices that a real one is not for.
     pages = sum(sizes) if role == "decode" else (parcels.EXPORTS_AHEAD + 1) * max(sizes)
     return pages * layout.page_bytes()
+
+
+def storage_bytes(layout: PageLayout, split: LayerSplit) -> int:
+    """The parcels on their way to the storage tier: as they are read, and with all layers."""
+    page_bytes = layout.page_bytes(split) + layout.page_bytes()
+    return WRITES_AT_ONCE * max(parcels.SIZES) * page_bytes
 
 
 def step_bytes(

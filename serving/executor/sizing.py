@@ -18,7 +18,15 @@ from glm_jax.errors import SetupError
 from glm_jax.forward import QUERY_TILE
 from kvstore import parcels
 from kvstore.layout import PageLayout
-from serving.executor.footprint import broadcast_bytes, socket_bytes, step_bytes, weight_bytes
+from kvstore.storage.objects import is_location
+from kvstore.storage.pages import pages_within
+from serving.executor.footprint import (
+    broadcast_bytes,
+    socket_bytes,
+    step_bytes,
+    storage_bytes,
+    weight_bytes,
+)
 from serving.protocol.messages import BOTH_ROLES, Role
 from sharding.arithmetic import ceil_div
 from sharding.layer_split import LayerSplit
@@ -28,6 +36,7 @@ CPU_POOL_TOKENS = 32768
 DRAFTS = 3
 PREFILL_TOKENS_PER_RANK = 512
 REQUESTS_PER_RANK = 16
+STORAGE_GB = 100
 # The context that a coding agent needs. Where there is a choice, sizes aim to hold it.
 AGENT_CONTEXT = 131072
 
@@ -70,6 +79,8 @@ class SizeOptions:
     chunked_prefill_size: int | None = None
     max_running_requests: int | None = None
     hicache_ratio: float | None = None
+    hicache_storage_dir: str | None = None
+    hicache_storage_size: float | None = None
     layer_split: bool = True
     kv_cache_dtype: str = "auto"
     speculative_num_steps: int | None = None
@@ -79,6 +90,18 @@ class SizeOptions:
             raise SetupError(
                 f"--page_size is {self.page_size}; it must be from 1 to {LARGEST_PAGE}"
             )
+        location = self.hicache_storage_dir
+        if location is None and self.hicache_storage_size is not None:
+            raise SetupError("--hicache_storage_size needs --hicache_storage_dir")
+        if location is not None and not is_location(location):
+            raise SetupError(
+                f"--hicache_storage_dir is {location!r}; it must be a folder or gs://BUCKET/PATH"
+            )
+
+    @property
+    def storage_bytes(self) -> int:
+        gigabytes = self.hicache_storage_size
+        return int(1e9 * (STORAGE_GB if gigabytes is None else gigabytes))
 
 
 @dataclass(frozen=True)
@@ -208,6 +231,8 @@ def size_roles(
     transit_pages, parcel_bytes = _parcel_budget(layout, splits, memory)
     if len(roles) == 1:
         activations += socket_bytes(roles[0], layout, transit_pages)
+    if "prefill" in roles and options.hicache_storage_dir:
+        activations += storage_bytes(layout, splits["prefill"])
     working = max(int(WORKING_SHARE * memory), activations)
 
     # The pools get the rest.
@@ -461,18 +486,30 @@ def _with_host_tier(sizes: Sizes, tp: int, options: SizeOptions, machine: Machin
         spare_bytes -= sizes.total_bytes * machine.local_ranks * tp
 
     ratio = options.hicache_ratio
+    limit_bytes = HOST_TIER_LIMIT * spare_bytes
     if ratio is None:
         pages = min(2 * sizes.pages, int(HOST_TIER_SHARE * spare_bytes) // page_bytes)
     else:
         wanted_bytes = ratio * sizes.pages * page_bytes
-        limit_bytes = HOST_TIER_LIMIT * spare_bytes
         if math.isnan(wanted_bytes) or wanted_bytes > limit_bytes:
             raise SetupError(
                 f"--hicache_ratio {ratio:g} needs {wanted_bytes / 1e9:.1f} GB of host memory, "
                 f"and the host can spare {limit_bytes / 1e9:.1f} GB"
             )
         pages = int(ratio * sizes.pages)
+    if options.hicache_storage_dir:
+        _check_storage_size(sizes.layout, options)
+        # Stored pages reach the device through the host tier.
+        pages = max(pages, min(sizes.context_pages, int(limit_bytes) // page_bytes))
     return replace(sizes, host_pages=pages, host_bytes=pages * page_bytes)
+
+
+def _check_storage_size(layout: PageLayout, options: SizeOptions) -> None:
+    if not pages_within(options.storage_bytes, layout.page_bytes()):
+        raise SetupError(
+            f"--hicache_storage_size {options.storage_bytes / 1e9:g} is too small: it is in GB, "
+            f"and must hold more than two pages of {layout.page_bytes() / 1e9:g} GB"
+        )
 
 
 def _colocation_hint(config: Config, tp: int, options: SizeOptions, machine: Machine) -> str:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from kvstore.host_tier import PageCopy
 from kvstore.labels import DamagedSlots, LabelledPages, Relabel
+from kvstore.lineage import Invalidation, Lineage
+from kvstore.storage.format import PageRun, StoredPage
 from serving.protocol.sampling import Sampling, Token
 
 
@@ -198,9 +200,77 @@ class Compare(Command[RowErrors | None]):
     num_rows: int
 
 
+type LookUpResult = list[StoredPage | None] | None
+
+
+@dataclass(frozen=True)
+class LookUpPages(Command[LookUpResult]):
+    """Gives each page's stored copy, if it has one. Or None, if the store is not done in time."""
+
+    run: PageRun
+    seconds: float
+    is_use: bool = False  # Whether to put off the eviction of these pages, and all before them.
+
+
+@dataclass(frozen=True)
+class ReadPages(Command[bool]):
+    """Reads stored pages into the host tier, and gives whether all came, on every host.
+
+    It ends within `seconds`, or once none has come for `patience`. It writes no slot after that.
+    """
+
+    pages: tuple[StoredPage, ...]
+    host_slots: tuple[int, ...]
+    seconds: float
+    patience: float
+
+
+@dataclass(frozen=True)
+class WritePages(Command[int | None]):
+    """Stores a parcel of the device's pages, which it copies as it starts.
+
+    It gives how many were stored, or None if the store failed or took `seconds` over one call.
+    """
+
+    run: PageRun
+    slots: tuple[int, ...]
+    lineage: Lineage  # Of the last page.
+    seconds: float
+
+
+@dataclass(frozen=True)
+class DeletePages(Command[None]):
+    """Deletes stored copies that have failed their checksums."""
+
+    pages: tuple[StoredPage, ...]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class FlushPages(Command[None]):
+    """Hides a namespace's stored pages, or all, from every later command.
+
+    It ends when the store has recorded that for other workers, or else after `seconds`.
+    """
+
+    namespace: str | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class InvalidatePages(Command[None]):
+    """Like `FlushPages`, for the stored pages that the invalidations reach."""
+
+    invalidations: tuple[Invalidation, ...]
+    seconds: float
+
+
+# Not a `type` alias, because `isinstance` takes none.
+StorageCommand = LookUpPages | ReadPages | WritePages | DeletePages | FlushPages | InvalidatePages
+
 type PrefillCommand = (
     PrefillStep | BeginPrefill | RunLayers | EndPrefill | WriteBack | Export | Withdraw
 )
 type ParcelCommand = Pull | Commit | Compare | Discard
 type DecodeCommand = DecodeStep | Check | ParcelCommand
-type AnyCommand = PrefillCommand | DecodeCommand
+type AnyCommand = PrefillCommand | StorageCommand | DecodeCommand

@@ -1,4 +1,4 @@
-"""Prefill's scheduler: matches both cache tiers, and packs several requests' chunks into a step.
+"""Prefill's scheduler: matches the cache tiers, and packs several requests' chunks into a step.
 
 Each attempt that decode opens becomes a task. The task waits in the queue, reserves its pages, and
 is computed a chunk at a time. The sender (`sender.py`) offers its pages to decode as they finish.
@@ -11,11 +11,11 @@ import bisect
 import functools
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 
 from kvstore.host_tier import HostTier, PageCopy
-from kvstore.labels import DamagedSlots, page_labels
+from kvstore.labels import DamagedSlots, Tier, page_labels
 from kvstore.lineage import Invalidation, Lineage
 from kvstore.prefix_tree import PageTable, PrefixTree
 from serving.errors import RequestError, invalid, no_cache, not_finite, too_long, unavailable
@@ -41,6 +41,9 @@ from serving.scheduler.pace import Pace
 from serving.scheduler.pending import PendingCommands
 from serving.scheduler.rooms import Outcome, Rooms
 from serving.scheduler.sender import DECODE_ABORTED, OutgoingAttempt, Sender
+from serving.scheduler.storage.base import Prompt, StorageLimits
+from serving.scheduler.storage.fetch import Fetch
+from serving.scheduler.storage.tier import StorageTier
 from sharding.arithmetic import ceil_div
 
 # Every first token names this many of the latest corruptions, so that the news reaches other
@@ -67,6 +70,7 @@ class PrefillLimits:
     step_pages: int  # Of all its requests' contexts together.
     tile: int  # In tokens. A chunk takes whole tiles.
     room_timeout: float  # How long a call waits for decode's attempt.
+    storage: StorageLimits = field(default_factory=StorageLimits)
 
 
 @dataclass
@@ -87,10 +91,11 @@ class PrefillTask:
     """An attempt's work. It holds pages from its admission until it has offered the last one."""
 
     attempt: OutgoingAttempt
-    keys: list[bytes]  # Empty in an audit, which neither reads the cache nor adds to it.
+    prompt: Prompt  # It has no keys in an audit, which neither reads the cache nor adds to it.
     deadline: float
     page_table: PageTable  # Empty until it is admitted.
     load: PageCopy = field(default_factory=PageCopy)  # From the host tier, in its first step.
+    fetch: Fetch | None = None  # From the storage tier, while it is queued.
     # The tokens that it adds to the backlog: not cached, and not shared with a live task.
     new_tokens: int = 0
     cached_tokens: int = 0
@@ -107,8 +112,22 @@ class PrefillTask:
         return self.attempt.opening
 
     @property
+    def keys(self) -> list[bytes]:
+        return self.prompt.keys
+
+    @property
     def remaining(self) -> int:
         return len(self.opening.tokens) - self.computed_tokens
+
+    @property
+    def backlog_tokens(self) -> int:
+        if self.fetch and self.fetch.is_counting:
+            return 0  # The store may have all of them.
+        return min(self.new_tokens, self.remaining)
+
+    @property
+    def awaits_storage(self) -> bool:
+        return self.fetch is not None and not self.fetch.has_ended
 
     @property
     def lookup_keys(self) -> list[bytes]:
@@ -139,6 +158,9 @@ class PrefillScheduler:
         self.link = link
         self.commands = PendingCommands(limits, clock, sink)
         self.keys = PageKeys(limits.page_size, (self.tree, self.host.tree))
+        self.storage = StorageTier(
+            prefill_limits.storage, limits.page_size, host_tier, self.keys, clock, self.commands
+        )
         self.sender = Sender(limits, clock, self.commands, link, sources)
         self.rooms = Rooms(clock, ROOMS_PER_QUEUE_PLACE * limits.queue, prefill_limits.room_timeout)
         self.queue: list[PrefillTask] = []
@@ -184,19 +206,22 @@ class PrefillScheduler:
             self._offer_finished_pages(task)
         for copy in self.host.begin_saves():
             self._write_back(copy)
+        self.storage.plan()  # Before a step can evict the pages that it is to write.
         if not self._stepping:
             self._step()
-        if not (self.running or self.commands):
+        if not (self.running or self.commands or self.storage.fetcher.fetches):
             self.tree.check_idle()
             self.host.tree.check_idle()
 
     def flush(self, namespace: str | None = None) -> None:
         self.keys.flush(namespace)
+        self.storage.flush(namespace)
 
     def stats(self) -> Stats:
         totals = self._totals
         return {
             **asdict(totals),
+            **self.storage.stats(),
             "num_running_reqs": len(self.running),
             "num_queue_reqs": len(self.queue),
             "kv_pages_in_use": self.tree.in_use,
@@ -210,7 +235,7 @@ class PrefillScheduler:
         return [*self.queue, *self.running]
 
     def _invalidate(self, invalidations: Iterable[Invalidation]) -> None:
-        """Drops pages from both tiers.
+        """Drops pages from every tier.
 
         A task that has already read one goes on. Its first token names the invalidation, and
         decode then asks again.
@@ -223,6 +248,7 @@ class PrefillScheduler:
                 self._latest_corruptions.append(invalidation)
         self.tree.drop_invalidated()
         self.host.tree.drop_invalidated()
+        self.storage.invalidate(new_invalidations)
 
     # Arrival.
 
@@ -234,18 +260,33 @@ class PrefillScheduler:
         self._invalidate(opening.invalidations)
         task = PrefillTask(
             attempt,
-            keys=[],
+            Prompt(opening.salt, self.keys.salt(opening.salt), keys=[]),
             deadline=self.clock.now() + opening.seconds,
             page_table=PageTable(self.tree, slots=[], shared=0),
         )
         if not opening.audit:
-            self.keys.extend(task.keys, self.keys.salt(opening.salt), opening.tokens)
+            self.keys.extend(task.keys, task.prompt.salt, opening.tokens)
         task.new_tokens = self._count_new_tokens(task)
         refusal = self._refusal(task)
         # A preempted or audited request goes before new work.
         bisect.insort(self.queue, task, key=lambda other: other.opening.is_first_attempt)
         if refusal:
             self.sender.abort(attempt, refusal)
+            return
+        self._begin_fetch(task, on_counted=lambda: self._refuse_if_too_slow(task))
+        if not task.fetch:
+            self._refuse_if_too_slow(task)
+
+    def _begin_fetch(self, task: PrefillTask, on_counted: Callable[[], None]) -> None:
+        """It may take half of the time that is left, so that the task can still compute."""
+        if task.lookup_keys:
+            deadline = (self.clock.now() + task.deadline) / 2
+            task.fetch = self.storage.fetcher.begin(task.prompt, deadline, on_counted)
+
+    def _release_fetch(self, task: PrefillTask) -> None:
+        if task.fetch:
+            self.storage.fetcher.release(task.fetch)
+            task.fetch = None
 
     def _count_new_tokens(self, task: PrefillTask) -> int:
         keys = task.lookup_keys
@@ -274,10 +315,19 @@ class PrefillScheduler:
             return None  # It goes ahead of the queue, so the load is no reason to refuse it.
         if len(self.queue) >= limits.queue:
             return unavailable(f"overloaded: {len(self.queue)} requests are waiting")
-        backlog = sum(min(other.new_tokens, other.remaining) for other in self._live_tasks())
-        if self._pace.is_too_slow(backlog + task.new_tokens, task.deadline, contended=backlog > 0):
-            return TOO_SLOW
         return None
+
+    def _refuse_if_too_slow(self, task: PrefillTask) -> None:
+        """Call it once for each task, as soon as it is known how much of it the store has."""
+        if task.fetch:
+            stored_tokens = task.fetch.num_pages * self.limits.page_size
+            task.new_tokens = min(task.new_tokens, task.remaining - stored_tokens)
+        if not task.opening.is_first_attempt:
+            return
+        ahead = [*self.running, *self.queue[: self.queue.index(task)]]
+        backlog = sum(other.backlog_tokens for other in ahead)
+        if self._pace.is_too_slow(backlog + task.new_tokens, task.deadline, contended=backlog > 0):
+            self.sender.abort(task.attempt, TOO_SLOW)
 
     # Admission.
 
@@ -311,6 +361,7 @@ class PrefillScheduler:
         task.computed_tokens = cached_tokens
         task.page_table = PageTable.reserve(self.tree, on_device, num_pages)
         task.load = self.host.begin_load(task.page_table, keys)
+        self._release_fetch(task)
         task.page_table.add_lineage(Lineage.of(self.clock.random_id(), cached_pages, num_pages))
         task.labels = page_labels(task.keys, task.opening.ticket, range(num_pages))
         self.queue.remove(task)
@@ -346,7 +397,8 @@ class PrefillScheduler:
         context_pages = set[int]()
         chunks: dict[PrefillTask, Chunk] = {}
         unfinished = [task for task in self.running if task.remaining]
-        for task in [*unfinished, *self.queue]:
+        ready = [task for task in self.queue if not task.awaits_storage]
+        for task in [*unfinished, *ready]:
             if not tokens_left or not tiles_left or len(chunks) == step_limits.step_requests:
                 break
             num_pages = self.limits.pages_for(len(task.opening.tokens))
@@ -388,6 +440,7 @@ class PrefillScheduler:
         num_tokens = sum(len(chunk.tokens) for chunk in chunks.values())
         if num_tokens == self.prefill_limits.step_tokens:
             self._pace.observe(num_tokens, began)
+            self.storage.observe_step(num_tokens, self.clock.now() - began)
         load = PageCopy.concatenate(task.load for task in chunks)
         self._drop_damaged(result.damaged, load)
         self.host.end_load(load)
@@ -401,10 +454,14 @@ class PrefillScheduler:
     def _drop_damaged(self, damaged: DamagedSlots, load: PageCopy) -> None:
         """The pages after a damaged one stay, because each was checked before they were shared."""
         host_slots = dict(zip(load.device, load.host, strict=True))
+        from_storage = self.storage.end_load(
+            load.host, damaged=[host_slots[slot] for slot in damaged if slot in host_slots]
+        )
         for slot in damaged:
             if slot in host_slots:
+                tier: Tier = "storage" if host_slots[slot] in from_storage else "host"
                 self.host.tree.drop_damaged(host_slots[slot])
-                self._checksum_failures.count_slot("host", self.host.tree, host_slots[slot])
+                self._checksum_failures.count_slot(tier, self.host.tree, host_slots[slot])
             else:
                 self.tree.drop_damaged(slot)
                 self._checksum_failures.count_slot("device", self.tree, slot)
@@ -422,6 +479,8 @@ class PrefillScheduler:
         self.queue.insert(0, task)
         if task.restarts > MOST_RESTARTS:
             self.sender.abort(task.attempt, KEEPS_FAILING)
+        else:
+            self._begin_fetch(task, on_counted=lambda: None)
 
     def _finish_chunk(self, task: PrefillTask, chunk: Chunk, tokens: list[Token]) -> None:
         if not task.is_counted:
@@ -431,6 +490,8 @@ class PrefillScheduler:
         task.scores += pack_scores(tokens if task.remaining else tokens[:-1])
         task.page_table.publish(task.keys, task.computed_tokens // self.limits.page_size)
         self.host.save(task.page_table, task.keys)
+        first_new_page = chunk.start // self.limits.page_size
+        self.storage.saver.save(task.prompt, range(first_new_page, task.page_table.shared))
         if task not in self.running:
             # It was aborted during the step. The pages that it finished stay in the cache.
             task.page_table.release()
@@ -479,6 +540,7 @@ class PrefillScheduler:
             self.running.remove(task)
         elif task in self.queue:
             self.queue.remove(task)
+            self._release_fetch(task)
         else:
             return  # It ended with its last offer, and its attempt was aborted after that.
         if isinstance(outcome, RequestError):

@@ -219,7 +219,8 @@ def test_invalidated_pages_are_deleted_and_never_come_back(open_store, tmp_path)
     write(restarted, run)
     assert len(page_files(tmp_path)) == 6
     for file, contents in copies.items():  # As a worker that has not heard of it would.
-        file.write_bytes(contents)
+        (tmp_path / "copy").write_bytes(contents)
+        (tmp_path / "copy").replace(file)
     assert found(restarted, run) == [True, True, False, False]
     assert found(restarted, unrelated) == [True] * 4
 
