@@ -61,7 +61,7 @@ def lower(
     traced = programs.handoff() if len(roles) > 1 else {roles[0]: {}}
     lowered = {}
     for role in roles:
-        by_name = _largest_step(role, programs) | traced[role]
+        by_name = _largest_step(role, programs) | programs.checksums(role) | traced[role]
         traces = {name: program.jaxpr.jaxpr for name, program in by_name.items()}
         texts = {name: programs.lower(program) for name, program in by_name.items()}
         lowered[role] = Lowered(programs.mesh, programs.sizes[role], traces, texts)

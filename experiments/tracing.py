@@ -10,19 +10,23 @@ from jax.sharding import Mesh
 from jax.stages import Traced
 
 from experiments.capacity import Slice, choose_tp
+from glm_jax.checksums import checksum_programs
 from glm_jax.config import Config
 from glm_jax.decode import decode_program
 from glm_jax.model import abstract_model
 from glm_jax.prefill import PrefillInputs, PrefillPrograms
 from glm_jax.scratch import Broadcast
 from kvstore import parcels
+from kvstore.checksums import Checksums
 from kvstore.collective import collective_programs
 from kvstore.commit import target_pages
+from kvstore.paged import RowMapping
 from kvstore.pool import Arrays, abstract_pool, read_program
+from kvstore.pool_checks import padding
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.sizing import SizeOptions
 from serving.protocol.messages import Role
-from sharding.mesh import BY_RANK, EVERYWHERE, abstract_on
+from sharding.mesh import BY_RANK, EVERYWHERE, abstract_on, program
 
 
 class SlicePrograms:
@@ -82,15 +86,33 @@ class SlicePrograms:
             read = read_program(mesh).trace(self._pool("prefill"), source_pages)
             parcel = abstract_on(read.out_info, mesh, BY_RANK)
             commit = programs.commit.trace(self._pool("decode"), targets, parcel)
-            compare = programs.compare.trace(self._pool("decode"), targets, parcel)
+            table = abstract_on(padding(len(pages)), mesh, EVERYWHERE)
+            compare = programs.compare.trace(self._pool("decode"), targets, parcel, table)
         return {
             "prefill": {"handoff_read": read},
             "decode": {"handoff_commit": commit, "handoff_compare": compare},
         }
 
-    def lower(self, program: Traced) -> str:
+    def checksums(self, role: Role) -> dict[str, Traced]:
+        """The programs that add to the checksums of the role's pool and check them, by name."""
+        sizes = self.sizes[role]
+        programs = checksum_programs(self._model, self.mesh, sizes.layout, sizes.split)
         with jax.sharding.use_abstract_mesh(self._abstract_mesh):
-            return program.lower(lowering_platforms=("tpu",)).as_text()
+            traced = programs.trace(self._pool(role), by_layer=role == "prefill")
+        return {f"{role}_{name}": trace for name, trace in traced.items()}
+
+    def add_rows(self, rows_per_rank: int) -> Traced:
+        """The part of a decode step that adds its rows to the checksums."""
+        sizes = self.sizes["decode"]
+        numbers = np.zeros(self.ranks * rows_per_rank * (1 + sizes.drafts), np.int32)
+        arguments = abstract_on((RowMapping(numbers, numbers), numbers), self.mesh, BY_RANK)  # type: ignore[arg-type]
+        add_rows = program(Checksums(sizes.layout).add_rows, self.mesh, BY_RANK, BY_RANK)
+        with jax.sharding.use_abstract_mesh(self._abstract_mesh):
+            return add_rows.trace(self._pool("decode"), *arguments)
+
+    def lower(self, traced: Traced) -> str:
+        with jax.sharding.use_abstract_mesh(self._abstract_mesh):
+            return traced.lower(lowering_platforms=("tpu",)).as_text()
 
     @functools.cached_property
     def _decode_program(self) -> jax.stages.Wrapped:

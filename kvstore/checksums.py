@@ -12,6 +12,7 @@ Stored pages depend on this arithmetic. Raise `PROTOCOL_VERSION` with any change
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,12 +37,37 @@ class PageRows(NamedTuple):
     first_rows: jax.Array  # [pages]
     end_rows: jax.Array  # [pages]
 
+    @property
+    def num_pages(self) -> jax.Array:
+        """Without the padding."""
+        return jnp.count_nonzero(self.slots != NOWHERE)
+
 
 class WordTables(NamedTuple):
     """About each word in one layer of a page. Both are int32 [lines, lanes]."""
 
     weights: np.ndarray
     rows: np.ndarray  # The row that it belongs to. A word of padding has no row below `page_size`.
+
+
+def sum_pages(
+    array: jax.Array, first: jax.Array | int, count: int, pages: PageRows, tables: WordTables
+) -> jax.Array:
+    """[count, pages]: the rows' weighted sums, in `count` of an array's layers from `first` on."""
+    block_shape = (count, 1, *array.shape[2:])
+
+    def sum_page(i: jax.Array, sums: jax.Array) -> jax.Array:
+        page = lax.dynamic_slice(array, (first, pages.slots[i], 0, 0), block_shape)[:, 0]
+        is_counted = (pages.first_rows[i] <= tables.rows) & (tables.rows < pages.end_rows[i])
+        # Without the barrier, XLA works out the mask again for each layer.
+        weights = lax.optimization_barrier(jnp.where(is_counted, tables.weights, 0))
+        return sums.at[i].set((scrambled_words(page) * weights).sum((1, 2)))
+
+    no_sums = jnp.zeros((len(pages.slots), count), jnp.int32)
+    return lax.fori_loop(0, pages.num_pages, sum_page, no_sums).T
+
+
+type SumPages = Callable[[jax.Array, jax.Array | int, int, PageRows, WordTables], jax.Array]
 
 
 @dataclass(frozen=True)
@@ -51,6 +77,7 @@ class Checksums:
     layout: PageLayout
     split: LayerSplit = field(default_factory=LayerSplit)
     num_draft_layers: int = 0  # So many of each part's last layers are the MTP layer's.
+    sum_pages: SumPages = sum_pages  # Or a kernel that does the same.
 
     def find_damage(self, pool: Arrays, pages: PageRows) -> jax.Array:
         """[pages]: the worst `Damage` in any layer. The rows must be all that are final."""
@@ -66,7 +93,7 @@ class Checksums:
         """`find_damage` for `count` of one part's local layers, from `first` on."""
         local_layers = first + jnp.arange(count)
         layers = self._layer_numbers(local_layers)
-        sums = self._sum_pages(part, pool[part.name], first, count, pages)
+        sums = self.sum_pages(pool[part.name], first, count, pages, word_tables(self.layout, part))
         all_stored = lax.dynamic_slice_in_dim(pool[part.checksums], first, count)
         stored = all_stored.at[:, pages.slots].get(mode="clip")
         differs = sums + _bound_labels(pages.labels, layers) != stored
@@ -82,7 +109,7 @@ class Checksums:
         pool = dict(pool)
         for part in self.layout.parts:
             array = pool[part.name]
-            sums = self._sum_pages(part, array, 0, len(array), pages)
+            sums = self.sum_pages(array, 0, len(array), pages, word_tables(self.layout, part))
             pool[part.checksums] = self._add(
                 pool[part.checksums], pages.slots, sums, pages.labels, pages.first_rows == 0
             )
@@ -119,23 +146,6 @@ class Checksums:
         if self.split.ways == 1:
             return local_layers
         return self.split.layer(lax.axis_index(DATA), local_layers)
-
-    def _sum_pages(
-        self, part: Part, array: jax.Array, first: jax.Array | int, count: int, pages: PageRows
-    ) -> jax.Array:
-        """[count, pages]. It reads a page at a time, and none for the padding."""
-        tables = word_tables(self.layout, part)
-        block_shape = (count, 1, *array.shape[2:])
-
-        def sum_page(i: jax.Array, sums: jax.Array) -> jax.Array:
-            page = lax.dynamic_slice(array, (first, pages.slots[i], 0, 0), block_shape)[:, 0]
-            is_counted = (pages.first_rows[i] <= tables.rows) & (tables.rows < pages.end_rows[i])
-            weights = jnp.where(is_counted, tables.weights, 0)
-            return sums.at[i].set((scrambled_words(page) * weights).sum((1, 2)))
-
-        num_pages = jnp.count_nonzero(pages.slots != NOWHERE)
-        no_sums = jnp.zeros((len(pages.slots), count), jnp.int32)
-        return lax.fori_loop(0, num_pages, sum_page, no_sums).T
 
     def _sum_rows(self, part: Part, array: jax.Array, rows: RowMapping) -> jax.Array:
         """[layers, rows]. It reads only the lines that hold those rows."""

@@ -1,8 +1,9 @@
 """The programs that keep and check a pool's checksums, and their inputs and results on the host."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,9 +16,11 @@ from kvstore.layout import Part
 from kvstore.paged import NOWHERE
 from kvstore.pool import Arrays, DevicePool
 from sharding.collectives import all_tokens
-from sharding.mesh import BY_RANK, EVERYWHERE, TP, program, put
+from sharding.mesh import BY_RANK, DATA, EVERYWHERE, TP, abstract_on, program, put
 
-PAGES_PER_CALL = 1024  # On each rank. A call's time follows its real pages, and not its padding.
+# The pages of each rank in one call. No padding is read, but a TPU's scatter takes time to drop it.
+PAGES_PER_CHECK = 1024
+PAGES_PER_ADD = 128
 
 type RowTable = np.ndarray  # int32 [pages, 4], with the fields of `PageRows` as its columns.
 NO_PAGES: RowTable = np.zeros((0, len(PageRows._fields)), np.int32)
@@ -30,14 +33,34 @@ class ChecksumPrograms:
     `check_layer`, which also takes one local layer of its part.
     """
 
-    def __init__(self, checksums: Checksums, mesh: Mesh) -> None:
+    def __init__(self, checksums: Checksums, mesh: Mesh, options: Mapping[str, Any]) -> None:
         self._checksums = checksums
-        self.add = program(self._add, mesh, (BY_RANK, BY_RANK), BY_RANK, donate=[0])
-        self.check = program(self._check, mesh, (BY_RANK, BY_RANK), EVERYWHERE)
+        self._mesh = mesh
+        compile_ = functools.partial(program, mesh=mesh, options=options)
+        inputs = (BY_RANK, BY_RANK)
+        self.add = compile_(self._add, inputs=inputs, outputs=BY_RANK, donate=[0])
+        self.check = compile_(self._check, inputs=inputs, outputs=EVERYWHERE)
         self.check_layer = {}
         for part in checksums.layout.parts:
             body = functools.partial(self._check_layer, part)
-            self.check_layer[part] = program(body, mesh, (BY_RANK, BY_RANK, EVERYWHERE), EVERYWHERE)
+            self.check_layer[part] = compile_(
+                body, inputs=(*inputs, EVERYWHERE), outputs=EVERYWHERE
+            )
+
+    def trace(self, pool: Arrays, by_layer: bool) -> dict[str, jax.stages.Traced]:
+        """Each program by name. Only the shapes of `pool` count."""
+        ranks = self._mesh.shape[DATA]
+        added = abstract_on(padding(ranks * PAGES_PER_ADD), self._mesh, BY_RANK)
+        table = abstract_on(padding(ranks * PAGES_PER_CHECK), self._mesh, BY_RANK)
+        layer = abstract_on(np.zeros((), np.int32), self._mesh, EVERYWHERE)
+        traced = {
+            "add_checksums": self.add.trace(pool, added),
+            "check": self.check.trace(pool, table),
+        }
+        if by_layer:
+            for part, check_layer in self.check_layer.items():
+                traced[f"check_{part.name}_layer"] = check_layer.trace(pool, table, layer)
+        return traced
 
     def _add(self, pool: Arrays, table: jax.Array) -> Arrays:
         return self._checksums.add_pages(pool, PageRows(*table.T))
@@ -81,24 +104,24 @@ class Findings:
 class PoolChecks:
     """Like the pool itself, it is for one thread. Its methods take a table for each rank."""
 
-    def __init__(self, pool: DevicePool, num_draft_layers: int) -> None:
+    def __init__(self, pool: DevicePool, programs: ChecksumPrograms) -> None:
         self._pool = pool
-        checksums = Checksums(pool.layout, pool.split, num_draft_layers)
-        self._programs = ChecksumPrograms(checksums, pool.mesh)
+        self._programs = programs
 
     def warm_up(self, by_layer: bool) -> None:
-        padding = [_padded(NO_PAGES, 1)] * self._pool.ranks
+        tables = [padding(1)] * self._pool.ranks
         findings = Findings(self._pool.ranks)
-        self.add(padding)
-        self.check(padding, findings)
+        self.add(tables)
+        self.check(tables, findings)
         if by_layer:
             for part in self._pool.layout.parts:
-                self.check_layer(part, 0, padding, findings)
+                self.check_layer(part, 0, tables, findings)
         findings.by_rank()
 
     def add(self, tables: Sequence[RowTable]) -> None:
-        for _, table in self._calls(tables):
-            self._pool.arrays = self._programs.add(self._pool.arrays, table)
+        for table in call_tables(tables, PAGES_PER_ADD):
+            added = put(table, self._pool.mesh, BY_RANK)
+            self._pool.arrays = self._programs.add(self._pool.arrays, added)
 
     def check(self, tables: Sequence[RowTable], findings: Findings) -> None:
         for slots, table in self._calls(tables):
@@ -113,16 +136,16 @@ class PoolChecks:
             findings.calls.append((slots, damage))
 
     def _calls(self, tables: Sequence[RowTable]) -> Iterator[tuple[np.ndarray, jax.Array]]:
-        for table in call_tables(tables):
-            slots = table[:, 0].reshape(len(tables), PAGES_PER_CALL)
+        for table in call_tables(tables, PAGES_PER_CHECK):
+            slots = table[:, 0].reshape(len(tables), PAGES_PER_CHECK)
             yield slots, put(table, self._pool.mesh, BY_RANK)
 
 
-def call_tables(tables: Sequence[RowTable]) -> Iterator[RowTable]:
+def call_tables(tables: Sequence[RowTable], size: int) -> Iterator[RowTable]:
     """The ranks' tables, cut into the programs' inputs. Each input is to be split by rank."""
-    for start in range(0, max(map(len, tables)), PAGES_PER_CALL):
-        pieces = [table[start : start + PAGES_PER_CALL] for table in tables]
-        yield np.concatenate([_padded(piece, PAGES_PER_CALL) for piece in pieces])
+    for start in range(0, max(map(len, tables)), size):
+        pieces = [table[start : start + size] for table in tables]
+        yield np.concatenate([_padded(piece, size) for piece in pieces])
 
 
 def pages_to_check(requests: Sequence[LabelledPages], page_size: int) -> RowTable:
@@ -157,5 +180,9 @@ def page_rows(pages: LabelledPages, page_size: int) -> RowTable:
     return columns.T.astype(np.int32)
 
 
-def _padded(table: RowTable, num_pages: int) -> RowTable:
-    return np.pad(table, ((0, num_pages - len(table)), (0, 0)), constant_values=NOWHERE)
+def padding(num_pages: int) -> RowTable:
+    return np.full((num_pages, NO_PAGES.shape[1]), NOWHERE, np.int32)
+
+
+def _padded(table: RowTable, size: int) -> RowTable:
+    return np.concatenate([table, padding(size - len(table))])

@@ -84,6 +84,10 @@ def check(
 def _trials(model: Glm, layout: PageLayout, scale: Scale) -> Iterator[tuple[str, Trial]]:
     """Each kernel's inputs at each size, with a label for the size."""
     config = model.config
+    num_pages = int(max(scale.contexts) * config.index_topk) // layout.page_size
+    for part in layout.parts:
+        trial = trials.page_summing(layout, part, scale.layers, max(num_pages, 2))
+        yield f"{num_pages} {part.name} pages", trial
     for queries in scale.queries:
         for multiple in scale.contexts:
             context = int(multiple * config.index_topk)

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from jax.stages import Traced
 
 from experiments.checks.result import CheckResult, Outcome, run_check
+from glm_jax.checksums import checksum_programs
 from glm_jax.config import Config
 from glm_jax.decode import decode_program
 from glm_jax.forward import QUERY_TILE
@@ -27,6 +28,7 @@ from kvstore.commit import CommitPrograms, target_pages
 from kvstore.host_pool import LOAD_PAGES
 from kvstore.layout import PageLayout
 from kvstore.pool import Arrays, abstract_pool, load_program, read_program
+from kvstore.pool_checks import padding
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.last_page import Probe
 from serving.executor.packing import pack
@@ -101,6 +103,7 @@ class PoolPrograms:
             "decode": self._decode,
             "prefill": self._prefill,
             "reads and loads": self._read_and_load,
+            "checksums": self._checksums,
             "parcels from another mesh": self._socket_parcels,
             "parcels on one mesh": self._collective_parcels,
             "the check of the last page": self._last_page,
@@ -134,12 +137,20 @@ class PoolPrograms:
         where = (np.zeros((), np.int32), np.zeros(LOAD_PAGES, np.int32))
         where = abstract_on(where, self._mesh, EVERYWHERE)
         for part in self._layout.parts:
-            shape = self._layout.block(part, self._ranks * LOAD_PAGES)
-            contents = jax.ShapeDtypeStruct(shape, self._layout.stored_dtype(part))
+            arrays = {}
+            contents = {}
+            for array in self._layout.arrays_of(part):
+                shape = (self._ranks * LOAD_PAGES, *array.page_shape)
+                arrays[array.name] = pool[array.name]
+                contents[array.name] = jax.ShapeDtypeStruct(shape, array.dtype)
             contents = abstract_on(contents, self._mesh, BY_RANK)
-            load = load_program(self._mesh).trace(pool[part.name], *where, contents)
-            traced[f"{part.name} load"] = load
+            traced[f"{part.name} load"] = load_program(self._mesh).trace(arrays, *where, contents)
         return traced
+
+    def _checksums(self, pages: int) -> dict[str, Traced]:
+        split = self._sizes["prefill"].split
+        programs = checksum_programs(self._model, self._mesh, self._layout, split)
+        return programs.trace(self._pool("prefill", pages), by_layer=True)
 
     def _socket_parcels(self, pages: int) -> dict[str, Traced]:
         shapes = self._pool("decode", len(PARCEL))
@@ -169,10 +180,11 @@ class PoolPrograms:
         self, programs: CommitPrograms, staged: Arrays, pages: int
     ) -> dict[str, Traced]:
         targets = abstract_on(target_pages(self._ranks, 0, PARCEL), self._mesh, BY_RANK)
+        table = abstract_on(padding(len(PARCEL)), self._mesh, EVERYWHERE)
         arguments = (self._pool("decode", pages), targets, staged)
         return {
             "commit": programs.commit.trace(*arguments),
-            "compare": programs.compare.trace(*arguments),
+            "compare": programs.compare.trace(*arguments, table),
         }
 
     def _pool(self, role: Role, pages: int) -> Arrays:

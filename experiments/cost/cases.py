@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from experiments.capacity import Slice
+from experiments.cost.checksums import seconds_per_decode_step
 from experiments.cost.count import Estimate
 from experiments.cost.speeds import SHORT_CONTEXT, latency_mesh
 from experiments.cost.steps import StepEstimator
@@ -38,12 +39,15 @@ class CaseResult:
     case: Case
     mesh: tuple[int, int]
     estimate: Estimate | None  # None if the mesh cannot hold the case.
+    # Prefill's are part of the estimate. Of decode's, the checks between steps come on top.
+    checksum_seconds: float = 0
 
     def summary(self) -> dict[str, Any]:
         summary: dict[str, Any] = {"title": self.case.title, "mesh": list(self.mesh)}
         if self.estimate:
             costs = self.estimate.slowest_first()
             summary["estimated_seconds"] = self.estimate.seconds
+            summary["estimated_checksum_seconds"] = self.checksum_seconds
             summary["total"] = asdict(self.estimate.total)
             summary["by_operation"] = {name: asdict(cost) for name, cost in costs.items()}
         return summary
@@ -52,7 +56,11 @@ class CaseResult:
         heading = f"{self.case.title}, on a {self.mesh[0]} x {self.mesh[1]} mesh"
         if not self.estimate:
             return f"{heading}: it does not fit"
-        return "\n".join([heading, *_totals(self.estimate), *_table(self.estimate)])
+        share = self.checksum_seconds / self.estimate.seconds
+        checksums = (
+            f"  checksums   {self.checksum_seconds * 1e3:,.2f} ms, {share:.1%} of the estimate"
+        )
+        return "\n".join([heading, *_totals(self.estimate), checksums, *_table(self.estimate)])
 
 
 def estimate_case(
@@ -71,13 +79,15 @@ def estimate_case(
     programs = SlicePrograms(roles, config, tpu_slice, options, tp)
     sizes = programs.sizes[case.role]
     estimator = StepEstimator(programs)
-    estimate = None
-    if case.context <= sizes.context_length:
-        if case.role == "prefill":
-            estimate = estimator.prefill(case.context - case.size, case.size)
-        elif case.size <= sizes.step:
-            estimate = estimator.decode_step(case.size, case.context)
-    return CaseResult(case, (programs.ranks, programs.tp), estimate)
+    mesh = (programs.ranks, programs.tp)
+    if case.context > sizes.context_length or (case.role == "decode" and case.size > sizes.step):
+        return CaseResult(case, mesh, estimate=None)
+    if case.role == "prefill":
+        cached = case.context - case.size
+        checksum_seconds = estimator.prefill_checksums(cached, case.size).seconds
+        return CaseResult(case, mesh, estimator.prefill(cached, case.size), checksum_seconds)
+    checksum_seconds = seconds_per_decode_step(estimator, case.size, case.context)
+    return CaseResult(case, mesh, estimator.decode_step(case.size, case.context), checksum_seconds)
 
 
 def _totals(estimate: Estimate) -> list[str]:

@@ -4,6 +4,7 @@ Sampling is greedy, and the host is taken to keep ahead of the devices.
 """
 
 import collections
+import functools
 from typing import Any
 
 import jax
@@ -18,9 +19,12 @@ from glm_jax.decode import DecodeBatch, RequestStates
 from glm_jax.forward import QUERY_TILE
 from glm_jax.model import Activations
 from glm_jax.prefill import LayerIndices, PrefillInputs
+from kvstore.labels import LabelledPages, Relabel
 from kvstore.paged import NOWHERE
+from kvstore.pool_checks import RowTable, call_tables, labels_to_add, pages_to_check, rows_to_add
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.packing import pack, tiles_of
+from serving.protocol.messages import Role
 from serving.protocol.sampling import Sampling
 from serving.scheduler.commands import Chunk, DecodeRow
 from sharding.arithmetic import ceil_div
@@ -32,6 +36,7 @@ class StepEstimator:
     def __init__(self, programs: SlicePrograms) -> None:
         self.programs = programs
         self._counters: dict[ClosedJaxpr, ProgramCounter] = {}
+        self._checksum_programs = functools.cache(programs.checksums)
 
     def decode_step(self, streams: int, context: int) -> Estimate:
         """A step of `streams` requests, spread evenly over the ranks, each at `context` tokens."""
@@ -60,6 +65,50 @@ class StepEstimator:
         estimate = Estimate()
         for start in range(cached, cached + new, step):
             estimate.include(self._prefill_step(start, min(step, cached + new - start)))
+        estimate.include(self.prefill_checksums(cached, new))
+        return estimate
+
+    def prefill_checksums(self, cached: int, new: int) -> Estimate:
+        """The part of `prefill` that checks what each step read, and adds what it wrote."""
+        sizes = self.programs.sizes["prefill"]
+        estimate = Estimate()
+        for start in range(cached, cached + new, sizes.step):
+            pages = self._pages("prefill", min(start + sizes.step, cached + new))
+            written = rows_to_add(pages, start, sizes.layout.page_size)
+            estimate.include(self.check("prefill", start))
+            estimate.include(self._checksum_calls("prefill", "add_checksums", written))
+        return estimate
+
+    def check(self, role: Role, num_tokens: int) -> Estimate:
+        """A check of so many tokens' pages on every rank."""
+        page_size = self.programs.sizes[role].layout.page_size
+        table = pages_to_check([self._pages(role, num_tokens)], page_size)
+        return self._checksum_calls(role, "check", table)
+
+    def final_rows(self, streams: int) -> Estimate:
+        """The part of `decode_step` that adds its rows to the checksums, if it ran by itself."""
+        sizes = self.programs.sizes["decode"]
+        program = self.programs.add_rows(sizes.bucket(ceil_div(streams, self.programs.ranks)))
+        estimate, _ = self._count(program, known={}, live_share=1)
+        return estimate
+
+    def relabel(self, num_pages: int) -> Estimate:
+        page_size = self.programs.sizes["decode"].layout.page_size
+        table = labels_to_add([Relabel(slot, 0, 0) for slot in range(num_pages)], page_size)
+        return self._checksum_calls("decode", "add_checksums", table)
+
+    def _pages(self, role: Role, num_tokens: int) -> LabelledPages:
+        slots = tuple(range(ceil_div(num_tokens, self.programs.sizes[role].layout.page_size)))
+        return LabelledPages(slots, labels=slots, num_rows=num_tokens)
+
+    def _checksum_calls(self, role: Role, name: str, table: RowTable) -> Estimate:
+        program = self._checksum_programs(role)[f"{role}_{name}"]
+        (pool, all_ranks_table), _ = program.args_info
+        estimate = Estimate()
+        for call_table in call_tables([table], all_ranks_table.shape[0] // self.programs.ranks):
+            arguments = [*jax.tree.leaves(pool), call_table]
+            call_estimate, _ = self._counter(program).count(arguments, stand_ins={})
+            estimate.include(call_estimate)
         return estimate
 
     def _prefill_step(self, start: int, num_tokens: int) -> Estimate:
@@ -100,19 +149,22 @@ class StepEstimator:
         layers = [(key[0], examples[key], count) for key, count in times.items()]
         return [("prefill_begin", None, 1), *layers, ("prefill_end", None, 1)]
 
-    def _count(
-        self, program: Traced, known: dict[type, Any], live_share: float
-    ) -> tuple[Estimate, tuple[Any, ...]]:
-        """`known` has the values of the program's arguments of each type."""
+    def _counter(self, program: Traced) -> ProgramCounter:
         if program.jaxpr not in self._counters:
             mesh = self.programs.mesh
             counter = ProgramCounter(program.jaxpr, dict(mesh.shape), self.programs.chip.rates)
             self._counters[program.jaxpr] = counter
+        return self._counters[program.jaxpr]
+
+    def _count(
+        self, program: Traced, known: dict[type, Any], live_share: float
+    ) -> tuple[Estimate, tuple[Any, ...]]:
+        """`known` has the values of the program's arguments of each type."""
         arguments = jax.tree.map(
             lambda argument: known.get(type(argument), argument),
             program.args_info,
             is_leaf=lambda argument: type(argument) in known,
         )
         typical = stand_ins(self.programs.config, live_share)
-        estimate, results = self._counters[program.jaxpr].count(jax.tree.leaves(arguments), typical)
+        estimate, results = self._counter(program).count(jax.tree.leaves(arguments), typical)
         return estimate, jax.tree.unflatten(jax.tree.structure(program.out_info), results)

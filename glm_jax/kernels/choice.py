@@ -125,6 +125,7 @@ def small_trials(model: Glm, layout: PageLayout, mesh: Mesh, drafts: int = 0) ->
 
     for part in layout.parts:
         yield trials.page_writing(layout, part)
+        yield trials.page_summing(layout, part)
 
     experts = model.decoder_layer.experts
     if experts:

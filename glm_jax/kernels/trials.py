@@ -19,6 +19,7 @@ from glm_jax.kernels.quantized import quantize
 from glm_jax.kernels.reference import REFERENCE, reference_for
 from glm_jax.kernels.xla import Kernels
 from glm_jax.weights import Weight
+from kvstore.checksums import PageRows, word_tables
 from kvstore.layout import PageLayout, Part
 from kvstore.packed_rows import FP8
 from kvstore.paged import NOWHERE, PagedCache, PageMapping, RowMapping, row_mapping
@@ -192,6 +193,26 @@ def page_writing(layout: PageLayout, part: Part) -> Trial:
         flops=0,
         bytes=len(pages) * layout.layer_bytes(part),
     )
+
+
+def page_summing(layout: PageLayout, part: Part, num_layers: int = 9, num_pages: int = 9) -> Trial:
+    """Random bits in shuffled pages. Most are whole, and the first and the last are not."""
+    rng = np.random.default_rng(7)
+    shape = (LOCAL_LAYER + num_layers, *layout.block(part, num_pages))
+    dtype = jnp.dtype(layout.stored_dtype(part))
+    array = np.frombuffer(rng.bytes(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+    array = np.where(np.isnan(array), 0, array).astype(dtype)  # A NaN's bits may change in a copy.
+    first_rows = [3] + [0] * num_pages
+    end_rows = [layout.page_size] * (num_pages - 1) + [5, 0]
+    slots = [*rng.permutation(num_pages), NOWHERE]
+    pages = PageRows(*jnp.array([slots, slots, first_rows, end_rows], jnp.int32))
+    tables = word_tables(layout, part)
+
+    def run(kernels: Kernels, array: jax.Array, pages: PageRows) -> jax.Array:
+        return kernels.sum_pages(array, LOCAL_LAYER, num_layers, pages, tables)
+
+    num_bytes = num_layers * num_pages * layout.layer_bytes(part)
+    return Trial("sum_pages", run, (jnp.asarray(array), pages), 0, flops=0, bytes=num_bytes)
 
 
 def mixture(

@@ -14,6 +14,7 @@ from glm_jax.kernels import experts, indexer, linear, numerics, page_writes, spa
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.linear import Index, Matrices, is_fp8
 from glm_jax.kernels.quantized import COMPUTE_DTYPE, Quantized, Rows, compute_dtype
+from kvstore.checksums import PageRows, WordTables, sum_pages
 from kvstore.paged import PagedCache, PageMapping
 
 
@@ -66,6 +67,11 @@ class Kernels:
         count: jax.Array,
     ) -> PagedCache:
         return page_writes.copy_pages(source, source_pages, target, target_pages, count)
+
+    def sum_pages(
+        self, array: jax.Array, first: Index, count: int, pages: PageRows, tables: WordTables
+    ) -> jax.Array:
+        return sum_pages(array, first, count, pages, tables)
 
     def experts(
         self,

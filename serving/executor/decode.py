@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.stages import Compiled, Lowered
 
+from glm_jax.checksums import checksum_programs
 from glm_jax.config import Config
 from glm_jax.decode import (
     DecodeBatch,
@@ -58,7 +59,9 @@ class DecodeExecutor:
 
         self._reader = ThreadPoolExecutor(1, "decode-results")  # One thread keeps ends in order.
         self._parcels = ParcelExecutor(pool, importer, self._reader)
-        self._checks = PoolChecks(pool, len(model.config.mtp_layers))
+        self._checks = PoolChecks(
+            pool, checksum_programs(model, pool.mesh, pool.layout, pool.split)
+        )
 
     def compile_steps(self, threads: ThreadPoolExecutor) -> list[Future[Compiled]]:
         """Starts to compile the step of each size. It runs nothing on the mesh."""

@@ -9,6 +9,7 @@ from typing import assert_never
 import jax
 import numpy as np
 
+from glm_jax.checksums import checksum_programs
 from glm_jax.model import Glm
 from glm_jax.prefill import FIRST_LAYERS, PrefillOutputs, PrefillPrograms, PrefillState
 from glm_jax.scratch import Broadcast, CacheLayers
@@ -72,7 +73,7 @@ class PrefillExecutor:
             model, pool.mesh, sizes.split, vocab_size, sizes.layout, sizes.broadcast_buckets
         )
         self.scratch = self.programs.new_scratch(sizes.scratch_pages)
-        self.checks = PoolChecks(pool, len(model.config.mtp_layers))
+        self.checks = PoolChecks(pool, checksum_programs(model, pool.mesh, pool.layout, pool.split))
         self._in_progress: StepInProgress | None = None
         self._reader = ThreadPoolExecutor(1, "prefill-results")  # One thread keeps ends in order.
         # The layers of the pool that `begin` reads, and that each layer's program does.

@@ -25,10 +25,14 @@ soak = pytest.mark.soak
 
 
 @functools.cache
-def estimate(name):
+def result(name):
     case = CASES[name]
     tp = LATENCY_TP if name == "A" else None
-    return estimate_case(case, [case.role], GLM52, V7X, SizeOptions(), tp).estimate
+    return estimate_case(case, [case.role], GLM52, V7X, SizeOptions(), tp)
+
+
+def estimate(name):
+    return result(name).estimate
 
 
 def documented_milliseconds(name):
@@ -46,6 +50,7 @@ def test_each_estimate_meets_its_goal_and_is_the_documented_one(name):
     assert estimate(name).seconds <= GOALS[name]
     milliseconds = [estimate(name).seconds * 1e3, estimate(name).total.seconds * 1e3]
     assert milliseconds == pytest.approx(documented_milliseconds(name), rel=0.005)
+    assert 0 < result(name).checksum_seconds < 0.03 * estimate(name).seconds
 
 
 @soak
@@ -78,9 +83,9 @@ def test_an_agents_turn_scatters_few_rows_and_hides_its_broadcasts_and_some_of_i
 
 
 def test_a_case_that_the_mesh_cannot_hold_has_no_estimate():
-    result = estimate_case(CASES["C"], ["prefill"], GLM52, V7X, SizeOptions(context_length=8192))
-    assert str(result).endswith("it does not fit")
-    assert "estimated_seconds" not in result.summary()
+    unfit = estimate_case(CASES["C"], ["prefill"], GLM52, V7X, SizeOptions(context_length=8192))
+    assert str(unfit).endswith("it does not fit")
+    assert "estimated_seconds" not in unfit.summary()
 
 
 @soak

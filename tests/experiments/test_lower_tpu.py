@@ -128,8 +128,10 @@ def test_every_pool_is_aliased_from_input_to_output(role):
     for name, text in lowered(role).texts.items():
         by_rank = [argument for argument in arguments_of(text) if '"data"' in argument]
         aliased = ["tf.aliasing_output" in argument for argument in by_rank if pages in argument]
-        writes_pool = name != "prefill_begin"
-        assert aliased == [writes_pool, writes_pool], name
+        if name == "prefill_begin" or name.startswith(f"{role}_check"):
+            assert aliased and not any(aliased), name
+        else:
+            assert aliased == [True] * 4, name  # Each part's rows, and their checksums.
 
 
 @roles
@@ -205,12 +207,12 @@ def test_the_command_lowers_both_roles_and_their_hand_off_for_one_slice_of_8_v7x
     pool_bytes = prefill["cache_bytes_per_device"] + decode["cache_bytes_per_device"]
     assert decode["weight_bytes_per_device"] + pool_bytes < decode["total_bytes_per_device"]
 
-    # A page has two parts: latent rows and index keys. Each is gathered once, and written in place.
+    # A page has two parts and their checksums. Each array is gathered once, and written in place.
     assert not prefill["programs"]["handoff_read"]["collectives"]
     for name in ("handoff_commit", "handoff_compare"):
-        assert decode["programs"][name]["collectives"]["all_gather"]["calls"] == 2
+        assert decode["programs"][name]["collectives"]["all_gather"]["calls"] == 4
     commit_arguments = arguments_of((tmp_path / "handoff_commit.mlir").read_text())
-    assert sum("tf.aliasing_output" in argument for argument in commit_arguments) == 2
+    assert sum("tf.aliasing_output" in argument for argument in commit_arguments) == 4
 
 
 @slow
@@ -231,6 +233,6 @@ def test_a_prefill_layer_scatters_no_row_into_its_caches():
         scatters = [each for each in all_outside if each.primitive.name.startswith("scatter")]
         page_counts = {lowered("prefill").sizes.pages, lowered("prefill").sizes.scratch_pages}
         into_caches = [each for each in scatters if page_counts & set(each.invars[0].aval.shape)]
-        assert not into_caches, name
-        if name != "prefill_begin":
+        assert all(each.invars[0].aval.ndim == 2 for each in into_caches), name  # The checksums.
+        if name.startswith(("prefill_layer", "prefill_end")):
             assert 'kernel_name = "copy_pages"' in lowered("prefill").texts[name]

@@ -15,6 +15,7 @@ SUBJECTS = [
     pytest.param("prefill", marks=pytest.mark.soak),
     pytest.param("the check of the last page", marks=slow),
     pytest.param("reads and loads", marks=slow),
+    pytest.param("checksums", marks=slow),
     pytest.param("parcels from another mesh", marks=slow),
     pytest.param("parcels on one mesh", marks=slow),
 ]

@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
 
 from experiments.cost.graph import equations
 from glm_jax.config import Config
@@ -16,7 +15,7 @@ from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model
 from glm_jax.prefill import SMALL_BLOCKS, PrefillPrograms
 from glm_jax.scratch import PageMover
-from kvstore.pool import DevicePool, pool_shape
+from kvstore.pool import DevicePool, abstract_pool
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.packing import pack
 from serving.executor.sizing import Machine, SizeOptions, size
@@ -35,17 +34,7 @@ def sizes_of(role, config=CONFIG, ranks=1, **options):
 
 
 def pools(sizes, mesh, pages=None):
-    layout = sizes.layout
-    ranks = mesh.devices.shape[0]
-    sharding = NamedSharding(mesh, BY_RANK)
-    shapes = {
-        part.name: pool_shape(layout, part, sizes.split, ranks, pages or sizes.pages)
-        for part in layout.parts
-    }
-    return {
-        name: jax.ShapeDtypeStruct(shape, layout.dtype, sharding=sharding)
-        for name, shape in shapes.items()
-    }
+    return abstract_pool(sizes.layout, sizes.split, mesh, pages or sizes.pages)
 
 
 def traced_decode(config=CONFIG, **options):
@@ -53,7 +42,7 @@ def traced_decode(config=CONFIG, **options):
     sizes = sizes_of("decode", config, **options)
     model = abstract_model(config, mesh)
     inputs = (empty_request_states(config, 2), decode_rows({}, 2, sizes.context_pages))
-    decode = decode_program(model, mesh, 384, None, 3)
+    decode = decode_program(model, mesh, 384, sizes.layout, 3)
     return decode.trace(jax.tree.leaves(model), pools(sizes, mesh), *inputs)
 
 

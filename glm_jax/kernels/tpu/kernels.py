@@ -12,9 +12,19 @@ from glm_jax.kernels import page_writes
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.linear import Index, Matrices, is_fp8
 from glm_jax.kernels.quantized import Quantized, Rows
-from glm_jax.kernels.tpu import attention, experts, gather, indexer, matmul, megablox, page_copy
+from glm_jax.kernels.tpu import (
+    attention,
+    experts,
+    gather,
+    indexer,
+    matmul,
+    megablox,
+    page_copy,
+    page_sums,
+)
 from glm_jax.kernels.tpu.core import Core
 from glm_jax.kernels.xla import Kernels
+from kvstore.checksums import PageRows, WordTables
 from kvstore.packed_rows import FP8
 from kvstore.paged import PagedCache, PageMapping
 
@@ -78,6 +88,11 @@ class PallasKernels(Kernels):
         count: jax.Array,
     ) -> PagedCache:
         return page_copy.copy_pages(self.core, source, source_pages, target, target_pages, count)
+
+    def sum_pages(
+        self, array: jax.Array, first: Index, count: int, pages: PageRows, tables: WordTables
+    ) -> jax.Array:
+        return page_sums.sum_pages(self.core, array, first, count, pages, tables)
 
     def experts(
         self,

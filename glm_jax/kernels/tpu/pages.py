@@ -33,7 +33,7 @@ def stream(
     table: Ref,
     buffers: Ref,
     arrived: Ref,
-    local_layer: jax.Array,
+    local_layer: jax.Array | pl.Slice,
     live_pages: jax.Array,
     visit: Callable[[jax.Array, Ref], None],
 ) -> None:

@@ -12,12 +12,13 @@ from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.checkpoint.load import load
 from kvstore.host_tier import PageCopy
+from kvstore.labels import LabelledPages
 from kvstore.pool import DevicePool
 from serving.executor.decode import DecodeExecutor
 from serving.executor.prefill import PrefillExecutor
 from serving.executor.sizing import Machine, SizeOptions, size
 from serving.protocol.sampling import Sampling
-from serving.scheduler.commands import Chunk, DecodeRow, DecodeStart, DecodeStep, PrefillStep
+from serving.scheduler.commands import Check, Chunk, DecodeRow, DecodeStart, DecodeStep, PrefillStep
 from sharding.mesh import BY_RANK, make_mesh, put
 from tests.glm_jax.kernels.versions import PALLAS
 from tests.models import GLM52, TOLERANCE, cases
@@ -46,10 +47,10 @@ def independent_devices(monkeypatch):
 def with_every_layer_on_each_rank(pool):
     """Prefill's pages as decode stores them."""
     arrays = {}
-    for part in pool.layout.parts:
-        by_owner = np.split(np.asarray(pool.arrays[part.name]), pool.ranks)
-        layers = [by_owner[i % pool.ranks][i // pool.ranks] for i in range(part.layers)]
-        arrays[part.name] = np.stack(layers * pool.ranks)
+    for array in pool.layout.arrays:
+        by_owner = np.split(np.asarray(pool.arrays[array.name]), pool.ranks)
+        layers = [by_owner[i % pool.ranks][i // pool.ranks] for i in range(array.layers)]
+        arrays[array.name] = np.stack(layers * pool.ranks)
     return put(arrays, pool.mesh, BY_RANK)
 
 
@@ -71,6 +72,7 @@ def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens(ranks, t
     options = SizeOptions(16, 128, 128, 48, 1, 0, speculative_num_steps=2)
     machine = Machine(1 << 34, device_bytes=1 << 34, needs_packed_rows=True)
     pages = (5, 1, 7, 0, 3)
+    labels = (11, 12, 13, 14, 15)
     prompt = tuple(case["prompt"])
 
     def executor(kind, role):
@@ -81,10 +83,11 @@ def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens(ranks, t
 
     prefill = executor(PrefillExecutor, "prefill")
     decode = executor(DecodeExecutor, "decode")
-    first_chunk = Chunk(prompt[:40], 0, pages[:3], Sampling(), prompt[40])
-    last_chunk = Chunk(prompt[40:], 40, pages, Sampling())
+    first_chunk = Chunk(prompt[:40], 0, pages[:3], Sampling(), prompt[40], labels=labels[:3])
+    last_chunk = Chunk(prompt[40:], 40, pages, Sampling(), labels=labels)
     prefill.run(PrefillStep((first_chunk,), PageCopy())).result()
-    (tokens,) = prefill.run(PrefillStep((last_chunk,), PageCopy())).result()
+    (tokens,), damaged = prefill.run(PrefillStep((last_chunk,), PageCopy())).result()
+    assert not damaged
     decode.pool.arrays = with_every_layer_on_each_rank(prefill.pool)
     start = DecodeStart(tokens[0].id, 65, tokens[0].state)
     idle_ranks = ((),) * (ranks - 1)
@@ -95,6 +98,9 @@ def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens(ranks, t
         drafts[len(tokens) - 1] = step.drafts[0]
         tokens = [*tokens, *step.tokens]
         start = None
+    written = LabelledPages(pages, labels, num_rows=64 + len(tokens))
+    check = Check(relabels=((),) * ranks, pages=(*idle_ranks, (written,)))
+    assert decode.run(check).result() == [{}] * ranks
     for found, expected in (
         (dict(enumerate(tokens)), ("tokens", "logprobs")),
         (drafts, ("drafts", "draft_logprobs")),

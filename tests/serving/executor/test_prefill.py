@@ -41,7 +41,10 @@ class Request:
         start = self.start
         end = self.start = min(start + length, len(self.tokens) - 1)
         slots = self.slots[: ceil_div(end, PAGE)]
-        return Chunk(self.tokens[start:end], start, slots, Sampling(), self.tokens[end], True)
+        labels = tuple(range(1, 1 + len(slots)))
+        return Chunk(
+            self.tokens[start:end], start, slots, Sampling(), self.tokens[end], True, labels
+        )
 
     def check(self):
         assert self.start == len(self.tokens) - 1
@@ -81,7 +84,8 @@ def test_chunks_that_cut_pages_give_the_reference_from_both_tiers(path, ranks, t
 
     def step(lengths, load=None):
         chunks = tuple(request.next_chunk(length) for request, length in lengths.items())
-        results = executor.run(PrefillStep(chunks, load or PageCopy())).result()
+        results, damaged = executor.run(PrefillStep(chunks, load or PageCopy())).result()
+        assert not damaged
         for request, tokens in zip(lengths, results, strict=True):
             request.logprobs += [token.logprob for token in tokens]
 

@@ -151,7 +151,7 @@ def test_the_room_for_a_step_covers_what_the_compiler_takes_at_the_largest_batch
     mesh = make_mesh()
     pages = 202752 // 64
     pool = DevicePool(model.config.page_layout(64), LayerSplit(), mesh, pages)
-    program = decode_program(model, mesh, 384, None, 3).lower(
+    program = decode_program(model, mesh, 384, pool.layout, 3).lower(
         jax.tree.leaves(model),
         pool.arrays,
         empty_request_states(model.config, 512),

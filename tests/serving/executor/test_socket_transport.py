@@ -26,7 +26,9 @@ def test_every_layer_lands_in_its_place_on_the_one_rank_that_it_is_for(handoff):
         assert not other.any()
 
 
-def test_a_parcel_travels_as_one_array_a_part_whatever_prefills_ranks(handoff, monkeypatch):
+def test_a_parcel_travels_as_each_parts_rows_and_checksums_whatever_prefills_ranks(
+    handoff, monkeypatch
+):
     offered = []
     offer = handoff._sending.offer
 
@@ -36,4 +38,4 @@ def test_a_parcel_travels_as_one_array_a_part_whatever_prefills_ranks(handoff, m
 
     monkeypatch.setattr(handoff._sending, "offer", record)
     handoff.send(2 * parcels.LARGE, decode_rank=1)
-    assert offered == [[79, 22]] * 2
+    assert offered == [[79, 79, 22, 22]] * 2

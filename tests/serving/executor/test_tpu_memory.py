@@ -61,7 +61,8 @@ def test_every_part_of_a_page_is_whole_tiles_and_is_counted_so(model, cache, ker
     where = Slice(V7X, 4 if model == "bundled" else 8, kernels)
     sizes = where.size("decode", config, 1, SizeOptions(kv_cache_dtype=cache))
     pool = DevicePool(sizes.layout, sizes.split, make_mesh(), pages=1)
-    for array in pool.arrays.values():
+    for part in sizes.layout.parts:
+        array = pool.arrays[part.name]
         assert array.shape[-1] % LANES == 0
         assert array.shape[-2] % SUBLANES == 0
     assert sizes.pool_bytes == sizes.pages * pool.bytes_per_device
