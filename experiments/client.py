@@ -3,12 +3,14 @@
 import contextlib
 import json
 import time
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from serving import http
 from serving.metrics import PREFIX
@@ -50,13 +52,24 @@ class Client:
 
     def series(self, name: str, role: str, **labels: str) -> list[float]:
         """The value of each series of this name that has at least these labels."""
-        required_labels = (labels | {"role": role}).items()
-        values = []
-        for family in text_string_to_metric_families(self.http.get("/metrics").text):
-            for sample in family.samples:
-                if sample.name == PREFIX + name and required_labels <= sample.labels.items():
-                    values.append(sample.value)
-        return values
+        required_labels = labels.items()
+        return [
+            sample.value
+            for sample in self._samples(role)
+            if sample.name == PREFIX + name and required_labels <= sample.labels.items()
+        ]
+
+    def totals(self, role: str) -> dict[str, float]:
+        """For each name, the sum of its series."""
+        totals: dict[str, float] = defaultdict(float)
+        for sample in self._samples(role):
+            totals[sample.name.removeprefix(PREFIX)] += sample.value
+        return totals
+
+    def _samples(self, role: str) -> list[Sample]:
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        return [sample for sample in samples if sample.labels.get("role") == role]
 
     def is_healthy(self) -> bool:
         with contextlib.suppress(httpx.TransportError):

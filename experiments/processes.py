@@ -24,17 +24,20 @@ class Process:
         for name, setting in flags.items():
             values = setting if isinstance(setting, list) else [setting]
             self._command += [f"--{name}={value}" for value in values]
+        log.write_bytes(b"")
         self.start()
 
     def start(self) -> None:
-        with self.log.open("wb") as output:
+        with self.log.open("ab") as output:
+            self._output_start = output.tell()
             self.popen = subprocess.Popen(
                 self._command, stdout=output, stderr=output, cwd=self._cwd, process_group=0
             )
 
     @property
     def output(self) -> str:
-        return self.log.read_text(errors="replace")
+        """Since the latest start. The log has that of earlier ones too."""
+        return self.log.read_bytes()[self._output_start :].decode(errors="replace")
 
     def ready(self, seconds: float = 600) -> str:
         """Waits until the process logs that it is ready, and returns its URL, if it has one."""

@@ -43,6 +43,11 @@ def draining() -> RequestError:
     return RequestError(503, message, ErrorCode.DRAINING)
 
 
+def drained() -> RequestError:
+    message = "this worker's drain timed out before the request ended"
+    return RequestError(503, message, ErrorCode.DRAINING)
+
+
 def internal() -> RequestError:
     return RequestError(500, "internal error")
 

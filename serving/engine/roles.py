@@ -13,7 +13,7 @@ from kvstore.slots import Slots
 from serving.engine.compilations import Compilations
 from serving.engine.progress import Progress
 from serving.engine.runner import ModelRunner
-from serving.errors import RequestError, unavailable
+from serving.errors import RequestError, drained, unavailable
 from serving.executor.packing import STEP_REQUESTS
 from serving.protocol.messages import EngineOutput, EngineRequest, PrefillResult, Role, WorkerInfo
 from serving.scheduler.decode import DecodeLimits, DecodeScheduler
@@ -21,6 +21,7 @@ from serving.scheduler.handoff import ToDecode, ToPrefill
 from serving.scheduler.interfaces import Clock, CommandSink, Link
 from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
 from serving.scheduler.receiver import Receiver
+from serving.scheduler.request import Request
 from serving.scheduler.storage.base import StorageLimits
 
 # A draining prefill worker stays this long after it was last relied on: several gateway polls.
@@ -179,6 +180,7 @@ class DecodeRole(EngineRole[DecodeScheduler]):
         )
         super().__init__("decode", scheduler, runner, parts)
         self._eos_tokens = runner.eos_tokens
+        self._submitted: set[Request] = set()  # One for each call of `generate` in progress.
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[list[EngineOutput]]:
         if not request.ignore_eos:
@@ -189,6 +191,7 @@ class DecodeRole(EngineRole[DecodeScheduler]):
             submitted = self.scheduler.submit(request, inbox.put_nowait)
         if submitted is None:
             raise unavailable("the engine has failed")  # `then_plan` has taken the error.
+        self._submitted.add(submitted)
         try:
             while True:
                 ready = [await inbox.get()]
@@ -203,8 +206,21 @@ class DecodeRole(EngineRole[DecodeScheduler]):
                 if last.finish:
                     return
         finally:
+            self._submitted.remove(submitted)
             with self._parts.then_plan():
                 self.scheduler.cancel(submitted)
+
+    async def stop_request(self, room: int) -> None:
+        with self._parts.then_plan():
+            for request in self._submitted:
+                if request.engine_request.room == room:
+                    self.scheduler.stop(request)
+
+    def cut_off_requests(self) -> None:
+        """Ends each request with an error, once its pages are checked: it may resume elsewhere."""
+        with self._parts.then_plan():
+            for request in self._submitted:
+                self.scheduler.stop(request, drained())
 
 
 async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:

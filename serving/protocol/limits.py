@@ -5,6 +5,7 @@ Only the scheduler knows the vocabulary's size and the context length, and it ch
 """
 
 import re
+from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import Field, StrictInt
@@ -15,6 +16,7 @@ from serving.errors import invalid
 MAX_INT32 = 2**31 - 1
 NUM_SEEDS = 2**64
 MAX_STOP_TOKENS = 1024
+MAX_SPARE_PREFILLS = 8
 MAX_SCORES = 1_000_000  # Log-probabilities in one request, alternatives included.
 
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
@@ -51,3 +53,10 @@ def check_prefill_address(address: str, field: str) -> None:
     match = re.fullmatch(rf"http://{HOST_PATTERN}:([0-9]{{1,5}})", address)
     if match is None or not 0 < int(match[1]) <= MAX_PORT:
         raise invalid(f"{field} must be a URL of the form http://HOST:PORT", field)
+
+
+def check_spare_prefills(addresses: Sequence[str], field: str) -> None:
+    if len(addresses) > MAX_SPARE_PREFILLS:
+        raise invalid(f"{field} may have at most {MAX_SPARE_PREFILLS} addresses", field)
+    for index, address in enumerate(addresses):
+        check_prefill_address(address, f"{field}.{index}")

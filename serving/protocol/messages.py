@@ -43,11 +43,16 @@ class EngineOutput:
     """The tokens that one step gave a request."""
 
     tokens: tuple[Token, ...]
-    finish: FinishReason | None  # Set in the last output. After "stop", the last token is why.
+    finish: FinishReason | None  # Set in the last output.
     cached_tokens: int  # Of the prompt.
     prompt: tuple[ScoreBlock, ...] = ()  # In the first output: scores from the second token on.
     accepted: int = 0  # How many of `tokens`, from the first, were drafts.
     rejected: int = 0  # How many drafts the step threw away.
+
+    @property
+    def stop_token(self) -> int | None:
+        """The token that ended the request. There is none if its caller stopped it."""
+        return self.tokens[-1].id if self.finish == "stop" and self.tokens else None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@
     POST /engine/prefill    a `PrefillCall` as JSON      ->  one line: a `PrefillResult`
     POST /engine/generate   an `EngineRequest` as JSON   ->  lines: any `ScoreBlock`s of the prompt,
                                                              then `OutputBatch`es
+    DELETE /engine/generate?room=N                       ->  nothing: those lines end early
 
 A failure before the first line is an HTTP status with an error body. A later one is an `ErrorLine`.
 """
@@ -16,7 +17,7 @@ from pydantic import BaseModel, RootModel, model_validator
 
 from serving.errors import RequestError
 from serving.protocol.codec import Codec
-from serving.protocol.limits import check_prefill_address, check_scores
+from serving.protocol.limits import check_prefill_address, check_scores, check_spare_prefills
 from serving.protocol.messages import EngineOutput, EngineRequest, PrefillResult
 from serving.protocol.sampling import Token
 from serving.protocol.scores import ScoreBlock
@@ -34,6 +35,7 @@ class GenerateCall(RootModel[EngineRequest]):
     def _check_limits(self) -> Self:
         request = self.root
         check_prefill_address(request.prefill, "prefill")
+        check_spare_prefills(request.spare_prefills, "spare_prefills")
         if request.scores_prompt:
             check_scores(
                 len(request.prompt), request.sampling.top_logprobs, "sampling.top_logprobs"

@@ -30,5 +30,12 @@ class DecodeApi(WorkerApi, Protocol):
     def generate(self, request: EngineRequest) -> AsyncGenerator[list[EngineOutput]]:
         """Gives the outputs that are ready, up to one that finishes. Closing it aborts the request.
 
-        A caller that falls behind gets several outputs at once.
+        A caller that falls behind gets several outputs at once. Only the last output says that the
+        request's pages were good, so no reply may end as a success without it.
+        """
+
+    async def stop_request(self, room: int) -> None:
+        """Has `generate` end early, with a last output that has no tokens, or with an error.
+
+        Outputs that are under way may come first. It does nothing if the request has ended.
         """

@@ -144,7 +144,7 @@ class DeltaBuilder:
         return bool(reasoning or text)
 
     def _finish_after(self, output: EngineOutput) -> Finish | None:
-        stop_token = output.tokens[-1].id if output.finish == "stop" else None
+        stop_token = output.stop_token
         if output.finish:
             self._parser.finish(cut_off=output.finish == "length", stop_token=stop_token)
         if self._parser.stop_string:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 from serving.errors import RequestError, internal
 from serving.protocol.messages import EngineOutput, EngineRequest
@@ -20,8 +20,13 @@ log = logging.getLogger(__name__)
 type Inbox = asyncio.Queue[list[EngineOutput] | RequestError]
 
 
-async def dispatch(try_: Try) -> AsyncGenerator[list[EngineOutput]]:
-    """Gives decode's outputs up to the last. Closing the generator aborts both workers' calls."""
+async def dispatch(
+    try_: Try, wants_no_more: Callable[[], bool]
+) -> AsyncGenerator[list[EngineOutput]]:
+    """Gives decode's outputs up to the last. Closing the generator aborts both workers' calls.
+
+    Once `wants_no_more` is true, it asks decode to hurry to its last output.
+    """
     pair = try_.pair
     request = try_.request
     inbox: Inbox = asyncio.Queue()
@@ -38,10 +43,14 @@ async def dispatch(try_: Try) -> AsyncGenerator[list[EngineOutput]]:
             # preemption, or to audit it. If that fails, decode reports it.
             pair.prefill.dependents.discard(fail)
             cancel(prefill_call)
+            is_stopping = False
             while not isinstance(item, RequestError):
                 yield item
                 if item[-1].finish:
                     return
+                if wants_no_more() and not is_stopping:
+                    is_stopping = True
+                    tasks.start(_call_stop(pair.decode, request, inbox))
                 item = await inbox.get()
             raise item
     finally:
@@ -78,6 +87,14 @@ async def _call_decode(
         ending = _as_request_error(error, request)
     finally:
         inbox.put_nowait(worker.note_error(ending, has_output))
+
+
+async def _call_stop(worker: WorkerHandle[DecodeApi], request: EngineRequest, inbox: Inbox) -> None:
+    current_job_id.set(request.id)
+    try:
+        await worker.api.stop_request(request.room)
+    except Exception as error:
+        inbox.put_nowait(worker.note_error(_as_request_error(error, request), has_output=True))
 
 
 def _as_request_error(error: Exception, request: EngineRequest) -> RequestError:

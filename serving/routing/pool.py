@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from serving.errors import RequestError, too_long, unavailable
+from serving.protocol.limits import MAX_SPARE_PREFILLS
 from serving.protocol.messages import WorkerInfo
 from serving.protocol.workers import DecodeApi, PrefillApi
 from serving.routing.affinity import Affinity, prefix_hashes
@@ -118,6 +119,18 @@ class WorkerPool:
                 self._last_turn[worker] = turn
         self._affinity.remember(job, hashes, pair)
         return pair
+
+    def spare_prefills(self, pair: WorkerPair, num_tokens: int) -> tuple[str, ...]:
+        """The addresses of the prefill workers that could stand in for the pair's, idlest first."""
+        spares = [
+            worker
+            for worker, info in _usable(self._prefill)
+            if worker is not pair.prefill
+            and info.fingerprint == pair.fingerprint
+            and info.context_length >= num_tokens
+        ]
+        spares.sort(key=lambda worker: (worker.seems_lost, worker.load))
+        return tuple(worker.address for worker in spares[:MAX_SPARE_PREFILLS])
 
     async def flush_cache(self, namespace: str | None) -> None:
         """Flushes one namespace, or all, on every worker. Raises if any of them failed to."""

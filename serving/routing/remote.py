@@ -97,6 +97,9 @@ class RemoteWorker:
                     case _:
                         raise self._wrong_protocol()
 
+    async def stop_request(self, room: int) -> None:
+        await self._call("DELETE", f"{wire.GENERATE_PATH}?room={room}")
+
     async def _call(self, method: str, path: str) -> bytes:
         async with self._open(method, path, timeout_seconds=self._timeout) as response:
             return await response.aread()

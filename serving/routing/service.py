@@ -125,13 +125,11 @@ class Service:
 
 
 async def _run(try_: Try, builder: DeltaBuilder, job_meter: JobMeter) -> AsyncGenerator[Delta]:
-    """Gives every delta but the last."""
-    async with contextlib.aclosing(dispatch(try_)) as batches:
+    """Gives every delta but the last. It ends only after decode's last output, or by raising."""
+    async with contextlib.aclosing(dispatch(try_, lambda: builder.wants_no_more)) as batches:
         async for outputs in batches:
             await builder.add(outputs)
             job_meter.observe(builder.num_tokens, builder.cached_tokens)
-            if builder.wants_no_more:
-                return
             if delta := builder.take_due():
                 yield delta
 

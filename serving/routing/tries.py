@@ -108,5 +108,6 @@ class JobTries:
             scores_prompt=job.scores_prompt and not sent,  # They went out with the first token.
             id=job.id,
             ignore_eos=job.ignore_eos,
+            spare_prefills=self._pool.spare_prefills(pair, max_length),
         )
         return Try(pair, request)

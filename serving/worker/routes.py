@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 
 from serving import bodies, streams
+from serving.errors import invalid
 from serving.intake import Intake
 from serving.protocol import wire
 from serving.protocol.messages import EngineOutput, EngineRequest, WorkerInfo
@@ -41,6 +42,16 @@ def add_decode_routes(app: FastAPI, worker: DecodeApi, intake: Intake) -> None:
     async def generate(request: Request) -> Response:
         call = await bodies.parse(request, wire.GenerateCall)
         return await streams.stream(request, _reply_lines(worker, call.root), LINES)
+
+    # It is not a POST, because that would be new work, which a draining worker refuses.
+    @app.delete(wire.GENERATE_PATH)
+    async def stop_request(request: Request) -> Response:
+        try:
+            room = int(request.query_params["room"])
+        except (KeyError, ValueError):
+            raise invalid("room must be an integer", "room") from None
+        await worker.stop_request(room)
+        return Response()
 
 
 def _add_common_routes(app: FastAPI, worker: WorkerApi, intake: Intake) -> None:

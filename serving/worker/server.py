@@ -16,6 +16,9 @@ from serving.tasks import until_one_ends
 from serving.worker.handoff import HttpLink, add_handoff_route
 from serving.worker.routes import add_decode_routes, add_prefill_routes
 
+# After a drain's deadline, how long decode has to check the pages of the requests that are left.
+LAST_CHECKS_SECONDS = 10
+
 
 class WorkerServer:
     def __init__(
@@ -59,4 +62,7 @@ class WorkerServer:
     async def _drain_when_asked(self) -> None:
         await self.engine.drain_requested.wait()
         [role] = self.engine.roles
-        await self._intake.drain(self._drain_timeout, role.is_needed)
+        all_ended = await self._intake.drain(self._drain_timeout, role.is_needed)
+        if self.engine.decode and not all_ended:
+            self.engine.decode.cut_off_requests()
+            await self._intake.drain(LAST_CHECKS_SECONDS)

@@ -189,7 +189,7 @@ class GenerateReply:
         self._num_accepted += output.accepted
         self._num_rejected += output.rejected
         if output.finish == "stop":
-            self.finish_reason = {"type": "stop", "matched": output.tokens[-1].id}
+            self.finish_reason = {"type": "stop", "matched": output.stop_token}
         elif output.finish == "length":
             self.finish_reason = {"type": "length", "length": self._num_tokens}
 

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import math
+from collections import defaultdict
 from pathlib import Path
 
 import httpx
@@ -18,6 +19,7 @@ from serving.protocol.messages import PROTOCOL_VERSION, EngineOutput, PrefillRes
 from serving.protocol.sampling import Token
 from serving.protocol.scores import pack_scores
 from serving.routing.local import LocalWorkers
+from serving.tasks import until_one_ends
 from serving.worker.routes import add_decode_routes, add_prefill_routes
 from tests.models import SCRIPTED
 
@@ -92,6 +94,7 @@ class Worker:
         self.release = asyncio.Event()
         self.error = None  # It raises this after that wait, for the next `failures` requests.
         self.failures = 0
+        self.last_check = None  # A request that it is asked to stop first awaits this function.
         self.stalls_for = None  # A prefill worker whose pages never come.
         self.health_error = None
         self.hung_health_checks = 0  # So many of the next health checks never end.
@@ -100,6 +103,7 @@ class Worker:
         self.requests = []
         self.first_prompts = {}  # By job. The workers of a deployment share it.
         self.rooms = []
+        self.stops = defaultdict(asyncio.Event)  # By room.
         self.open = 0
         self.flushes = 0
         self.flushed = None
@@ -168,6 +172,9 @@ class Worker:
                 async for output in outputs:
                     yield [output]
 
+    async def stop_request(self, room):
+        self.stops[room].set()
+
     async def outputs(self, request):
         if self.stalls_for and request.prefill == self.stalls_for.url:
             await asyncio.Event().wait()
@@ -181,7 +188,15 @@ class Worker:
         num_alternatives = request.sampling.top_logprobs
         steps = list(itertools.batched(token_ids, self.step)) or [()]
         for number, step in enumerate(steps):
-            await self._hold_or_fail(num_sent // self.step + number)
+            stop = self.stops[request.room]
+            step_number = num_sent // self.step + number
+            if step_number == self.hold_at:
+                await until_one_ends(self._hold_or_fail(step_number), stop.wait())
+            if stop.is_set():
+                if self.last_check:
+                    await self.last_check()
+                yield EngineOutput((), "stop", self.cached)
+                return
             prompt_scores = []
             if request.scores_prompt and number == 0:
                 prompt_scores = [scored(token, num_alternatives) for token in request.prompt[1:]]

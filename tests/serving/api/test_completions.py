@@ -94,7 +94,7 @@ async def test_drafts_past_a_stop_string_are_not_counted(served):
     assert usage["completion_tokens_details"]["accepted_prediction_tokens"] == 4
 
 
-async def test_a_stop_string_closes_decodes_connection(served):
+async def test_a_stop_string_stops_decode(served):
     served.decode.hold_at = 3
     chunks = events_of(await served.complete(stop=["el"], stream=True))
     assert [chunk["choices"][0]["text"] for chunk in chunks] == ["H", "", ""]

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from serving.errors import draining, no_cache
+from serving.errors import corrupt, drained, no_cache
 from serving.routing import retries
 from tests.serving.api.apis import APIS, WEATHER
 from tests.serving.api.scripted import Worker, deploy, events_of, ids, text_of, until
@@ -78,7 +78,7 @@ async def test_a_held_call_is_generated_again_because_no_check_has_vouched_for_i
         first.say(f"</think>Well{CALL.format('wrong')}")
         first.step = 4  # So that one step has both text and the start of the call.
         assert len(ids("</think>Well")) % first.step
-        first.fail_at((len(first.output) - 1) // first.step, draining())
+        first.fail_at((len(first.output) - 1) // first.step, drained())
         tools = [{"type": "function", "function": WEATHER}]
         chunks = events_of(await served.chat(stream=True, tools=tools, logprobs=logprobs))
         [call] = chunks[-1]["choices"][0]["delta"]["tool_calls"]
@@ -93,7 +93,7 @@ async def test_usage_has_the_first_trys_cached_tokens_and_every_trys_drafts():
             decode.step = 2
             decode.drafts = True
         second.cached = 5  # More than the prompt has: it found the output too.
-        first.fail_at(2, draining())
+        first.fail_at(2, drained())
         response = await served.complete(stream=True, stream_options={"include_usage": True})
         usage = events_of(response)[-1]["usage"]
         assert len(second.requests) == 1
@@ -123,3 +123,29 @@ async def test_every_stream_of_a_lost_worker_resumes_whatever_the_budget(monkeyp
             [choice] = chunk["choices"]
             texts[choice["index"]] += choice["text"]
         assert texts == ["Hello"] * 10
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_reply_that_ends_at_a_stop_string_waits_for_decodes_last_check(served, stream):
+    async def fail():
+        raise corrupt()
+
+    served.decode.hold_at = 4
+    served.decode.last_check = fail
+    response = await served.complete(stop="ll", stream=stream)
+    *chunks, last = events_of(response) if stream else [response.json()]
+    assert last["error"]["code"] == "corrupt_cache"
+    assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
+
+
+async def test_the_end_of_a_reply_is_generated_again_if_its_worker_is_lost_before_that_check():
+    async with two_decodes("Hello there") as (served, first, second):
+        first.say("Hey there")
+        first.step = 2
+        first.hold_at = 3
+        first.last_check = asyncio.Event().wait
+        request = asyncio.create_task(served.complete(stop=" ", stream=True))
+        await until(lambda: any(stop.is_set() for stop in first.stops.values()))
+        await first.stop()
+        assert "".join(chunk["choices"][0]["text"] for chunk in events_of(await request)) == "Hello"
+        assert text_of(second.requests[0].prompt) == "HiHe"

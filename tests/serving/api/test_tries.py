@@ -3,6 +3,7 @@
 import pytest
 
 from serving.errors import no_cache, unavailable
+from serving.protocol.limits import MAX_SPARE_PREFILLS
 from serving.protocol.messages import WorkerInfo
 from serving.routing import retries
 from serving.routing.job import Caller, Job
@@ -98,3 +99,15 @@ def test_a_stream_resumes_only_on_the_same_model_and_where_it_fits(settings, num
     job = Running(prefills, decodes)
     decodes[0].info = None
     assert job.fail(broke_off("it"), num_sent) == (num_sent == 0)
+
+
+def test_spare_prefills_are_the_others_that_could_compute_the_whole_reply():
+    own, busy, idle, down = handles("prefill", 4)
+    busy.dependents.add(print)
+    down.info = None
+    short = handle("prefill", "short", context_length=201)
+    different = handle("prefill", "different", fingerprint="other")
+    job = Running([own, busy, idle, down, short, different], handles("decode", 1))
+    assert job.try_.request.spare_prefills == (idle.address, busy.address)
+    job = Running(handles("prefill", 20), handles("decode", 1))
+    assert len(job.try_.request.spare_prefills) == MAX_SPARE_PREFILLS

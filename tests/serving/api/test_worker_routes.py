@@ -139,11 +139,28 @@ async def test_an_error_crosses_http_with_its_status_and_code(served, step):
     assert (error.status, error.message, error.code) == (500, "two\nlines\u2028", "not_finite")
 
 
+async def test_a_draining_worker_can_still_be_asked_to_stop_a_request(served):
+    served.decode.intake.draining = True
+    await remote(served.decode).stop_request(7)
+    assert served.decode.stops[7].is_set()
+    url = f"{served.decode.url}{wire.GENERATE_PATH}?room=x"
+    response = await served.client.delete(url, headers=http.bearer(WORKER_KEY))
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "room")
+
+
+@pytest.mark.parametrize("spares", [["file:///x"], [TYPED["prefill"]] * 9])
+async def test_spare_prefills_are_a_few_addresses(served, spares):
+    response = await call(served.decode, wire.GENERATE_PATH, TYPED | {"spare_prefills": spares})
+    assert response.status_code == 400
+    assert response.json()["error"]["param"].startswith("spare_prefills")
+
+
 async def test_outputs_that_come_together_are_cut_at_a_stop_string():
     batch = [
         EngineOutput(tuple(scored(token, 0) for token in ids(text)), None, 1, accepted=1)
         for text in ("ab", "cd", "ef")
     ]
+    batch.append(EngineOutput((), "stop", 1))
     async with deploy(Worker("prefill"), Replaying(batch)) as served:
         reply = (await served.complete(stop="c")).json()
     assert reply["choices"][0]["text"] == "ab"

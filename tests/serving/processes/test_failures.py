@@ -1,4 +1,4 @@
-"""kill -9 and SIGSTOP, under load."""
+"""kill -9 and SIGSTOP, under load, of a worker that has no other to take its place."""
 
 import signal
 
