@@ -22,12 +22,14 @@ from kvstore.prefix_tree import PageTable, PrefixTree
 from serving.errors import RequestError, corrupt
 from serving.scheduler.base import Limits
 from serving.scheduler.blame import invalidations_for_corruption, invalidations_from_page
-from serving.scheduler.checks import Checker
+from serving.scheduler.checks import MOST_REFETCHES, Checker
 from serving.scheduler.commands import StepResult
 from serving.scheduler.handoff import FirstToken
-from serving.scheduler.monitor import AuditResult, Monitor, Verdict
+from serving.scheduler.monitor import Monitor, Verdict
 from serving.scheduler.receiver import IncomingAttempt, OnAttemptEnd, Receiver
 from serving.scheduler.request import Audit, Request, RequestStatus
+
+LEFT_THE_BATCH = "the request left the batch"
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Auditor:
             request.move_to(RequestStatus.AUDITING)
             request.audit = Audit(rule, tripping_step=step)
             request.deadline = math.inf  # A check waits for no other worker.
-            self._if_intact(request, functools.partial(self._begin, request))
+            self._if_intact(request, functools.partial(self._begin, request, request.audit))
         else:
             self._scheduler.accept_step(request, step)
 
@@ -86,11 +88,13 @@ class Auditor:
         self._resume(request, "failed", error.message)
 
     def abandon(self, request: Request) -> None:
-        """Ends the audit of a request that is leaving the batch."""
-        assert request.audit
-        if request.audit.attempt:
-            self._receiver.abort(request.audit.attempt)
-        self._end(request, "failed", "the request left the batch")
+        """For a request that is leaving the batch. If a check is under way, that ends the audit."""
+        audit = request.audit
+        assert audit
+        request.audit = None
+        if audit.attempt:
+            self._receiver.abort(audit.attempt)
+            self._end(request, audit, "failed", LEFT_THE_BATCH)
 
     def purge(self, request: Request, invalidations: list[Invalidation]) -> None:
         """Invalidates pages here, and on the prefill workers that the request has used."""
@@ -112,22 +116,28 @@ class Auditor:
                 self._scheduler.cancel(request, corrupt())
 
     def _if_intact(self, request: Request, go_on: Callable[[], None]) -> None:
-        """If a page is damaged, the checker has the request leave the batch."""
+        """If a page is damaged, the checker has the request leave the batch.
+
+        It may also leave for other reasons before `go_on` is called.
+        """
         audit = request.audit
+        assert audit and request.cache
+        # Damage to the MTP layer does not explain wrong rows in the model's own layers.
+        is_corrupt = audit.result and audit.result.verdict == "corrupt"
+        irrelevant_damage = Damage.DRAFTS if is_corrupt else Damage.NONE
 
         def checked(damage: Damage) -> None:
-            if request.audit is not audit:
-                return  # It has left meanwhile.
-            if damage is Damage.NONE:
+            if damage <= irrelevant_damage:
                 go_on()
             else:
-                self._end(request, "damaged", "a page failed its checksums")
+                self._end(request, audit, "damaged", "a page failed its checksums")
 
-        assert request.cache
         self._checker.check_all(request.cache, checked)
 
-    def _begin(self, request: Request) -> None:
-        if self._monitor.take_audit_from_budget():
+    def _begin(self, request: Request, audit: Audit) -> None:
+        if request.audit is not audit:
+            self._end(request, audit, "failed", LEFT_THE_BATCH)
+        elif self._monitor.take_audit_from_budget():
             self._fetch_fresh_pages(request)
         else:
             self._resume(request, "skipped", "the audits' budget is spent")
@@ -143,12 +153,16 @@ class Auditor:
         request.audit.attempt = self._scheduler.open_audit(request, audited_pages, on_end)
 
     def _compared(self, request: Request, outcome: FirstToken | RequestError) -> None:
-        assert request.audit and request.audit.attempt
-        attempt = request.audit.attempt
-        request.audit.attempt = None
+        audit = request.audit
+        assert audit and audit.attempt
+        attempt = audit.attempt
+        audit.attempt = None
         request.deadline = math.inf
         if isinstance(outcome, RequestError):
-            if request.switch_prefill(outcome):
+            if attempt.has_damaged_parcel and audit.num_refetches < MOST_REFETCHES:
+                audit.num_refetches += 1
+                self._fetch_fresh_pages(request)
+            elif request.switch_prefill(outcome):
                 self._fetch_fresh_pages(request)
             else:
                 self._resume(request, "failed", outcome.message)
@@ -159,40 +173,54 @@ class Auditor:
         # These come before the held steps are passed on, because one of them may end the request.
         self.invalidate(outcome.invalidations)
         if request.status is RequestStatus.ENDED:
+            self._end(request, audit, "failed", LEFT_THE_BATCH)
             return
         num_rows = len(request.tokens) - 1  # No step has computed the last token's row yet.
-        result = self._monitor.judge(attempt.row_errors(num_rows))
-        if result.verdict == "healthy":
-            self._resume(request, result.verdict, str(result))
-        else:
-            # Damage that came during the audit is one copy's, and must not be blamed on all.
-            self._if_intact(request, functools.partial(self._drop_bad_pages, request, result))
+        audit.result = self._monitor.judge(attempt.row_errors(num_rows))
+        if audit.result.verdict == "healthy":
+            self._resume(request, "healthy", str(audit.result))
+            return
+        # The verdict stands even if the request leaves during the check, and takes its table along.
+        invalidations = _blame(request, audit)
+        drop = functools.partial(self._drop_bad_pages, request, audit, invalidations)
+        # Damage that came during the audit is one copy's, and must not be blamed on all.
+        self._if_intact(request, drop)
 
     def _resume(self, request: Request, verdict: Verdict, detail: str) -> None:
-        audit = self._end(request, verdict, detail)
+        audit = request.audit
+        assert audit
+        self._end(request, audit, verdict, detail)
         request.move_to(RequestStatus.RUNNING)
         self._scheduler.accept_step(request, audit.tripping_step)
         for step in audit.held_steps:
             if request.has_cache:
                 self.observe(request, step)
 
-    def _drop_bad_pages(self, request: Request, result: AuditResult) -> None:
-        assert request.cache and result.first_bad_page is not None
-        self._end(request, result.verdict, str(result))
-        page_table = request.cache.page_table
-        invalidations = invalidations_from_page(page_table.lineage, result.first_bad_page)
-        if result.model_page is None:
+    def _drop_bad_pages(
+        self, request: Request, audit: Audit, invalidations: list[Invalidation]
+    ) -> None:
+        assert audit.result
+        has_left = request.audit is not audit
+        self._end(request, audit, audit.result.verdict, str(audit.result))
+        if audit.result.verdict == "corrupt":
+            self._scheduler.cancel(request, corrupt())
+        elif not has_left:
             # Wrong MTP rows make drafts worse, but cannot have changed the output.
             self._scheduler.preempt(request)
-        else:
-            invalidations += invalidations_for_corruption(page_table, result.model_page)
-            self._scheduler.cancel(request, corrupt())
         self.purge(request, invalidations)
 
-    def _end(self, request: Request, verdict: Verdict, detail: str) -> Audit:
-        audit = request.audit
-        assert audit
-        request.audit = None
+    def _end(self, request: Request, audit: Audit, verdict: Verdict, detail: str) -> None:
+        if request.audit is audit:
+            request.audit = None
         self._monitor.record(request.engine_request.id, request.window, audit.rule, verdict, detail)
         request.window.back_off()
-        return audit
+
+
+def _blame(request: Request, audit: Audit) -> list[Invalidation]:
+    result = audit.result
+    assert request.cache and result and result.first_bad_page is not None
+    page_table = request.cache.page_table
+    invalidations = invalidations_from_page(page_table.lineage, result.first_bad_page)
+    if result.model_page is not None:
+        invalidations += invalidations_for_corruption(page_table, result.model_page)
+    return invalidations

@@ -27,6 +27,7 @@ from serving.scheduler.request import RequestCache
 # The tokens that each rank may check for every step that ends, if the checks can wait.
 TOKENS_PER_STEP = 24_000
 MOST_STEPS_OWED = 8  # However long the last check's context was, the next waits no longer.
+MOST_REFETCHES = 4  # In a row, for damaged pages. Beyond that a link or a device must be faulty.
 
 type OnChecked = Callable[[Damage], None]
 

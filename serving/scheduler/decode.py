@@ -24,12 +24,13 @@ from serving.protocol.scores import ScoreBlock
 from serving.scheduler.audits import Auditor, SchedulerActions
 from serving.scheduler.base import Limits, Stats
 from serving.scheduler.blame import invalidations_of_all_pages
-from serving.scheduler.checks import Checker
+from serving.scheduler.checks import MOST_REFETCHES, Checker
 from serving.scheduler.commands import DecodeStart, DecodeStep, StepResult
-from serving.scheduler.handoff import AttemptState, FirstToken, Open, ToDecode, ToPrefill
+from serving.scheduler.handoff import AttemptState, FirstToken, ToDecode, ToPrefill
 from serving.scheduler.interfaces import Clock, CommandSink, Link
 from serving.scheduler.keys import PageKeys
 from serving.scheduler.monitor import AcceptanceWindow, Monitor, MonitorRules
+from serving.scheduler.opener import Opener
 from serving.scheduler.pending import PendingCommands
 from serving.scheduler.placement import Placement, place
 from serving.scheduler.receiver import IncomingAttempt, OnAttemptEnd, Receiver
@@ -38,7 +39,6 @@ from serving.scheduler.steps import ScheduledRequest, schedule
 from sharding.arithmetic import ceil_div
 
 STEPS_AT_ONCE = 2  # The host prepares one while the device runs the other.
-MOST_REFETCHES = 4  # In a row, for damaged pages. Beyond that a link or a device must be faulty.
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ class DecodeScheduler:
         self.commands = PendingCommands(limits, clock, sink)
         self.keys = PageKeys(limits.page_size, self.trees)
         self.receiver = receiver_type(limits, clock, self.commands, link)
+        self.opener = Opener(limits, clock, self.receiver)
         self.monitor = Monitor(decode_limits.monitor, limits.page_size, clock)
         self.checker = Checker(
             limits.page_size,
@@ -114,7 +115,6 @@ class DecodeScheduler:
         self.running: list[list[Request]] = [[] for _ in self.trees]
         self.finishing: list[Request] = []
         self._steps_in_flight = deque[list[ScheduledRequest]]()
-        self._worker_id = f"{clock.random_id():x}"
         self._arrivals = itertools.count()
         self._totals = DecodeTotals()
 
@@ -142,7 +142,10 @@ class DecodeScheduler:
         return request
 
     def cancel(self, request: Request, error: RequestError | None = None) -> None:
-        """Ends a request in any state. Its client hears of that only if there is an `error`."""
+        """Ends a request at once. Its client hears of that only if there is an `error`.
+
+        The gateway continues a reply after any error but a corruption, so the others need `stop`.
+        """
         if request.status is RequestStatus.ENDED:
             return
         self._totals.num_aborted_requests_total += 1
@@ -220,9 +223,9 @@ class DecodeScheduler:
         timed_out = f"timed out after {self.decode_limits.prefill_timeout:g} s waiting for"
         match request.status:
             case RequestStatus.QUEUED:
-                self.cancel(request, unavailable(f"{timed_out} space on the decode worker"))
+                self.stop(request, unavailable(f"{timed_out} space on the decode worker"))
             case RequestStatus.RECEIVING:
-                self.cancel(request, no_cache(f"{timed_out} the prompt's cache"))
+                self.stop(request, no_cache(f"{timed_out} the prompt's cache"))
             case RequestStatus.AUDITING:
                 self.auditor.time_out(request, unavailable(f"{timed_out} fresh pages"))
 
@@ -257,7 +260,7 @@ class DecodeScheduler:
         num_pages = self.limits.pages_for(len(request.tokens))
         page_table = PageTable.reserve(self.trees[rank], cached, num_pages)
         on_end = functools.partial(self._attempt_ended, request)
-        request.attempt = self._open_attempt(request, rank, page_table, on_end, audit=False)
+        request.attempt = self.opener.open(request, rank, page_table, on_end, audit=False)
         request.cache = RequestCache(
             rank=rank,
             request_index=min(free_indices),
@@ -274,41 +277,7 @@ class DecodeScheduler:
     ) -> IncomingAttempt:
         assert request.cache
         request.deadline = self._new_deadline()
-        return self._open_attempt(request, request.cache.rank, page_table, on_end, audit=True)
-
-    def _open_attempt(
-        self, request: Request, rank: int, page_table: PageTable, on_end: OnAttemptEnd, audit: bool
-    ) -> IncomingAttempt:
-        engine_request = request.engine_request
-        # A running request may not yet have a page for its last token, which no step has read.
-        tokens = request.tokens[: len(page_table.slots) * self.limits.page_size]
-        is_first_attempt = not (request.preempted or audit)
-        opening = Open(
-            ticket=self.clock.random_id(),
-            worker=self._worker_id,
-            fingerprint=self.limits.fingerprint,
-            room=engine_request.room if is_first_attempt else None,
-            tokens=tuple(tokens),
-            salt=engine_request.salt,
-            sampling=engine_request.sampling,
-            scores_prompt=engine_request.scores_prompt and not request.has_output,
-            first_page=page_table.shared,
-            seconds=request.deadline - self.clock.now(),
-            largest_parcel=self.receiver.largest_parcel(),
-            audit=audit,
-            cached=page_table.lineage,
-            invalidations=request.invalidations,
-        )
-        attempt = IncomingAttempt(
-            opening=opening,
-            peer=request.prefills[-1],
-            rank=rank,
-            page_table=page_table,
-            keys=() if audit else tuple(request.keys),
-            on_end=on_end,
-        )
-        self.receiver.open(attempt)
-        return attempt
+        return self.opener.open(request, request.cache.rank, page_table, on_end, audit=True)
 
     def _attempt_ended(self, request: Request, outcome: FirstToken | RequestError) -> None:
         if isinstance(outcome, RequestError):
@@ -316,7 +285,7 @@ class DecodeScheduler:
             if request.preempted and request.switch_prefill(outcome):
                 self._requeue(request)
             else:
-                self.cancel(request, outcome)
+                self.stop(request, outcome)
             return
         attempt = request.attempt
         assert attempt and request.cache

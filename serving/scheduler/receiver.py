@@ -64,6 +64,7 @@ class IncomingAttempt:
     landed_parcels: list[int] = field(default_factory=list)
     writes_in_flight: int = 0
     errors: dict[int, RowErrors] = field(default_factory=dict)  # By each parcel's first page.
+    has_damaged_parcel: bool = False  # In an audit. Other attempts' pages are checked in the pool.
 
     def row_errors(self, num_rows: int) -> RowErrors:
         """What an audit measured in the request's first `num_rows` rows."""
@@ -291,6 +292,7 @@ class Receiver:
     def _compared(self, write: Write, errors: RowErrors | None) -> None:
         if errors is None:
             self.checksum_failures.count("transfer")
+            write.attempt.has_damaged_parcel = True
             self._fail(write.attempt, no_cache("the fresh pages failed their checksums"))
         else:
             write.attempt.errors[write.offer.first_page] = errors

@@ -10,7 +10,7 @@ from kvstore.prefix_tree import PageTable
 from serving.errors import ErrorCode, RequestError
 from serving.protocol.messages import EngineOutput, EngineRequest, FinishReason
 from serving.scheduler.commands import DecodeStart, StepResult
-from serving.scheduler.monitor import AcceptanceWindow, Rule
+from serving.scheduler.monitor import AcceptanceWindow, AuditResult, Rule
 from serving.scheduler.receiver import IncomingAttempt
 
 type Emit = Callable[[EngineOutput | RequestError], None]
@@ -20,9 +20,7 @@ class RequestStatus(enum.Enum):
     QUEUED = enum.auto()  # It waits for space, and has no pages.
     RECEIVING = enum.auto()  # It has pages, and an attempt is filling them from prefill.
     RUNNING = enum.auto()  # Every token but its last is in the cache, and it takes steps.
-    AUDITING = (
-        enum.auto()
-    )  # It is paused while its pages are checked, and compared with fresh ones.
+    AUDITING = enum.auto()  # It is paused while its pages are checked, and then audited.
     FINISHING = enum.auto()  # It has left the batch, and its end waits for its pages' last check.
     ENDED = enum.auto()  # It finished, failed or was cancelled, and has no pages.
 
@@ -64,6 +62,8 @@ class Audit:
     tripping_step: StepResult
     held_steps: list[StepResult] = field(default_factory=list)
     attempt: IncomingAttempt | None = None  # While it brings the fresh pages.
+    num_refetches: int = 0  # Of fresh pages that were damaged on their way.
+    result: AuditResult | None = None  # Once they have been compared.
 
 
 @dataclass(eq=False)
@@ -102,9 +102,7 @@ class Request:
     cached_tokens: int = sys.maxsize  # The fewest that any attempt found before its first token.
     num_refetches: int = 0  # For damaged pages, since its last step.
     prefills: list[str] = field(default_factory=list)  # Those that it has used. It uses the last.
-    spare_prefills: list[str] = field(
-        default_factory=list
-    )  # Not tried since its last good attempt.
+    spare_prefills: list[str] = field(default_factory=list)  # Not tried since its last success.
     num_unchecked: int = 0  # Caches that it has left, and whose last check has not ended.
     ending: EngineOutput | RequestError | None = None  # While FINISHING.
 
