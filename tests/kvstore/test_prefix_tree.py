@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -105,3 +106,71 @@ def test_parcels_cover_their_pages_exactly(start, count):
     parts = list(parcels.cut(start, start + count))
     assert [page for part in parts for page in part] == list(range(start, start + count))
     assert all(len(part) in parcels.SIZES for part in parts)
+
+
+def test_a_table_that_keeps_its_slots_hides_its_second_copies():
+    tree = PrefixTree(Slots(4), Invalidations())
+    keys = keys_of([1] * 5)
+    late = PageTable.reserve(tree, [], 2)
+    own_slots = list(late.slots)
+    first = cache(tree, [1] * 3)
+    late.publish(keys, 2, keep_slots=True)
+    assert late.slots == own_slots and tree.match(keys) == first.slots
+    late.release()
+    assert tree.slots.free == 3
+
+
+def test_a_dropped_branch_takes_the_pages_after_it_and_no_others():
+    tree = PrefixTree(Slots(8), Invalidations())
+    sibling = [1, 1, 1, 2, 2]
+    cache(tree, sibling).release()
+    reader = cache(tree, [1] * 9)
+    tree.drop_branch(reader.slots[1])
+    reader.release()
+    assert [len(tree.match(keys_of(tokens))) for tokens in ([1] * 9, sibling)] == [1, 2]
+    assert tree.slots.free == 6
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_the_pages_after_a_damaged_one_come_back_with_its_new_copy(is_locked):
+    tree = PrefixTree(Slots(5), Invalidations())
+    keys = keys_of([1] * 9)
+    reader = cache(tree, [1] * 9, computation=1)
+    first, damaged, *later = reader.slots
+    if not is_locked:
+        reader.release()
+    tree.drop_damaged(damaged)
+    assert tree.match(keys) == [first]
+
+    repair = cache(tree, [1] * 5, computation=2)
+    new = repair.slots[1]
+    assert tree.match(keys) == [first, new, *later] and new != damaged
+    assert tree.lineage(later[-1]).spans == {1: (0, 4), 2: (1, 2)}
+    repair.release()
+    assert tree.is_idle(new) != is_locked
+    reader.release()
+    tree.check_idle()
+    # The damaged copy's slot is free, and then the leaves go first.
+    assert [tree.allocate() for _ in range(5)] == [damaged, *reversed(later), new, first]
+
+
+def test_an_invalidation_of_a_new_copy_reaches_the_pages_that_moved_behind_it():
+    tree = PrefixTree(Slots(5), Invalidations())
+    reader = cache(tree, [1] * 9, computation=1)
+    tree.drop_damaged(reader.slots[1])
+    reader.release()
+    cache(tree, [1] * 5, computation=2).release()
+    tree.invalidations.add_all([Invalidation(2, 1, corrupt=True)])
+    tree.drop_invalidated()
+    assert tree.slots.free == 4
+
+
+def test_a_damaged_page_that_was_evicted_is_forgotten():
+    tree = PrefixTree(Slots(4), Invalidations())
+    reader = cache(tree, [1] * 5)
+    tree.drop_damaged(reader.slots[0])
+    reader.release()
+    tree.flush()
+    other = cache(tree, [2] * 5)  # In the same slots.
+    cache(tree, [1] * 5)
+    assert tree.match(keys_of([2] * 5)) == other.slots

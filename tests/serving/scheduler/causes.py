@@ -3,6 +3,8 @@
 import math
 
 from serving.errors import ErrorCode
+from serving.protocol.messages import EngineOutput
+from serving.scheduler.checks import MOST_REFETCHES
 from serving.scheduler.pace import MARGIN
 from tests.serving.scheduler.rows import HUGE, MODEL, NAN
 
@@ -11,9 +13,11 @@ def has_cause(sim, call, error):
     if call.provoked:
         return True
     if error.code == ErrorCode.CORRUPT:
-        return read_a_bad_copy(call) or could_not_be_cleared(sim, call)
+        return read_a_wrong_row(call) or had_a_token_from_a_damaged_copy(call)
     if error.code == ErrorCode.NOT_FINITE:
-        return error.status == 500 and bool(call.damages & {NAN, HUGE})
+        return error.status == 500 and bool(call.wrongs & {NAN, HUGE})
+    if error.code == ErrorCode.DRAINING:
+        return call.stopped
     # These errors share a code or have none, because a client treats them all alike.
     causes = {
         "requests are waiting": found_a_full_queue,
@@ -26,20 +30,29 @@ def has_cause(sim, call, error):
         "did not fetch the cache in time": lost_touch,
         "could not be fetched": lost_touch,
         "were not asked for": prefill_restarted,
+        "keep failing their checksums": kept_finding_damage,
     }
     return error.status == 503 and any(
         words in error.message and cause(sim, call, error) for words, cause in causes.items()
     )
 
 
-def read_a_bad_copy(call):
-    return bool(call.damages & {MODEL, NAN, HUGE})
+def read_a_wrong_row(call):
+    return bool(call.wrongs & {MODEL, NAN, HUGE})
 
 
-def could_not_be_cleared(sim, call):
-    """It read another copy of a damaged row, and no audit could say whether that copy was good."""
-    read_a_relative = bool(call.ancestry & sim.spoiled_writers)
-    return read_a_relative and (call.request.preempted or call.audit_failed)
+def had_a_token_from_a_damaged_copy(call):
+    """The damage may have come after the token. A token that is not finite is withheld."""
+    if any(change.kind == NAN for change in call.changes):
+        return True
+    last_output = call.request.ending  # It waits for the last check.
+    last_tokens = last_output.tokens if isinstance(last_output, EngineOutput) else ()
+    tickets = call.tickets | {token.ticket for token in last_tokens}
+    return any(map(call.decode.found_damage_in, tickets))
+
+
+def kept_finding_damage(sim, call, error):
+    return call.failed_checks > MOST_REFETCHES
 
 
 def found_a_full_queue(sim, call, error):
@@ -57,7 +70,7 @@ def had_too_little_time(sim, call, error):
     """At the slowest pace that its prefill worker has had."""
     tokens = call.refusals[error.message].tokens + len(call.truth)
     steps = tokens / sim.setup.step_tokens
-    seconds = MARGIN * steps * sim.workers[call.engine_request.prefill].longest_step
+    seconds = MARGIN * steps * sim.workers[call.request.prefills[-1]].longest_step
     return waited_too_long(sim, call, error, seconds) or was_disturbed(sim, call, 60)
 
 
@@ -71,7 +84,9 @@ def workers_differ(sim, call, error):
 
 def prefill_restarted(sim, call, error):
     """A late `Open` begins the attempt again in the new process, which may cut other parcels."""
-    return sim.crashed_at.get(call.engine_request.prefill, -math.inf) >= call.sent_at
+    return any(
+        sim.crashed_at.get(name, -math.inf) >= call.sent_at for name in call.request.prefills
+    )
 
 
 def lost_touch(sim, call, error):
@@ -80,9 +95,10 @@ def lost_touch(sim, call, error):
 
 
 def was_disturbed(sim, call, seconds_before=0):
-    """Whether either of its workers died or froze."""
+    """Whether any of its workers died or froze."""
+    spares = [sim.workers[name] for name in call.request.prefills]
     since = call.sent_at - seconds_before
-    for worker in (call.prefill, call.decode):
+    for worker in (call.prefill, call.decode, *spares):
         crashed = sim.crashed_at.get(worker.name, -math.inf) >= since
         froze = worker.node.frozen_until > 0 and worker.node.frozen_until >= since
         if worker.node.dead or crashed or froze:

@@ -3,17 +3,24 @@
 A row's value names the salt, every token up to its own, and the token after it. So a row that is
 foreign, stale or missing differs from the one that its reader expects.
 
-Damage is another matter. No guard prevents it, so a damaged row keeps its value and says how it is
-damaged.
+No guard prevents two other kinds of bad row, so such a row says what has happened to it:
+
+    it was computed wrongly   its checksum is valid, and every copy of it is bad
+    its bytes have changed    in one copy, whose checksum then fails (`pages.py`)
+
+Tokens are always the right ones. One that a real model could have got wrong is marked as such.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from serving.protocol.sampling import Token
 
 PAGE = 2
 VOCABULARY = 3
 
-# The kinds of damage, by what reading such a row does.
-MODEL = "model"  # The rows that are computed from it are wrong too. Only an audit shows it.
+# The kinds of bad row, by what reading one does.
+MODEL = "model"  # The rows that are computed from it are wrong too.
 DRAFTS = "drafts"  # Nothing: only its MTP part is wrong.
 NAN = "nan"  # Logits are not finite, nor are the rows that are computed from it.
 HUGE = "huge"  # Logits are not finite on decode, though prefill's happened to be.
@@ -23,26 +30,36 @@ class Violation(AssertionError):
     """A request read a row that is not its own, or such a row was shared."""
 
 
+class Change(NamedTuple):
+    time: float
+    place: str
+    kind: str
+
+
 class Row(NamedTuple):
     value: object = None
-    writer: int = 0  # One bit, for the chunk that computed it. Its copies have the same.
-    ancestry: int = 0  # That bit, and those of the writers of every row that it depends on.
-    damage: str | None = None
+    wrong: str | None = None  # How it was computed wrongly, or from a row that was.
+    change: Change | None = None  # To its own bytes.
+    taint: Change | None = None  # To those of a row that it was computed from.
+
+    def without_drafts(self):
+        if self.change and self.change.kind == DRAFTS:
+            return self._replace(change=None)
+        return self
 
 
-def blank_pool(num_pages):
-    return [[Row()] * PAGE for _ in range(num_pages)]
+@dataclass(frozen=True)
+class TracedToken(Token):
+    taint: Change | None = None  # The earliest change to a row that it was computed from.
+    ticket: int | None = None  # Of the attempt whose pages decode read. None if it is prefill's.
 
 
-def read_rows(pool, slots, count):
-    rows = []
-    for slot in slots:
-        rows += pool[slot]
-    return rows[:count]
-
-
-def write_row(pool, slots, position, row):
-    pool[slots[position // PAGE]][position % PAGE] = row
+def are_expected(rows, expected):
+    """A row whose bytes have changed may have any value."""
+    if values(rows) == expected:
+        return True
+    pairs = zip(rows, expected, strict=True)
+    return all(row.value == value or row.change for row, value in pairs)
 
 
 def values(rows):

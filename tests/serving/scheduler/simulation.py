@@ -8,15 +8,26 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from serving.errors import RequestError
+from serving.errors import RequestError, draining
 from serving.protocol.messages import EngineRequest
 from serving.protocol.sampling import Sampling
+from serving.routing.tries import CORRUPTIONS
 from serving.scheduler.handoff import Timing
 from serving.scheduler.monitor import MonitorRules
 from serving.scheduler.receiver import Receiver
 from tests.serving.scheduler.causes import has_cause
 from tests.serving.scheduler.nodes import Node
-from tests.serving.scheduler.rows import VOCABULARY, continuation, expected_values
+from tests.serving.scheduler.rows import (
+    DRAFTS,
+    HUGE,
+    MODEL,
+    NAN,
+    PAGE,
+    VOCABULARY,
+    Violation,
+    continuation,
+    expected_values,
+)
 from tests.serving.scheduler.workers import Decode, Prefill
 
 
@@ -45,14 +56,17 @@ class Setup:
     lose: float = 0  # This and the next two are the chances for each message.
     repeat: float = 0
     delay: float = 0
-    # The chance that a copy of pages is slow.
+    # The chances that a copy of pages is slow, and that a parcel's bytes change.
     stall: float = 0
+    change_in_flight: float = 0
     # The chances of other faults, with each new request.
     hang_up: float = 0
     crash: float = 0
     freeze: float = 0
     flush: float = 0
-    damage: float = 0
+    stop: float = 0  # Decode is told to end the request early.
+    change_at_rest: float = 0
+    miscompute: float = 0
 
 
 class Backlog(NamedTuple):
@@ -71,31 +85,42 @@ class Call:
     decode: Decode
     request: object = None  # Once decode has accepted it.
     output: list = field(default_factory=list)
+    rank: int | None = None  # Where it was for its latest output.
     cached: int = 0
     accepted: int = 0
     ending: object = None  # "finished", "hung up", "lost" or an error.
     ended_at: float = 0
     room_answered: bool = False
     prefill_outcome: object = None
+    miscomputations: dict = field(default_factory=dict)  # By position. Each happens once.
+    is_tainted: bool = False  # Whether it has had a token that came from changed bytes.
+    stopped: bool = False
 
     # What may explain an error.
     sent_at: float = 0
-    damages: set = field(default_factory=set)  # Of the rows that it read.
-    ancestry: int = 0  # Of those rows.
-    audit_failed: bool = False
+    wrongs: set = field(default_factory=set)  # How the rows that it read were wrong.
+    changes: set = field(default_factory=set)  # To the model's part of those rows.
+    tickets: set = field(default_factory=set)  # Of the attempts whose pages its tokens came from.
+    failed_checks: int = 0
     left_prefill: bool = False
     refusals: dict = field(default_factory=dict)  # Prefill's backlog, by the reason that it gave.
     provoked: bool = False  # A test did something to it that is no fault of the simulation's.
 
+    def miscompute(self, kind, pages):
+        """Whichever worker first computes these pages for it gets them wrong."""
+        positions = range(pages.start * PAGE, pages.stop * PAGE)
+        self.miscomputations |= dict.fromkeys(positions, kind)
+        return self
+
     def note_read(self, rows):
-        """Notes rows that it reads, and returns their kinds of damage and their ancestry."""
-        damages = {row.damage for row in rows}
-        ancestry = 0
-        for row in rows:
-            ancestry |= row.ancestry
-        self.damages |= damages
-        self.ancestry |= ancestry
-        return damages, ancestry
+        """Notes rows that it reads, and returns the ways in which they are wrong or changed."""
+        if not rows:
+            return set(), set()
+        _, wrongs, own_changes, taints = zip(*rows, strict=True)
+        changes = {change for change in {*own_changes, *taints} if change and change.kind != DRAFTS}
+        self.wrongs.update(wrongs)
+        self.changes |= changes
+        return set(wrongs), changes
 
     def note_refusal(self, reason, prefill):
         tokens = sum(task.remaining for task in (*prefill.queue, *prefill.running))
@@ -129,10 +154,9 @@ class Simulation:
         self.transfer_servers = {}  # Every prefill worker that has ever run, by its address.
         self.values_by_key = {}
         self.calls_by_ticket = {}
+        self.opened_at = {}  # By ticket.
         self.troubled_tickets = set()  # One of their messages was lost or late.
         self.crashed_at = {}
-        self.writers = itertools.count()
-        self.spoiled_writers = 0
         self._events = []
         self._event_numbers = itertools.count()
         for index in range(setup.workers):
@@ -189,6 +213,8 @@ class Simulation:
             for name, value in worker.scheduler.stats().items():
                 if name.endswith("_total") and isinstance(value, int):
                     self.counts[name] += value
+            for (tier,), count in worker.scheduler.stats()["kv_checksum_failures_total"].items():
+                self.counts[f"{worker.role} {tier}"] += count
             if isinstance(worker, Decode):
                 self.counts.update(worker.verdicts)
             else:
@@ -214,6 +240,7 @@ class Simulation:
         salt="",
         scores_prompt=False,
         stops=(),
+        spares=(),
     ):
         """Sends a request to both workers, which get it in either order."""
         truth = [*prompt, *continuation(salt, prompt, max_tokens + 1)]
@@ -228,6 +255,7 @@ class Simulation:
             salt=salt,
             scores_prompt=scores_prompt,
             id=str(number),
+            spare_prefills=tuple(spares),
         )
         call = Call(
             engine_request,
@@ -257,6 +285,14 @@ class Simulation:
             call.decode.node.later(0, close_decode)
         if on_prefill:
             call.prefill.node.later(0, close_prefill)
+
+    def stop(self, call, error=None):
+        def stop_on_decode():
+            if call.request:
+                call.stopped = True
+                call.decode.scheduler.stop(call.request, error)
+
+        call.decode.node.later(0, stop_on_decode)
 
     def _start_node(self, worker_types):
         node = Node(self)
@@ -300,6 +336,9 @@ class Simulation:
         prompt = prefix + rng.choices(range(VOCABULARY), k=rng.randint(1, 16))
         prefill_index = rng.randrange(self.setup.workers)
         decode_index = prefill_index if self.setup.colocated else rng.randrange(self.setup.workers)
+        spares = []
+        if not self.setup.colocated and rng.random() < 0.5:
+            spares = [f"Prefill{i}" for i in range(self.setup.workers) if i != prefill_index]
         call = self.submit(
             prompt[:longest],
             prefill=f"Prefill{prefill_index}",
@@ -308,10 +347,18 @@ class Simulation:
             scores_prompt=rng.random() < 0.05,
             stops=[rng.randrange(VOCABULARY)] if rng.random() < 0.25 else [],
             max_tokens=rng.randint(0, 30),
+            spares=spares,
         )
         if self.happens(self.setup.hang_up):
             sides = rng.choice([(True, True), (True, False), (False, True)])
             self.at(self.time + rng.expovariate(8), lambda: self.hang_up(call, *sides))
+        if self.happens(self.setup.stop):
+            error = rng.choice([None, draining()])
+            self.at(self.time + rng.expovariate(8), lambda: self.stop(call, error))
+        if self.happens(self.setup.miscompute):
+            first_page = rng.randrange(len(call.truth)) // PAGE
+            pages = range(first_page, first_page + rng.randint(1, 16))
+            call.miscompute(rng.choice([MODEL, DRAFTS] * 4 + [NAN, HUGE]), pages)
 
     def _random_fault(self):
         worker = self.random.choice(list(self.workers.values()))
@@ -323,29 +370,51 @@ class Simulation:
         elif self.happens(self.setup.flush):
             namespace = self.random.choice([None, "", "other"])
             node.later(0, lambda: worker.scheduler.flush(namespace))
-        elif self.happens(self.setup.damage):
-            worker.spoil_at_random()
+        if self.happens(self.setup.change_at_rest):
+            self.at(self.time + self.random.expovariate(15), worker.change_at_random)
 
     def _check_output(self, call, output):
         assert not call.ending, "a request had an output after its end"
         if isinstance(output, RequestError):
             complaint = f"request {call.engine_request.room} failed for no cause: {output.message}"
             assert has_cause(self, call, output), complaint
+            if call.is_tainted and output.code not in CORRUPTIONS:
+                raise Violation("a reply from changed bytes ended in an error that is resumed")
             self.counts[output.code or f"status {output.status}"] += 1
             self._end(call, output)
             return
         scored = []
         for block in output.prompt:
             scored += [token.id for token in block.unpack()]
-        expects_scores = call.engine_request.scores_prompt and not call.output
+        is_cut_short = call.stopped and not output.tokens and output.finish == "stop"
+        expects_scores = call.engine_request.scores_prompt and not (call.output or is_cut_short)
         assert scored == (list(call.engine_request.prompt[1:]) if expects_scores else [])
-        call.output += [token.id for token in output.tokens]
+        for token in output.tokens:
+            self._note_token(call, token)
+        if call.request.cache:
+            call.rank = call.request.cache.rank
         call.cached = output.cached_tokens
         call.accepted += output.accepted
         if output.finish:
-            assert (call.output, output.finish) == call.expected
+            if call.is_tainted:
+                raise Violation("a reply from changed bytes ended as a success")
+            if is_cut_short:
+                assert call.output == call.expected[0][: len(call.output)]
+            else:
+                assert (call.output, output.finish) == call.expected
             self.counts[output.finish] += 1
             self._end(call, "finished")
+
+    def _note_token(self, call, token):
+        """Only a change in decode's pool, after the request found the page, may reach a client."""
+        call.output.append(token.id)
+        call.tickets.add(token.ticket)
+        if not token.taint:
+            return
+        call.is_tainted = True
+        self.counts["tainted tokens"] += 1
+        if token.taint.place != "decode" or token.taint.time < self.opened_at[token.ticket]:
+            raise Violation("a token came from a page that was damaged before its first check")
 
     def _end(self, call, ending):
         if not call.ending:

@@ -1,4 +1,4 @@
-"""A bad page leaves every tier, and its victims are the requests that read that copy."""
+"""Pages that were computed wrongly leave every tier, and fail the requests that read any copy."""
 
 from dataclasses import replace
 
@@ -8,8 +8,8 @@ from serving.errors import ErrorCode
 from serving.scheduler.handoff import Purge
 from serving.scheduler.monitor import MonitorRules
 from serving.scheduler.request import RequestStatus
-from tests.serving.scheduler.rows import DRAFTS, HUGE, MODEL, NAN, PAGE, Row
-from tests.serving.scheduler.test_monitor import ALWAYS, audited, damage
+from tests.serving.scheduler.rows import DRAFTS, HUGE, MODEL, NAN, PAGE
+from tests.serving.scheduler.test_monitor import ALWAYS, BAD_PAGES, audited
 from tests.serving.scheduler.test_scenarios import finish, prompt
 
 PROMPT = prompt(0, 61)
@@ -22,15 +22,41 @@ def set_rules(decode, rules):
     decode.scheduler.decode_limits = replace(decode.scheduler.decode_limits, monitor=rules)
 
 
-def found_corrupt(sim, decode, before_the_audit=lambda: None, **options):
-    """Runs a request for PROMPT, whose pages from 8 on an audit finds corrupt."""
+def suspect(sim, decode, **options):
+    """Starts a request for PROMPT that will be audited. If it computes BAD_PAGES, it errs."""
     set_rules(decode, ALWAYS)
-    call = sim.submit(PROMPT, 100, decode=decode.name, **options)
-    damage(sim, decode, call, MODEL)
+    call = sim.submit(PROMPT, 100, decode=decode.name, **options).miscompute(MODEL, BAD_PAGES)
+    sim.run_until(lambda: call.output)
     set_rules(decode, NEVER)
+    return call
+
+
+def fail(sim, *calls, code=ErrorCode.CORRUPT):
+    sim.run_until(lambda: all(call.ending for call in calls))
+    assert [getattr(call.ending, "code", call.ending) for call in calls] == [code] * len(calls)
+
+
+def found_corrupt(sim, decode, before_the_audit=lambda: None, **options):
+    call = suspect(sim, decode, **options)
     before_the_audit()
-    sim.run_until(lambda: call.ending)
-    assert call.ending.code == ErrorCode.CORRUPT
+    fail(sim, call)
+
+
+def cache_wrong_pages(sim, kind=MODEL, **options):
+    """The request is too short for the monitor."""
+    return finish(sim, sim.submit(PROMPT, 1, **options).miscompute(kind, BAD_PAGES))
+
+
+def trip(call):
+    """Has the request's next step trip the monitor."""
+    window = call.request.window
+
+    def observe_and_trip(step):
+        del window.observe
+        window.observe(step)
+        return "short"
+
+    window.observe = observe_and_trip
 
 
 def stream(sim, decode, tokens=PROMPT, **options):
@@ -46,12 +72,6 @@ def branch(length):
     return [*PROMPT[:length], (PROMPT[length] + 1) % 3]
 
 
-def spoil_cached(worker, tier, damage, pages=range(8, 16), tokens=PROMPT):
-    keys = worker.scheduler.keys.extend([], worker.scheduler.keys.salt(""), tokens)
-    slots = worker.trees[tier].match(keys)
-    worker.spoil(worker.pools[tier], [slots[page] for page in pages], damage)
-
-
 def two_of_each(**changes):
     sim, prefill, decode = audited(workers=2, accept=0, **changes)
     other = sim.workers["Decode1"]
@@ -63,9 +83,7 @@ def two_of_each(**changes):
 @purges
 def test_corrupt_pages_leave_every_tier_and_everyone_who_read_them_fails(lost):
     sim, prefill, decode = audited(always_lose=lost, accept=0)
-    call = sim.submit(PROMPT, 100)
-    damage(sim, decode, call, MODEL)
-    set_rules(decode, NEVER)
+    call = suspect(sim, decode)
     reader, before = (sim.submit(branch(length), 300) for length in (19, 17))
     finish(sim, before)
     sim.settle()
@@ -81,17 +99,16 @@ def test_corrupt_pages_leave_every_tier_and_everyone_who_read_them_fails(lost):
 
 def test_a_reader_of_only_the_good_pages_among_small_ones_that_were_judged_together_lives():
     sim, _, decode = audited(accept=0)
-    call = sim.submit(PROMPT, 100)
-    damage(sim, decode, call, MODEL, range(10, 16))
+    call = sim.submit(PROMPT, 100).miscompute(MODEL, range(10, 16))
+    sim.run_until(lambda: call.output)
     finish(sim, stream(sim, decode, branch(21)))
     assert call.ending.code == ErrorCode.CORRUPT
 
 
 def test_wrong_mtp_rows_before_a_corrupt_page_fail_nobody():
     sim, _, decode = audited(accept=0)
-    call = sim.submit(PROMPT, 100)
-    damage(sim, decode, call, MODEL, range(16, 24))
-    damage(sim, decode, call, DRAFTS, range(8, 16))
+    call = sim.submit(PROMPT, 100).miscompute(DRAFTS, BAD_PAGES).miscompute(MODEL, range(16, 24))
+    sim.run_until(lambda: call.output)
     finish(sim, stream(sim, decode, branch(33)))
     assert call.ending.code == ErrorCode.CORRUPT
     assert finish(sim, sim.submit(PROMPT, 1)).cached == 8 * PAGE
@@ -121,86 +138,58 @@ def test_one_prefill_workers_invalidation_spares_the_readers_of_anothers_copy(pr
     assert not other.verdicts  # Nor was it paused.
 
 
-@pytest.mark.parametrize("damaged_on", ["Prefill0", "Decode0"])
-def test_another_workers_copy_of_the_same_page_is_audited_and_fails_only_if_it_is_bad_too(
-    damaged_on,
-):
-    sim, prefill, decode, other = two_of_each()
-    finish(sim, sim.submit(PROMPT, 1))
-    if damaged_on == "Prefill0":
-        spoil_cached(prefill, 0, MODEL)
+def test_a_reader_of_another_workers_copy_fails_with_no_audit_of_its_own():
+    sim, _, decode, other = two_of_each()
+    cache_wrong_pages(sim)
     reader = stream(sim, other)
     found_corrupt(sim, decode)
+    assert not reader.ending
     # Any request's first token brings the invalidation.
     finish(sim, sim.submit(prompt(1, 5), 1, decode="Decode1"))
-    sim.run_until(lambda: reader.ending)
-    if damaged_on == "Prefill0":
-        assert reader.ending.code == ErrorCode.CORRUPT and other.verdicts == {"corrupt": 1}
-    else:
-        assert reader.ending == "finished" and other.verdicts == {"healthy": 1}
+    assert reader.ending.code == ErrorCode.CORRUPT and not other.verdicts
 
 
-def audit_now(decode, call):
-    decode.scheduler.auditor._begin(call.request, "short", tripping_step=None)
-
-
-def test_an_audits_first_token_brings_invalidations_as_any_other_does():
-    sim, prefill, decode, other = two_of_each()
-    finish(sim, sim.submit(PROMPT, 1))
-    spoil_cached(prefill, 0, MODEL)
-    reader = stream(sim, other)
-    bystander = stream(sim, other, prompt(1, 5))
-    found_corrupt(sim, decode)
-    audit_now(other, bystander)
-    finish(sim, bystander)
-    assert reader.ending.code == ErrorCode.CORRUPT
-    assert other.verdicts == {"healthy": 1, "corrupt": 1}
-
-
-def test_a_healthy_audit_settles_the_doubt_that_its_own_first_token_raises():
+@pytest.mark.parametrize("is_reader", [False, True], ids=["a bystander's", "the reader's own"])
+def test_an_audits_first_token_brings_invalidations_as_any_other_does(is_reader):
     sim, _, decode, other = two_of_each()
+    cache_wrong_pages(sim)
     reader = stream(sim, other)
+    audited_call = reader if is_reader else stream(sim, other, prompt(1, 5))
     found_corrupt(sim, decode)
-    audit_now(other, reader)
-    finish(sim, reader)
-    assert other.verdicts == {"healthy": 1}
+    trip(audited_call)
+    fail(sim, reader)
+    assert len(reader.output) < 100
+    sim.settle()
+    assert other.verdicts == ({"unsettled": 1} if is_reader else {"healthy": 1})
 
 
-def test_a_healthy_audit_does_not_vouch_for_pages_given_up_before_it():
-    sim, _, decode, other = two_of_each()
-    reader = stream(sim, other)
-    other.scheduler._preempt(reader.request)
-    sim.run_until(lambda: reader.request.status is RequestStatus.RUNNING)
-    found_corrupt(sim, decode)
-    audit_now(other, reader)
-    said = len(reader.output)
-    sim.run_until(lambda: reader.ending)
-    assert len(reader.output) == said
-    assert reader.ending.code == ErrorCode.CORRUPT
-
-
-def test_another_ranks_copy_is_audited_too():
+def test_a_reader_of_another_ranks_copy_fails_too():
     sim, _, decode = audited(ranks=2, accept=0)
+    cache_wrong_pages(sim)
     reader = stream(sim, decode)
-    found_corrupt(sim, decode)
-    finish(sim, reader)
-    assert decode.verdicts == {"corrupt": 1, "healthy": 1}
+    call = suspect(sim, decode)
+    fail(sim, call, reader)
+    assert call.rank != reader.rank and decode.verdicts == {"corrupt": 1}
 
 
-def test_a_suspect_says_nothing_more_and_fails_if_its_audit_does():
-    sim, prefill, decode, other = two_of_each()
-    reader = stream(sim, other)
-    found_corrupt(sim, decode)
-    sim.submit(PROMPT, 1, decode="Decode1")
-    sim.run_until(lambda: reader.request.audit)
-    prefill.node.frozen_until = sim.time + 15
-    said = len(reader.output)
-    sim.run_until(lambda: reader.ending)
-    assert reader.ending.code == ErrorCode.CORRUPT and len(reader.output) == said
+@pytest.mark.parametrize("leaves_by", ["a stop", "a hang-up"])
+def test_a_verdict_stands_if_its_request_leaves_during_the_check_that_follows(leaves_by):
+    sim, _, decode = audited(accept=0)
+    call = suspect(sim, decode)
+    sim.run_until(lambda: call.request.audit and call.request.audit.result)
+    if leaves_by == "a stop":
+        sim.stop(call)
+        fail(sim, call)
+    else:
+        sim.hang_up(call)
+    sim.settle()
+    assert decode.verdicts == {"corrupt": 1}
+    assert finish(sim, sim.submit(PROMPT, 1)).cached == 8 * PAGE
 
 
 def test_a_request_that_read_the_page_before_it_was_preempted_fails():
     sim, _, decode = audited(accept=0, running=2)
+    cache_wrong_pages(sim)
     reader = stream(sim, decode)
 
     def preempt():
@@ -213,8 +202,9 @@ def test_a_request_that_read_the_page_before_it_was_preempted_fails():
 
 def test_wrong_mtp_rows_leave_a_reader_on_another_worker_alone():
     sim, _, decode, other = two_of_each()
+    cache_wrong_pages(sim, DRAFTS)
     reader = stream(sim, other)
-    damage(sim, decode, sim.submit(PROMPT, 30), DRAFTS)
+    sim.submit(PROMPT, 30)
     sim.run_until(lambda: decode.verdicts)
     later = stream(sim, other)
     readers_pages = reader.request.cache.page_table.slots
@@ -228,36 +218,28 @@ def test_another_decode_worker_drops_its_copy_before_it_answers_from_it(scores, 
     # As if so many others had been found since that this one is no longer announced.
     monkeypatch.setattr("serving.scheduler.prefill.ANNOUNCED_CORRUPTIONS", 0)
     sim, _, decode, other = two_of_each()
-    keys = finish(sim, sim.submit(PROMPT, 1, decode="Decode1")).request.keys
+    keys = cache_wrong_pages(sim, decode="Decode1").request.keys
     found_corrupt(sim, decode)
-    slot = other.trees[0].match(keys)[8]
-    other.pools[0][slot] = [Row("foreign")] * PAGE  # Reading it is a violation.
-    finish(sim, *(sim.submit(PROMPT, 5, decode="Decode1", scores_prompt=scores) for _ in range(2)))
+    assert len(other.trees[0].match(keys)) == len(keys)
+    calls = [sim.submit(PROMPT, 5, decode="Decode1", scores_prompt=scores) for _ in range(2)]
+    finish(sim, *calls)
+    assert not any(MODEL in call.wrongs for call in calls)
     received = other.scheduler.receiver.tokens_received
     assert not finish(sim, sim.submit(PROMPT, 5, decode="Decode1")).request.preempted
     # The new copy is cached as usual.
     assert other.scheduler.receiver.tokens_received == received + 1
 
 
-def test_an_invalidated_page_does_not_come_back_from_another_prefill_worker():
-    sim, _, decode = audited(workers=2)
-    finish(sim, sim.submit(PROMPT, 1, prefill="Prefill1"))
-    found_corrupt(sim, decode)
-    assert finish(sim, sim.submit(PROMPT, 1, prefill="Prefill1")).cached == 8 * PAGE
-
-
 def test_prefills_own_copy_of_an_earlier_page_goes_when_what_it_computed_from_it_is_bad():
-    sim, prefill, _, _ = two_of_each()
+    sim, _, _, _ = two_of_each()
     finish(
         sim,
         sim.submit(PROMPT[:17], 1, prefill="Prefill1"),
-        sim.submit(PROMPT[:17], 1, decode="Decode1"),
+        sim.submit(PROMPT[:17], 1, decode="Decode1").miscompute(MODEL, range(3, 4)),
     )
-    spoil_cached(prefill, 0, MODEL, [3], PROMPT[:17])
-    call = sim.submit(PROMPT, 30)
-    sim.run_until(lambda: call.ending)
-    assert call.ending.code == ErrorCode.CORRUPT
-    assert not finish(sim, sim.submit(PROMPT, 30)).damages - {None}
+    fail(sim, sim.submit(PROMPT, 30))
+    sim.settle()
+    assert MODEL not in finish(sim, sim.submit(PROMPT, 30)).wrongs
 
 
 def test_a_prompt_whose_page_is_invalidated_while_it_is_prefilled_is_prefilled_again():
@@ -265,7 +247,7 @@ def test_a_prompt_whose_page_is_invalidated_while_it_is_prefilled_is_prefilled_a
     longer = []
 
     def begin_a_longer_prompt():
-        sim.run_until(lambda: sim.calls[0].request.audit)
+        sim.run_until(lambda: sim.calls[0].request.audit and sim.counts["Compare"])
         prefill.scheduler.prefill_limits = replace(prefill.scheduler.prefill_limits, step_tokens=2)
         longer.append(sim.submit(PROMPT + prompt(1, 300), 1))
 
@@ -303,18 +285,11 @@ def test_a_flush_of_decode_does_not_lose_an_invalidation():
 def test_logits_that_are_not_finite_drop_that_requests_pages_on_both_sides_and_no_others(
     kind, lost
 ):
-    sim, prefill, decode = audited(always_lose=lost, monitor=NEVER, host_pages=200)
+    sim, _, _ = audited(always_lose=lost, monitor=NEVER, host_pages=200)
     others = [(PROMPT, "another key"), (prompt(1, 61), "")]
-    finish(
-        sim, sim.submit(PROMPT, 1), *(sim.submit(tokens, 1, salt=salt) for tokens, salt in others)
-    )
-    sim.run_for(1)
-    spoil_cached(prefill, 1, kind, [5])
-    for tree in (prefill.trees[0], *decode.trees):
-        tree.flush()
-    call = sim.submit(PROMPT, 5)
-    sim.run_until(lambda: call.ending)
-    assert call.ending.code == ErrorCode.NOT_FINITE
+    finish(sim, *(sim.submit(tokens, 1, salt=salt) for tokens, salt in others))
+    finish(sim, sim.submit(PROMPT[:9], 1))
+    fail(sim, sim.submit(PROMPT, 5).miscompute(kind, range(5, 6)), code=ErrorCode.NOT_FINITE)
     assert finish(sim, sim.submit(PROMPT, 5)).cached == 0
     for tokens, salt in others:
         assert finish(sim, sim.submit(tokens, 1, salt=salt)).cached == 60

@@ -16,6 +16,7 @@ from tests.serving.scheduler.test_scenarios import finish, in_use, prompt, start
 
 # Every request trips these rules, once it has a window of tokens.
 ALWAYS = MonitorRules(window=16, min_accept_length=9, audits_per_minute=100)
+BAD_PAGES = range(8, 16)
 
 
 def first_trip(tokens, kept, rules=None):
@@ -61,13 +62,6 @@ def audited(**changes):
     return start(**{"drafts": 3, "monitor": ALWAYS} | changes)
 
 
-def damage(sim, decode, call, kind, pages=range(8, 16)):
-    """Damages pages of the request on decode, once it has its first token."""
-    sim.run_until(lambda: call.output)
-    slots = [call.request.cache.page_table.slots[page] for page in pages]
-    decode.spoil(decode.pools[call.request.cache.rank], slots, kind)
-
-
 def test_a_false_alarm_is_only_a_pause_and_the_next_comes_twice_as_late(caplog):
     caplog.set_level(logging.INFO)
     sim, prefill, decode = audited(accept=0)
@@ -94,17 +88,15 @@ def test_an_audit_needs_no_room_in_decodes_pool():
 
 
 def test_a_generation_that_trips_on_its_last_step_does_not_end_before_the_verdict():
-    sim, _, decode = audited(accept=1)
-    call = sim.submit(prompt(0, 60), 17)
-    damage(sim, decode, call, MODEL)
+    sim, _, _ = audited(accept=1)
+    call = sim.submit(prompt(0, 60), 17).miscompute(MODEL, BAD_PAGES)
     sim.settle()
     assert call.ending.code == ErrorCode.CORRUPT and len(call.output) == 13
 
 
 def test_if_only_the_mtp_rows_differ_the_pages_go_and_the_request_lives():
     sim, prefill, decode = audited()
-    call = sim.submit(prompt(0, 61), 30)
-    damage(sim, decode, call, DRAFTS)
+    call = sim.submit(prompt(0, 61), 30).miscompute(DRAFTS, BAD_PAGES)
     finish(sim, call)
     assert decode.verdicts == {"corrupt_drafts": 1} and call.request.preempted
     assert prefill.scheduler.stats()["cached_tokens_total"] == 8 * PAGE
@@ -113,8 +105,8 @@ def test_if_only_the_mtp_rows_differ_the_pages_go_and_the_request_lives():
 @pytest.mark.parametrize("cause", ["prefill is gone", "it takes too long"])
 def test_an_audit_that_fails_purges_nothing(cause):
     sim, prefill, decode = audited(prefill_timeout=3 if cause == "it takes too long" else 300)
-    call = sim.submit(prompt(0, 61), 30)
-    damage(sim, decode, call, MODEL)
+    call = sim.submit(prompt(0, 61), 30).miscompute(MODEL, BAD_PAGES)
+    sim.run_until(lambda: call.output)
     prefill.node.frozen_until = sim.time + 15
     finish(sim, call)
     sim.settle()
@@ -167,8 +159,8 @@ def test_a_full_pool_does_not_cut_an_audit_short():
     old = sim.submit(prompt(1, 4), 110)
     sim.run_until(lambda: old.output)
     decode.scheduler.decode_limits = replace(decode.scheduler.decode_limits, monitor=ALWAYS)
-    young = sim.submit(prompt(0, 40), 17)
-    damage(sim, decode, young, MODEL)
+    young = sim.submit(prompt(0, 40), 17).miscompute(MODEL, BAD_PAGES)
+    sim.run_until(lambda: young.output)
     prefill.node.frozen_until = sim.time + 5
     finish(sim, old)
     assert young.ending.code == ErrorCode.CORRUPT and not young.request.preempted

@@ -14,11 +14,11 @@ def test_conversations_with_one_system_prompt_keep_their_ranks_in_any_order():
     sim, _, _ = start(ranks=4)
     turns = [sim.submit([*prompt(0, 10), *prompt(number, 30)], 4) for number in range(1, 5)]
     finish(sim, *turns)
-    homes = [turn.request.rank for turn in turns]
+    homes = [turn.rank for turn in turns]
     assert sorted(homes) == [0, 1, 2, 3]
     for number in (3, 1, 1, 2, 0, 3, 2):
         turns[number] = next_turn(sim, turns[number], prompt(9, 10))
-        assert turns[number].request.rank == homes[number]
+        assert turns[number].rank == homes[number]
 
 
 @pytest.mark.parametrize(("others", "stays"), [(1, True), (2, False)])
@@ -28,8 +28,8 @@ def test_a_conversation_leaves_a_busy_rank_only_when_it_is_full(others, stays):
     earlier = [finish(sim, sim.submit(prompt(1 + number, 40), 4)) for number in range(others)]
     busy = [sim.submit([*call.engine_request.prompt, 0], 200) for call in earlier]
     sim.run_until(lambda: all(call.output for call in busy))
-    assert {call.request.rank for call in busy} == {first.request.rank}
-    assert (next_turn(sim, first, prompt(9, 100)).request.rank == first.request.rank) == stays
+    assert {call.rank for call in busy} == {first.rank}
+    assert (next_turn(sim, first, prompt(9, 100)).rank == first.rank) == stays
 
 
 def test_a_long_system_prompt_does_not_draw_new_conversations_to_one_rank():
@@ -38,4 +38,4 @@ def test_a_long_system_prompt_does_not_draw_new_conversations_to_one_rank():
     for number in range(12):
         turns.append(sim.submit([*prompt(0, 40), *prompt(number + 1, 4)], 350))
         sim.run_until(lambda: turns[-1].output)
-    assert sorted(turn.request.rank for turn in turns) == sorted([0, 1, 2, 3] * 3)
+    assert sorted(turn.rank for turn in turns) == sorted([0, 1, 2, 3] * 3)

@@ -184,6 +184,18 @@ def test_an_offer_of_pages_that_have_already_come_ends_the_attempt():
     assert attempt.state is AttemptState.ABORTED and "not asked for" in call.ending.message
 
 
+def test_parcels_from_before_and_after_a_restart_of_prefill_that_do_not_fit_are_refused():
+    sim, _, _ = start()
+    call = sim.submit(prompt(0, 300), 5)
+    sim.run_until(lambda: sim.counts["Commit"])
+    sim.setup = replace(sim.setup, always_lose=(Closed,))
+    sim.crash("Prefill0")
+    late_open = call.request.attempt.opening
+    sim.workers["Prefill0"].scheduler.receive("Decode0", late_open)
+    sim.settle()
+    assert "were not asked for" in call.ending.message
+
+
 def test_requests_that_arrive_together_compute_their_prefix_once():
     sim, prefill, _ = start(step_tokens=12)  # Two of them would fit in one step.
     prefill.cost = lambda _: 0.1

@@ -9,10 +9,10 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from experiments.unsafe import NoAnswer, NoAnswerNoGeneration, NoGeneration
-from serving.errors import corrupt
-from serving.scheduler.audits import Auditor
+from kvstore.lineage import Lineage
 from serving.scheduler.handoff import Closed, Timing
 from serving.scheduler.monitor import MonitorRules
+from serving.scheduler.request import Request
 from tests.serving.scheduler.rows import Violation
 from tests.serving.scheduler.simulation import Setup, Simulation
 
@@ -24,10 +24,13 @@ FAULTS = {
     "delay": 0.02,
     "stall": 0.02,
     "hang_up": 0.2,
+    "stop": 0.1,
+    "change_at_rest": 0.5,
+    "change_in_flight": 0.02,
     "crash": 0.01,
     "freeze": 0.005,
 }
-EVERY_FAULT = Setup(**FAULTS, flush=0.01, damage=0.5, drafts=3, monitor=JUMPY)
+EVERY_FAULT = Setup(**FAULTS, flush=0.01, miscompute=0.2, drafts=3, monitor=JUMPY)
 # Its workers stay up, so that damage can spread.
 STEADY = replace(
     EVERY_FAULT, crash=0, freeze=0, stall=0, delay=0.002, decode_pages=64, prefill_timeout=60
@@ -59,7 +62,10 @@ setups = st.builds(
     prefill_timeout=st.sampled_from([0.1, 4, 60]),
     drafts=st.sampled_from([0, 1, 3, 5]),
     monitor=st.sampled_from([MonitorRules(), JUMPY]),
-    damage=rate(0.9),
+    miscompute=rate(0.5),
+    change_at_rest=rate(0.9),
+    change_in_flight=rate(0.3),
+    stop=rate(0.5),
     lose=rate(0.2),
     repeat=rate(0.3),
     delay=rate(0.2),
@@ -83,30 +89,6 @@ def search(setup, events=4000, seeds=SEEDS):
 @given(st.integers(0, 2**32), setups)
 def test_random_faults_give_no_wrong_read_no_error_without_a_cause_and_no_leak(number, setup):
     assert all(call.ending for call in Simulation(number, setup).load(1500).calls)
-
-
-def test_parcels_from_before_and_after_a_restart_of_prefill_that_do_not_fit_are_refused():
-    setup = Setup(
-        workers=3,
-        ranks=1,
-        prefill_pages=24,
-        decode_pages=24,
-        host_pages=0,
-        step_tokens=64,
-        running=2,
-        queue=2,
-        transit_pages=128,
-        prefill_timeout=60,
-        lose=0.02,
-        repeat=0.3,
-        delay=0.2,
-        stall=0.2,
-        crash=0.05,
-        flush=0.01,
-        damage=0.09,
-    )
-    calls = Simulation(353407364, setup).load(10_000).calls
-    assert any("were not asked for" in str(call.ending) for call in calls)
 
 
 def with_every_fault(seeds):
@@ -148,12 +130,14 @@ def test_faults_do_no_harm_in_a_million_events_from_fresh_seeds():
     assert counts["events"] >= 1_000_000
 
 
+class ReachedByAll(Lineage):
+    def is_reached_by(self, invalidation):
+        return True
+
+
 @both_arrangements
 def test_it_finds_a_victim_that_read_no_bad_page(colocated, monkeypatch):
-    def fail_everyone(self, request, corruptions):
-        self._scheduler.cancel(request, corrupt())
-
-    monkeypatch.setattr(Auditor, "_examine", fail_everyone)
+    monkeypatch.setattr(Request, "lineage_read", ReachedByAll())
     with pytest.raises(AssertionError, match="no cause: the request's cache was found corrupt"):
         search(replace(STEADY, colocated=colocated))
 

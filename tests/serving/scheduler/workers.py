@@ -1,16 +1,17 @@
 """Prefill and decode: the real schedulers, over pools of fake rows.
 
 Every step checks every row that it reads. Each page is also checked as it is shared, in case
-nobody reads it.
+nobody reads it. A checksum may fail only for a page whose bytes the simulation has changed.
 """
 
 import functools
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
 from kvstore import parcels
 from kvstore.host_tier import HostTier
+from kvstore.labels import Damage, LabelledPages, ticket_label
 from kvstore.lineage import Invalidations
 from kvstore.prefix_tree import PrefixTree
 from kvstore.slots import Slots
@@ -37,9 +38,10 @@ from serving.scheduler.commands import (
     WriteBack,
 )
 from serving.scheduler.decode import DecodeLimits, DecodeScheduler
-from serving.scheduler.handoff import Closed, Open
+from serving.scheduler.handoff import Closed, Open, Purge
 from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
 from tests.serving.scheduler.nodes import NUM_LAYERS
+from tests.serving.scheduler.pages import CHANGES, STALE, Page, Pool, changed, find_damage
 from tests.serving.scheduler.rows import (
     DRAFTS,
     HUGE,
@@ -48,12 +50,10 @@ from tests.serving.scheduler.rows import (
     PAGE,
     VOCABULARY,
     Row,
+    TracedToken,
     Violation,
-    blank_pool,
+    are_expected,
     expected_values,
-    read_rows,
-    values,
-    write_row,
 )
 
 USUAL_COPY_SECONDS = 0.02
@@ -93,26 +93,34 @@ class Worker:
         return self.sim.random.uniform(1e-4, 0.01)
 
     def read_context(self, pool, chunk):
-        rows = read_rows(pool, chunk.slots, chunk.start)
+        rows = pool.read_rows(chunk.slots, chunk.start)
         call = self.sim.calls[chunk.sampling.seed]
-        if values(rows) != call.expected_values[: chunk.start]:
+        if not are_expected(rows, call.expected_values[: chunk.start]):
             raise Violation(f"request {chunk.sampling.seed} read a foreign row on {self.name}")
         return rows
 
-    def compute(self, pool, chunk):
-        """Writes the chunk's rows, and returns its tokens."""
+    def compute(self, pool, chunk, ticket=None):
+        """Writes the chunk's rows, adds them to the checksums, and returns its tokens.
+
+        A decode step gives the `ticket` that labels its pages, and a prefill step has their labels.
+        """
         call = self.sim.calls[chunk.sampling.seed]
-        context = self.read_context(pool, chunk)
         end = chunk.start + len(chunk.tokens)
         assert list(chunk.tokens) == call.truth[chunk.start : end]
         assert chunk.next_token in (None, call.truth[end])
 
-        damages, ancestry = call.note_read(context)
-        inherited = next((damage for damage in (NAN, MODEL) if damage in damages), None)
-        writer = 1 << next(self.sim.writers)
+        wrongs, changes = call.note_read(self.read_context(pool, chunk))
+        taint = min(changes, default=None)
         for position in range(chunk.start, end):
-            row = Row(call.expected_values[position], writer, ancestry | writer, inherited)
-            write_row(pool, chunk.slots, position, row)
+            inherited = next((kind for kind in (NAN, MODEL) if kind in wrongs), None)
+            wrong = inherited or call.miscomputations.get(position)
+            call.miscomputations.pop(position, None)
+            wrongs.add(wrong)
+            page = position // PAGE
+            label = chunk.labels[page] if ticket is None else ticket_label(ticket, page)
+            row = Row(call.expected_values[position], wrong, taint=taint)
+            pool.add_row(chunk.slots, position, row, label)
+        call.wrongs |= wrongs
 
         if chunk.scores_prompt:
             token_ids = call.truth[chunk.start + 1 : end + 1]
@@ -120,35 +128,34 @@ class Worker:
             token_ids = [call.truth[end]]
         else:
             token_ids = []
-        logprob = math.nan if damages & self.not_finite_after else -1.0
-        return [Token(token_id, logprob) for token_id in token_ids]
+        kinds = wrongs | {change.kind for change in changes}
+        logprob = math.nan if kinds & self.not_finite_after else -1.0
+        return [TracedToken(token, logprob, taint=taint, ticket=ticket) for token in token_ids]
 
-    def spoil(self, pool, slots, damage):
-        for slot in slots:
-            pool[slot] = [
-                row._replace(damage=damage) if row.damage in (None, DRAFTS) else row
-                for row in pool[slot]
-            ]
-            if damage != DRAFTS:
-                for row in pool[slot]:
-                    self.sim.spoiled_writers |= row.writer
+    def change(self, tier, slot, how, offset=0):
+        """Changes the bytes of a page at rest. `tier` is an index into `pools`."""
+        pool = self.pools[tier]
+        other = pool.previous[slot] if how == STALE else self.sim.random.choice(pool.pages)
+        pool.pages[slot] = changed(pool.pages[slot], how, other, self.role, self.sim.time, offset)
 
-    def spoil_at_random(self):
-        """Damages a run of cached pages, in any tier."""
+    def change_at_random(self):
+        """Mostly a page that is in use, whether it is shared, private or partly filled."""
         rng = self.sim.random
-        tree, pool = rng.choice(list(zip(self.trees, self.pools, strict=True)))
-        candidates = list(tree._shared)
-        if not candidates:
-            return
-        in_use = [slot for slot in candidates if not tree.is_idle(slot)]
-        if in_use and rng.random() < 0.7:
-            candidates = in_use
-        slots = [rng.choice(candidates)]
-        for _ in range(rng.randrange(16)):
-            parent = tree._shared[slots[-1]].parent
-            if parent is not None:
-                slots.append(parent)
-        self.spoil(pool, slots, rng.choice([MODEL, DRAFTS] * 4 + [NAN, HUGE]))
+        tier = rng.randrange(len(self.trees))
+        tree = self.trees[tier]
+        candidates = list(tree._locks if tree._locks and rng.random() < 0.7 else tree._shared)
+        if candidates:
+            self.change(tier, rng.choice(candidates), rng.choice(CHANGES), rng.randrange(PAGE))
+
+    def watch_drops(self, tree, method, is_damaged):
+        """Only a copy that has failed its checksum may be dropped for it."""
+        drop = getattr(tree, method)
+
+        def check_and_drop(slot):
+            assert is_damaged(slot), f"{self.name} dropped a good copy"
+            drop(slot)
+
+        setattr(tree, method, check_and_drop)
 
     def check(self):
         """What must hold after every event."""
@@ -160,9 +167,12 @@ class Worker:
             if tree._by_key == checked:
                 continue
             for key, slot in tree._by_key.items() - checked.items():
-                if values(pool[slot]) != self.sim.values_by_key[key]:
-                    raise Violation(f"{self.name} shared a page that holds foreign rows")
+                self.check_shared(pool.pages[slot], key)
             self._checked_keys[tree] = dict(tree._by_key)
+
+    def check_shared(self, page, key):
+        if not are_expected(page.rows, self.sim.values_by_key[key]):
+            raise Violation(f"{self.name} shared a page that holds foreign rows")
 
     def note_keys(self):
         """Whenever the scheduler makes a key, this notes what its page must hold."""
@@ -194,12 +204,13 @@ class Prefill(Worker):
     def __init__(self, node, name):
         setup = node.sim.setup
         super().__init__(node, name, setup.prefill_pages)
-        self.pool = blank_pool(setup.prefill_pages)
-        self.host_pool = blank_pool(setup.host_pages)
+        self.pool = Pool(setup.prefill_pages)
+        self.host_pool = Pool(setup.host_pages)
         self.exported = {}  # Until they are pulled or withdrawn.
         self.longest_step = 0
         self._sliced_step = None
         self._layers_run = 0
+        self._failed_loads = set()  # The host slots of those in the latest step.
 
         address = f"{name}:{node.random_id()}"
         self.sim.transfer_servers[address] = self
@@ -229,6 +240,17 @@ class Prefill(Worker):
         # The host tier's pages are shared before they are written, so `check` leaves them out.
         self.device_tiers = [(tree, self.pool)]
         self.budget = self.scheduler.sender.budget
+        self.watch_drops(tree, "drop_damaged", lambda slot: self.pool.pages[slot].has_changed)
+        self.watch_drops(host_tier.tree, "drop_damaged", lambda slot: slot in self._failed_loads)
+
+    def check_shared(self, page, key):
+        super().check_shared(page, key)
+        self._check_untainted(page)
+
+    def _check_untainted(self, page):
+        """Another worker would get such a page without the damaged one that gives it away."""
+        if any(row.taint and not row.change for row in page.summed):
+            raise Violation(f"{self.name} passed on a page that came from changed bytes")
 
     def send(self, peer, message):
         if isinstance(message, Closed) and message.ticket in self.sim.calls_by_ticket:
@@ -272,7 +294,9 @@ class Prefill(Worker):
                 self._sliced_step = None
                 on_done(tokens)
             case Export(parcel, slots, seconds):
-                pages = [list(self.pool[slot]) for slot in slots]
+                pages = [self.pool.pages[slot] for slot in slots]
+                for page in pages:
+                    self._check_untainted(page)
                 self.exported[parcel] = ExportedParcel(pages, expires=self.sim.time + seconds)
                 on_done(None)
             case Withdraw(parcel):
@@ -284,12 +308,26 @@ class Prefill(Worker):
 
     def _load(self, copy):
         for device_slot, host_slot in zip(copy.device, copy.host, strict=True):
-            self.pool[device_slot] = list(self.host_pool[host_slot])
+            self.pool.put(device_slot, self.host_pool.pages[host_slot])
 
     def _run_step(self, step):
         self.sim.counts["loaded"] += len(step.load.host)
         self._load(step.load)
-        return PrefillStepResult([self.compute(self.pool, chunk) for chunk in step.chunks], {})
+        tokens = [self.compute(self.pool, chunk) for chunk in step.chunks]
+        damaged = {}
+        for chunk in step.chunks:
+            damaged |= self._check_context(chunk)
+        loads = zip(step.load.device, step.load.host, strict=True)
+        self._failed_loads = {host_slot for slot, host_slot in loads if slot in damaged}
+        return PrefillStepResult(tokens, damaged)
+
+    def _check_context(self, chunk):
+        """The real check precedes the addition of the chunk's rows, which changes no finding."""
+        num_rows = chunk.start + len(chunk.tokens)
+        damaged = self.pool.find_damage([LabelledPages(chunk.slots, chunk.labels, num_rows)])
+        if damaged:
+            self.sim.calls[chunk.sampling.seed].failed_checks += 1
+        return damaged
 
     def _run_slice(self, step):
         """Reads all that the step reads, and leaves all that it writes unfit to be read."""
@@ -297,14 +335,14 @@ class Prefill(Worker):
         for chunk in step.chunks:
             self.read_context(self.pool, chunk)
             for position in range(chunk.start, chunk.start + len(chunk.tokens)):
-                write_row(self.pool, chunk.slots, position, UNFINISHED)
+                self.pool.write_row(chunk.slots, position, UNFINISHED)
         for slot in step.load.device:
-            self.pool[slot] = [UNFINISHED] * PAGE
+            self.pool.pages[slot] = Page((UNFINISHED,) * PAGE)
 
     def _write_back(self, copy, on_done):
         """It reads the device's pages only as it ends, which is as late as a real one could."""
         for device_slot, host_slot in zip(copy.device, copy.host, strict=True):
-            self.host_pool[host_slot] = list(self.pool[device_slot])
+            self.host_pool.put(host_slot, self.pool.pages[device_slot])
         on_done(None)
 
     def is_idle(self):
@@ -320,16 +358,19 @@ class Decode(Worker):
     def __init__(self, node, name):
         setup = node.sim.setup
         super().__init__(node, name, setup.decode_pages)
-        self.pools = [blank_pool(setup.decode_pages) for _ in range(setup.ranks)]
+        self.pools = [Pool(setup.decode_pages) for _ in range(setup.ranks)]
         self.staged = {}
         self.stalled_until = -1  # The end of its slowest pull.
         # What the device knows of each running request, by its rank and its request index.
         self._page_tables = {}
         self._positions = {}
         self._unreported = deque()
+        # These name a copy of a page by its rank and its slot's handle.
+        self.copies_read = defaultdict(set)  # By each attempt's ticket.
+        self.damaged_copies = {}  # What checks have found in each.
 
         invalidations = Invalidations()
-        self.trees = [PrefixTree(Slots(len(pool)), invalidations) for pool in self.pools]
+        self.trees = [PrefixTree(Slots(setup.decode_pages), invalidations) for _ in self.pools]
         decode_limits = DecodeLimits(
             setup.ranks, setup.running, setup.prefill_timeout, setup.drafts, setup.monitor
         )
@@ -344,36 +385,49 @@ class Decode(Worker):
         )
         self.note_keys()
         self._note_departures()
-        self._note_failed_audits()
+        self._watch_purges()
         self.device_tiers = list(zip(self.trees, self.pools, strict=True))
         self.budget = self.scheduler.receiver.staging
+        for tree, pool in self.device_tiers:
+            self.watch_drops(
+                tree, "drop_branch", lambda slot, pool=pool: pool.pages[slot].has_changed
+            )
 
     def _note_departures(self):
         """A request that leaves the batch counts as having read what its next step would have."""
         leave_batch = self.scheduler._leave
 
         def note_and_leave(request):
+            call = self.sim.calls[request.engine_request.room]
+            cache = request.cache
             if request.has_cache:
-                pool = self.pools[request.cache.rank]
-                rows = read_rows(pool, request.cache.page_table.slots, len(request.tokens) - 1)
-                self.sim.calls[request.engine_request.room].note_read(rows)
+                pool = self.pools[cache.rank]
+                call.note_read(pool.read_rows(cache.page_table.slots, len(request.tokens) - 1))
+            copies = self._copies(cache.rank, cache.page_table.slots) if cache else ()
+            if any(copy in self.damaged_copies for copy in copies):
+                call.failed_checks += 1
             leave_batch(request)
 
         self.scheduler._leave = note_and_leave
 
-    def _note_failed_audits(self):
-        record = self.scheduler.monitor.record
+    def _copies(self, rank, slots):
+        return {(rank, self.trees[rank].slots.handle(slot)) for slot in slots}
 
-        def note_and_record(request_id, window, rule, verdict, detail):
-            if verdict == "failed":
-                self.sim.calls[int(request_id)].audit_failed = True
-            record(request_id, window, rule, verdict, detail)
+    def _watch_purges(self):
+        """A purge drops every copy, so changed bytes must never cause one."""
+        purge = self.scheduler.auditor.purge
 
-        self.scheduler.monitor.record = note_and_record
+        def check_and_purge(request, invalidations):
+            call = self.sim.calls[request.engine_request.room]
+            assert call.wrongs - {None}, "pages that were computed rightly were purged"
+            purge(request, invalidations)
+
+        self.scheduler.auditor.purge = check_and_purge
 
     def send(self, peer, message):
         if isinstance(message, Open):
             self.sim.calls_by_ticket[message.ticket] = self.sim.calls[message.sampling.seed]
+            self.sim.opened_at.setdefault(message.ticket, self.sim.time)
         super().send(peer, message)
 
     def cost(self, command):
@@ -393,26 +447,51 @@ class Decode(Worker):
                     results.append([self._verify(rank, row) for row in rows])
                 self._report(on_done, results)
             case Check():
-                self._report(on_done, [{} for _ in self.pools])
+                ranks = range(len(self.pools))
+                self._report(on_done, [self._check(command, rank) for rank in ranks])
             case Pull() if self.sim.setup.colocated:
                 self._pull_within_mesh(command, on_done)
             case Pull():
                 self._pull_over_network(command, on_done)
             case Commit(parcel, rank, slots):
                 for slot, page in zip(slots, self.staged.pop(parcel), strict=True):
-                    self.pools[rank][slot] = page
+                    self.pools[rank].put(slot, page)
                 on_done(None)
             case Discard(parcel):
                 self.staged.pop(parcel, None)
                 on_done(None)
-            case Compare(parcel, rank, slots):
-                self._report(on_done, self._compare(rank, slots, self.staged.pop(parcel)))
+            case Compare():
+                self._report(on_done, self._compare(command))
+
+    def _check(self, check, rank):
+        pool = self.pools[rank]
+        for relabel in check.relabels[rank]:
+            pool.relabel(relabel)
+        damaged = pool.find_damage(check.pages[rank])
+        for slot, damage in damaged.items():
+            self.damaged_copies |= dict.fromkeys(self._copies(rank, [slot]), damage)
+        return damaged
+
+    def found_damage_in(self, ticket):
+        """Whether a check has found the model's rows damaged in a copy that those steps read."""
+        findings = map(self.damaged_copies.get, self.copies_read.get(ticket, ()))
+        return Damage.MODEL in findings
+
+    def stage(self, parcel, pages):
+        """Its bytes may change on the way."""
+        rng = self.sim.random
+        if self.sim.happens(self.sim.setup.change_in_flight):
+            index = rng.randrange(len(pages))
+            how = rng.choice(CHANGES)
+            other = rng.choice(pages)
+            pages[index] = changed(pages[index], how, other, "parcel", self.sim.time)
+        self.staged[parcel] = pages
 
     def _pull_within_mesh(self, pull, on_done):
         """A parcel does not expire here. It stays until it is pulled or withdrawn."""
         parcel = self.node.workers["prefill"].exported.pop(pull.parcel, None)
         if parcel:
-            self.staged[pull.parcel] = parcel.pages
+            self.stage(pull.parcel, parcel.pages)
         self._report(on_done, parcel is not None)
 
     def _pull_over_network(self, pull, on_done):
@@ -420,7 +499,7 @@ class Decode(Worker):
         parcel = peer.exported.pop(pull.parcel, None)
         arrives = parcel is not None and not peer.node.dead and self.sim.time <= parcel.expires
         if arrives:
-            self.staged[pull.parcel] = parcel.pages
+            self.stage(pull.parcel, parcel.pages)
             frozen_seconds = max(peer.node.frozen_until - self.sim.time, 0)
             copy_seconds = self.sim.duration(USUAL_COPY_SECONDS, self.sim.setup.stall, longest=16)
             seconds = frozen_seconds + copy_seconds
@@ -450,6 +529,7 @@ class Decode(Worker):
         place = (rank, row.request_index)
         slots = self._page_tables.get(place, ())[: row.first_page] + row.slots
         self._page_tables[place] = slots
+        self.copies_read[row.ticket] |= self._copies(rank, row.slots)
         if row.start:
             assert row.start.token == call.truth[row.start.position]
             self._positions[place] = row.start.position
@@ -464,19 +544,25 @@ class Decode(Worker):
                 accepted = self.sim.random.random() < setup.accept
             if accepted:
                 chunk = Chunk((call.truth[position],), position, slots, row.sampling)
-                tokens += self.compute(pool, chunk)
+                tokens += self.compute(pool, chunk, row.ticket)
             else:
-                write_row(pool, slots, position, Row("rejected"))
+                pool.write_row(slots, position, Row("rejected"))
         self._positions[place] += len(tokens)
         return StepResult(tuple(tokens), drafts=(Token(0, -1.0),) * (num_rows - 1))
 
-    def _compare(self, rank, slots, fresh_pages):
+    def _compare(self, command):
+        """The fresh pages count as rightly computed, because no audit could tell otherwise."""
+        fresh_pages = self.staged.pop(command.parcel)
+        if any(find_damage(fresh_pages, command.labels, command.num_rows)):
+            return None
         errors = RowErrors(model=[], drafts=[])
-        for slot, fresh_page in zip(slots, fresh_pages, strict=True):
-            for row, fresh_row in zip(self.pools[rank][slot], fresh_page, strict=True):
+        for slot, fresh_page in zip(command.slots, fresh_pages, strict=True):
+            page = self.pools[command.rank].pages[slot]
+            for row, fresh_row in zip(page.rows, fresh_page.rows, strict=True):
+                kinds = {row.wrong, *(change.kind for change in (row.change, row.taint) if change)}
                 differs = row.value != fresh_row.value
-                errors.model.append(1.0 if differs or row.damage in (MODEL, NAN, HUGE) else 0.0)
-                errors.drafts.append(1.0 if differs or row.damage == DRAFTS else 0.0)
+                errors.model.append(1.0 if differs or kinds & {MODEL, NAN, HUGE} else 0.0)
+                errors.drafts.append(1.0 if differs or DRAFTS in kinds else 0.0)
         return errors
 
     @property
@@ -492,4 +578,8 @@ class Decode(Worker):
         scheduler = self.scheduler
         has_requests = scheduler.queue or any(scheduler.running) or scheduler.checker
         has_transfers = scheduler.receiver.attempts or self.staged or self.budget.used
-        return not (has_requests or has_transfers or scheduler.commands)
+        return not (has_requests or has_transfers or scheduler.commands or self._has_purges)
+
+    @property
+    def _has_purges(self):
+        return self.scheduler.receiver._purges and Purge not in self.sim.setup.always_lose
