@@ -11,9 +11,12 @@ from collections.abc import Sequence
 from kvstore.prefix_tree import PrefixTree, extend_keys
 
 
-class PageKeys:
-    """A salt's *namespace* is what precedes its first slash. The gateway gives each API key one."""
+def namespace_of(request_salt: str) -> str:
+    """What precedes a salt's first slash. The gateway gives each API key a namespace."""
+    return request_salt.partition("/")[0]
 
+
+class PageKeys:
     def __init__(self, page_size: int, trees: Sequence[PrefixTree]) -> None:
         self._page_size = page_size
         self._trees = trees
@@ -22,7 +25,7 @@ class PageKeys:
 
     def salt(self, request_salt: str) -> str:
         """The request's salt with the counts of flushes so far. Call it once, as it arrives."""
-        namespace = request_salt.partition("/")[0]
+        namespace = namespace_of(request_salt)
         return f"{self._full_flushes}.{self._namespace_flushes[namespace]} {request_salt}"
 
     def extend(self, keys: list[bytes], salt: str, tokens: Sequence[int]) -> list[bytes]:

@@ -21,7 +21,7 @@ from kvstore.prefix_tree import PageTable, PrefixTree
 from serving.errors import RequestError, invalid, no_cache, not_finite, too_long, unavailable
 from serving.protocol.messages import PrefillResult
 from serving.protocol.sampling import Token
-from serving.protocol.scores import ScoreBlock, pack_scores
+from serving.protocol.scores import pack_scores
 from serving.scheduler.base import Limits, Stats
 from serving.scheduler.blame import invalidations_of_all_pages
 from serving.scheduler.commands import Chunk, PrefillStep, PrefillStepResult, Source, WriteBack
@@ -39,10 +39,10 @@ from serving.scheduler.interfaces import Clock, CommandSink, Link
 from serving.scheduler.keys import PageKeys
 from serving.scheduler.pace import Pace
 from serving.scheduler.pending import PendingCommands
+from serving.scheduler.prefill_task import PrefillTask
 from serving.scheduler.rooms import Outcome, Rooms
-from serving.scheduler.sender import DECODE_ABORTED, OutgoingAttempt, Sender
+from serving.scheduler.sender import DECODE_ABORTED, Sender
 from serving.scheduler.storage.base import Prompt, StorageLimits
-from serving.scheduler.storage.fetch import Fetch
 from serving.scheduler.storage.tier import StorageTier
 from sharding.arithmetic import ceil_div
 
@@ -84,55 +84,6 @@ class PrefillTotals:
     cached_tokens_total: int = 0
     load_back_tokens_total: int = 0
     monitor_audit_tokens_total: int = 0
-
-
-@dataclass(eq=False)
-class PrefillTask:
-    """An attempt's work. It holds pages from its admission until it has offered the last one."""
-
-    attempt: OutgoingAttempt
-    prompt: Prompt  # It has no keys in an audit, which neither reads the cache nor adds to it.
-    deadline: float
-    page_table: PageTable  # Empty until it is admitted.
-    load: PageCopy = field(default_factory=PageCopy)  # From the host tier, in its first step.
-    fetch: Fetch | None = None  # From the storage tier, while it is queued.
-    # The tokens that it adds to the backlog: not cached, and not shared with a live task.
-    new_tokens: int = 0
-    cached_tokens: int = 0
-    computed_tokens: int = 0  # Their rows are on the device, or will be once `load` is done.
-    scores: list[ScoreBlock] = field(default_factory=list)
-    labels: tuple[int, ...] = ()  # Of all its pages.
-    restarts: int = 0
-    # Of the pages that it had before its restarts, some of which it may have offered.
-    past_lineage: Lineage = field(default_factory=Lineage)
-    is_counted: bool = False  # In the totals. That waits until its cached pages have been checked.
-
-    @property
-    def opening(self) -> Open:
-        return self.attempt.opening
-
-    @property
-    def keys(self) -> list[bytes]:
-        return self.prompt.keys
-
-    @property
-    def remaining(self) -> int:
-        return len(self.opening.tokens) - self.computed_tokens
-
-    @property
-    def backlog_tokens(self) -> int:
-        if self.fetch and self.fetch.is_counting:
-            return 0  # The store may have all of them.
-        return min(self.new_tokens, self.remaining)
-
-    @property
-    def awaits_storage(self) -> bool:
-        return self.fetch is not None and not self.fetch.has_ended
-
-    @property
-    def lookup_keys(self) -> list[bytes]:
-        """A prompt's scores need every position's logits, which no cache holds."""
-        return [] if self.opening.scores_prompt else self.keys
 
 
 class PrefillScheduler:
@@ -412,26 +363,11 @@ class PrefillScheduler:
                         break  # It waits for pages. It could starve if smaller tasks overtook it.
                     continue
             num_tokens = min(task.remaining, tokens_left, tiles_left * step_limits.tile)
-            chunks[task] = self._next_chunk(task, num_tokens)
+            chunks[task] = task.next_chunk(num_tokens, self.limits.page_size)
             tokens_left -= num_tokens
             tiles_left -= ceil_div(num_tokens, step_limits.tile)
             context_pages.update(chunks[task].slots)
         return chunks
-
-    def _next_chunk(self, task: PrefillTask, num_tokens: int) -> Chunk:
-        opening = task.opening
-        start = task.computed_tokens
-        end = start + num_tokens
-        num_pages = self.limits.pages_for(end)
-        return Chunk(
-            tokens=opening.tokens[start:end],
-            start=start,
-            slots=tuple(task.page_table.slots[:num_pages]),
-            sampling=opening.sampling,
-            next_token=opening.tokens[end] if end < len(opening.tokens) else None,
-            scores_prompt=opening.scores_prompt,
-            labels=task.labels[:num_pages],
-        )
 
     def _stepped(
         self, chunks: dict[PrefillTask, Chunk], began: float, result: PrefillStepResult

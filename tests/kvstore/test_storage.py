@@ -2,6 +2,8 @@
 
 import os
 import stat
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 
@@ -256,6 +258,29 @@ def test_the_size_holds_across_restarts_and_fingerprints_and_spares_other_files(
         store.close()
     assert all(file.exists() for file in others)
     assert not abandoned.exists()
+
+
+def test_workers_that_write_together_overshoot_by_their_headroom_and_then_sweep(
+    open_store, tmp_path
+):
+    workers = [open_store(pages=32) for _ in range(3)]
+    for prompt in range(30):
+        write(workers[prompt % 3], run_of(prompt, 3))
+        assert len(page_files(tmp_path)) <= 32 + 2 * 32 / 16
+    wait_until(lambda: len(page_files(tmp_path)) <= 32)
+
+
+def test_a_process_exits_while_its_store_hangs(tmp_path):
+    os.makedirs(tmp_path / objects.ROOT / "pages")
+    os.mkfifo(file_of(tmp_path, "hung"))
+    program = f"""
+import threading, time
+from kvstore.storage.objects import Objects
+read = Objects({str(tmp_path)!r}, "pages").read(["hung"], seconds=1e6)
+threading.Thread(target=list, args=[read], daemon=True).start()
+time.sleep(0.1)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=PATIENT)
 
 
 def test_eviction_takes_the_least_recently_used_prompt_from_its_end():

@@ -9,6 +9,7 @@ from kvstore.storage.format import PageRun, StoredPage
 from serving.scheduler.commands import LookUpPages, LookUpResult
 from serving.scheduler.expiring import ExpiringTable
 from serving.scheduler.interfaces import Clock
+from serving.scheduler.keys import namespace_of
 from serving.scheduler.pending import PendingCommands
 
 BATCH_PAGES = 64  # In one look-up, and in one read.
@@ -36,14 +37,10 @@ class Prompt:
     salt: str  # With the counts of flushes when the task arrived.
     keys: list[bytes]
 
-    @property
-    def namespace(self) -> str:
-        return self.request_salt.partition("/")[0]
-
     def run(self, pages: range) -> PageRun:
         parent = content_key(self.keys[pages.start - 1]) if pages.start else b""
         keys = tuple(content_key(self.keys[page]) for page in pages)
-        return PageRun(self.namespace, pages.start, parent, keys)
+        return PageRun(namespace_of(self.request_salt), pages.start, parent, keys)
 
 
 class Pause:

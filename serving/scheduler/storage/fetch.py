@@ -44,6 +44,7 @@ class Fetch:
     state: FetchState = FetchState.PROBING
     first_page: int = 0
     found: list[StoredPage] = field(default_factory=list)  # From `first_page` on.
+    follows: "Fetch | None" = None  # While WAITING: the one that is reading its next page.
     host_table: PageTable | None = None
     has_command: bool = False
     is_released: bool = False
@@ -204,19 +205,25 @@ class Fetcher:
     def _start_reads(self) -> None:
         reading = [fetch for fetch in self.fetches if fetch.state is FetchState.READING]
         for fetch in [fetch for fetch in self.fetches if fetch.state is FetchState.WAITING]:
+            if fetch.follows in reading:
+                continue
             keys = fetch.prompt.keys[: fetch.num_pages]
             on_host = self._host.tree.match(keys)
-            is_cached = len(keys) in (len(on_host), self._host.count_cached(keys))
-            if is_cached or len(on_host) < fetch.first_page:
+            next_page = len(on_host)
+            is_cached = len(keys) in (next_page, self._host.count_cached(keys))
+            if is_cached or next_page < fetch.first_page:
                 self._end(fetch)  # Memory has gained its pages, or has lost those before them.
-            elif not any(_reads(other, len(on_host), keys[len(on_host)]) for other in reading):
-                fits = self._host.tree.fits(on_host, fresh=len(keys) - len(on_host))
-                if not fits or len(reading) == READS_AT_ONCE:
-                    break  # It could starve if smaller fetches overtook it.
-                fetch.host_table = PageTable.reserve(self._host.tree, on_host, len(keys))
-                fetch.state = FetchState.READING
-                reading.append(fetch)
-                self._read(fetch, fetch.host_table)
+                continue
+            fetch.follows = _reader_of(next_page, keys[next_page], reading)
+            if fetch.follows:
+                continue
+            fits = self._host.tree.fits(on_host, fresh=len(keys) - next_page)
+            if not fits or len(reading) == READS_AT_ONCE:
+                break  # It could starve if smaller fetches overtook it.
+            fetch.host_table = PageTable.reserve(self._host.tree, on_host, len(keys))
+            fetch.state = FetchState.READING
+            reading.append(fetch)
+            self._read(fetch, fetch.host_table)
 
     def _read(self, fetch: Fetch, table: PageTable) -> None:
         slots = table.slots[table.shared : table.shared + BATCH_PAGES]
@@ -252,5 +259,8 @@ class Fetcher:
         self.pages_read += len(command.pages)
 
 
-def _reads(fetch: Fetch, page: int, key: bytes) -> bool:
-    return page < fetch.num_pages and fetch.prompt.keys[page] == key
+def _reader_of(page: int, key: bytes, reading: list[Fetch]) -> Fetch | None:
+    for fetch in reading:
+        if page < fetch.num_pages and fetch.prompt.keys[page] == key:
+            return fetch
+    return None

@@ -116,6 +116,13 @@ def test_a_reads_slots_are_not_reused_until_it_has_ended(worker, cause):
     worker.host.tree.check_idle()
 
 
+def test_fetches_of_one_prefix_read_each_page_once(worker):
+    fetches = [worker.fetch("a", num_pages) for num_pages in (10, 10, 15)]
+    worker.answer_all(LookUpPages, hits)
+    assert [len(read.pages) for read in worker.answer_all(ReadPages, True)] == [10, 5]
+    assert all(fetch.has_ended for fetch in fetches)
+
+
 def test_a_failed_read_shares_none_of_its_pages_and_keeps_the_earlier_ones(worker):
     fetch = worker.fetch("a", BATCH_PAGES + 10)
     worker.answer_all(LookUpPages, hits)

@@ -20,6 +20,7 @@ from tests.serving.workers.harness import (
     cached_tokens,
     decode_runner,
     deploy,
+    evict_device_tiers,
     is_idle,
     prefill_runner,
     together,
@@ -119,6 +120,25 @@ def test_an_fp8_cache_has_pages_of_its_own(store):
             replies.append(server.complete(CASE["prompt"], 32))
     assert [cached_tokens(reply) // PAGE for reply in replies] == [0, NUM_PAGES]
     assert_matches(replies[1], as_case(replies[0]))
+
+
+@slow
+def test_stored_tokens_do_not_count_against_the_prefill_timeout(store):
+    with deploy_on(store) as server:
+        server.prefill.scheduler._pace.is_too_slow = lambda tokens, *_, **__: tokens > PAGE
+        assert complete(server) == NUM_PAGES
+        assert server.complete(CASE["prompt"], 1, cache_salt="new").status_code == 503
+
+
+@slow
+def test_the_store_is_the_next_source_for_a_page_that_the_host_tier_has_damaged(store):
+    with deploy_on(store) as server:
+        complete(server)
+        evict_device_tiers(server)
+        server.prefill_executor.host_pool._arrays[0, "latent"][0] = 1
+        assert complete(server) == NUM_PAGES
+        assert server.metric("kv_checksum_failures_total", "prefill", tier="host") == NUM_PAGES
+        assert server.metric("kv_checksum_failures_total", "prefill", tier="storage") == 0
 
 
 def flip_a_bit(contents, _):
