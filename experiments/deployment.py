@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import socket
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Self
@@ -23,7 +24,15 @@ from serving.engine.runner import ModelRunner
 from serving.executor.sizing import SizeOptions
 from serving.metrics import Metrics
 from serving.routing.local import LocalWorkers
-from serving.scheduler.commands import AnyCommand, DecodeStep, StepResult
+from serving.scheduler.commands import (
+    AnyCommand,
+    BeginPrefill,
+    Chunk,
+    DecodeStep,
+    EndPrefill,
+    PrefillStep,
+    StepResult,
+)
 from serving.scheduler.interfaces import Clock
 from serving.scheduler.receiver import Receiver
 from serving.tasks import until_one_ends
@@ -102,6 +111,32 @@ class Deployment(Client):
 
         return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
 
+    def is_idle(self) -> bool:
+        """Whether no request is left, and no page is held in any tier or in staging."""
+        prefill = self.prefill.scheduler
+        decode = self.decode.scheduler
+        gauges = ("kv_pages_in_use", "kv_host_pages_in_use", "num_running_reqs", "num_queue_reqs")
+
+        def is_busy() -> bool:
+            all_stats = (prefill.stats(), decode.stats())
+            if any(stats.get(gauge) for stats in all_stats for gauge in gauges):
+                return True
+            receiver = decode.receiver
+            return any(
+                (prefill.commands, decode.commands, receiver.attempts, receiver.staging.used)
+            )
+
+        return not self.on_loop(is_busy)
+
+    def checksum_failures(self) -> dict[str, int]:
+        """By role and tier, such as "decode transfer". It has no zeros."""
+        failures = {}
+        for role in (self.prefill, self.decode):
+            by_tier = self.on_loop(role.scheduler.stats)["kv_checksum_failures_total"]
+            assert isinstance(by_tier, dict)
+            failures |= {f"{role.name} {tier}": n for (tier,), n in by_tier.items() if n}
+        return failures
+
     async def _run(self) -> None:
         self._loop = asyncio.get_running_loop()
         parts = [part() for part in self._parts]
@@ -160,3 +195,43 @@ def recording(decode: ModelRunner) -> Iterator[dict[int, list[tuple[int, StepRes
 
     with mock.patch.object(decode, "run", run_and_record):
         yield steps
+
+
+@contextlib.contextmanager
+def after_each_chunk(prefill: ModelRunner, observe: Callable[[Chunk], None]) -> Iterator[None]:
+    """Calls `observe` on the pool's thread, as soon as the chunk's step has been dispatched.
+
+    Enter it before the runner is deployed.
+    """
+    run = prefill.run
+    chunks: list[Chunk] = []  # Of the latest step.
+
+    def run_and_observe(command: AnyCommand) -> object:
+        result = run(command)
+        if isinstance(command, PrefillStep):
+            chunks[:] = command.chunks
+        elif isinstance(command, BeginPrefill):
+            chunks[:] = command.step.chunks
+        if isinstance(command, PrefillStep | EndPrefill):
+            for chunk in chunks:
+                observe(chunk)
+        return result
+
+    with mock.patch.object(prefill, "run", run_and_observe):
+        yield
+
+
+@contextlib.contextmanager
+def recording_chunks(prefill: ModelRunner) -> Iterator[dict[int, list[Chunk]]]:
+    """Each request's chunks, by its seed. Enter it before the runner is deployed."""
+    chunks = defaultdict[int, list[Chunk]](list)
+    with after_each_chunk(prefill, lambda chunk: chunks[chunk.sampling.seed].append(chunk)):
+        yield chunks
+
+
+def was_computed_again(chunks: Sequence[Chunk]) -> bool:
+    """Whether prefill came back to a request: it restarted, or decode asked for it again."""
+    return any(
+        earlier.next_token is None or later.start < earlier.start + len(earlier.tokens)
+        for earlier, later in itertools.pairwise(chunks)
+    )

@@ -1,9 +1,10 @@
-"""What draft acceptance says about a damaged cache: Z.ai's published rule, and ours with audits.
+"""What catches a damaged cache: checksums, Z.ai's published rule, and our rules with audits.
 
     python -m experiments.monitor
 
 It runs the bundled model in bfloat16. A generation from damaged pages is "corrupted" if it differs
-from its clean run, and otherwise "unharmed".
+from its clean run, and otherwise "unharmed". The same damage is done in two ways: after the pages
+were computed, which checksums can see, and as a wrong computation, which only the monitor can.
 """
 
 import contextlib
@@ -20,13 +21,20 @@ from unittest import mock
 from experiments import report
 from experiments.client import concurrently
 from experiments.damage import Kind, damaging
-from experiments.deployment import Deployment, compile_runners, few_programs, recording
+from experiments.deployment import (
+    Deployment,
+    compile_runners,
+    few_programs,
+    recording,
+    recording_chunks,
+    was_computed_again,
+)
 from experiments.tiny.exams import Exam, Exams
 from glm_jax.checkpoint.files import BUNDLED
 from serving.engine.config import EngineConfig
 from serving.engine.runner import ModelRunner
 from serving.executor.sizing import SizeOptions
-from serving.scheduler.commands import RowErrors, StepResult
+from serving.scheduler.commands import Chunk, RowErrors, StepResult
 from serving.scheduler.monitor import AcceptanceWindow, MonitorRules, Tally
 
 if TYPE_CHECKING:
@@ -47,6 +55,7 @@ class Generation:
     tokens: list[int] | None  # None if the request failed.
     steps: list[StepResult]
     tries: int  # The gateway runs a whole reply again when an audit finds corruption.
+    was_computed_again: bool  # By prefill, for any reason.
 
     @property
     def tally(self) -> Tally:
@@ -70,14 +79,16 @@ class MonitorRun:
     verdicts: dict[str, int]
     audits: list[AuditRecord]
     audit_share: float  # Tokens prefilled for audits, over those prefilled for prompts.
+    checksum_failures: dict[str, int]
 
 
 class Variants(NamedTuple):
-    """One exam's three generations."""
+    """One exam's four generations."""
 
     clean: Generation
     unmonitored: Generation  # From damaged pages, with rules that never trip.
     monitored: Generation  # From the same damaged pages, with our rules.
+    checked: Generation  # The same damage, after the checksums were made. No rule trips.
 
     @property
     def is_corrupted(self) -> bool:
@@ -93,10 +104,11 @@ def generate(runners: Runners, rules: MonitorRules, exams: Sequence[Exam]) -> Mo
         reply = server.complete(exam.prompt, max_tokens, ignore_eos=False, seed=seed)
         return reply.json()["choices"][0]["token_ids"] if reply.is_success else None
 
-    _, decode = runners
+    prefill, decode = runners
     decode.config = replace(decode.config, monitor=rules)
     with (
         recording(decode) as steps,
+        recording_chunks(prefill) as chunks,
         Deployment(*runners) as server,
         _recording_audits(server) as audits,
     ):
@@ -104,26 +116,31 @@ def generate(runners: Runners, rules: MonitorRules, exams: Sequence[Exam]) -> Mo
         trips = server.decode.scheduler.stats()["monitor_trips_total"]
         audit_tokens = server.metric("monitor_audit_tokens_total", "prefill")
         prompt_tokens = server.metric("prompt_tokens_total", "prefill")
+        failures = server.checksum_failures()
 
     assert isinstance(trips, dict)
     verdicts = Counter[str]()
     for (_rule, verdict), count in trips.items():
         verdicts[verdict] += count
     generations = [
-        _generation(len(exam.prompt), outputs[seed], steps[seed]) for seed, exam in enumerate(exams)
+        _generation(len(exam.prompt), outputs[seed], steps[seed], chunks[seed])
+        for seed, exam in enumerate(exams)
     ]
-    return MonitorRun(generations, dict(verdicts), audits, audit_tokens / prompt_tokens)
+    return MonitorRun(generations, dict(verdicts), audits, audit_tokens / prompt_tokens, failures)
 
 
 def _generation(
-    prompt_length: int, output: list[int] | None, steps: list[tuple[int, StepResult]]
+    prompt_length: int,
+    output: list[int] | None,
+    steps: list[tuple[int, StepResult]],
+    chunks: list[Chunk],
 ) -> Generation:
     """`steps` has each of the request's decode steps, with the position that it started from."""
     last_position = prompt_length + len(output or ()) - 1
     # A step that was already queued when the stop token came is no part of the generation.
     useful_steps = [step for position, step in steps if position < last_position]
     tries = sum(1 for position, _ in steps if position == prompt_length)
-    return Generation(output, useful_steps, tries)
+    return Generation(output, useful_steps, tries, was_computed_again(chunks))
 
 
 @contextlib.contextmanager
@@ -180,6 +197,7 @@ def summarize_healthy(clean: MonitorRun) -> dict[str, Any]:
         "verdicts_if_every_published_trip_is_audited": clean.verdicts,
         "largest_page_error": max((audit.largest_error for audit in clean.audits), default=None),
         "audit_tokens_per_prompt_token": clean.audit_share,
+        "checksum_failures": clean.checksum_failures,
     }
 
 
@@ -201,6 +219,20 @@ def summarize_damaged(corrupted: list[Variants], monitored: MonitorRun) -> dict[
         "verdicts": monitored.verdicts,
         "smallest_error_of_a_corrupt_verdict": min(errors, default=None),
         "audit_tokens_per_prompt_token": monitored.audit_share,
+    }
+
+
+def summarize_checked(corrupted: list[Variants], checked: MonitorRun) -> dict[str, Any]:
+    """With no audits and a pool that holds every request, only a checksum has work done again."""
+    caught = [variants for variants in corrupted if variants.checked.was_computed_again]
+    repaired = [variants for variants in caught if variants.checked.tokens == variants.clean.tokens]
+    return {
+        "caught": len(caught),
+        "share_caught": len(caught) / max(len(corrupted), 1),
+        "gave_the_clean_answer": len(repaired),
+        "retried_by_the_gateway": sum(1 for variants in caught if variants.checked.tries > 1),
+        "failed": _count(checked.generations, _failed),
+        "checksum_failures": checked.checksum_failures,
     }
 
 
@@ -226,7 +258,10 @@ def run(output: Path, num_healthy: int, num_damaged: int, options: SizeOptions) 
             unmonitored = generate(runners, NEVER_TRIP, damaged_exams)
         with damaging(prefill, kind, victims):
             monitored = generate(runners, OUR_RULES, damaged_exams)
-        by_exam = map(Variants, clean.generations, unmonitored.generations, monitored.generations)
+        with damaging(prefill, kind, victims, computed_wrongly=False):
+            checked = generate(runners, NEVER_TRIP, damaged_exams)
+        runs = (clean, unmonitored, monitored, checked)
+        by_exam = map(Variants, *(each.generations for each in runs))
         corrupted = []
         for variants in by_exam:
             if variants.is_corrupted:
@@ -235,6 +270,7 @@ def run(output: Path, num_healthy: int, num_damaged: int, options: SizeOptions) 
                 classes["damaged, unharmed"].append(variants.unmonitored)
         classes[kind] = [variants.unmonitored for variants in corrupted]
         results[kind] = summarize_damaged(corrupted, monitored)
+        results[kind]["after_the_computation"] = summarize_checked(corrupted, checked)
     report.save(output, "monitor", results, plot(classes))
     return results
 

@@ -1,6 +1,8 @@
-"""Z.ai's ablation: the same load with neither race fixed, with each fixed, and with both.
+"""Z.ai's ablation: the same load with no guard, with each race fixed, and with every guard.
 
     python -m experiments.races
+
+One more run has checksums alone.
 
 Every reply is compared with the reply to the same prompt from an idle server. The load is look-ups
 on the bundled model, from more clients than decode has space for, on more documents than prefill's
@@ -19,7 +21,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest import mock
 
 import psutil
@@ -29,7 +31,7 @@ from experiments import report, timing
 from experiments.client import concurrently, wait_until
 from experiments.deployment import Deployment, compile_runners, few_programs
 from experiments.tiny.exams import Exam, Exams
-from experiments.unsafe import NoAnswerNoGeneration, NoIndexWait
+from experiments.unsafe import NoAnswerNoGeneration, NoIndexWait, without_checksums
 from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.config import INDEX
 from kvstore.host_pool import LayerwiseLoad
@@ -45,11 +47,19 @@ if TYPE_CHECKING:
 
 type Delays = dict[str, dict[str, float]]  # For each kind of copy, a "chance" and its "seconds".
 
-FIXES = {
-    "neither fix": (NoAnswerNoGeneration, NoIndexWait),
-    "abort fix": (Receiver, NoIndexWait),
-    "load fix": (NoAnswerNoGeneration, LayerwiseLoad),
-    "both fixes": (Receiver, LayerwiseLoad),
+
+class Guards(NamedTuple):
+    receiver_type: type[Receiver]
+    load_type: type[LayerwiseLoad]
+    has_checksums: bool
+
+
+ARMS = {
+    "none": Guards(NoAnswerNoGeneration, NoIndexWait, has_checksums=False),
+    "abort fix": Guards(Receiver, NoIndexWait, has_checksums=False),
+    "load fix": Guards(NoAnswerNoGeneration, LayerwiseLoad, has_checksums=False),
+    "checksums": Guards(NoAnswerNoGeneration, NoIndexWait, has_checksums=True),
+    "all": Guards(Receiver, LayerwiseLoad, has_checksums=True),
 }
 DOCUMENTS = 24
 DOCUMENT_TOKENS = 260
@@ -135,14 +145,11 @@ def under_load(
     def device_pages_in_use() -> float:
         return sum(server.metric("kv_pages_in_use", role) for role in ("prefill", "decode"))
 
-    def is_idle() -> bool:
-        return device_pages_in_use() == 0 and not server.decode.scheduler.receiver.staging.used
-
     outcomes_by_request = concurrently(send, range(requests), CLIENTS)
     counts = Counter(itertools.chain.from_iterable(outcomes_by_request))
     # Pages that are still in use after this wait are reported as leaked.
     with contextlib.suppress(TimeoutError):
-        wait_until(is_idle)
+        wait_until(server.is_idle)
     answered = counts["right"] + counts["wrong"]
     return {
         "right": counts["right"],
@@ -156,6 +163,7 @@ def under_load(
         "preemptions": server.metric("num_retracted_requests_total", "decode"),
         "tokens_loaded_from_the_host": server.metric("load_back_tokens_total", "prefill"),
         "stale_writes_dropped": server.metric("stale_writes_dropped_total", "decode"),
+        "checksum_failures": server.checksum_failures(),
     }
 
 
@@ -184,11 +192,12 @@ def run(output: Path, requests: int, quick: bool = False) -> dict[str, Any]:
         delays = DELAYS
         decode.config = replace(decode.config, prefill_timeout=PREFILL_TIMEOUT)
     runs = {}
-    for name, (receiver_type, load_type) in FIXES.items():
+    for name, guards in ARMS.items():
         with (
-            mock.patch.object(prefill.prefill_executor, "load_type", load_type),
+            contextlib.nullcontext() if guards.has_checksums else without_checksums(),
+            mock.patch.object(prefill.prefill_executor, "load_type", guards.load_type),
             slow_copies(prefill, decode, delays),
-            Deployment(prefill, decode, receiver_type) as server,
+            Deployment(prefill, decode, guards.receiver_type) as server,
         ):
             runs[name] = under_load(server, exams, clean_replies, requests)
     results = {
@@ -210,7 +219,8 @@ def plot(runs: dict[str, dict[str, Any]]) -> "Figure":
         labels.append(f"{name}\n{counts['wrong']} of {answered:,}")
     bars = axes.bar(labels, [counts["anomalies_in_10000"] for counts in runs.values()])
     axes.bar_label(bars, fmt="%.0f")
-    axes.set(title="Under load, with slow copies injected", ylabel="wrong replies in 10,000")
+    axes.tick_params("x", labelsize="x-small")
+    axes.set(title="Guards under load, with slow copies injected", ylabel="wrong replies in 10,000")
     return figure
 
 

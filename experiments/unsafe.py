@@ -1,9 +1,33 @@
-"""Parts with a guard taken out, to reproduce Z.ai's two races. No server flag reaches them."""
+"""Ways to take a guard or a check out, to show that it is needed. No server flag reaches them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, get_args
+from unittest import mock
 
 from glm_jax.config import INDEX
+from kvstore.checksums import Checksums
 from kvstore.host_pool import LayerwiseLoad
 from kvstore.layout import Part
+from kvstore.pool_checks import PoolChecks
+from serving.executor import parcels
+from serving.executor.step_checks import StepChecks
+from serving.scheduler.audits import Auditor
+from serving.scheduler.checks import Checker
+from serving.scheduler.decode import DecodeScheduler
 from serving.scheduler.receiver import IncomingAttempt, Receiver, Write
+from serving.scheduler.request import Request
+
+type CheckName = Literal[
+    "load",  # Prefill's, of each loaded layer before it is read.
+    "step",  # Prefill's, of every page that a step has read.
+    "hit",  # Decode's, of the pages that a request finds in the cache.
+    "arrival",  # Decode's, of the pages that parcels brought.
+    "preemption",
+    "trip",  # Before an audit, and before its finding is acted on.
+    "audit",  # Of the fresh pages that an audit compares with.
+    "end",  # Before a request's last output, whatever ends it.
+]
 
 
 class NoAnswer(Receiver):
@@ -38,3 +62,67 @@ class NoIndexWait(LayerwiseLoad):
         fetch = self.fetching.get((part, local_layer))
         if part.name != INDEX or (fetch and fetch.done()):
             super().await_layer(part, layer)
+
+
+@contextlib.contextmanager
+def without_checks(*names: CheckName) -> Iterator[None]:
+    """Takes some checks of checksums out of every worker in this process."""
+    with contextlib.ExitStack() as patches:
+        for name in names:
+            patches.enter_context(_patch_out(name))
+        yield
+
+
+@contextlib.contextmanager
+def without_checksums() -> Iterator[None]:
+    """Takes out every check, and the work of making checksums.
+
+    Decode's step makes its own. A runner that is compiled in here lacks that work for good, and one
+    that was compiled before goes on doing it.
+    """
+    with (
+        without_checks(*get_args(CheckName.__value__)),
+        mock.patch.object(PoolChecks, "add", _do_nothing),
+        mock.patch.object(StepChecks, "add_new_rows", _do_nothing),
+        mock.patch.object(Checker, "relabel", _do_nothing),
+        mock.patch.object(Checksums, "add_rows", lambda _self, pool, *_: pool),
+    ):
+        yield
+
+
+def _patch_out(name: CheckName) -> contextlib.AbstractContextManager[object]:
+    match name:
+        case "load":
+            return mock.patch.object(StepChecks, "check_load", _do_nothing)
+        case "step":
+            return mock.patch.object(StepChecks, "check_context", _do_nothing)
+        case "hit":
+            return mock.patch.object(Checker, "check_hit", _do_nothing)
+        case "arrival":
+            return mock.patch.object(Checker, "check_arrival", _do_nothing)
+        case "preemption":
+            unchecked = _leaving_unchecked(DecodeScheduler._preempt)
+            return mock.patch.object(DecodeScheduler, "_preempt", unchecked)
+        case "trip":
+            return mock.patch.object(Auditor, "_if_intact", lambda _self, _request, go_on: go_on())
+        case "audit":
+            read = parcels._read_errors
+            return mock.patch.object(parcels, "_read_errors", lambda _, errors: read(False, errors))
+        case "end":
+            unchecked = _leaving_unchecked(DecodeScheduler._finish)
+            return mock.patch.object(DecodeScheduler, "_finish", unchecked)
+
+
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def _leaving_unchecked(leave: Callable[..., None]) -> Callable[..., None]:
+    """A request's pages are checked as it leaves only if a token has come from them."""
+
+    def forget_output_and_leave(scheduler: DecodeScheduler, request: Request, *rest: Any) -> None:
+        if request.cache:
+            request.cache.has_output = False
+        leave(scheduler, request, *rest)
+
+    return forget_output_and_leave

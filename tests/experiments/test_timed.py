@@ -76,8 +76,10 @@ def test_replay_finds_a_traces_shared_prefixes(tmp_path):
 @pytest.mark.soak
 def test_replies_go_wrong_under_load_only_without_the_fixes(tmp_path):
     runs = run("races", tmp_path, "--quick")["runs"]
-    safe = runs["both fixes"]
+    safe = runs["all"]
     assert any(counts["wrong"] for counts in runs.values())
+    assert runs["checksums"]["checksum_failures"] and not runs["checksums"]["wrong"]
+    assert not safe["checksum_failures"]
     assert safe["right"] and safe["tokens_loaded_from_the_host"]
     assert safe["wrong"] == safe["leaked_pages"] == safe["compilations_after_ready"] == 0
 

@@ -66,11 +66,11 @@ def limited(runner, **limits):
 
 
 @contextlib.contextmanager
-def deploy(prefill=None, decode=None, **options):
+def deploy(prefill=None, decode=None, has_damage=False, **options):
     """A server on the two runners, or on a single colocated one.
 
     Every page starts as NaN, so a read of a row that nobody wrote shows. At the end nothing may
-    be held.
+    be held, and no checksum may have failed unless the test `has_damage`.
     """
     prefill = prefill or prefill_runner()
     decode = decode or (prefill if prefill.roles == BOTH_ROLES else decode_runner())
@@ -81,24 +81,10 @@ def deploy(prefill=None, decode=None, **options):
     with Deployment(prefill, decode, **options) as server:
         yield server
         wait_until(lambda: is_idle(server))
+        assert has_damage or not server.checksum_failures()
 
 
-def is_idle(server):
-    prefill = server.prefill.scheduler
-    decode = server.decode.scheduler
-    series = [
-        (name, role)
-        for name in ("kv_pages_in_use", "num_running_reqs", "num_queue_reqs")
-        for role in ("prefill", "decode")
-    ]
-    return not any(
-        server.metric(*s) for s in [*series, ("kv_host_pages_in_use", "prefill")]
-    ) and not (
-        prefill.commands
-        or decode.commands
-        or decode.receiver.attempts
-        or decode.receiver.staging.used
-    )
+is_idle = Deployment.is_idle
 
 
 def together(function, items):

@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 
 from experiments.client import wait_until
+from experiments.damage import editing, renew_checksums
+from kvstore.labels import LabelledPages, key_label
 from serving.scheduler.commands import Pull
 from tests.models import GLM52, TOLERANCE, cases, random_prompt
 from tests.serving.api.scripted import events_of
 from tests.serving.workers.harness import (
+    PAGE,
     Stall,
     as_case,
     cached_tokens,
@@ -22,6 +25,7 @@ from tests.serving.workers.harness import (
     evict_device_tiers,
     is_idle,
     limited,
+    prefill_runner,
     spoil,
     together,
 )
@@ -155,11 +159,25 @@ def test_a_cache_that_is_late_is_a_retryable_error():
         stall.resume()
 
 
+def spoil_as_if_computed(server, role):
+    """Fills a pool with NaN, and gives its cached pages valid checksums."""
+    if role == "prefill":
+        tree = server.prefill.scheduler.tree
+        checks = server.prefill_executor.checks
+    else:
+        (tree,) = server.decode.scheduler.trees
+        checks = server.decode_executor._checks
+    spoil(getattr(server, f"{role}_executor").pool.arrays)
+    slots = tuple(tree._by_key.values())
+    labels = tuple(map(key_label, tree._by_key))
+    renew_checksums(checks, LabelledPages(slots, labels, len(slots) * PAGE), PAGE, ranks=1)
+
+
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_logits_that_are_not_finite_give_no_token_and_the_retry_avoids_the_bad_pages(server, role):
     server.complete(CASE["prompt"], 1)
     wait_until(lambda: is_idle(server))
-    spoil(getattr(server, f"{role}_executor").pool.arrays)
+    spoil_as_if_computed(server, role)
     assert as_case(server.complete(CASE["prompt"], 8))["tokens"] == CASE["tokens"][:8]
     assert [server.metric("num_requests_total", each) for each in ("gateway", "decode")] == [2, 3]
 
@@ -172,21 +190,24 @@ def cached_under(server, salt):
 
 
 @pytest.mark.parametrize(("row", "found_by_prefill"), [(5, False), (20, True)])
-def test_a_host_page_that_overflows_leaves_both_workers_and_takes_no_other_keys_pages(
-    server, row, found_by_prefill
+def test_a_page_that_overflows_leaves_both_workers_and_takes_no_other_keys_pages(
+    row, found_by_prefill
 ):
     """The prompt's last token does not attend to row 5, and later ones do."""
-    server.complete(CASE["prompt"], 1)
-    slots = list(server.prefill.scheduler.host.tree._by_key.values())
-    cached_under(server, "another key")
-    evict_device_tiers(server)
-    server.prefill_executor.host_pool._arrays[0, "latent"][5, slots[row // 16], row % 16, -1] = (
-        np.inf
-    )
-    assert as_case(server.complete(CASE["prompt"], 32))["tokens"] == CASE["tokens"]
-    assert server.metric("num_retries_total", "gateway") == 1
-    assert server.metric("num_aborted_requests_total", "prefill") == found_by_prefill
-    assert cached_under(server, "another key") == 64
+
+    def overflow(page):
+        page["latent"][5, row % PAGE, -1] = np.inf
+
+    prefill = prefill_runner()
+    edits = {(0, row // PAGE): overflow}
+    with editing(prefill, edits, computed_wrongly=True), deploy(prefill) as server:
+        server.complete(CASE["prompt"], 1, seed=0)
+        cached_under(server, "another key")
+        evict_device_tiers(server)
+        assert as_case(server.complete(CASE["prompt"], 32))["tokens"] == CASE["tokens"]
+        assert server.metric("num_retries_total", "gateway") == 1
+        assert server.metric("num_aborted_requests_total", "prefill") == found_by_prefill
+        assert cached_under(server, "another key") == 64
 
 
 def test_a_flush_of_one_namespace_leaves_the_others(server):

@@ -38,7 +38,7 @@ def test_a_stream_that_is_ended_early_is_told_of_damage(ending, is_damaged):
             server.on_loop(server.decode.cut_off_requests)
 
     before_each(decode, DecodeStep, before_step)
-    with deploy(decode=decode) as server:
+    with deploy(decode=decode, has_damage=is_damaged) as server:
         text = server.complete(PROMPT, 32).json()["choices"][0]["text"]
         steps = itertools.count()
         stop = [text[-8:-2]] if ending == "stop string" else []

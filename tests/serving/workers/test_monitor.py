@@ -56,7 +56,7 @@ def says(response, exam):
 
 
 def verdicts(server):
-    names = ("healthy", "corrupt", "corrupt_drafts", "failed", "skipped")
+    names = ("healthy", "damaged", "corrupt", "corrupt_drafts", "failed", "skipped")
     return {
         name: count
         for name in names

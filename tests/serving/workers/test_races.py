@@ -1,4 +1,7 @@
-"""Z.ai's two races on the real model: each guard is needed, and each is enough."""
+"""Z.ai's two races on the real model: each guard is needed, and each is enough.
+
+Checksums catch both races too, so a test that looks for wrong text takes them out.
+"""
 
 import threading
 import time
@@ -8,7 +11,14 @@ from dataclasses import replace
 import pytest
 
 from experiments.client import wait_until
-from experiments.unsafe import NoAnswer, NoAnswerNoGeneration, NoGeneration, NoIndexWait
+from experiments.unsafe import (
+    NoAnswer,
+    NoAnswerNoGeneration,
+    NoGeneration,
+    NoIndexWait,
+    without_checks,
+    without_checksums,
+)
 from glm_jax.config import INDEX, LATENT
 from kvstore.host_pool import LayerwiseLoad
 from serving.scheduler.commands import DecodeStep, Pull
@@ -36,7 +46,7 @@ def lose_answers(link):
     link.send = lambda peer, message: None if isinstance(message, Closed) else send(peer, message)
 
 
-def race_1(receiver, answer_is_lost):
+def race_1(receiver, answer_is_lost, has_damage=False):
     """A's copy stalls, A is aborted, and B wants its slots. A's copy lands as late as it can."""
     prefill = prefill_runner()
     pages = -(-332 // PAGE)
@@ -56,7 +66,10 @@ def race_1(receiver, answer_is_lost):
         return run(command)
 
     decode.run = land_during_first_step
-    with deploy(prefill, decode, receiver_type=receiver) as server, ThreadPoolExecutor(1) as thread:
+    with (
+        deploy(prefill, decode, has_damage, receiver_type=receiver) as server,
+        ThreadPoolExecutor(1) as thread,
+    ):
         if answer_is_lost:
             lose_answers(server.servers[0].link)
 
@@ -74,7 +87,9 @@ def race_1(receiver, answer_is_lost):
             assert server.metric("num_queue_reqs", "decode") == 1
             landed.set()
             stall.resume()
-        return b.result(), server.metric("stale_writes_dropped_total", "decode")
+        response = b.result()
+        assert bool(server.checksum_failures()) == has_damage
+        return response, server.metric("stale_writes_dropped_total", "decode")
 
 
 @pytest.mark.parametrize(
@@ -96,14 +111,20 @@ def test_a_late_write_never_reaches_the_next_owner(receiver, answer_is_lost, dro
     ("receiver", "answer_is_lost"), [(NoAnswerNoGeneration, False), (NoGeneration, True)]
 )
 def test_without_its_guards_it_does(receiver, answer_is_lost):
-    response, _ = race_1(receiver, answer_is_lost)
+    with without_checksums():
+        response, _ = race_1(receiver, answer_is_lost)
     assert as_case(response)["tokens"] != CASE["tokens"]
 
 
-def race_2(load_type, slow_part):
+def test_checksums_alone_turn_a_late_write_into_a_retry():
+    response, _ = race_1(NoAnswerNoGeneration, answer_is_lost=False, has_damage=True)
+    assert_matches(response, CASE)
+
+
+def race_2(load_type, slow_part, has_damage=False):
     """A hit on the host tier, in slots that another prompt has just left. One part loads slowly."""
     prefill = limited(prefill_runner(), pages=21)
-    with deploy(prefill) as server, pytest.MonkeyPatch.context() as patch:
+    with deploy(prefill, has_damage=has_damage) as server, pytest.MonkeyPatch.context() as patch:
         server.complete(CASE["prompt"], 1)
         server.complete(random_prompt(0, 21 * PAGE - 1), 1)
         server.on_loop(server.decode.scheduler.flush)
@@ -124,7 +145,8 @@ def race_2(load_type, slow_part):
         )
         patch.setattr(prefill.prefill_executor, "load_type", load_type)
         response = server.complete(CASE["prompt"], 32)
-        assert cached_tokens(response) == server.metric("load_back_tokens_total", "prefill") == 288
+        assert server.metric("load_back_tokens_total", "prefill") == 288
+        assert cached_tokens(response) == (0 if has_damage else 288)
         return response
 
 
@@ -133,5 +155,11 @@ def test_a_layer_waits_for_its_load(slow_part):
     assert_matches(race_2(LayerwiseLoad, slow_part), CASE)
 
 
-def test_without_the_wait_the_indexer_reads_foreign_keys():
-    assert as_case(race_2(NoIndexWait, INDEX))["tokens"] != CASE["tokens"]
+def test_without_the_wait_and_the_loads_check_the_indexer_reads_foreign_keys():
+    """The keys have arrived by the end of the step, so every later check passes."""
+    with without_checks("load"):
+        assert as_case(race_2(NoIndexWait, INDEX))["tokens"] != CASE["tokens"]
+
+
+def test_checksums_alone_have_a_late_load_computed_again():
+    assert_matches(race_2(NoIndexWait, INDEX, has_damage=True), CASE)

@@ -34,7 +34,7 @@ soak = pytest.mark.soak
 
 
 @contextlib.contextmanager
-def deploy_on(folder, prefill=None, decode=None, stalled=None, **limits):
+def deploy_on(folder, prefill=None, decode=None, stalled=None, has_damage=False, **limits):
     """With `stalled`, the server's `stall` holds back the ends of that kind of command."""
     prefill = prefill or prefill_runner()
     prefill.open_storage(str(folder), 10**9)
@@ -42,7 +42,7 @@ def deploy_on(folder, prefill=None, decode=None, stalled=None, **limits):
     assert storage.store.journal.wait_until_synced(600)
     storage.limits = replace(storage.limits, **PATIENT | limits)
     stall = stalled and Stall(prefill, stalled)
-    with contextlib.closing(storage), deploy(prefill, decode) as server:
+    with contextlib.closing(storage), deploy(prefill, decode, has_damage) as server:
         server.stall = stall
         yield server
 
@@ -132,7 +132,7 @@ def test_stored_tokens_do_not_count_against_the_prefill_timeout(store):
 
 @slow
 def test_the_store_is_the_next_source_for_a_page_that_the_host_tier_has_damaged(store):
-    with deploy_on(store) as server:
+    with deploy_on(store, has_damage=True) as server:
         complete(server)
         evict_device_tiers(server)
         server.prefill_executor.host_pool._arrays[0, "latent"][0] = 1
@@ -154,7 +154,7 @@ def take_another_pages_body(contents, other):
 def test_a_damaged_page_is_counted_and_alone_is_written_again(store, damage):
     files = page_files(store)
     files[5].write_bytes(damage(files[5].read_bytes(), files[6].read_bytes()))
-    with deploy_on(store) as server:
+    with deploy_on(store, has_damage=True) as server:
         assert complete(server) == 5
         assert server.metric("kv_checksum_failures_total", "prefill") == 1
         assert server.metric("kv_checksum_failures_total", "prefill", tier="storage") == 1
