@@ -31,6 +31,10 @@ class Page(NamedTuple):
         return Damage.MODEL
 
 
+UNFINISHED = Row("unfinished")  # Only some of its layers have been written.
+UNFINISHED_PAGE = Page((UNFINISHED,) * PAGE)
+
+
 class Pool:
     def __init__(self, num_pages):
         self.pages = [Page()] * num_pages
@@ -100,7 +104,7 @@ def changed(page, how, other, place, time, offset=0):
     change = Change(time, place, {EXPONENT: NAN, MTP_ONLY: DRAFTS}.get(how, MODEL))
 
     def marked(rows):
-        return tuple(row._replace(change=change) for row in rows)
+        return tuple(Row(row.value, change=change) for row in rows)
 
     if page.has_changed:
         return page  # A second change could undo the first.

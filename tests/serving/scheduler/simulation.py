@@ -6,16 +6,19 @@ import itertools
 import random
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from serving.errors import RequestError, draining
+from serving.errors import RequestError, drained
 from serving.protocol.messages import EngineRequest
 from serving.protocol.sampling import Sampling
+from serving.routing.job import Caller
+from serving.routing.retries import MAX_RETRIES
 from serving.routing.tries import CORRUPTIONS
 from serving.scheduler.handoff import Timing
 from serving.scheduler.monitor import MonitorRules
 from serving.scheduler.receiver import Receiver
+from tests.serving.scheduler.calls import Call
 from tests.serving.scheduler.causes import has_cause
+from tests.serving.scheduler.gateway import Gateway, SharingJob
 from tests.serving.scheduler.nodes import Node
 from tests.serving.scheduler.rows import (
     DRAFTS,
@@ -28,6 +31,7 @@ from tests.serving.scheduler.rows import (
     continuation,
     expected_values,
 )
+from tests.serving.scheduler.store import Store
 from tests.serving.scheduler.workers import Decode, Prefill
 
 
@@ -39,6 +43,7 @@ class Setup:
     prefill_pages: int = 40
     decode_pages: int = 32
     host_pages: int = 60
+    storage_pages: int = 0
     context_length: int = 48
     step_tokens: int = 8
     running: int = 8
@@ -50,6 +55,8 @@ class Setup:
     drafts: int = 0
     accept: float = 0.6  # The chance of each draft.
     monitor: MonitorRules = field(default_factory=MonitorRules)
+    gateway: float = 0  # The share of random requests that go through it.
+    retries: int = MAX_RETRIES
 
     # Faults of the network, which colocated workers do not use.
     always_lose: tuple = ()  # Types of messages.
@@ -59,6 +66,7 @@ class Setup:
     # The chances that a copy of pages is slow, and that a parcel's bytes change.
     stall: float = 0
     change_in_flight: float = 0
+    slow_store: float = 0  # For each of its commands. Half of the slow ones time out.
     # The chances of other faults, with each new request.
     hang_up: float = 0
     crash: float = 0
@@ -67,79 +75,6 @@ class Setup:
     stop: float = 0  # Decode is told to end the request early.
     change_at_rest: float = 0
     miscompute: float = 0
-
-
-class Backlog(NamedTuple):
-    requests: int
-    tokens: int
-
-
-@dataclass(eq=False)
-class Call:
-    """A client's request, and what it must get."""
-
-    engine_request: EngineRequest
-    truth: list  # The prompt and all that follows it.
-    expected_values: list  # Of its rows.
-    prefill: Prefill
-    decode: Decode
-    request: object = None  # Once decode has accepted it.
-    output: list = field(default_factory=list)
-    rank: int | None = None  # Where it was for its latest output.
-    cached: int = 0
-    accepted: int = 0
-    ending: object = None  # "finished", "hung up", "lost" or an error.
-    ended_at: float = 0
-    room_answered: bool = False
-    prefill_outcome: object = None
-    miscomputations: dict = field(default_factory=dict)  # By position. Each happens once.
-    is_tainted: bool = False  # Whether it has had a token that came from changed bytes.
-    stopped: bool = False
-
-    # What may explain an error.
-    sent_at: float = 0
-    wrongs: set = field(default_factory=set)  # How the rows that it read were wrong.
-    changes: set = field(default_factory=set)  # To the model's part of those rows.
-    tickets: set = field(default_factory=set)  # Of the attempts whose pages its tokens came from.
-    failed_checks: int = 0
-    left_prefill: bool = False
-    refusals: dict = field(default_factory=dict)  # Prefill's backlog, by the reason that it gave.
-    provoked: bool = False  # A test did something to it that is no fault of the simulation's.
-
-    def miscompute(self, kind, pages):
-        """Whichever worker first computes these pages for it gets them wrong."""
-        positions = range(pages.start * PAGE, pages.stop * PAGE)
-        self.miscomputations |= dict.fromkeys(positions, kind)
-        return self
-
-    def note_read(self, rows):
-        """Notes rows that it reads, and returns the ways in which they are wrong or changed."""
-        if not rows:
-            return set(), set()
-        _, wrongs, own_changes, taints = zip(*rows, strict=True)
-        changes = {change for change in {*own_changes, *taints} if change and change.kind != DRAFTS}
-        self.wrongs.update(wrongs)
-        self.changes |= changes
-        return set(wrongs), changes
-
-    def note_refusal(self, reason, prefill):
-        tokens = sum(task.remaining for task in (*prefill.queue, *prefill.running))
-        self.refusals.setdefault(reason, Backlog(len(prefill.queue), tokens))
-
-    @property
-    def expected(self):
-        """Its whole output, and why that ends."""
-        start = len(self.engine_request.prompt)
-        end = min(start + self.engine_request.max_tokens, self.decode.limits.context_length)
-        output = self.truth[start:end]
-        for count, token in enumerate(output, 1):
-            if token in self.engine_request.stop_tokens:
-                return output[:count], "stop"
-        return output, "length"
-
-    @property
-    def has_ended_on_both_workers(self):
-        return self.ending and (self.room_answered or self.prefill.node.dead)
 
 
 class Simulation:
@@ -167,6 +102,11 @@ class Simulation:
             else:
                 self._start_node(prefill)
                 self._start_node(decode)
+        self.store = Store(self)
+
+    @functools.cached_property
+    def gateway(self):
+        return Gateway(self)
 
     def at(self, time, action, counted=True):
         """Timers' ticks and the like are not `counted` as events."""
@@ -198,7 +138,8 @@ class Simulation:
         while self.counts["events"] < events:
             self.run_for(self.random.expovariate(6))
             self._random_call()
-            self._random_fault()
+            # Soon after a request, so that it often falls in the middle of a reply.
+            self.at(self.time + self.random.expovariate(12), self._random_fault)
         self.faulty = False
         self.settle()
         return self
@@ -206,6 +147,7 @@ class Simulation:
     def settle(self):
         """Runs until every request has ended. Nothing may then be held."""
         self.run_until(self._is_idle)
+        assert all(reply.ending for reply in self.gateway.replies)
         for worker in self.workers.values():
             assert not worker.budget.used
             for tree in worker.trees:
@@ -227,9 +169,13 @@ class Simulation:
         self._start_node({worker.name: type(worker) for worker in node.workers.values()})
         for worker in node.workers.values():
             self.crashed_at[worker.name] = self.time
-        for call in self.calls:
+        for call in list(self.calls):
             if call.decode.node is node:
                 self._end(call, "lost")
+                if call.listener:
+                    call.listener.on_crash("decode")
+            elif call.prefill.node is node and call.listener and not call.room_answered:
+                call.listener.on_crash("prefill")
 
     def submit(
         self,
@@ -242,8 +188,7 @@ class Simulation:
         stops=(),
         spares=(),
     ):
-        """Sends a request to both workers, which get it in either order."""
-        truth = [*prompt, *continuation(salt, prompt, max_tokens + 1)]
+        """Sends a request past the gateway."""
         number = len(self.calls)
         engine_request = EngineRequest(
             prompt=tuple(prompt),
@@ -257,11 +202,23 @@ class Simulation:
             id=str(number),
             spare_prefills=tuple(spares),
         )
+        return self.send(engine_request, decode)
+
+    def request(self, prompt, max_tokens, delivery="tokens", stop_after=None, **options):
+        """Sends a request to the gateway, and returns its `Reply`."""
+        job = SharingJob(Caller("job"), list(prompt), max_tokens, delivery=delivery, **options)
+        return self.gateway.request(job, stop_after)
+
+    def send(self, engine_request, decode):
+        """Sends a request to both workers, which get it in either order."""
+        prompt = engine_request.prompt
+        salt = engine_request.salt
+        truth = [*prompt, *continuation(salt, prompt, engine_request.max_tokens + 1)]
         call = Call(
             engine_request,
             truth,
             expected_values(salt, truth),
-            self.workers[prefill],
+            self.workers[engine_request.prefill],
             self.workers[decode],
             sent_at=self.time,
         )
@@ -307,7 +264,7 @@ class Simulation:
     def _reach_decode(self, call):
         if call.ending:
             return
-        emit = functools.partial(self._check_output, call)
+        emit = functools.partial(self._emit, call)
         try:
             call.request = call.decode.scheduler.submit(call.engine_request, emit)
         except RequestError as error:
@@ -317,6 +274,8 @@ class Simulation:
         def answer(outcome):
             call.room_answered = True
             call.prefill_outcome = outcome
+            if call.listener and isinstance(outcome, RequestError):
+                call.listener.on_error("prefill", outcome)
 
         if call.room_answered:
             return
@@ -334,26 +293,46 @@ class Simulation:
             earlier = rng.choice(self.calls[-20:]).truth
         prefix = earlier[: rng.randint(0, longest)]
         prompt = prefix + rng.choices(range(VOCABULARY), k=rng.randint(1, 16))
-        prefill_index = rng.randrange(self.setup.workers)
-        decode_index = prefill_index if self.setup.colocated else rng.randrange(self.setup.workers)
-        spares = []
-        if not self.setup.colocated and rng.random() < 0.5:
-            spares = [f"Prefill{i}" for i in range(self.setup.workers) if i != prefill_index]
-        call = self.submit(
-            prompt[:longest],
-            prefill=f"Prefill{prefill_index}",
-            decode=f"Decode{decode_index}",
-            salt=rng.choice(["", "", "", "other"]),
-            scores_prompt=rng.random() < 0.05,
-            stops=[rng.randrange(VOCABULARY)] if rng.random() < 0.25 else [],
-            max_tokens=rng.randint(0, 30),
-            spares=spares,
-        )
-        if self.happens(self.setup.hang_up):
+        prompt = prompt[:longest]
+        max_tokens = rng.randint(0, 30)
+        salt = rng.choice(["", "", "", "other"])
+        scores_prompt = rng.random() < 0.05
+        stops = [rng.randrange(VOCABULARY)] if rng.random() < 0.25 else []
+        if rng.random() < self.setup.gateway:
+            reply = self.request(
+                prompt,
+                max_tokens,
+                delivery=rng.choice(["tokens", "tokens", "whole"]),
+                stop_after=rng.randint(1, 30) if rng.random() < 0.2 else None,
+                cache_salt=salt,
+                scores_prompt=scores_prompt,
+                stop_tokens=frozenset(stops),
+            )
+            for call in reply.calls:
+                self._random_mishap(call)
+            return
+        prefill, decode, spares = self._random_workers()
+        call = self.submit(prompt, max_tokens, prefill, decode, salt, scores_prompt, stops, spares)
+        self._random_mishap(call)
+
+    def _random_workers(self):
+        """A prefill worker, a decode worker, and spare prefill workers."""
+        rng = self.random
+        indices = range(self.setup.workers)
+        if self.setup.colocated:
+            index = rng.choice(indices)
+            return f"Prefill{index}", f"Decode{index}", []
+        prefill, *spares = (f"Prefill{index}" for index in rng.sample(indices, len(indices)))
+        return prefill, f"Decode{rng.choice(indices)}", rng.choice([spares, []])
+
+    def _random_mishap(self, call):
+        """Only the gateway hangs up on its tries, or stops them with no error."""
+        rng = self.random
+        if not call.listener and self.happens(self.setup.hang_up):
             sides = rng.choice([(True, True), (True, False), (False, True)])
             self.at(self.time + rng.expovariate(8), lambda: self.hang_up(call, *sides))
         if self.happens(self.setup.stop):
-            error = rng.choice([None, draining()])
+            error = drained() if call.listener or rng.random() < 0.5 else None
             self.at(self.time + rng.expovariate(8), lambda: self.stop(call, error))
         if self.happens(self.setup.miscompute):
             first_page = rng.randrange(len(call.truth)) // PAGE
@@ -371,7 +350,15 @@ class Simulation:
             namespace = self.random.choice([None, "", "other"])
             node.later(0, lambda: worker.scheduler.flush(namespace))
         if self.happens(self.setup.change_at_rest):
-            self.at(self.time + self.random.expovariate(15), worker.change_at_random)
+            worker.change_at_random()
+            self.store.spoil_at_random()
+
+    def _emit(self, call, output):
+        self._check_output(call, output)
+        if call.listener and isinstance(output, RequestError):
+            call.listener.on_error("decode", output)
+        elif call.listener:
+            call.listener.on_output(output)
 
     def _check_output(self, call, output):
         assert not call.ending, "a request had an output after its end"

@@ -3,6 +3,7 @@
 import secrets
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from hypothesis import given, seed, settings
@@ -10,6 +11,8 @@ from hypothesis import strategies as st
 
 from experiments.unsafe import NoAnswer, NoAnswerNoGeneration, NoGeneration
 from kvstore.lineage import Lineage
+from serving.scheduler.checks import Checker
+from serving.scheduler.decode import DecodeScheduler
 from serving.scheduler.handoff import Closed, Timing
 from serving.scheduler.monitor import MonitorRules
 from serving.scheduler.request import Request
@@ -27,10 +30,13 @@ FAULTS = {
     "stop": 0.1,
     "change_at_rest": 0.5,
     "change_in_flight": 0.02,
+    "slow_store": 0.01,
     "crash": 0.01,
     "freeze": 0.005,
 }
-EVERY_FAULT = Setup(**FAULTS, flush=0.01, miscompute=0.2, drafts=3, monitor=JUMPY)
+EVERY_FAULT = Setup(
+    **FAULTS, storage_pages=400, gateway=0.5, flush=0.01, miscompute=0.2, drafts=3, monitor=JUMPY
+)
 # Its workers stay up, so that damage can spread.
 STEADY = replace(
     EVERY_FAULT, crash=0, freeze=0, stall=0, delay=0.002, decode_pages=64, prefill_timeout=60
@@ -41,6 +47,13 @@ SEEDS = range(10)
 both_arrangements = pytest.mark.parametrize(
     "colocated", [False, True], ids=["separate", "colocated"]
 )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def checks_lag_behind_steps():
+    """At the real pace, no check of these short contexts would ever wait."""
+    with mock.patch("serving.scheduler.checks.TOKENS_PER_STEP", 8):
+        yield
 
 
 def rate(highest):
@@ -55,6 +68,8 @@ setups = st.builds(
     prefill_pages=st.integers(24, 80),
     decode_pages=st.integers(24, 60),
     host_pages=st.sampled_from([0, 5, 100]),
+    storage_pages=st.sampled_from([0, 10, 400]),
+    gateway=st.sampled_from([0, 0.5, 1]),
     step_tokens=st.sampled_from([1, 3, 8, 64]),
     running=st.integers(1, 12),
     queue=st.sampled_from([2, 16]),
@@ -66,6 +81,7 @@ setups = st.builds(
     change_at_rest=rate(0.9),
     change_in_flight=rate(0.3),
     stop=rate(0.5),
+    slow_store=rate(0.3),
     lose=rate(0.2),
     repeat=rate(0.3),
     delay=rate(0.2),
@@ -106,11 +122,19 @@ def with_every_fault(seeds):
 @pytest.mark.slow
 def test_the_faults_reach_every_outcome():
     counts = with_every_fault(range(20))
-    endings = ("stop", "length", "lost", "no_cache", "corrupt_cache", "not_finite")
-    verdicts = ("healthy", "corrupt", "corrupt_drafts", "skipped")
-    commands = ("PrefillStep", "RunLayers", "Withdraw")
+    endings = ("stop", "length", "lost", "no_cache", "corrupt_cache", "not_finite", "draining")
+    verdicts = ("healthy", "damaged", "corrupt", "corrupt_drafts", "skipped")
+    commands = ("PrefillStep", "RunLayers", "Withdraw", "ReadPages", "DeletePages")
+    tiers = (
+        "prefill device",
+        "prefill host",
+        "prefill storage",
+        "decode device",
+        "decode transfer",
+    )
+    replies = ("replies finished", "retried", "resumed", "tainted tokens")
     others = ("loaded", "num_retracted_requests_total", "stale_writes_dropped_total")
-    for seen in (*endings, *verdicts, *commands, *others):
+    for seen in (*endings, *verdicts, *commands, *tiers, *replies, *others):
         assert counts[seen] >= 10, (seen, counts)
 
 
@@ -140,6 +164,38 @@ def test_it_finds_a_victim_that_read_no_bad_page(colocated, monkeypatch):
     monkeypatch.setattr(Request, "lineage_read", ReachedByAll())
     with pytest.raises(AssertionError, match="no cause: the request's cache was found corrupt"):
         search(replace(STEADY, colocated=colocated))
+
+
+@pytest.mark.parametrize(
+    ("owner", "check", "complaint"),
+    [
+        (Checker, "check_hit", "damaged before its first check"),
+        (Checker, "check_arrival", "damaged before its first check"),
+        (DecodeScheduler, "_check_before_leaving", "a reply from changed bytes ended"),
+        (Checker, "relabel", "its bytes had not changed"),
+    ],
+    ids=["hit", "arrival", "last", "relabel"],
+)
+def test_it_finds_what_a_missing_check_lets_through(owner, check, complaint, monkeypatch):
+    monkeypatch.setattr(owner, check, lambda *_: None)
+    with pytest.raises(Violation, match=complaint):
+        search(Setup(change_at_rest=1, change_in_flight=0.02))
+
+
+def test_no_client_sees_an_error_from_crashes_drains_or_the_store():
+    setup = Setup(
+        storage_pages=400,
+        prefill_timeout=300,
+        queue=1000,
+        gateway=1,
+        retries=10,
+        crash=0.2,
+        stop=0.9,
+        slow_store=0.05,
+    )
+    counts = search(setup, 3000, seeds=range(2))
+    assert counts["resumed"] > 5 and counts["replies finished"] > 50
+    assert not counts["replies failed"]
 
 
 @pytest.mark.parametrize("drafts", [0, 3])

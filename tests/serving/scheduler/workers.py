@@ -13,7 +13,7 @@ from kvstore import parcels
 from kvstore.host_tier import HostTier
 from kvstore.labels import Damage, LabelledPages, ticket_label
 from kvstore.lineage import Invalidations
-from kvstore.prefix_tree import PrefixTree
+from kvstore.prefix_tree import PrefixTree, content_key
 from kvstore.slots import Slots
 from serving.protocol.sampling import Token
 from serving.scheduler.base import Limits
@@ -24,6 +24,7 @@ from serving.scheduler.commands import (
     Commit,
     Compare,
     DecodeStep,
+    DeletePages,
     Discard,
     EndPrefill,
     Export,
@@ -34,14 +35,25 @@ from serving.scheduler.commands import (
     RunLayers,
     Source,
     StepResult,
+    StorageCommand,
     Withdraw,
     WriteBack,
+    WritePages,
 )
 from serving.scheduler.decode import DecodeLimits, DecodeScheduler
 from serving.scheduler.handoff import Closed, Open, Purge
 from serving.scheduler.prefill import PrefillLimits, PrefillScheduler
+from serving.scheduler.storage.base import StorageLimits
 from tests.serving.scheduler.nodes import NUM_LAYERS
-from tests.serving.scheduler.pages import CHANGES, STALE, Page, Pool, changed, find_damage
+from tests.serving.scheduler.pages import (
+    CHANGES,
+    STALE,
+    UNFINISHED,
+    UNFINISHED_PAGE,
+    Pool,
+    changed,
+    find_damage,
+)
 from tests.serving.scheduler.rows import (
     DRAFTS,
     HUGE,
@@ -57,7 +69,6 @@ from tests.serving.scheduler.rows import (
 )
 
 USUAL_COPY_SECONDS = 0.02
-UNFINISHED = Row("unfinished")  # Only some of its layers have been written.
 
 
 class Worker:
@@ -171,7 +182,7 @@ class Worker:
             self._checked_keys[tree] = dict(tree._by_key)
 
     def check_shared(self, page, key):
-        if not are_expected(page.rows, self.sim.values_by_key[key]):
+        if not are_expected(page.rows, self.sim.values_by_key[content_key(key)]):
             raise Violation(f"{self.name} shared a page that holds foreign rows")
 
     def note_keys(self):
@@ -186,7 +197,8 @@ class Worker:
                 expected = expected_values(request_salt, tokens)
                 for page in range(num_known, len(keys)):
                     page_values = expected[page * PAGE : (page + 1) * PAGE]
-                    assert self.sim.values_by_key.setdefault(keys[page], page_values) == page_values
+                    key = content_key(keys[page])
+                    assert self.sim.values_by_key.setdefault(key, page_values) == page_values
             return keys
 
         self.scheduler.keys.extend = extend_and_note
@@ -207,6 +219,7 @@ class Prefill(Worker):
         self.pool = Pool(setup.prefill_pages)
         self.host_pool = Pool(setup.host_pages)
         self.exported = {}  # Until they are pulled or withdrawn.
+        self.origins = {}  # By host slot, the stored copy that filled it.
         self.longest_step = 0
         self._sliced_step = None
         self._layers_run = 0
@@ -221,6 +234,7 @@ class Prefill(Worker):
             step_pages=setup.prefill_pages,
             tile=2,
             room_timeout=setup.prefill_timeout + 30,
+            storage=StorageLimits(setup.storage_pages if setup.host_pages else 0),
         )
         tree = PrefixTree(Slots(setup.prefill_pages), Invalidations())
         host_tier = HostTier(tree, setup.host_pages)
@@ -258,6 +272,7 @@ class Prefill(Worker):
         super().send(peer, message)
 
     def submit(self, command, on_done):
+        self._check_storage_command(command)
         submitted = self.sim.time
 
         def ended(result):
@@ -267,7 +282,19 @@ class Prefill(Worker):
 
         super().submit(command, ended)
 
+    def _check_storage_command(self, command):
+        match command:
+            case DeletePages(copies):
+                failed = [self.origins.get(slot) for slot in self._failed_loads]
+                assert all(copy in failed for copy in copies), "a good stored copy was deleted"
+            case WritePages(run, slots):
+                flushes = self.scheduler.keys.salt(run.namespace).partition(" ")[0]
+                key = self.trees[0]._shared[slots[0]].key
+                assert key == run.keys[0] + flushes.encode(), "a flushed page was stored"
+
     def cost(self, command):
+        if isinstance(command, StorageCommand):
+            return 1e-5
         match command:
             case BeginPrefill():
                 return 1e-6
@@ -305,6 +332,8 @@ class Prefill(Worker):
             case WriteBack(copy):
                 seconds = self.sim.duration(USUAL_COPY_SECONDS, self.sim.setup.stall, longest=3)
                 self.node.later(seconds, lambda: self._write_back(copy, on_done))
+            case _:
+                self.sim.store.run(self, command, on_done)
 
     def _load(self, copy):
         for device_slot, host_slot in zip(copy.device, copy.host, strict=True):
@@ -337,17 +366,18 @@ class Prefill(Worker):
             for position in range(chunk.start, chunk.start + len(chunk.tokens)):
                 self.pool.write_row(chunk.slots, position, UNFINISHED)
         for slot in step.load.device:
-            self.pool.pages[slot] = Page((UNFINISHED,) * PAGE)
+            self.pool.pages[slot] = UNFINISHED_PAGE
 
     def _write_back(self, copy, on_done):
         """It reads the device's pages only as it ends, which is as late as a real one could."""
         for device_slot, host_slot in zip(copy.device, copy.host, strict=True):
             self.host_pool.put(host_slot, self.pool.pages[device_slot])
+            self.origins.pop(host_slot, None)
         on_done(None)
 
     def is_idle(self):
         scheduler = self.scheduler
-        has_tasks = scheduler.queue or scheduler.running
+        has_tasks = scheduler.queue or scheduler.running or scheduler.storage.has_unsaved_work
         return not (has_tasks or scheduler.commands or scheduler.sender.attempts)
 
 
