@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import signal
 import socket
@@ -132,6 +133,7 @@ async def serve(app: FastAPI, sock: socket.socket) -> None:
         log_config=None,  # Uvicorn's own logging set-up would close the process's handlers.
         log_level="warning",
         lifespan="off",
+        proxy_headers=False,
         timeout_keep_alive=connections.IDLE_SECONDS,
         timeout_graceful_shutdown=2,
     )
@@ -165,7 +167,7 @@ def run(*parts: Awaitable[None], drain: Callable[[], Awaitable[None]] | None = N
         if number == signal.SIGTERM and drain:
             await until_one_ends(drain(), signals.get())
 
-    with asyncio.Runner() as runner, contextlib.ExitStack() as restore_handlers:
+    with asyncio.Runner() as runner, contextlib.ExitStack() as restore:
         loop = runner.get_loop()
 
         def on_signal(number: int, _: FrameType | None) -> None:
@@ -173,5 +175,9 @@ def run(*parts: Awaitable[None], drain: Callable[[], Awaitable[None]] | None = N
 
         for number in (signal.SIGINT, signal.SIGTERM):
             previous_handler = signal.signal(number, on_signal)
-            restore_handlers.callback(signal.signal, number, previous_handler or signal.SIG_DFL)
+            restore.callback(signal.signal, number, previous_handler or signal.SIG_DFL)
+        # What exists by now lasts as long as the server. Without this, every full collection would
+        # pause all streams to look at it.
+        gc.freeze()
+        restore.callback(gc.unfreeze)
         runner.run(until_one_ends(*parts, wait_for_stop()))

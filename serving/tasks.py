@@ -33,8 +33,8 @@ class Tasks:
 def cancel(task: asyncio.Task[None]) -> None:
     """Cancels the task again and again until it ends.
 
-    Once is not enough: anyio, which httpx uses, swallows a cancellation that arrives just as it
-    connects.
+    Once is not enough: a library may swallow a cancellation that arrives just as a wait of its own
+    ends.
     """
     if task.cancel():
         task.get_loop().call_later(0.1, cancel, task)

@@ -1,6 +1,7 @@
 """The gateway's routes, and its life from start to stop."""
 
 import asyncio
+import contextlib
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -81,6 +82,7 @@ class Gateway:
         self._intake = Intake(config.max_concurrent_requests)
         model = model or read_model(config.model_path)
         pool = local.pool(model.tokenizer) if local else _remote_pool(config, model.tokenizer)
+        self._remote_workers: list[RemoteWorker] = [] if local else [w.api for w in pool.workers]
         meter = Meter(metrics, pool, self._intake)
         self._service = Service(model, pool, meter, RetryBudget(config.max_retries))
         self._app = http.make_app(
@@ -96,7 +98,9 @@ class Gateway:
             worker.watch(self._config.worker_timeout, worker_is_usable.set)
             for worker in self._service.pool.workers
         ]
-        async with Tasks() as tasks:
+        async with contextlib.AsyncExitStack() as connections, Tasks() as tasks:
+            for remote_worker in self._remote_workers:
+                connections.push_async_callback(remote_worker.close)
             tasks.start(self._announce_when_ready(http.url(host, port), worker_is_usable))
             await until_one_ends(http.serve(self._app, sock), *watches)
 

@@ -1,18 +1,18 @@
 """A worker that is reached over HTTP, as a `PrefillApi` and a `DecodeApi`."""
 
 import contextlib
-import functools
 import json
-import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from urllib.parse import urlencode
 
+import aiohttp
 import httpx
 import pydantic
 
 from glm_jax.errors import SetupError
 from serving import http
+from serving.calls import WorkerCalls
 from serving.errors import RequestError
 from serving.guard import REQUEST_ID
 from serving.protocol import wire
@@ -33,20 +33,20 @@ _WORKER_INFO = pydantic.TypeAdapter(WorkerInfo)
 
 
 class RemoteWorker:
-    """Raises the worker's own errors as it raised them, and a `LinkError` if no reply comes.
-
-    Each call has a connection of its own. So no connection is ever stale, and closing one is a
-    clean abort. It also avoids httpx's pool, whose cost for each request grows with its size.
-    """
+    """Raises the worker's own errors as it raised them, and a `LinkError` if no reply comes."""
 
     def __init__(self, role: Role, url: str, key: str | None, timeout: float) -> None:
         """`timeout` is in seconds. It applies to every call but `await_prefill` and `generate`."""
-        self._url = _parse_url(role, url)
-        self._headers = {"content-type": "application/json", **http.bearer(key)}
+        parsed = _parse_url(role, url)
+        self._base_url = f"{parsed.scheme}://{parsed.netloc.decode()}"
+        self._calls = WorkerCalls({"content-type": "application/json", **http.bearer(key)})
         self._timeout = timeout
-        default_port = 443 if self._url.scheme == "https" else 80
-        self.address = http.url(self._url.host, self._url.port or default_port)
+        default_port = 443 if parsed.scheme == "https" else 80
+        self.address = http.url(parsed.host, parsed.port or default_port)
         self.name = f"the {role} worker at {self.address}"
+
+    async def close(self) -> None:
+        await self._calls.close()
 
     async def info(self, relied_on: bool = False) -> WorkerInfo:
         path = "/server_info?relied_on=true" if relied_on else "/server_info"
@@ -69,15 +69,15 @@ class RemoteWorker:
         await self._call("POST", path)
 
     async def await_prefill(self, room: int) -> PrefillResult:
-        body = wire.PrefillCall(room=room).model_dump_json()
+        body = wire.PrefillCall(room=room).model_dump_json().encode()
         async with self._open("POST", wire.PREFILL_PATH, body) as response:
-            result = self._decode(await response.aread())
+            result = self._decode(await response.read())
         if not isinstance(result, PrefillResult):
             raise self._wrong_protocol()
         return result
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[list[EngineOutput]]:
-        body = wire.GenerateCall.model_construct(request).model_dump_json()
+        body = wire.GenerateCall.model_construct(request).model_dump_json().encode()
         score_blocks: list[ScoreBlock] = []
         async with (
             self._open("POST", wire.GENERATE_PATH, body) as response,
@@ -89,6 +89,8 @@ class RemoteWorker:
                         if score_blocks:
                             outputs[0] = replace(outputs[0], prompt=tuple(score_blocks))
                             score_blocks = []
+                        if outputs[-1].finish:
+                            await _read_to_end(response)
                         yield outputs
                     case ScoreBlock() as block:
                         score_blocks.append(block)
@@ -102,31 +104,30 @@ class RemoteWorker:
 
     async def _call(self, method: str, path: str) -> bytes:
         async with self._open(method, path, timeout_seconds=self._timeout) as response:
-            return await response.aread()
+            return await response.read()
 
     @contextlib.asynccontextmanager
     async def _open(
-        self, method: str, path: str, body: str | None = None, timeout_seconds: float | None = None
-    ) -> AsyncIterator[httpx.Response]:
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        timeout_seconds: float | None = None,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Gives the worker's 200 reply, still unread. It also translates failures of reading it."""
-        headers = dict(self._headers)
-        if job_id := current_job_id.get():
-            headers[REQUEST_ID] = job_id
-        extensions = {"timeout": httpx.Timeout(timeout_seconds).as_dict()}
-        request = httpx.Request(
-            method, self._url.join(path), headers=headers, content=body, extensions=extensions
-        )
+        job_id = current_job_id.get()
+        headers = {REQUEST_ID: job_id} if job_id else None
+        url = self._base_url + path
         try:
-            async with httpx.AsyncHTTPTransport(verify=_tls(), trust_env=False) as transport:
-                response = await transport.handle_async_request(request)
-                if response.status_code != 200:
-                    raise _read_error(response.status_code, await response.aread())
+            async with self._calls.request(method, url, body, headers, timeout_seconds) as response:
+                if response.status != 200:
+                    raise _read_error(response.status, await response.read())
                 yield response
-        except httpx.TimeoutException as error:
+        except TimeoutError as error:
             raise TimedOut(f"{self.name} does not answer") from error
-        except httpx.ConnectError as error:
+        except aiohttp.ClientConnectorError as error:
             raise Unreachable(f"{self.name} is not reachable") from error
-        except httpx.TransportError as error:
+        except aiohttp.ClientError as error:
             raise broke_off(self.name) from error
 
     def _decode(self, line: bytes) -> wire.ReplyLine:
@@ -139,13 +140,19 @@ class RemoteWorker:
         return LinkError(f"{self.name} is not a glm-jax worker of the gateway's version")
 
 
-async def _lines(response: httpx.Response) -> AsyncGenerator[bytes]:
-    """Splits at newlines only. httpx's own splitting also breaks at Unicode's line separators."""
+async def _lines(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes]:
+    """aiohttp's own splitting refuses a long line."""
     unfinished = b""
-    async for chunk in response.aiter_bytes():
+    async for chunk in response.content.iter_any():
         *lines, unfinished = (unfinished + chunk).split(b"\n")
         for line in lines:
             yield line
+
+
+async def _read_to_end(response: aiohttp.ClientResponse) -> None:
+    """Only then can its connection be used again. The reply is whole even if this fails."""
+    with contextlib.suppress(aiohttp.ClientError):
+        await response.content.read()
 
 
 def _read_error(status: int, body: bytes) -> RequestError:
@@ -157,12 +164,6 @@ def _read_error(status: int, body: bytes) -> RequestError:
         return RequestError(status, str(error["message"]), error["code"])
     except (ValueError, LookupError, TypeError):
         return RequestError(status, f"status {status}")
-
-
-@functools.cache
-def _tls() -> ssl.SSLContext:
-    """All calls share it, because loading the certificates takes far longer than a call."""
-    return httpx.create_ssl_context(trust_env=False)
 
 
 def _parse_url(role: Role, text: str) -> httpx.URL:

@@ -5,10 +5,11 @@ import contextlib
 import ipaddress
 from collections.abc import Callable
 
-import httpx
+import aiohttp
 from fastapi import FastAPI, Request, Response
 
 from serving import http
+from serving.calls import WorkerCalls
 from serving.errors import invalid
 from serving.protocol.codec import Codec
 from serving.protocol.messages import PROTOCOL_VERSION
@@ -29,9 +30,7 @@ class HttpLink:
 
     def __init__(self, key: str | None, host: str, port: int) -> None:
         headers = http.bearer(key) | {REPLY_HOST: host, REPLY_PORT: str(port)}
-        self._client = httpx.AsyncClient(
-            headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False, limits=httpx.Limits()
-        )
+        self._calls = WorkerCalls(headers)
         self._outboxes: dict[str, dict[MessageKey, Message]] = {}
         self._deliveries: set[asyncio.Task[None]] = set()
 
@@ -48,17 +47,22 @@ class HttpLink:
     async def close(self) -> None:
         for delivery in self._deliveries:
             delivery.cancel()
-        await self._client.aclose()
+        await self._calls.close()
 
     async def _deliver(self, peer: str) -> None:
         try:
             while messages := self._outboxes[peer]:
                 self._outboxes[peer] = {}
                 body = b"".join(map(MESSAGES.encode, messages.values()))
-                with contextlib.suppress(httpx.HTTPError, httpx.InvalidURL):
-                    await self._client.post(f"{peer}/handoff", content=body)
+                await self._post(f"{peer}/handoff", body)
         finally:
             del self._outboxes[peer]
+
+    async def _post(self, url: str, body: bytes) -> None:
+        # A host name that cannot be encoded is a `ValueError`.
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
+            async with self._calls.request("POST", url, body, seconds=TIMEOUT_SECONDS) as response:
+                await response.read()
 
 
 def add_handoff_route[Incoming](

@@ -1,6 +1,7 @@
 """A worker's routes, the typed ones and SGLang's, over scripted workers."""
 
 import asyncio
+import contextlib
 import json
 import math
 from dataclasses import replace
@@ -47,8 +48,16 @@ async def call(worker, path, body=None):
         return await client.post(worker.url + path, content=json.dumps(body))
 
 
-def remote(worker):
-    return RemoteWorker(worker.role, worker.url, WORKER_KEY, PATIENCE)
+@pytest.fixture
+async def remote():
+    async with contextlib.AsyncExitStack() as stack:
+
+        def connect(worker):
+            remote_worker = RemoteWorker(worker.role, worker.url, WORKER_KEY, PATIENCE)
+            stack.push_async_callback(remote_worker.close)
+            return remote_worker
+
+        yield connect
 
 
 class Replaying(Worker):
@@ -96,7 +105,7 @@ async def test_a_bad_typed_body_is_a_400_that_names_its_field(served):
     assert (await call(served.decode, wire.GENERATE_PATH, TYPED)).status_code == 200
 
 
-async def test_messages_cross_http_unchanged_but_for_the_hidden_state():
+async def test_messages_cross_http_unchanged_but_for_the_hidden_state(remote):
     impossible = Token(5, -math.inf, top=((1, -0.5), (2, -math.inf)))
     blocks = tuple(pack_scores([impossible] * (2 * BLOCK_TOKENS + 1)))
     first = EngineOutput((impossible,), None, cached_tokens=3, prompt=blocks)
@@ -130,7 +139,7 @@ async def test_messages_cross_http_unchanged_but_for_the_hidden_state():
 
 
 @pytest.mark.parametrize("step", [0, 1])
-async def test_an_error_crosses_http_with_its_status_and_code(served, step):
+async def test_an_error_crosses_http_with_its_status_and_code(remote, served, step):
     served.decode.fail_at(step, RequestError(500, "two\nlines\u2028", ErrorCode.NOT_FINITE))
     with pytest.raises(RequestError) as failure:
         async for _ in remote(served.decode).generate(EngineRequest(**TYPED | {"prompt": (1,)})):
@@ -139,7 +148,7 @@ async def test_an_error_crosses_http_with_its_status_and_code(served, step):
     assert (error.status, error.message, error.code) == (500, "two\nlines\u2028", "not_finite")
 
 
-async def test_a_draining_worker_can_still_be_asked_to_stop_a_request(served):
+async def test_a_draining_worker_can_still_be_asked_to_stop_a_request(remote, served):
     served.decode.intake.draining = True
     await remote(served.decode).stop_request(7)
     assert served.decode.stops[7].is_set()

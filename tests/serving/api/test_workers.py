@@ -156,3 +156,17 @@ async def test_many_streams_run_at_once_spread_over_the_workers_that_match():
         for decode in decodes:
             decode.release.set()
         assert [response.status_code for response in await asyncio.gather(*requests)] == [200] * 4
+
+
+async def test_calls_to_decode_share_a_few_connections(served):
+    connections = set()
+    generate = served.decode.generate
+
+    def noting_connections(request):
+        connections.update(served.decode.intake.connections)
+        return generate(request)
+
+    served.decode.generate = noting_connections
+    for _ in range(20):
+        assert (await served.complete()).status_code == 200
+    assert len(connections) < 10

@@ -205,9 +205,11 @@ def test_clients_that_hang_up_at_any_moment_leak_nothing(count):
 def test_closed_connections_between_workers_are_opened_again():
     with deploy() as server:
         server.complete(CASES[20]["prompt"], 1)
+        wait_until(lambda: not any(worker.link._outboxes for worker in server.servers))
         for worker in server.servers:
-            connections = worker.link._client._transport._pool.connections
+            pools = worker.link._calls._session.connector._conns
+            connections = [connection for pool in pools.values() for connection, _ in pool]
             assert connections
             for connection in connections:
-                connection._connection._network_stream.get_extra_info("socket").shutdown(2)
+                connection.transport.get_extra_info("socket").shutdown(2)
         assert_matches(server.complete(CASES[300]["prompt"], 32), CASES[300])
