@@ -6,7 +6,7 @@ from serving.errors import ErrorCode, drained
 from tests.serving.scheduler.gateway import WORKER_TIMEOUT
 from tests.serving.scheduler.test_bad_pages import PROMPT
 from tests.serving.scheduler.test_checksums import change_running
-from tests.serving.scheduler.test_scenarios import STATES, start
+from tests.serving.scheduler.test_scenarios import STATES, prompt, start
 
 LENGTH = 100
 
@@ -63,6 +63,18 @@ def test_a_long_stream_outlives_more_crashes_than_it_has_retries():
         sim.run_until(lambda: len(reply.calls[-1].output) > 40)
         sim.crash(reply.calls[-1].decode.name)
     assert ending_of(sim, reply) == "finished" and len(reply.calls) == 6
+
+
+def test_no_client_sees_an_error_while_workers_of_both_roles_crash_in_turn():
+    sim, _, _ = start(workers=2, retries=10, storage_pages=400, slow_store=0.05, drafts=1)
+    replies = []
+    for name in list(sim.workers) * 3:
+        for _ in range(2):
+            replies.append(sim.request([*PROMPT[:20], *prompt(len(replies), 5)], 60))
+        sim.run_until(lambda: replies[-1].sent)
+        sim.crash(name)
+    sim.settle()
+    assert {reply.ending for reply in replies} == {"finished"} and sim.counts["resumed"] > 5
 
 
 def test_a_preempted_stream_needs_no_new_try_when_its_prefill_worker_is_lost():

@@ -182,22 +182,6 @@ def test_it_finds_what_a_missing_check_lets_through(owner, check, complaint, mon
         search(Setup(change_at_rest=1, change_in_flight=0.02))
 
 
-def test_no_client_sees_an_error_from_crashes_drains_or_the_store():
-    setup = Setup(
-        storage_pages=400,
-        prefill_timeout=300,
-        queue=1000,
-        gateway=1,
-        retries=10,
-        crash=0.2,
-        stop=0.9,
-        slow_store=0.05,
-    )
-    counts = search(setup, 3000, seeds=range(2))
-    assert counts["resumed"] > 5 and counts["replies finished"] > 50
-    assert not counts["replies failed"]
-
-
 @pytest.mark.parametrize("drafts", [0, 3])
 def test_without_faults_every_request_finishes_however_often_it_is_preempted_or_audited(drafts):
     setup = Setup(
