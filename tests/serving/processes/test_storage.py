@@ -10,6 +10,7 @@ from tests.models import GLM52, assert_matches, cases
 from tests.serving.processes.conftest import LONGEST, PATIENCE, WORKER
 from tests.serving.processes.test_hosts import two_hosts
 from tests.serving.workers.harness import cached_tokens
+from tests.serving.workers.test_storage import complete_after_restart
 
 CASE = cases(GLM52)[LONGEST]
 REUSABLE = (LONGEST - 1) // WORKER["page_size"] * WORKER["page_size"]
@@ -32,11 +33,11 @@ def serve_on_two_hosts(launch, salts, **flags):
 
 
 @pytest.mark.slow
-def test_two_hosts_find_their_pages_after_a_restart(launch, tmp_path):
-    for expected in (0, REUSABLE):
-        assert serve_on_two_hosts(launch, [""], hicache_storage_dir=tmp_path / "store") == [
-            expected
-        ]
+def test_two_hosts_that_split_the_layers_share_a_store_with_one_device(launch, tmp_path):
+    store = tmp_path / "store"
+    assert complete_after_restart(store) == 0
+    assert serve_on_two_hosts(launch, ["", "hosts"], hicache_storage_dir=store) == [REUSABLE, 0]
+    assert complete_after_restart(store, cache_salt="hosts") * WORKER["page_size"] == REUSABLE
 
 
 @pytest.mark.soak
