@@ -128,11 +128,15 @@ def _as_they_end(
     for index, call in enumerate(calls):
         call.add_done_callback(report(index))
     try:
-        for _ in calls:
+        for num_reported in range(len(calls)):
             seconds_left = max(deadline - time.monotonic(), 0)
-            yield ended.get(timeout=min(seconds_left, patience or seconds))
-    except Empty:
-        raise TimeoutError("the store did not answer in time") from None
+            try:
+                index = ended.get(timeout=min(seconds_left, patience or seconds))
+            except Empty:
+                if sum(call.done() for call in calls) == num_reported:
+                    raise TimeoutError("the store did not answer in time") from None
+                index = ended.get()  # The store has answered, and only its report awaits the GIL.
+            yield index
     finally:
         for call in calls:
             call.cancel()
