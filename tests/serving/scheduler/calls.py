@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from serving.protocol.messages import EngineRequest
+from tests.serving.scheduler.decode_worker import Decode
+from tests.serving.scheduler.prefill_worker import Prefill
 from tests.serving.scheduler.rows import DRAFTS, PAGE
-from tests.serving.scheduler.workers import Decode, Prefill
 
 
 class Backlog(NamedTuple):

@@ -18,8 +18,10 @@ from serving.scheduler.monitor import MonitorRules
 from serving.scheduler.receiver import Receiver
 from tests.serving.scheduler.calls import Call
 from tests.serving.scheduler.causes import has_cause
+from tests.serving.scheduler.decode_worker import Decode
 from tests.serving.scheduler.gateway import Gateway, SharingJob
 from tests.serving.scheduler.nodes import Node
+from tests.serving.scheduler.prefill_worker import Prefill
 from tests.serving.scheduler.rows import (
     DRAFTS,
     HUGE,
@@ -32,7 +34,6 @@ from tests.serving.scheduler.rows import (
     expected_values,
 )
 from tests.serving.scheduler.store import Store
-from tests.serving.scheduler.workers import Decode, Prefill
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from kvstore.lineage import Invalidation
 from serving.errors import ErrorCode, draining
 from serving.scheduler import checks
 from serving.scheduler.checks import MOST_REFETCHES, MOST_STEPS_OWED
@@ -237,7 +238,9 @@ def test_a_preempted_request_is_checked_as_it_leaves():
     finish(sim, old)
 
 
-@pytest.mark.parametrize("ending", ["prefill refuses", "it times out", "it has its last token"])
+@pytest.mark.parametrize(
+    "ending", ["refused", "no space in time", "no cache in time", "last token"]
+)
 def test_a_preempted_request_does_not_end_before_the_check_of_the_pages_that_it_left(ending):
     """After any error but a corruption, the gateway would continue from its tokens."""
     sim, prefill, decode = start()
@@ -245,9 +248,12 @@ def test_a_preempted_request_does_not_end_before_the_check_of_the_pages_that_it_
     checker = decode.scheduler.checker
     checker.plan = lambda _: None  # As if the checks waited for other requests' steps.
     decode.scheduler._preempt(call.request)
-    if ending == "prefill refuses":
+    if ending == "refused":
         prefill.scheduler.limits = replace(prefill.limits, fingerprint="other weights")
-    elif ending == "it times out":
+    elif ending == "no space in time":
+        call.request.deadline = sim.time
+        decode.scheduler.decode_limits = replace(decode.scheduler.decode_limits, running=0)
+    elif ending == "no cache in time":
         call.request.deadline = sim.time
         prefill.node.frozen_until = sim.time + 1
     else:
@@ -417,6 +423,20 @@ def test_damage_to_a_page_of_an_earlier_chunk_restarts_the_prompt_and_its_scores
     assert failures(prefill) == {"device": 1}
 
 
+def test_decode_hears_of_an_invalidation_of_pages_that_it_was_sent_before_a_restart():
+    sim, prefill, decode = warm(host_pages=0)
+    decode.scheduler.flush()
+    slots = cached_slots(prefill)
+    (computation,) = prefill.trees[DEVICE].lineage(slots[-1]).spans
+    commits = sim.counts["Commit"]
+    call = sim.submit(PROMPT + prompt(1, 200), 5)
+    sim.run_until(lambda: sim.counts["Commit"] > commits + 5)
+    prefill.scheduler._invalidate([Invalidation(computation, 8, corrupt=False)])
+    prefill.change(DEVICE, slots[20], FLIPPED)
+    assert finish(sim, call).request.preempted
+    assert failures(prefill) == {"device": 1} and not failures(decode)
+
+
 def test_prefills_restarts_are_bounded():
     sim, prefill, _ = start(host_pages=0)
     run = prefill.run
@@ -465,6 +485,19 @@ def test_checks_that_can_wait_leave_time_for_steps(tokens_per_step, steps_betwee
     assert len(gaps) == 3 and steps_between <= min(gaps) and max(gaps) <= MOST_STEPS_OWED + 1
 
 
+def test_nobody_is_preempted_for_pages_that_only_a_check_holds():
+    sim, _, decode = start(decode_pages=50, context_length=100)
+    leaving = stepping(sim, decode)
+    checker = decode.scheduler.checker
+    checker.plan = lambda _: None
+    sim.stop(leaving)
+    growing = sim.submit(prompt(1, 5), 90)
+    sim.run_for(1)
+    assert not decode.trees[0].available and not growing.ending
+    del checker.plan
+    assert not finish(sim, growing, leaving).request.preempted
+
+
 def test_checks_wait_for_nothing_while_no_step_runs(monkeypatch):
     monkeypatch.setattr(checks, "TOKENS_PER_STEP", 1)
     sim, _, _ = warm()
@@ -492,6 +525,17 @@ def test_a_preempted_request_moves_to_a_spare_prefill_worker_and_stays_there():
     decode.scheduler._preempt(call.request)
     finish(sim, call)
     assert sim.time - preempted_again < sim.setup.timing.silence
+
+
+def test_a_prefill_worker_that_failed_a_request_once_is_a_spare_again_later():
+    sim, prefill, decode = start(workers=2)
+    call = stepping(sim, decode, spares=["Prefill1"])
+    prefill.node.frozen_until = sim.time + 15
+    decode.scheduler._preempt(call.request)
+    sim.run_until(lambda: call.request.status is RequestStatus.RUNNING)
+    lose_prefill(sim, "Prefill1")
+    decode.scheduler._preempt(call.request)
+    assert finish(sim, call).request.prefills == ["Prefill1", "Prefill0"]
 
 
 def test_a_preempted_request_tries_each_spare_once():
