@@ -1,7 +1,7 @@
 """The estimated time that checksums take in a case."""
 
 from experiments.cost.steps import StepEstimator
-from serving.scheduler.checks import MOST_STEPS_OWED, TOKENS_PER_STEP
+from serving.scheduler.checks import CHECK_INTERVAL, MOST_STEPS_OWED, TOKENS_PER_STEP
 from sharding.arithmetic import ceil_div
 
 # The medians of a coding agent's requests, in the traces that `experiments.replay` reads.
@@ -20,8 +20,8 @@ def seconds_per_decode_step(estimator: StepEstimator, streams: int, context: int
     arrival = relabel + estimator.check("decode", min(NEW_TOKENS, context)).seconds
     whole_context = relabel + estimator.check("decode", context).seconds
 
-    # A request's context is checked as a hit and at its end, as often as the scheduler allows.
+    # A context is checked as a hit, as it grows and at its end, as far as the scheduler allows.
     most_checks = max(TOKENS_PER_STEP / context, 1 / MOST_STEPS_OWED)
-    checks_per_step = min(2 * requests_per_step, most_checks)
+    checks_per_step = min((2 + REPLY_TOKENS / CHECK_INTERVAL) * requests_per_step, most_checks)
     in_step = estimator.final_rows(streams).seconds
     return in_step + requests_per_step * arrival + checks_per_step * whole_context

@@ -27,6 +27,9 @@ from serving.scheduler.request import RequestCache
 # The tokens that each rank may check for every step that ends, if the checks can wait.
 TOKENS_PER_STEP = 24_000
 MOST_STEPS_OWED = 8  # However long the last check's context was, the next waits no longer.
+# A long reply is checked this often. That bounds the wrong text that a stream can show, and the
+# tokens that go unchecked if its worker dies.
+CHECK_INTERVAL = 256
 MOST_REFETCHES = 4  # In a row, for damaged pages. Beyond that a link or a device must be faulty.
 
 type OnChecked = Callable[[Damage], None]
@@ -42,6 +45,11 @@ class PageCheck:
     labels: tuple[int, ...]
     received: frozenset[int]  # The slots that a parcel has just filled.
     on_done: OnChecked | None
+
+    def is_ready(self, page_size: int) -> bool:
+        """Until its steps have ended, only the device knows how many rows a last page has."""
+        are_full = self.pages.stop * page_size <= self.cache.num_rows
+        return are_full or not self.cache.steps_in_flight
 
     def labelled_pages(self, page_size: int) -> LabelledPages:
         num_rows = self.cache.num_rows - self.pages.start * page_size
@@ -82,8 +90,15 @@ class Checker:
 
     def check_arrival(self, cache: RequestCache, first_page: int, received: frozenset[int]) -> None:
         """Checks the rest at once. Commands end in order, so it ends before any step on them."""
+        cache.checked_rows = cache.num_rows
         self._add(cache, range(first_page, len(cache.page_table.slots)), received)
         self._submit([check for check in self._waiting if check.cache is cache])
+
+    def check_running(self, cache: RequestCache) -> None:
+        """Checks the shared pages now and then, and does not pause the request."""
+        if cache.num_rows >= cache.checked_rows + CHECK_INTERVAL:
+            cache.checked_rows = cache.num_rows
+            self._add(cache, range(cache.page_table.shared))
 
     def check_all(self, cache: RequestCache, on_done: OnChecked) -> None:
         """Checks every page, after the steps in flight. No further step may name them meanwhile."""
@@ -104,8 +119,7 @@ class Checker:
             self._tokens_owed = 0
         if self._tokens_owed >= TOKENS_PER_STEP:
             return
-        # Until a request's steps have ended, only the device knows how many of its rows are final.
-        ready = [check for check in self._waiting if not check.cache.steps_in_flight]
+        ready = [check for check in self._waiting if check.is_ready(self._page_size)]
         if not ready:
             return
         slots = [set[int]() for _ in self._trees]

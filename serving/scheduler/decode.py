@@ -357,6 +357,7 @@ class DecodeScheduler:
         assert request.cache
         request.cache.has_output = True
         request.num_refetches = 0
+        self.checker.check_running(request.cache)
         self._append_tokens(request, step.tokens, num_drafts=len(step.drafts))
 
     def _append_tokens(

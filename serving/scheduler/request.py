@@ -76,6 +76,7 @@ class RequestCache:
     keys: list[bytes]  # The request's own list, which grows.
     ticket: int  # Of the attempt that fills the pages.
     num_rows: int  # Those that are final, after the steps that have ended.
+    checked_rows: int = 0  # As many as it had when its last routine check was asked for.
     start: DecodeStart | None = None  # Until a step has taken it to the device.
     pages_sent: int = 0  # How many of its pages the executor knows.
     steps_in_flight: int = 0

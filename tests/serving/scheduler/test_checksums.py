@@ -263,6 +263,22 @@ def test_a_preempted_request_does_not_end_before_the_check_of_the_pages_that_it_
     fail(sim, call)
 
 
+def test_a_long_stream_is_checked_as_it_goes_with_no_pause(monkeypatch):
+    monkeypatch.setattr(checks, "CHECK_INTERVAL", 40)
+    sim, _, decode = start()
+    call = stepping(sim, decode)
+
+    def has_run_far():
+        assert call.request.cache.steps_in_flight
+        return len(call.output) > 100
+
+    sim.run_until(has_run_far)
+    assert sim.counts["Check"] == 3  # On arrival, and twice since.
+    change_running(call, 5)
+    fail(sim, call)
+    assert len(call.output) < 150
+
+
 @pytest.mark.parametrize("error", [None, draining()], ids=["as a success", "with an error"])
 @pytest.mark.parametrize("is_damaged", [False, True])
 def test_a_request_that_is_stopped_is_checked_first(error, is_damaged):

@@ -56,6 +56,13 @@ def checks_lag_behind_steps():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def short_check_interval():
+    """These replies are too short for the real one."""
+    with mock.patch("serving.scheduler.checks.CHECK_INTERVAL", 12):
+        yield
+
+
 def rate(highest):
     return st.sampled_from([0, highest / 10, highest])
 
