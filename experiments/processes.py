@@ -17,10 +17,14 @@ class Process:
     A flag whose value is a list is repeated. Leaving the `with` block kills the process.
     """
 
-    def __init__(self, module: str, log: Path, *, cwd: Path | None = None, **flags: Any) -> None:
+    def __init__(
+        self, module: str, log: Path, *, cwd: Path | None = None, niceness: int = 0, **flags: Any
+    ) -> None:
         self.log = log
         self._cwd = cwd
         self._command = [sys.executable, "-m", module]
+        if niceness:
+            self._command = ["nice", f"-n{niceness}", *self._command]
         for name, setting in flags.items():
             values = setting if isinstance(setting, list) else [setting]
             self._command += [f"--{name}={value}" for value in values]
