@@ -2,11 +2,12 @@
 
 Each layer of each page has one. In arithmetic modulo 2**32:
 
-    checksum = label * (2 * layer + 1) + sum over the final rows' words of scrambled word * weight
+    checksum = label * (2 * layer + 1) + final rows + the sum over their words of word * weight
 
 Each place in a page has its own odd weight, so a change to any one word always changes the sum. A
 sum also lets a step add the rows that it has finished, without reading the page's earlier rows. So
 a page that is still being filled is covered, and a step cannot bless damage that came before it.
+The rows are counted because a row of zeros, in place of one that was never copied, adds nothing.
 
 Stored pages depend on this arithmetic. Raise `PROTOCOL_VERSION` with any change to it.
 """
@@ -36,6 +37,10 @@ class PageRows(NamedTuple):
     labels: jax.Array  # [pages]
     first_rows: jax.Array  # [pages]
     end_rows: jax.Array  # [pages]
+
+    @property
+    def num_rows(self) -> jax.Array:
+        return self.end_rows - self.first_rows
 
     @property
     def num_pages(self) -> jax.Array:
@@ -96,7 +101,7 @@ class Checksums:
         sums = self.sum_pages(pool[part.name], first, count, pages, word_tables(self.layout, part))
         all_stored = lax.dynamic_slice_in_dim(pool[part.checksums], first, count)
         stored = all_stored.at[:, pages.slots].get(mode="clip")
-        differs = sums + _bound_labels(pages.labels, layers) != stored
+        differs = sums + pages.num_rows + _bound_labels(pages.labels, layers) != stored
 
         is_model_layer = layers < part.layers - self.num_draft_layers
         severity = jnp.where(is_model_layer, Damage.MODEL.value, Damage.DRAFTS.value)
@@ -111,7 +116,11 @@ class Checksums:
             array = pool[part.name]
             sums = self.sum_pages(array, 0, len(array), pages, word_tables(self.layout, part))
             pool[part.checksums] = self._add(
-                pool[part.checksums], pages.slots, sums, pages.labels, pages.first_rows == 0
+                pool[part.checksums],
+                pages.slots,
+                sums + pages.num_rows,
+                pages.labels,
+                pages.first_rows == 0,
             )
         return pool
 
@@ -123,7 +132,7 @@ class Checksums:
         for part in self.layout.parts:
             sums = self._sum_rows(part, pool[part.name], rows)
             pool[part.checksums] = self._add(
-                pool[part.checksums], rows.pages, sums, labels, begins_page
+                pool[part.checksums], rows.pages, sums + 1, labels, begins_page
             )
         return pool
 

@@ -137,6 +137,14 @@ def test_two_flipped_sign_bits_do_not_cancel():
         assert pool.damage() == [{0: Damage.MODEL}]
 
 
+def test_an_earlier_state_of_a_page_in_a_slot_that_was_never_used_fails():
+    pool = Pool("bfloat16").add(0, 2 * PAGE + 1)
+    rows = pool["rows"]
+    rows[:, 3, 1:] = 0
+    pool["rows"] = rows
+    assert pool.damage() == [{3: Damage.MODEL}]
+
+
 def test_adding_rows_does_not_hide_earlier_damage():
     pool = Pool("bfloat16").add(0, 2 * PAGE + 1)
     rows = pool["rows"]
