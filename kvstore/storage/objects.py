@@ -21,7 +21,7 @@ import tensorstore as ts
 BUCKET_SCHEME = "gs://"
 ROOT = "glm-jax-cache"  # Nothing outside this folder of the location is read, written or deleted.
 CONCURRENCY = 32
-# TensorStore writes a file under a name with this suffix and then renames it. It lists none.
+# TensorStore writes NAME_RANDOM with this suffix, and then renames it NAME. It lists no such file.
 TEMPORARY_SUFFIX = ".__lock"
 ABANDONED_SECONDS = 600  # The writer of a temporary file that is this old has died.
 
@@ -88,8 +88,9 @@ class Objects:
     def delete(self, names: Iterable[str], seconds: float) -> None:
         _results([self._store.write(name, None) for name in names], seconds)
 
-    def delete_abandoned_writes(self, seconds: float) -> None:
-        self._on_local_folder(_delete_abandoned_files, seconds)
+    def delete_abandoned_writes(self, is_ours: Callable[[str], object], seconds: float) -> None:
+        """`is_ours` is given the name that a write was for."""
+        self._on_local_folder(lambda path: _delete_abandoned_files(path, is_ours), seconds)
 
     def _on_local_folder(self, work: Callable[[Path], None], seconds: float) -> None:
         """A system call on a lost mount never returns, so it gets a thread that nobody joins."""
@@ -183,8 +184,11 @@ def _make_private_files(path: Path, names: Iterable[str]) -> None:
             (path / name).chmod(0o600)
 
 
-def _delete_abandoned_files(path: Path) -> None:
+def _delete_abandoned_files(path: Path, is_ours: Callable[[str], object]) -> None:
     for file in path.glob(f"*{TEMPORARY_SUFFIX}"):
+        name, _, _ = file.name.removesuffix(TEMPORARY_SUFFIX).rpartition("_")
+        if not is_ours(name):
+            continue
         with contextlib.suppress(FileNotFoundError):
             if time.time() - file.stat().st_mtime > ABANDONED_SECONDS:
                 file.unlink()

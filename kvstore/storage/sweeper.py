@@ -142,7 +142,7 @@ class Sweeper:
             self._changed.notify_all()
         self._write_uses(eviction.uses - uses)
         _delete(self._uses, uses - eviction.uses)
-        self._pages.delete_abandoned_writes(LIST_SECONDS)
+        self._pages.delete_abandoned_writes(PageName.parse, LIST_SECONDS)
 
     def _write_uses(self, uses: Iterable[Use]) -> None:
         for batch in itertools.batched(map(str, uses), BATCH):
@@ -160,18 +160,23 @@ class Sweeper:
         surplus = self._journal.surplus_entries()
         pages = [page for page in _list_pages(objects) if page.version == VERSION]
         pages.sort(key=lambda page: page.size)
+        errors: list[OSError] = []
         for size, same_size in itertools.groupby(pages, key=lambda page: page.size):
             for names in itertools.batched(map(str, same_size), BATCH):
                 if self._is_closed:
                     return
-                trailers = objects.read(names, CALL_SECONDS, start=max(size - TRAILER_BYTES, 0))
-                _delete(objects, [name for name, text in trailers if self._is_bad(name, text)])
+                start = max(size - TRAILER_BYTES, 0)
+                trailers = dict(objects.read(names, CALL_SECONDS, start=start))
+                errors += [error for error in trailers.values() if isinstance(error, OSError)]
+                _delete(objects, [name for name in names if self._is_bad(name, trailers[name])])
+        if errors:
+            raise errors[0]  # The journal must go on hiding any of those pages that is bad.
         self._journal.forget(surplus)
 
     def _is_bad(self, name: str, trailer: bytes | OSError | None) -> bool:
-        if trailer is None:
+        if not isinstance(trailer, bytes):
             return False
-        page = decode_trailer(name, trailer) if isinstance(trailer, bytes) else None
+        page = decode_trailer(name, trailer)
         return page is None or self._journal.is_invalid(page.lineage)
 
 

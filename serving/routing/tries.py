@@ -86,11 +86,11 @@ class JobTries:
             return pairs
         length = len(self._job.prompt) + num_sent
         # One reply never mixes the tokens of two models.
-        return [
-            pair
-            for pair in pairs
-            if pair.fingerprint == previous.fingerprint and length < pair.context_length
-        ]
+        pairs = [pair for pair in pairs if pair.fingerprint == previous.fingerprint]
+        # A shorter context could cut the reply short, so it is only a last resort.
+        max_length = min(len(self._job.prompt) + self._job.max_tokens, previous.context_length)
+        long_enough = [pair for pair in pairs if pair.context_length >= max_length]
+        return long_enough or [pair for pair in pairs if length < pair.context_length]
 
     def _try_among(self, pairs: list[WorkerPair], sent: Sequence[int]) -> Try:
         job = self._job

@@ -244,7 +244,9 @@ def test_the_size_holds_across_restarts_and_fingerprints_and_spares_other_files(
 ):
     others = [tmp_path / "notes.txt", file_of(tmp_path, "v1.notes")]
     others[1].parent.mkdir(parents=True)
-    abandoned = file_of(tmp_path, f"page_1{objects.TEMPORARY_SUFFIX}")
+    others.append(file_of(tmp_path, f"notes_1{objects.TEMPORARY_SUFFIX}"))
+    (name,) = format.names_of(run_of("z", 1), "old", 0, BODY)
+    abandoned = file_of(tmp_path, f"{name}_e0e0909e290dea58{objects.TEMPORARY_SUFFIX}")
     for file in (*others, abandoned):
         file.write_text("text")
         os.utime(file, (0, 0))
@@ -295,3 +297,12 @@ def test_eviction_takes_the_least_recently_used_prompt_from_its_end():
     assert eviction.evicted == [old[3], old[2]]
     assert eviction.uses == {Use(old[1].id, 1), Use(new[1].id, 3)}
     assert plan_eviction(pages, uses, PAGE, now=9).evicted == [old[3], old[2], old[1], new[1]]
+
+
+def test_a_purge_keeps_the_pages_that_it_cannot_read(open_store, tmp_path, monkeypatch):
+    store = open_store()
+    write(store, run_of("a", 5))
+    monkeypatch.setattr(objects, "_contents", lambda _: OSError("try again"))
+    with pytest.raises(OSError, match="try again"):
+        store.sweeper.purge()
+    assert len(page_files(tmp_path)) == 5

@@ -124,13 +124,19 @@ class Fetcher:
             return False
         if self._pause.is_on:
             return True
-        if fetch.is_counting or self._waits_for_other_fetches(fetch):
+        readers = [other for other in self.fetches if other.state is FetchState.READING]
+        if readers and not fetch.is_counting and fetch.follows not in readers:
+            # Other requests' reads may take minutes.
+            return now - fetch.last_progress > self._seconds_worth(len(fetch.found))
+        # Slots that fetches hold come free as their tasks are admitted, which it waits for anyway.
+        if fetch.is_counting or any(other.host_table for other in self.fetches):
             fetch.last_progress = now
         return now - fetch.last_progress > self._limits.patience
 
-    def _waits_for_other_fetches(self, fetch: Fetch) -> bool:
-        """Their slots come free as their tasks are admitted, for which it would wait anyway."""
-        return fetch.state is FetchState.WAITING and any(other.host_table for other in self.fetches)
+    def _seconds_worth(self, num_pages: int) -> float:
+        """How long to wait for pages that could be computed instead."""
+        seconds_to_compute = num_pages * self.seconds_to_compute_a_page
+        return max(self._limits.patience, min(seconds_to_compute, self._limits.read))
 
     def _end(self, fetch: Fetch) -> None:
         was_counting = fetch.is_counting
@@ -228,10 +234,8 @@ class Fetcher:
     def _read(self, fetch: Fetch, table: PageTable) -> None:
         slots = table.slots[table.shared : table.shared + BATCH_PAGES]
         pages = fetch.found[table.shared - fetch.first_page :][:BATCH_PAGES]
-        limits = self._limits
-        seconds_to_compute = len(pages) * self.seconds_to_compute_a_page
-        seconds = max(limits.patience, min(seconds_to_compute, limits.read))
-        command = ReadPages(tuple(pages), tuple(slots), seconds, limits.patience)
+        seconds = self._seconds_worth(len(pages))
+        command = ReadPages(tuple(pages), tuple(slots), seconds, self._limits.patience)
         fetch.has_command = True
         self._commands.submit(
             command, functools.partial(self._has_read, fetch, command, self._clock.now())

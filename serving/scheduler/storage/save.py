@@ -85,17 +85,21 @@ class Saver:
         being_written = {key for keys in self._writing for key in keys}
         self._is_looking_up = True
         command = LookUpPages(prompt.run(pages), self._limits.write, is_use=True)
-        on_done = functools.partial(self._looked_up, prompt, pages, being_written)
+        on_done = functools.partial(self._looked_up, prompt, save, pages, being_written)
         self._finder.look_up(command, on_done)
 
     def _looked_up(
-        self, prompt: Prompt, pages: range, being_written: set[bytes], found: LookUpResult
+        self,
+        prompt: Prompt,
+        save: Save,
+        pages: range,
+        being_written: set[bytes],
+        found: LookUpResult,
     ) -> None:
         self._is_looking_up = False
         if found is None:
             self._give_up()
-        save = self._saves.get(prompt)
-        if found is None or save is None:
+        if found is None or self._saves.get(prompt) is not save:
             return
         missing = [
             page

@@ -111,3 +111,11 @@ def test_spare_prefills_are_the_others_that_could_compute_the_whole_reply():
     assert job.try_.request.spare_prefills == (idle.address, busy.address)
     job = Running(handles("prefill", 20), handles("decode", 1))
     assert len(job.try_.request.spare_prefills) == MAX_SPARE_PREFILLS
+
+
+def test_a_stream_resumes_where_all_of_it_fits_if_it_can():
+    decodes = [handle("decode", str(i), context_length=n) for i, n in enumerate([300, 50, 300])]
+    job = Running([handle("prefill", "prefill", context_length=300)], decodes)
+    assert job.try_.pair.decode is decodes[0]
+    assert job.fail(broke_off("it"), 5)
+    assert job.try_.request.max_tokens == 195

@@ -22,11 +22,11 @@ HOST_PAGES = 100
 class Worker:
     """It is the tier's clock and its sink too. A page has one token."""
 
-    def __init__(self):
+    def __init__(self, host_pages=HOST_PAGES):
         self.time = 0
         self.in_flight = []
         self.device = PrefixTree(Slots(100), Invalidations())
-        self.host = HostTier(self.device, HOST_PAGES)
+        self.host = HostTier(self.device, host_pages)
         self.keys = PageKeys(1, [self.device, self.host.tree])
         self.commands = PendingCommands(Limits("", 1, 100, 100, 100), self, self)
         self.tier = StorageTier(LIMITS, 1, self.host, self.keys, self, self.commands)
@@ -221,3 +221,33 @@ def test_a_slow_store_does_not_end_the_worker(worker):
     worker.wait(1e6)
     worker.commands.check_progress()
     assert worker.commands
+
+
+def test_a_short_fetch_does_not_wait_for_other_keys_long_reads():
+    worker = Worker(host_pages=3000)
+    worker.tier.observe_step(num_tokens=100, seconds=1)
+    long_fetches = [worker.fetch(salt, 900) for salt in ("a/1", "a/2")]
+    worker.answer_all(LookUpPages, hits)
+    short = worker.fetch("b", 1)
+    worker.answer_all(LookUpPages, hits)
+    worker.wait(LIMITS.patience / 2)
+    assert not short.has_ended
+    worker.wait(LIMITS.patience)
+    assert short.has_ended and not any(fetch.has_ended for fetch in long_fetches)
+
+
+def test_the_answer_to_a_save_that_was_given_up_does_not_move_a_later_one():
+    worker = Worker()
+    prompt = worker.prompt("a", 90)
+    table = PageTable.reserve(worker.device, [], 90)
+    table.publish(prompt.keys, 90)
+    worker.tier.saver.save(prompt, range(90))
+    worker.tier.plan()
+    worker.answer(LookUpPages, misses)
+    while not worker.pending(LookUpPages):
+        worker.answer(WritePages, written)
+    worker.answer(WritePages, None)
+    worker.wait(SHORTEST_PAUSE + 1)
+    worker.tier.saver.save(prompt, range(5, 10))
+    worker.answer(LookUpPages, hits)
+    assert [len(command.run.keys) for command in worker.pending(LookUpPages)] == [6]
