@@ -1,19 +1,23 @@
 """Kinds of damage, and a prefill worker that does them to pages as it computes them."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
+import jax
 import numpy as np
 
 from experiments.deployment import after_each_chunk
 from experiments.page_edits import Edit, Page, PoolEditor
 from experiments.tiny.exams import Exams
-from kvstore.checksums import word_tables
+from kvstore.checksums import Checksums, PageRows, word_tables
 from kvstore.host_tier import PageCopy
 from kvstore.labels import LabelledPages
 from kvstore.layout import PageLayout
+from kvstore.pool import Arrays
 from kvstore.pool_checks import PoolChecks, rows_to_add
 from serving.engine.runner import ModelRunner
 from serving.protocol.sampling import Sampling
@@ -39,7 +43,8 @@ class WrongPages:
         `donor` is the other request's prompt. The default is for the bundled model.
         """
         if not donor:
-            donor = Exams().make("copy", -1, 2 * DONOR_TOKENS).prompt[: DONOR_TOKENS + 1]
+            length = min(DONOR_TOKENS, prefill.limits["prefill"].context_length)
+            donor = Exams().make("copy", -1, 2 * DONOR_TOKENS).prompt[: length + 1]
         self._donor_pages = _prefill_donor(prefill, tuple(donor))
 
     def get(self, kind: Kind, page: int) -> Page:
@@ -80,6 +85,33 @@ def flip_bit(layout: PageLayout, num_rows: int, rng: random.Random) -> Edit:
         words[layer, word] ^= 1 << int(position * 8 * num_bytes)
 
     return edit
+
+
+@dataclass(frozen=True)
+class RollBack:
+    """An `Edit` that loses a page's later writes: it is left as it was with `kept_rows` rows.
+
+    Its checksums are those that it had then, so they agree with its bytes.
+    """
+
+    layout: PageLayout
+    kept_rows: int
+    num_rows: int  # Those that are final before the edit.
+
+    def __call__(self, page: Page) -> None:
+        pool = {name: array[:, None].copy() for name, array in page.items()}
+        for part in self.layout.parts:
+            pool[part.checksums][:] = 0
+        lost_rows = np.array([[0], [0], [self.kept_rows], [self.num_rows]], np.int32)
+        added = _add_pages(self.layout, pool, lost_rows)
+        for part in self.layout.parts:
+            page[part.checksums] -= np.asarray(added[part.checksums])[:, 0]
+            page[part.name][:, word_tables(self.layout, part).rows >= self.kept_rows] = 0
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _add_pages(layout: PageLayout, pool: Arrays, columns: jax.Array) -> Arrays:
+    return Checksums(layout).add_pages(pool, PageRows(*columns))
 
 
 @contextlib.contextmanager

@@ -130,9 +130,9 @@ class Deployment(Client):
 
     def checksum_failures(self) -> dict[str, int]:
         """By role and tier, such as "decode transfer". It has no zeros."""
-        failures = {}
-        for role in (self.prefill, self.decode):
-            by_tier = self.on_loop(role.scheduler.stats)["kv_checksum_failures_total"]
+        failures: dict[str, int] = {}
+        for role in (role for engine in self.engines for role in engine.roles):
+            by_tier = self.on_loop(role.stats)["kv_checksum_failures_total"]
             assert isinstance(by_tier, dict)
             failures |= {f"{role.name} {tier}": n for (tier,), n in by_tier.items() if n}
         return failures

@@ -23,6 +23,7 @@ type CheckName = Literal[
     "step",  # Prefill's, of every page that a step has read.
     "hit",  # Decode's, of the pages that a request finds in the cache.
     "arrival",  # Decode's, of the pages that parcels brought.
+    "running",  # Now and then during a long reply.
     "preemption",
     "trip",  # Before an audit, and before its finding is acted on.
     "audit",  # Of the fresh pages that an audit compares with.
@@ -100,13 +101,15 @@ def _patch_out(name: CheckName) -> contextlib.AbstractContextManager[object]:
             return mock.patch.object(Checker, "check_hit", _do_nothing)
         case "arrival":
             return mock.patch.object(Checker, "check_arrival", _do_nothing)
+        case "running":
+            return mock.patch.object(Checker, "check_running", _do_nothing)
         case "preemption":
             unchecked = _leaving_unchecked(DecodeScheduler._preempt)
             return mock.patch.object(DecodeScheduler, "_preempt", unchecked)
         case "trip":
             return mock.patch.object(Auditor, "_if_intact", lambda _self, _request, go_on: go_on())
         case "audit":
-            read = parcels._read_errors
+            read: Callable[..., object] = parcels._read_errors
             return mock.patch.object(parcels, "_read_errors", lambda _, errors: read(False, errors))
         case "end":
             unchecked = _leaving_unchecked(DecodeScheduler._finish)

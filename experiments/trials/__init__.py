@@ -1,0 +1,1 @@
+"""The parts of `experiments.checksum_trials`: what is asked, what is damaged, and who does it."""
