@@ -30,6 +30,12 @@ def test_the_prefix_cache_experiment_hits_the_tiers_that_it_names(tmp_path):
     assert all(pair["loading"] > pair["computing"] for pair in results["overlaps"])
 
 
+@pytest.mark.soak
+def test_the_cost_of_checksums_is_a_ratio_for_each_round(tmp_path):
+    (workload,) = run("checksum_cost", tmp_path, "--quick")["time_with_over_without"].values()
+    assert [ratio > 0 for ratio in workload["rounds"]] == [True, True]
+
+
 @pytest.mark.slow
 def test_a_streams_pauses_are_measured_for_the_whole_of_another_prefill():
     with deploy(colocated_runner()) as server:

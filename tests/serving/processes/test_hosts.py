@@ -81,7 +81,7 @@ def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(
 @pytest.mark.parametrize(
     ("model", "mesh"),
     [
-        pytest.param(GLM52, {"cp_size": 2}, id="glm52-2x1", marks=slow),
+        pytest.param(GLM52, {"cp_size": 2}, id="glm52-2x1", marks=soak),
         pytest.param(GLM5, {"dp_size": 2, "tp_size": 2}, id="glm5-2x2", marks=soak),
     ],
 )
@@ -114,7 +114,7 @@ def test_colocated_on_two_hosts_the_reference_matches_cold_and_from_both_tiers(l
     ("role", "lost", "number"),
     [
         pytest.param("decode", 1, signal.SIGKILL, marks=slow),
-        pytest.param("prefill", 0, signal.SIGSTOP, marks=slow),
+        pytest.param("prefill", 0, signal.SIGSTOP, marks=soak),
         pytest.param("prefill", 1, signal.SIGSTOP, marks=soak),
         pytest.param("decode", 0, signal.SIGKILL, marks=soak),
     ],

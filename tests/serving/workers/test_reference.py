@@ -42,7 +42,7 @@ def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **o
         setting(GLM52, (2, 1), (1, 1), 16, 32, slow, longest=300, layer_split=False),
         setting(GLM52, (1, 1), (1, 1), 1, 16, soak, longest=65),
         setting(GLM52, (1, 1), None, 16, 128, slow),
-        setting(GLM52, (4, 1), None, 16, 64, slow, longest=300),
+        setting(GLM52, (4, 1), None, 16, 64, soak, longest=300),
         setting(GLM5, (2, 2), None, 64, 30, slow, longest=300),
         setting(GLM5, (1, 1), None, 64, 128, soak),
         setting(GLM5, (4, 1), None, 16, 128, soak),
