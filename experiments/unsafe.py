@@ -83,6 +83,7 @@ def without_checksums() -> Iterator[None]:
     """
     with (
         without_checks(*get_args(CheckName.__value__)),
+        mock.patch.object(PoolChecks, "check", _do_nothing),  # After logits that are not finite.
         mock.patch.object(PoolChecks, "add", _do_nothing),
         mock.patch.object(StepChecks, "add_new_rows", _do_nothing),
         mock.patch.object(Checker, "relabel", _do_nothing),
