@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from experiments.damage import WrongPages
+from experiments.damage import WrongPages, overwrite
 from experiments.page_edits import edited_parcel
 from experiments.trials.bench import make_planner, open_bench
 from experiments.trials.plans import FAULTS, TARGETS, Planner
@@ -168,7 +168,7 @@ def test_a_trip_blames_one_copy_for_its_damage_and_not_the_computation(
 @slow
 @pytest.mark.parametrize(
     ("checks_out", "expected"),
-    [((), {"failed": 1}), (("audit",), {"corrupt": 1, "healthy": 1})],
+    [((), {"healthy": 1}), (("audit",), {"corrupt": 1, "healthy": 1})],
 )
 def test_an_audits_damaged_parcel_does_not_condemn_a_healthy_request(planner, checks_out, expected):
     decode = auditing_decode_runner()
@@ -187,6 +187,7 @@ def test_an_audits_damaged_parcel_does_not_condemn_a_healthy_request(planner, ch
     with without_checks(*checks_out), deploy(decode=decode, has_damage=True) as server:
         assert QUESTION.ask(server) == QUESTION.answer
         assert verdicts(server) == expected
+        assert server.checksum_failures() == ({} if checks_out else {"decode transfer": 1})
 
 
 @slow
@@ -194,10 +195,12 @@ def test_an_audits_damaged_parcel_does_not_condemn_a_healthy_request(planner, ch
 def test_a_reply_that_the_gateway_ends_or_parses_waits_for_the_last_check(ending):
     pair = runners(MonitorRules())
     planner = make_planner(*pair, num_questions=1)
+    planned = planner.plan("decode's pool", STALE, "running prompt", ending)
     trials = []
-    for number in range(STALE, 8 * len(FAULTS), len(FAULTS)):
-        trial = planner.plan("decode's pool", number, "running prompt", ending)
-        trials.append(replace(trial, rows_before_damage=0))
+    for page in range(len(planned.question.prompt) // PAGE):
+        stale = planner.wrong_pages.get("stale", page)
+        trial = replace(planned, number=page, page=page, edit=overwrite(stale, list(stale)))
+        trials.append(replace(trial, rows_before_damage=0, is_streamed=page % 2 == 0))
     with open_bench(*pair) as bench:
         assert {result.outcome for result in bench.run(trials)} == {"retry", "error"}
     with without_checks("end"), open_bench(*pair) as bench:
