@@ -56,7 +56,8 @@ def test_the_command_passes_here(flags, tmp_path):
     }
     assert timed == {
         **dict.fromkeys(["indexer", "sparse_mla", "experts"], "passed"),
-        **dict.fromkeys(["q_a_proj", "kv_b_proj"], "not judged"),  # XLA's are their own references.
+        # XLA's are their own references.
+        **dict.fromkeys(["q_a_proj", "kv_b_proj", "sum_pages"], "not judged"),
     }
     assert results["rates"]["assumed"]["hbm_bytes_per_second"] == V7X.hbm_bytes_per_second
     assert results["rates"]["measured"]["hbm_bytes_per_second"] > 0

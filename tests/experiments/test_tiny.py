@@ -121,6 +121,7 @@ def test_the_monitor_experiment_finds_no_corruption_in_healthy_runs_and_some_in_
     assert verdicts["healthy"] == sum(verdicts.values()) > 0 and not results["healthy"]["failed"]
     damaged = [results[kind] for kind in ("foreign", "zeroed", "stale")]
     assert all(counts["corrupted"] and not counts["failed"] for counts in damaged)
+    assert all(counts["after_the_computation"]["share_caught"] == 1 for counts in damaged)
     # In bfloat16 a retry in another batch may round a close token the other way. `test_monitor`
     # checks exact retries.
     caught = sum(counts["caught"] for counts in damaged)

@@ -14,8 +14,8 @@ BOTH_ROLES = ("prefill", "decode")
 @pytest.mark.parametrize(
     "victim",
     [
-        pytest.param("prefill", marks=pytest.mark.slow),
-        pytest.param("decode", marks=pytest.mark.soak),
+        pytest.param("prefill", marks=pytest.mark.soak),
+        pytest.param("decode", marks=pytest.mark.slow),
     ],
 )
 def test_requests_end_right_or_retryably_and_the_worker_rejoins(launch, victim):

@@ -212,7 +212,7 @@ def test_a_reply_that_the_gateway_ends_or_parses_waits_for_the_last_check(ending
 ON_MESHES = {"decode_mesh": (2, 2), "kv_cache_dtype": "fp8"}
 SHAPES = [
     pytest.param({}, id="bfloat16", marks=slow),
-    pytest.param(ON_MESHES | {"colocate": True}, id="colocated, 2 x 2, fp8 cache", marks=slow),
+    pytest.param(ON_MESHES | {"colocate": True}, id="colocated, 2 x 2, fp8 cache", marks=soak),
     pytest.param(ON_MESHES | {"prefill_mesh": (2, 1)}, id="cp 2, dp 2, tp 2, fp8", marks=soak),
     pytest.param({"prefill_mesh": (2, 2), "layer_split": False}, id="no LayerSplit", marks=soak),
 ]

@@ -169,7 +169,7 @@ def test_greedy_and_seeded_output_do_not_depend_on_the_number_of_drafts(counts):
             )
 
 
-@slow
+@pytest.mark.soak
 def test_samples_follow_the_models_distribution():
     prompt = CASES[20]["prompt"]
     plain = Plain(GLM52)

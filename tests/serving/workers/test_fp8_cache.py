@@ -7,7 +7,7 @@ import pytest
 from glm_jax.config import Config
 from glm_jax.decode import decode_program
 from glm_jax.model import abstract_model
-from kvstore.pool import pool_shape
+from kvstore.pool import abstract_pool
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.sizing import Machine, SizeOptions, size
 from sharding.mesh import make_mesh
@@ -74,12 +74,7 @@ def test_a_step_never_copies_an_fp8_pool():
     )
     model = abstract_model(config, mesh)
     layout = sizes.layout
-    pools = {
-        part.name: jax.ShapeDtypeStruct(
-            pool_shape(layout, part, sizes.split, 1, sizes.pages), layout.stored_dtype(part)
-        )
-        for part in layout.parts
-    }
+    pools = abstract_pool(layout, sizes.split, mesh, sizes.pages)
     arguments = (
         jax.tree.leaves(model),
         pools,
