@@ -3,22 +3,27 @@
     python -m experiments.checksum_cost
 
 Two servers run in this process, one of them with all work on checksums taken out. They take turns
-at the same requests, so that a drift in the machine's speed affects both alike.
+at the same requests, so that a drift in the machine's speed affects both alike. That still leaves
+much noise, so the programs that make and check checksums are also timed by themselves.
 """
 
 import contextlib
-import itertools
 import json
 import statistics
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from unittest import mock
+
+import jax
 
 from experiments import report, timing
 from experiments.client import concurrently
 from experiments.deployment import Deployment, compile_runners, few_programs
 from experiments.unsafe import without_checksums
+from kvstore.pool_checks import Findings, PoolChecks
 from serving.engine.config import EngineConfig
 from serving.executor.sizing import SizeOptions
 
@@ -65,19 +70,54 @@ class Server(NamedTuple):
             return time.perf_counter() - began
 
 
+def make_prompts(model: str, workload: Workload, number: int) -> list[list[int]]:
+    """Round `number` has new tokens of its own."""
+    prefix = timing.random_tokens(model, 0, workload.cached)
+    first_seed = hash((*workload, number)) % 2**31
+    seeds = range(first_seed, first_seed + workload.streams)
+    return [prefix + timing.random_tokens(model, seed, workload.new) for seed in seeds]
+
+
+@contextlib.contextmanager
+def timing_checksum_programs() -> Iterator[list[float]]:
+    """Gives the seconds of each call. A call first waits for its pool, to be timed alone."""
+    seconds: list[float] = []
+
+    def timed(method: Callable[..., None]) -> Callable[..., None]:
+        def call(checks: PoolChecks, *arguments: object) -> None:
+            jax.block_until_ready(checks._pool.arrays)
+            began = time.perf_counter()
+            method(checks, *arguments)
+            jax.block_until_ready(checks._pool.arrays)
+            if isinstance(arguments[-1], Findings):
+                arguments[-1].by_rank()
+            seconds.append(time.perf_counter() - began)
+
+        return call
+
+    methods = {name: timed(getattr(PoolChecks, name)) for name in ("add", "check", "check_layer")}
+    with mock.patch.multiple(PoolChecks, **methods):  # type: ignore[call-overload]
+        yield seconds
+
+
+def share_of_programs(server: Server, model: str, workload: Workload) -> float:
+    """It leaves out the rows that decode's step adds, which are part of that step's program."""
+    server.seconds(make_prompts(model, workload, ROUNDS)[:1], max_tokens=2)
+    with timing_checksum_programs() as seconds:
+        rounds = (make_prompts(model, workload, number) for number in (ROUNDS + 1, ROUNDS + 2))
+        total = sum(server.seconds(prompts, workload.output) for prompts in rounds)
+    return sum(seconds) / total
+
+
 def time_ratios(servers: list[Server], model: str, workload: Workload, rounds: int) -> list[float]:
     """For each round, the time with checksums over the time without."""
-    seeds = itertools.count(workload.streams * 10_000 + workload.new)
     prefix = timing.random_tokens(model, 0, workload.cached)
     for server in servers:
         server.seconds([[*prefix, 0]], max_tokens=2)
 
     ratios = []
     for number in range(rounds):
-        prompts = [
-            prefix + timing.random_tokens(model, next(seeds), workload.new)
-            for _ in range(workload.streams)
-        ]
+        prompts = make_prompts(model, workload, number)
         seconds = {}
         for server in reversed(servers) if number % 2 else servers:
             seconds[server.has_checksums] = server.seconds(prompts, workload.output)
@@ -98,8 +138,13 @@ def run(output: Path, quick: bool) -> dict[str, Any]:
         with Deployment(*runners) as safe, Deployment(*unsafe_runners) as unsafe:
             servers = [Server(safe, has_checksums=True), Server(unsafe, has_checksums=False)]
             ratios = {str(load): time_ratios(servers, model, load, rounds) for load in workloads}
+            shares = {str(load): share_of_programs(servers[0], model, load) for load in workloads}
 
-    results = {"machine": timing.machine(), "time_with_over_without": {}}
+    results: dict[str, Any] = {
+        "machine": timing.machine(),
+        "share_of_time_in_their_programs": shares,
+        "time_with_over_without": {},
+    }
     for name, by_round in ratios.items():
         quartiles = statistics.quantiles(by_round)
         results["time_with_over_without"][name] = {"quartiles": quartiles, "rounds": by_round}

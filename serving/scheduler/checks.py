@@ -45,6 +45,12 @@ class PageCheck:
     labels: tuple[int, ...]
     received: frozenset[int]  # The slots that a parcel has just filled.
     on_done: OnChecked | None
+    is_hit: bool
+
+    @property
+    def awaits_arrival(self) -> bool:
+        """Whether nothing needs its result until the request's other pages have arrived."""
+        return self.is_hit and bool(self.cache.page_table.slots)
 
     def is_ready(self, page_size: int) -> bool:
         """Until its steps have ended, only the device knows how many rows a last page has."""
@@ -81,18 +87,23 @@ class Checker:
         return bool(self._waiting or self._submitted)
 
     def has_pages_of(self, rank: int) -> bool:
-        return any(check.cache.rank == rank for check in (*self._waiting, *self._submitted))
+        checks = (*self._waiting, *self._submitted)
+        return any(check.cache.rank == rank and not check.awaits_arrival for check in checks)
 
     def check_hit(self, cache: RequestCache) -> None:
         """Checks the pages that a request found in the cache, while it waits for the others."""
         if cache.page_table.shared:
-            self._add(cache, range(cache.page_table.shared))
+            self._add(cache, range(cache.page_table.shared), is_hit=True)
 
     def check_arrival(self, cache: RequestCache, first_page: int, received: frozenset[int]) -> None:
         """Checks the rest at once. Commands end in order, so it ends before any step on them."""
         cache.checked_rows = cache.num_rows
         self._add(cache, range(first_page, len(cache.page_table.slots)), received)
-        self._submit([check for check in self._waiting if check.cache is cache])
+        checks = [check for check in self._waiting if check.cache is cache]
+        if any(check.is_hit for check in checks):
+            # Other requests' hits often have the same prefix, which is then read only once.
+            checks += [check for check in self._waiting if check.is_hit and check not in checks]
+        self._submit(checks)
 
     def check_running(self, cache: RequestCache) -> None:
         """Checks the shared pages now and then, and does not pause the request."""
@@ -120,7 +131,8 @@ class Checker:
         if self._tokens_owed >= TOKENS_PER_STEP:
             return
         ready = [check for check in self._waiting if check.is_ready(self._page_size)]
-        if not ready:
+        # With steps running, a hit is checked early, so that the steps are not held up all at once.
+        if not ready or (not has_steps_in_flight and all(check.awaits_arrival for check in ready)):
             return
         slots = [set[int]() for _ in self._trees]
         for check in ready:
@@ -135,12 +147,13 @@ class Checker:
         pages: range,
         received: frozenset[int] = frozenset(),
         on_done: OnChecked | None = None,
+        is_hit: bool = False,
     ) -> None:
         page_table = cache.page_table
         slots = tuple(page_table.slots[pages.start : pages.stop])
         labels = page_labels(cache.keys[: page_table.shared], cache.ticket, pages)
         page_table.tree.lock(slots)
-        self._waiting.append(PageCheck(cache, pages, slots, labels, received, on_done))
+        self._waiting.append(PageCheck(cache, pages, slots, labels, received, on_done, is_hit))
 
     def _submit(self, checks: list[PageCheck]) -> None:
         self._waiting = [check for check in self._waiting if check not in checks]

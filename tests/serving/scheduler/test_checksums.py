@@ -98,6 +98,15 @@ def test_a_damaged_hit_on_decode_is_fetched_again_and_prefill_keeps_its_copy(how
     assert not finish(sim, sim.submit(PROMPT, 20)).request.preempted
 
 
+def test_an_idle_worker_checks_together_the_hits_of_requests_that_arrive_together():
+    sim, prefill, decode = warm()
+    commands = record_commands(decode, Check)
+    prefill.node.frozen_until = sim.time + 1
+    finish(sim, *(sim.submit(PROMPT, 2) for _ in range(3)))
+    first = commands[0]
+    assert sum(len(pages.slots) == CACHED // PAGE for pages in first.pages[0]) == 3
+
+
 def test_a_copy_that_many_requests_hit_counts_once():
     sim, _, decode = warm()
     change_cached(decode, 5)

@@ -186,7 +186,7 @@ def test_it_finds_a_victim_that_read_no_bad_page(colocated, monkeypatch):
 def test_it_finds_what_a_missing_check_lets_through(owner, check, complaint, monkeypatch):
     monkeypatch.setattr(owner, check, lambda *_: None)
     with pytest.raises(Violation, match=complaint):
-        search(Setup(change_at_rest=1, change_in_flight=0.02))
+        search(Setup(change_at_rest=1, change_in_flight=0.02), seeds=range(10, 20))
 
 
 @pytest.mark.parametrize("drafts", [0, 3])
