@@ -16,6 +16,8 @@ from serving.errors import invalid
 MAX_INT32 = 2**31 - 1
 NUM_SEEDS = 2**64
 MAX_STOP_TOKENS = 1024
+MAX_BIASES = 16_384
+MAX_GRAMMAR_LENGTH = 2_000_000  # Characters.
 MAX_SPARE_PREFILLS = 8
 MAX_SCORES = 1_000_000  # Log-probabilities in one request, alternatives included.
 
@@ -29,6 +31,12 @@ Count = Annotated[int, Field(ge=0, le=MAX_INT32)]
 
 Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 TopP = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
+MinP = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
+AdditivePenalty = Annotated[float, Field(ge=-2, le=2, allow_inf_nan=False)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100, allow_inf_nan=False)]
+Bias = Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False)]
+Biases = Annotated[tuple[tuple[TokenId, Bias], ...], Field(max_length=MAX_BIASES, fail_fast=True)]
+Grammar = Annotated[str, Field(max_length=MAX_GRAMMAR_LENGTH)]
 Seed = Annotated[int, Field(ge=0, lt=NUM_SEEDS)]
 TopLogprobs = Annotated[int, Field(ge=0, le=TOP_LOGPROBS)]
 

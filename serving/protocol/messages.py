@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from serving.protocol.limits import Count, Prompt, StopTokenSet
-from serving.protocol.sampling import Sampling, Token
+from serving.protocol.sampling import Constraint, Penalties, Sampling, Token
 from serving.protocol.scores import ScoreBlock
 
 # Raise it with any change to a message, here or in `serving.scheduler.handoff`. A gateway uses only
 # workers of its own version, and so does a worker, because the version is in its fingerprint.
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 
 type Role = Literal["prefill", "decode"]
 type FinishReason = Literal["stop", "length"]
@@ -36,6 +36,11 @@ class EngineRequest:
     # Other prefill workers. Decode tries them in turn if it has to resume or audit the request, and
     # its own fails.
     spare_prefills: tuple[str, ...] = ()
+    penalties: Penalties = field(default_factory=Penalties)
+    constraint: Constraint | None = None
+    # How many of the prompt's last tokens are output of an earlier try. The penalties and the
+    # constraint go on from those.
+    num_resumed: Count = 0
 
 
 @dataclass(frozen=True)

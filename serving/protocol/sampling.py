@@ -3,7 +3,19 @@
 import secrets
 from dataclasses import dataclass
 
-from serving.protocol.limits import NUM_SEEDS, Count, Seed, Temperature, TopLogprobs, TopP
+from serving.protocol.limits import (
+    NUM_SEEDS,
+    AdditivePenalty,
+    Biases,
+    Count,
+    Grammar,
+    MinP,
+    RepetitionPenalty,
+    Seed,
+    Temperature,
+    TopLogprobs,
+    TopP,
+)
 
 
 @dataclass(frozen=True)
@@ -15,6 +27,27 @@ class Sampling:
     top_k: Count = 0  # 0 is no limit.
     seed: Seed = 0
     top_logprobs: TopLogprobs = 0  # How many alternatives to report for each token.
+    min_p: MinP = 0.0
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """The options that change a token's logit by what the token is, or by the text so far."""
+
+    presence: AdditivePenalty = 0.0  # These two are OpenAI's, and count only the output.
+    frequency: AdditivePenalty = 0.0
+    repetition: RepetitionPenalty = 1.0  # This is transformers', and counts the prompt too.
+    min_tokens: Count = 0  # No stop token is sampled until the output has this many.
+    logit_bias: Biases = ()  # (id, what is added to its logit)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What the output may be. Reasoning is free, and the grammar begins after `</think>`."""
+
+    grammar: Grammar = ""  # In any form that llguidance reads. With none, the answer is free.
+    starts_in_reasoning: bool = False
+    thinking_budget: Count | None = None  # After this many tokens of reasoning, `</think>` is next.
 
 
 @dataclass(frozen=True)

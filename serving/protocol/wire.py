@@ -15,7 +15,7 @@ from typing import Self
 
 from pydantic import BaseModel, RootModel, model_validator
 
-from serving.errors import RequestError
+from serving.errors import RequestError, invalid
 from serving.protocol.codec import Codec
 from serving.protocol.limits import check_prefill_address, check_scores, check_spare_prefills
 from serving.protocol.messages import EngineOutput, EngineRequest, PrefillResult
@@ -36,6 +36,8 @@ class GenerateCall(RootModel[EngineRequest]):
         request = self.root
         check_prefill_address(request.prefill, "prefill")
         check_spare_prefills(request.spare_prefills, "spare_prefills")
+        if request.num_resumed >= len(request.prompt):
+            raise invalid("num_resumed must be less than the prompt's length", "num_resumed")
         if request.scores_prompt:
             check_scores(
                 len(request.prompt), request.sampling.top_logprobs, "sampling.top_logprobs"

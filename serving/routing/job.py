@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from serving.protocol.messages import FinishReason
-from serving.protocol.sampling import Sampling
+from serving.protocol.sampling import Constraint, Penalties, Sampling
 from serving.text.conversation import Call, Tool
 
 # When the caller gets a delta: once at the end, whenever there is new text, or at every token.
@@ -35,6 +35,8 @@ class Job:
     prompt: list[int]
     max_tokens: int  # It may exceed the room that is left in the context.
     sampling: Sampling = field(default_factory=Sampling)
+    penalties: Penalties = field(default_factory=Penalties)
+    constraint: Constraint | None = None
     stop_tokens: frozenset[int] = frozenset()
     ignore_eos: bool = False
     cache_salt: str = ""  # Divides the cache further, within the caller's key.

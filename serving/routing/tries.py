@@ -109,5 +109,8 @@ class JobTries:
             id=job.id,
             ignore_eos=job.ignore_eos,
             spare_prefills=self._pool.spare_prefills(pair, max_length),
+            penalties=job.penalties,
+            constraint=job.constraint,
+            num_resumed=len(sent),
         )
         return Try(pair, request)

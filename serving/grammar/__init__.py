@@ -1,0 +1,1 @@
+"""Constrained decoding: the grammars that requests ask for, and the tokens that they allow."""
