@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glm_jax.checkpoint import files
+from serving.grammar.build import GrammarBuilder
 from serving.routing.generation_config import SamplingDefaults, read_sampling_defaults
 from serving.text.template import ChatTemplate, read_template
 from serving.text.vocabulary import Vocabulary
@@ -16,6 +17,7 @@ class ServedModel:
     is_bundled: bool
     tokenizer: str  # The tokenizer's digest.
     vocabulary: Vocabulary
+    grammars: GrammarBuilder
     template: ChatTemplate | None
     sampling_defaults: SamplingDefaults
 
@@ -31,6 +33,7 @@ def read_model(model_path: str) -> ServedModel:
         is_bundled=is_bundled,
         tokenizer=digest,
         vocabulary=vocabulary,
+        grammars=GrammarBuilder(vocabulary),
         template=read_template(folder, vocabulary),
         sampling_defaults=read_sampling_defaults(folder),
     )

@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from serving.errors import invalid
 
@@ -17,6 +17,14 @@ type Json = dict[str, Any]
 # A short reference can repeat a long declaration, so their total is limited. No context holds
 # this many characters.
 MAX_DECLARED = 32 << 20
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    """The grammar of a custom tool's free text."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Tool:
     # Its type in the client's API, which decides the form in which a call is sent to the client.
     kind: str = "function"
     namespace: str = ""
+    strict: bool = False  # Whether every call must fit `parameters`.
+    input_format: InputFormat | None = None  # Of a custom tool's `input`.
 
     def declaration(self) -> Json:
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
