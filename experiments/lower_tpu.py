@@ -71,7 +71,7 @@ def lower(
 def _largest_step(role: Role, programs: SlicePrograms) -> dict[str, Traced]:
     sizes = programs.sizes[role]
     if role == "decode":
-        return {"decode": programs.decode(sizes.buckets[-1])}
+        return programs.decode(sizes.buckets[-1])
     empty_step = pack([], programs.ranks, sizes.buckets[-1], sizes)
     return programs.prefill(empty_step.inputs, programs.prefill_programs.broadcasts[-1])
 

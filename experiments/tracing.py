@@ -12,7 +12,7 @@ from jax.stages import Traced
 from experiments.capacity import Slice, choose_tp
 from glm_jax.checksums import checksum_programs
 from glm_jax.config import Config
-from glm_jax.decode import decode_program
+from glm_jax.decode import DecodePrograms
 from glm_jax.model import abstract_model
 from glm_jax.prefill import PrefillInputs, PrefillPrograms
 from glm_jax.scratch import Broadcast
@@ -65,14 +65,13 @@ class SlicePrograms:
         with jax.sharding.use_abstract_mesh(self._abstract_mesh):
             return self.prefill_programs.trace(self._pool("prefill"), inputs, broadcast)
 
-    def decode(self, rows_per_rank: int) -> Traced:
+    def decode(self, rows_per_rank: int) -> dict[str, Traced]:
+        """The programs of a step, by name."""
         sizes = self.sizes["decode"]
         states = empty_request_states(self.config, self.ranks * sizes.buckets[-1])
         rows = decode_rows({}, self.ranks * rows_per_rank, sizes.context_pages)
-        arguments = abstract_on((states, rows), self.mesh, BY_RANK)
         with jax.sharding.use_abstract_mesh(self._abstract_mesh):
-            weights = jax.tree.leaves(self._model)
-            return self._decode_program.trace(weights, self._pool("decode"), *arguments)
+            return self._decode_programs.trace(self._pool("decode"), states, rows)
 
     def handoff(self) -> dict[Role, dict[str, Traced]]:
         """The programs that take the largest parcel from prefill's pool to decode's."""
@@ -115,10 +114,10 @@ class SlicePrograms:
             return traced.lower(lowering_platforms=("tpu",)).as_text()
 
     @functools.cached_property
-    def _decode_program(self) -> jax.stages.Wrapped:
+    def _decode_programs(self) -> DecodePrograms:
         sizes = self.sizes["decode"]
         vocab_size = self.config.vocab_size
-        return decode_program(self._model, self.mesh, vocab_size, sizes.layout, sizes.drafts)
+        return DecodePrograms(self._model, self.mesh, vocab_size, sizes.layout, sizes.drafts)
 
     def _pool(self, role: Role) -> Arrays:
         sizes = self.sizes[role]

@@ -34,11 +34,14 @@ from glm_jax.kernels.linear import Index
 from glm_jax.model import Activations, Glm, LayerInfo, describe_layer, specs
 from glm_jax.sampling import SamplingArrays, Scores, mask_unused, sample, score
 from glm_jax.scratch import Broadcast, CacheLayers, PageMover, PrefillPaging
+from glm_jax.steering import Masks, PenaltyTables, Steering, mask_shapes, steer, table_shapes
 from kvstore.layout import PageLayout
 from kvstore.paged import NOWHERE
 from sharding.collectives import all_tokens, broadcast, own_tokens
 from sharding.layer_split import LayerSplit
 from sharding.mesh import BY_RANK, DATA, EVERYWHERE, abstract_on, program, put, zeros
+
+STEP_REQUESTS = 32  # The most requests that can share a step: each costs a row of logits.
 
 # Where there are no buckets, as on a CPU, small blocks keep the bytes close to the live pages'.
 SMALL_BLOCKS = Broadcast(pages=16, is_looped=True)
@@ -53,6 +56,7 @@ class SamplingInputs(NamedTuple):
     last_rows: jax.Array  # [requests]: the row of a prompt's last token, or NOWHERE if not here
     positions: jax.Array  # [requests]: of the tokens to be sampled
     sampling: SamplingArrays  # [requests]
+    table_rows: jax.Array  # [requests]: in the penalty tables, or NOWHERE
     # []: 0 unless a request wants its prompt's log-probabilities. The head's collectives need every
     # rank to score as many tiles, so it is the most that any rank has.
     tiles_to_score: jax.Array
@@ -128,7 +132,7 @@ class PrefillPrograms:
         state = programs.begin(pools, scratch, inputs)
         for number in range(programs.num_layers):
             pools, state = programs.layer(number, pools, state)
-        pools, outputs = programs.end(pools, state)
+        pools, outputs = programs.end(pools, state, tables, masks)
 
     The next step takes `state.scratch`. The pools are not part of the state, because other
     programs (loads from the host) replace them between two layers.
@@ -186,7 +190,7 @@ class PrefillPrograms:
                 )
         self._end_program = compile_(
             self._end,
-            inputs=(*step_specs, BY_RANK),
+            inputs=(*step_specs, BY_RANK, EVERYWHERE, EVERYWHERE),
             outputs=(BY_RANK, EVERYWHERE),
             donate=[1],  # The pools.
         )
@@ -232,10 +236,18 @@ class PrefillPrograms:
         scratch = scratch.swapped(list(call.indices.next_layers))
         return pools, PrefillState(state.inputs, state.broadcast, scratch, activations, marker)
 
-    def end(self, pools: Pools, state: PrefillState) -> tuple[Pools, PrefillOutputs]:
+    def end(
+        self, pools: Pools, state: PrefillState, tables: PenaltyTables, masks: Masks
+    ) -> tuple[Pools, PrefillOutputs]:
         """Samples, and stores the last layer's and the MTP layer's rows. Consumes `pools`."""
         return self._end_program(
-            self._weights, pools, state.inputs, state.scratch.spare, state.activations
+            self._weights,
+            pools,
+            state.inputs,
+            state.scratch.spare,
+            state.activations,
+            tables,
+            masks,
         )
 
     def trace(
@@ -259,7 +271,13 @@ class PrefillPrograms:
             indices = abstract_on(self._calls[number].indices, mesh, EVERYWHERE)
             layer_program = self._layer_programs[name, broadcast]
             traced[name] = layer_program.trace(*step, scratch, activations, indices)
-        traced["prefill_end"] = self._end_program.trace(*step, scratch.spare, activations)
+        vocab_size = self.config.vocab_size
+        tables = table_shapes(STEP_REQUESTS, vocab_size)
+        masks = mask_shapes(len(inputs.sampling.positions), vocab_size)
+        steering = abstract_on((tables, masks), mesh, EVERYWHERE)
+        traced["prefill_end"] = self._end_program.trace(
+            *step, scratch.spare, activations, *steering
+        )
         return traced
 
     def _broadcast_for(self, inputs: PrefillInputs) -> Broadcast:
@@ -336,6 +354,8 @@ class PrefillPrograms:
         inputs: PrefillInputs,
         spare: Pools,
         activations: Activations,
+        tables: PenaltyTables,
+        masks: Masks,
     ) -> tuple[Pools, PrefillOutputs]:
         model: Glm = jax.tree.unflatten(self._structure, weights)
         batch, paging, requests = inputs
@@ -351,14 +371,19 @@ class PrefillPrograms:
         rank, row = jnp.divmod(requests.last_rows, len(final_states))
         last_states = broadcast(final_states[row], (rank == lax.axis_index(DATA))[:, None], DATA)
         last_logits = logits(last_states, same_on_all_ranks=True)
-        first_tokens = sample(last_logits, requests.sampling, requests.positions)
+        uncounted = jnp.zeros((len(last_logits), 0), jnp.int32)
+        steering = Steering(tables, requests.table_rows, uncounted, masks)
+        steered = steer(last_logits, steering, requests.positions)
+        wants_top = jnp.any(requests.sampling.wants_top)
+        sampled = sample(steered.logits, requests.sampling, requests.positions)
+        first_tokens = score(last_logits, sampled, wants_top)
 
         next_tokens = requests.next_tokens.at[requests.last_rows]
         own_next_tokens = own_tokens(next_tokens.set(first_tokens.tokens, mode="drop"))
         model.store_mtp_rows(final_states, own_next_tokens, batch, owner)
 
         def score_tile(_: jax.Array, final_states: jax.Array, next_tokens: jax.Array) -> Scores:
-            return score(logits(final_states), next_tokens, jnp.any(requests.sampling.wants_top))
+            return score(logits(final_states), next_tokens, wants_top)
 
         scores = batch.map_tiles(
             score_tile, final_states, own_next_tokens, live=requests.tiles_to_score

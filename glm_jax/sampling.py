@@ -16,6 +16,7 @@ class SamplingArrays(NamedTuple):
     temperature: jax.Array  # 0 is greedy
     top_p: jax.Array
     top_k: jax.Array  # 0 is no limit
+    min_p: jax.Array
     seed: jax.Array  # [rows, 2] uint32
     wants_top: jax.Array  # whether `Scores.top_*` will be read
 
@@ -43,7 +44,7 @@ def score(logits: jax.Array, tokens: jax.Array, wants_top: jax.Array) -> Scores:
     return Scores(tokens, token_logprobs, top_tokens, top_logprobs)
 
 
-def sample(logits: jax.Array, sampling: SamplingArrays, positions: jax.Array) -> Scores:
+def sample(logits: jax.Array, sampling: SamplingArrays, positions: jax.Array) -> jax.Array:
     """Samples the tokens at `positions` [rows].
 
     A token's random key is (seed, position), so neither batching nor a pause can change it.
@@ -56,13 +57,13 @@ def sample(logits: jax.Array, sampling: SamplingArrays, positions: jax.Array) ->
         scaled = _keep_best(scaled, jnp.ones_like, sampling.top_k, sampling.top_k > 0)
         top_p = jnp.maximum(sampling.top_p, 1e-30)  # So that the best token is always kept.
         scaled = _keep_best(scaled, jax.nn.softmax, top_p, sampling.top_p < 1)
+        scaled = jnp.where(scaled < jnp.log(sampling.min_p)[:, None], -jnp.inf, scaled)
         seeds = jax.random.wrap_key_data(sampling.seed, impl="threefry2x32")
         keys = jax.vmap(jax.random.fold_in)(seeds, positions)
         is_random = sampling.temperature > 0
         return jnp.where(is_random, jax.vmap(jax.random.categorical)(keys, scaled), greedy)
 
-    tokens = lax.cond(jnp.any(sampling.temperature > 0), draw, lambda: greedy)
-    return score(logits, tokens, jnp.any(sampling.wants_top))
+    return lax.cond(jnp.any(sampling.temperature > 0), draw, lambda: greedy)
 
 
 def _keep_best(

@@ -69,6 +69,13 @@ def not_finite() -> RequestError:
     return RequestError(500, "the model's logits are not finite", ErrorCode.NOT_FINITE)
 
 
+def stuck() -> RequestError:
+    return invalid(
+        "the output cannot go on: its grammar allows no token, or is too complex at this point; "
+        "simplify the schema or the regular expression"
+    )
+
+
 def too_long(tokens: int, maximum: int) -> RequestError:
     """Coding agents compact their history when they see exactly this wording."""
     return RequestError(

@@ -102,12 +102,20 @@ def _map_with_shardings(
     return jax.tree.map(map_subtree, specs, tree)
 
 
-def zeros(shape: tuple[int, ...], dtype: DTypeLike, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
-    """Each device makes its own shard.
+def zeros_like(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
+    """Zeros for every shape and type in a tree. Each device makes its own shard.
 
     `jnp.zeros(device=...)` would make a shard on the default device, and copy it to the others.
     """
-    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=NamedSharding(mesh, spec))()
+
+    def make() -> Any:
+        return jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), tree)
+
+    return jax.jit(make, out_shardings=NamedSharding(mesh, spec))()
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike, mesh: Mesh, spec: PartitionSpec) -> jax.Array:
+    return zeros_like(jax.ShapeDtypeStruct(shape, dtype), mesh, spec)
 
 
 def local_ranks(mesh: Mesh) -> dict[jax.Device, int]:

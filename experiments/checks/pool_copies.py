@@ -17,7 +17,7 @@ from jax.stages import Traced
 from experiments.checks.result import CheckResult, Outcome, run_check
 from glm_jax.checksums import checksum_programs
 from glm_jax.config import Config
-from glm_jax.decode import decode_program
+from glm_jax.decode import DecodePrograms
 from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels.xla import Kernels
 from glm_jax.model import abstract_model
@@ -115,12 +115,10 @@ class PoolPrograms:
         requests = self._ranks * sizes.buckets[-1]
         states = empty_request_states(config, requests)
         rows = decode_rows({}, requests, sizes.context_pages)
-        inputs = abstract_on((states, rows), self._mesh, BY_RANK)
-        step = decode_program(
+        programs = DecodePrograms(
             self._model, self._mesh, config.vocab_size, sizes.layout, sizes.drafts
         )
-        weights = jax.tree.leaves(self._model)
-        return {"step": step.trace(weights, self._pool("decode", pages), *inputs)}
+        return programs.trace(self._pool("decode", pages), states, rows)
 
     def _prefill(self, pages: int) -> dict[str, Traced]:
         sizes = self._sizes["prefill"]

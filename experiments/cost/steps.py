@@ -1,6 +1,6 @@
 """Estimates of whole steps: the engine's programs, counted on the inputs that it would give them.
 
-Sampling is greedy, and the host is taken to keep ahead of the devices.
+Sampling is greedy, with no penalty or constraint. The host is taken to keep ahead of the devices.
 """
 
 import collections
@@ -19,11 +19,13 @@ from glm_jax.decode import DecodeBatch, RequestStates
 from glm_jax.forward import QUERY_TILE
 from glm_jax.model import Activations
 from glm_jax.prefill import LayerIndices, PrefillInputs
+from glm_jax.steering import Masks
 from kvstore.labels import LabelledPages, Relabel
 from kvstore.paged import NOWHERE
 from kvstore.pool_checks import RowTable, call_tables, labels_to_add, pages_to_check, rows_to_add
 from serving.executor.decode import decode_rows, empty_request_states
 from serving.executor.packing import pack, tiles_of
+from serving.executor.steering import mask_arrays
 from serving.protocol.messages import Role
 from serving.protocol.sampling import Sampling
 from serving.scheduler.commands import Chunk, DecodeRow
@@ -55,8 +57,12 @@ class StepEstimator:
         known = {
             DecodeBatch: decode_rows(rows, num_rows, sizes.context_pages),
             RequestStates: states,
+            Masks: mask_arrays(num_rows * (1 + sizes.drafts), {}, programs.config.vocab_size),
         }
-        estimate, _ = self._count(programs.decode(rows_per_rank), known, streams / num_rows)
+        estimate = Estimate()
+        for program in programs.decode(rows_per_rank).values():
+            program_estimate, _ = self._count(program, known, streams / num_rows)
+            estimate.include(program_estimate)
         return estimate
 
     def prefill(self, cached: int, new: int) -> Estimate:
@@ -122,7 +128,8 @@ class StepEstimator:
         live_share = num_tokens / (programs.ranks * tiles * QUERY_TILE)
 
         estimate = Estimate()
-        known: dict[type, Any] = {PrefillInputs: inputs}
+        masks = mask_arrays(len(inputs.sampling.positions), {}, programs.config.vocab_size)
+        known: dict[type, Any] = {PrefillInputs: inputs, Masks: masks}
         for name, indices, times in self._chain():
             known[LayerIndices] = indices
             program_estimate, results = self._count(traced[name], known, live_share)

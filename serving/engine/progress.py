@@ -1,6 +1,6 @@
 """Whether an engine's commands still end."""
 
-from serving.scheduler.commands import AnyCommand, Pull, StorageCommand
+from serving.scheduler.commands import AnyCommand, Pull, StartConstraint, StorageCommand
 
 
 class Progress:
@@ -14,8 +14,8 @@ class Progress:
         self._first_since = 0.0
 
     def issued(self, number: int, command: AnyCommand, now: float) -> None:
-        if isinstance(command, Pull | StorageCommand):
-            return  # It waits for another worker or for the store, and holds nothing up.
+        if isinstance(command, Pull | StorageCommand | StartConstraint):
+            return  # It waits for another worker, the store or a compiler, and holds nothing up.
         if not self._pending:
             self._first_since = now
         self._pending[number] = type(command).__name__

@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from glm_jax.forward import QUERY_TILE
+from glm_jax.prefill import STEP_REQUESTS
 from kvstore.host_tier import HostTier
 from kvstore.lineage import Invalidations
 from kvstore.prefix_tree import PrefixTree
@@ -14,7 +15,6 @@ from serving.engine.compilations import Compilations
 from serving.engine.progress import Progress
 from serving.engine.runner import ModelRunner
 from serving.errors import RequestError, drained, unavailable
-from serving.executor.packing import STEP_REQUESTS
 from serving.protocol.messages import EngineOutput, EngineRequest, PrefillResult, Role, WorkerInfo
 from serving.scheduler.decode import DecodeLimits, DecodeScheduler
 from serving.scheduler.handoff import ToDecode, ToPrefill
@@ -179,12 +179,9 @@ class DecodeRole(EngineRole[DecodeScheduler]):
             limits, decode_limits, trees, parts.clock, parts.sink, link, receiver_type
         )
         super().__init__("decode", scheduler, runner, parts)
-        self._eos_tokens = runner.eos_tokens
         self._submitted: set[Request] = set()  # One for each call of `generate` in progress.
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[list[EngineOutput]]:
-        if not request.ignore_eos:
-            request = replace(request, stop_tokens=request.stop_tokens | self._eos_tokens)
         inbox = asyncio.Queue[EngineOutput | RequestError]()
         submitted = None
         with self._parts.then_plan():

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 from jax.sharding import Mesh
+from tokenizers import Tokenizer
 
 from glm_jax.checkpoint.digest import digest
 from glm_jax.checkpoint.files import (
@@ -34,6 +35,7 @@ from serving.executor.sizing import Sizes, size_roles
 from serving.executor.socket_transport import SocketExporter, SocketImporter
 from serving.executor.storage import StorageExecutor
 from serving.executor.transport import Exporter, Importer
+from serving.grammar.matcher import Matchers
 from serving.protocol.messages import BOTH_ROLES, PROTOCOL_VERSION, Role, WorkerInfo
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import (
@@ -43,10 +45,23 @@ from serving.scheduler.commands import (
     Compare,
     DecodeStep,
     Discard,
+    DropConstraint,
     Pull,
+    StartConstraint,
     StorageCommand,
 )
 from sharding.mesh import local_ranks
+
+_DECODE_COMMANDS = (
+    DecodeStep,
+    Check,
+    StartConstraint,
+    DropConstraint,
+    Pull,
+    Commit,
+    Compare,
+    Discard,
+)
 
 
 class ModelRunner:
@@ -93,7 +108,7 @@ class ModelRunner:
                 role: DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
                 for role, sizes in self.sizes.items()
             }
-            self._make_executors()
+            self._make_executors(tokenizer)
             self._warm_up()
             if "prefill" in roles and config.options.hicache_storage_dir:
                 self.open_storage(config.options.hicache_storage_dir, config.options.storage_bytes)
@@ -108,7 +123,7 @@ class ModelRunner:
 
     def run(self, command: AnyCommand) -> object:
         """Starts a command, and gives its result or a `Future` of it. Call it on one thread."""
-        if isinstance(command, DecodeStep | Check | Pull | Commit | Compare | Discard):
+        if isinstance(command, _DECODE_COMMANDS):
             assert self.decode_executor
             return self.decode_executor.run(command)
         if isinstance(command, StorageCommand):
@@ -143,7 +158,9 @@ class ModelRunner:
         """Deletes the weights and the pools now. JAX's caches would keep them for longer."""
         arrays: list[object] = [self.model, [pool.arrays for pool in self.pools.values()]]
         if self.prefill_executor:
-            arrays.append(self.prefill_executor.scratch)
+            arrays += [self.prefill_executor.scratch, self.prefill_executor.steering.tables]
+        if self.decode_executor:
+            arrays.append(self.decode_executor.steering.tables)
         for array in jax.tree.leaves(arrays):
             array.delete()
         self.prefill_executor = None
@@ -181,9 +198,10 @@ class ModelRunner:
             transit_pages=sizes.transit_pages,
             parcel_sizes=parcel_sizes,
             timing=self.config.timing,
+            eos_tokens=self.eos_tokens,
         )
 
-    def _make_executors(self) -> None:
+    def _make_executors(self, tokenizer: Tokenizer) -> None:
         """The roles differ from one arrangement to the other only in their transport."""
         pools = self.pools
         exporter: Exporter | None = None
@@ -206,8 +224,14 @@ class ModelRunner:
                 self.model, pools["prefill"], self.sizes["prefill"], self._vocab_size, exporter
             )
         if importer:
+            matchers = Matchers(tokenizer, self.eos_tokens)
             self.decode_executor = DecodeExecutor(
-                self.model, pools["decode"], self.sizes["decode"], self._vocab_size, importer
+                self.model,
+                pools["decode"],
+                self.sizes["decode"],
+                self._vocab_size,
+                importer,
+                matchers,
             )
 
     def _warm_up(self) -> None:

@@ -9,6 +9,8 @@ from jax.sharding import AbstractMesh
 from glm_jax.config import Config
 from glm_jax.forward import QUERY_TILE
 from glm_jax.model import abstract_model
+from glm_jax.prefill import STEP_REQUESTS
+from glm_jax.steering import table_shapes
 from kvstore import parcels
 from kvstore.layout import PageLayout
 from serving.protocol.messages import Role
@@ -56,11 +58,14 @@ def step_bytes(
         rank_tokens = ceil_div(tokens, data)
         page_tables = rank_tokens
         sampled_tokens = rank_tokens
+        # The penalty tables have a row for each request, which is read out for each of its tokens.
+        table_rows = ceil_div(step, data) + rank_tokens
     else:
         tokens = step
         rank_tokens = ceil_div(tokens, data)
         page_tables = ceil_div(rank_tokens, QUERY_TILE)
         sampled_tokens = page_tables * data + QUERY_TILE
+        table_rows = 2 * STEP_REQUESTS
 
     head_width = 2 * config.kv_lora_rank + config.qk_nope_head_dim + config.v_head_dim
     attention_width = config.num_attention_heads // tp * head_width
@@ -70,5 +75,7 @@ def step_bytes(
     values += tokens * config.hidden_size  # The experts see the tokens of every rank.
     values += sampled_tokens * config.vocab_size
     values += page_tables * context_pages
+    tables = table_shapes(table_rows, config.vocab_size)
+    table_bytes = sum(table.size * table.dtype.itemsize for table in tables)
     # Every value is counted as a float32, and four times over to allow for intermediates.
-    return values * 4 * 4
+    return values * 4 * 4 + table_bytes

@@ -7,15 +7,13 @@ import numpy as np
 
 from glm_jax.batch import Batch
 from glm_jax.forward import QUERY_TILE
-from glm_jax.prefill import PrefillInputs, SamplingInputs
+from glm_jax.prefill import STEP_REQUESTS, PrefillInputs, SamplingInputs
 from glm_jax.scratch import PrefillPaging
 from kvstore.paged import NOWHERE, PageMapping, RowMapping
 from serving.executor.sampling import sampling_arrays
 from serving.executor.sizing import Sizes
 from serving.scheduler.commands import Chunk
 from sharding.arithmetic import ceil_div
-
-STEP_REQUESTS = 32  # The most requests that can share a step: each costs a row of logits.
 
 
 class PackedStep(NamedTuple):
@@ -128,17 +126,22 @@ def _sampling_inputs(
     next_tokens = _filled(num_tiles * QUERY_TILE, 0)
     last_rows = _filled(num_requests, NOWHERE)
     positions = _filled(num_requests, 0)
+    table_rows = _filled(num_requests, NOWHERE)
     for i, (chunk, rows) in enumerate(zip(chunks, chunk_rows, strict=True)):
         next_tokens[rows] = (*chunk.tokens[1:], chunk.next_token or 0)
         if chunk.next_token is None:  # The prompt ends here, so the step samples the next token.
             last_rows[i] = rows[-1]
             positions[i] = chunk.start + len(rows)
+        if chunk.penalties:
+            table_rows[i] = i
     padding = [None] * (num_requests - len(chunks))
     sampling = sampling_arrays([chunk.sampling for chunk in chunks] + padding)
     tiles_to_score = 0
     if any(chunk.scores_prompt for chunk in chunks):
         tiles_to_score = tiles_per_rank(chunks, ranks)
-    return SamplingInputs(next_tokens, last_rows, positions, sampling, _filled((), tiles_to_score))
+    return SamplingInputs(
+        next_tokens, last_rows, positions, sampling, table_rows, _filled((), tiles_to_score)
+    )
 
 
 def _filled(shape: int | tuple[int, ...], value: int) -> Any:

@@ -11,8 +11,15 @@ import numpy as np
 
 from glm_jax.checksums import checksum_programs
 from glm_jax.model import Glm
-from glm_jax.prefill import FIRST_LAYERS, PrefillOutputs, PrefillPrograms, PrefillState
+from glm_jax.prefill import (
+    FIRST_LAYERS,
+    STEP_REQUESTS,
+    PrefillOutputs,
+    PrefillPrograms,
+    PrefillState,
+)
 from glm_jax.scratch import Broadcast, CacheLayers
+from glm_jax.steering import Masks
 from kvstore import parcels
 from kvstore.host_pool import HostPool, LayerwiseLoad
 from kvstore.host_tier import PageCopy
@@ -23,6 +30,7 @@ from kvstore.pool_checks import PoolChecks
 from serving.executor.packing import pack, tiles_per_rank
 from serving.executor.sampling import token_at
 from serving.executor.sizing import Sizes
+from serving.executor.steering import DeviceSteering
 from serving.executor.step_checks import StepChecks
 from serving.executor.transport import Exporter
 from serving.protocol.sampling import Token
@@ -38,6 +46,7 @@ from serving.scheduler.commands import (
     Withdraw,
     WriteBack,
 )
+from sharding.mesh import EVERYWHERE
 
 # How far the host may run ahead of the device while it loads pages from the host tier. A load's
 # blocks take device memory until their write has run.
@@ -74,6 +83,9 @@ class PrefillExecutor:
         )
         self.scratch = self.programs.new_scratch(sizes.scratch_pages)
         self.checks = PoolChecks(pool, checksum_programs(model, pool.mesh, pool.layout, pool.split))
+        self.steering = DeviceSteering(
+            pool.mesh, EVERYWHERE, STEP_REQUESTS, model.config.vocab_size
+        )
         self._in_progress: StepInProgress | None = None
         self._reader = ThreadPoolExecutor(1, "prefill-results")  # One thread keeps ends in order.
         # The layers of the pool that `begin` reads, and that each layer's program does.
@@ -89,6 +101,7 @@ class PrefillExecutor:
         self._compile(step_sizes)
         for tiles, broadcast in step_sizes:
             self._whole_step(PrefillStep((), load), tiles, broadcast).result()
+        self.steering.warm_up()
         self.checks.warm_up(by_layer=self.sizes.host_pages > 0)
         for pages in parcels.SIZES:
             self.pool.read([0] * pages)
@@ -172,10 +185,23 @@ class PrefillExecutor:
         self._in_progress = None
         self.scratch = current.state.scratch
         current.load.finish()
-        self.pool.arrays, outputs = self.programs.end(self.pool.arrays, current.state)
+        masks = self._steer_first_tokens(current)
+        self.pool.arrays, outputs = self.programs.end(
+            self.pool.arrays, current.state, self.steering.tables, masks
+        )
         current.checks.check_context()
         current.checks.add_new_rows()
         return self._reader.submit(_read_result, current, outputs)
+
+    def _steer_first_tokens(self, current: StepInProgress) -> Masks:
+        """Writes the chunks' penalties to the tables, and gives their masks."""
+        masks = {}
+        for index, chunk in enumerate(current.step.chunks):
+            if chunk.penalties:
+                self.steering.set_penalties(0, index, chunk.penalties)
+            if chunk.mask:
+                masks[index] = np.frombuffer(chunk.mask, np.uint8)
+        return self.steering.masks(len(current.state.inputs.sampling.positions), masks)
 
     def _with_parts(self, layers: CacheLayers) -> list[tuple[Part, int]]:
         parts = {part.name: part for part in self.pool.layout.parts}

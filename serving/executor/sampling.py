@@ -20,6 +20,7 @@ def sampling_arrays(rows: Sequence[Sampling | None]) -> SamplingArrays:
         ),
         "top_p": np.array([row.top_p for row in options], np.float32),
         "top_k": np.array([min(row.top_k, LARGEST_INT32) for row in options], np.int32),
+        "min_p": np.array([row.min_p for row in options], np.float32),
         "seed": np.array([divmod(row.seed % 2**64, 2**32) for row in options], np.uint32),
         "wants_top": np.array([row.top_logprobs > 0 for row in options]),
     }

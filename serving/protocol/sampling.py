@@ -42,6 +42,21 @@ class Penalties:
 
 
 @dataclass(frozen=True)
+class PenaltyState:
+    """All that an executor needs to apply a request's penalties, from its next token on."""
+
+    penalties: Penalties = Penalties()
+    prompt: tuple[int, ...] = ()  # Its distinct tokens, if the repetition penalty counts them.
+    output: tuple[int, ...] = ()
+    earliest: tuple[tuple[int, int], ...] = ()  # (id, the first position that it should take)
+
+    @property
+    def token_ids(self) -> list[int]:
+        pairs = (*self.penalties.logit_bias, *self.earliest)
+        return [*self.prompt, *self.output, *(token for token, _ in pairs)]
+
+
+@dataclass(frozen=True)
 class Constraint:
     """What the output may be. Reasoning is free, and the grammar begins after `</think>`."""
 

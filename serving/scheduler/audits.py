@@ -73,7 +73,9 @@ class Auditor:
             request.audit.held_steps.append(step)
             return
         self._monitor.observe(step)
-        rule = request.window.observe(step) if self._has_drafts else None
+        # Whether a draft equals a forced token says nothing about the cache.
+        is_watched = self._has_drafts and not step.is_forced
+        rule = request.window.observe(step) if is_watched else None
         if rule:
             request.move_to(RequestStatus.AUDITING)
             request.audit = Audit(rule, tripping_step=step)

@@ -23,11 +23,13 @@ class Limits:
     transit_pages: int = 128  # The most pages in prefill's offers, and in decode's staging.
     parcel_sizes: tuple[int, ...] = parcels.SIZES  # Those that the executor has programs for.
     timing: Timing = field(default_factory=Timing)
+    eos_tokens: frozenset[int] = frozenset()  # The checkpoint's.
 
     def pages_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_size)
 
-    def check_vocabulary(self, prompt: Sequence[int]) -> None:
-        largest_id = max(prompt)
+    def check_vocabulary(self, tokens: Sequence[int], field: str | None = None) -> None:
+        largest_id = max(tokens, default=0)
         if largest_id >= self.vocab_size:
-            raise invalid(f"token id {largest_id} is outside the vocabulary of {self.vocab_size}")
+            message = f"token id {largest_id} is outside the vocabulary of {self.vocab_size}"
+            raise invalid(f"{field}: {message}" if field else message, field)

@@ -11,7 +11,7 @@ from kvstore.host_tier import PageCopy
 from kvstore.labels import DamagedSlots, LabelledPages, Relabel
 from kvstore.lineage import Invalidation, Lineage
 from kvstore.storage.format import PageRun, StoredPage
-from serving.protocol.sampling import Sampling, Token
+from serving.protocol.sampling import Constraint, PenaltyState, Sampling, Token
 
 
 class Command[Result]:
@@ -29,6 +29,9 @@ class Chunk:
     next_token: int | None = None  # None if it is to be sampled.
     scores_prompt: bool = False
     labels: tuple[int, ...] = ()  # One for each of `slots`.
+    # These two are for the token that is to be sampled. An empty mask allows any token.
+    penalties: PenaltyState | None = None
+    mask: bytes = b""
 
 
 class PrefillStepResult(NamedTuple):
@@ -72,6 +75,7 @@ class DecodeStart:
     token: int
     position: int
     state: bytes
+    penalties: PenaltyState | None = None  # They count `token` already.
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,8 @@ class DecodeRow:
     first_page: int = 0
     start: DecodeStart | None = None  # In its first step.
     ticket: int = 0  # It labels the pages that the step begins.
+    is_penalized: bool = False  # Whether its start had penalties.
+    constraint_id: int | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,8 @@ class StepResult:
 
     tokens: tuple[Token, ...]
     drafts: tuple[Token, ...] = ()  # All that were proposed, with the MTP layer's scores.
+    is_forced: bool = False  # Whether a constraint or a penalty, and not the model, chose a token.
+    is_stuck: bool = False  # Whether its grammar allowed no token. Then `tokens` mean nothing.
 
 
 @dataclass(frozen=True)
@@ -104,6 +112,27 @@ class DecodeStep(Command[list[list[StepResult]]]):
     """Gives a result for each row of each rank. Steps end in order."""
 
     ranks: tuple[tuple[DecodeRow, ...], ...]
+
+
+class FirstMask(NamedTuple):
+    bits: bytes = b""  # Of the tokens that may come next. It is empty if any may.
+    error: str = ""  # Why the constraint cannot be followed, if it cannot.
+
+
+@dataclass(frozen=True)
+class StartConstraint(Command[FirstMask]):
+    """Makes a matcher that has read `output`. It may compile a grammar, and holds up no command."""
+
+    id: int
+    constraint: Constraint
+    output: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class DropConstraint(Command[None]):
+    """Frees the matcher, whether or not it has been made yet."""
+
+    id: int
 
 
 @dataclass(frozen=True)
@@ -272,5 +301,5 @@ type PrefillCommand = (
     PrefillStep | BeginPrefill | RunLayers | EndPrefill | WriteBack | Export | Withdraw
 )
 type ParcelCommand = Pull | Commit | Compare | Discard
-type DecodeCommand = DecodeStep | Check | ParcelCommand
+type DecodeCommand = DecodeStep | Check | StartConstraint | DropConstraint | ParcelCommand
 type AnyCommand = PrefillCommand | StorageCommand | DecodeCommand

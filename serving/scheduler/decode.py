@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass, field, replace
 from kvstore.labels import Damage, DamagedSlots
 from kvstore.lineage import Lineage
 from kvstore.prefix_tree import PageTable, PrefixTree
-from serving.errors import RequestError, corrupt, no_cache, not_finite, too_long, unavailable
+from serving.errors import RequestError, corrupt, no_cache, not_finite, stuck, too_long, unavailable
 from serving.protocol.messages import EngineOutput, EngineRequest
 from serving.protocol.sampling import Token
 from serving.protocol.scores import ScoreBlock
@@ -35,6 +35,7 @@ from serving.scheduler.pending import PendingCommands
 from serving.scheduler.placement import Placement, place
 from serving.scheduler.receiver import IncomingAttempt, OnAttemptEnd, Receiver
 from serving.scheduler.request import Emit, Request, RequestCache, RequestStatus
+from serving.scheduler.steering import ConstraintStarter, penalty_state, stop_tokens_of
 from serving.scheduler.steps import ScheduledRequest, schedule
 from sharding.arithmetic import ceil_div
 
@@ -86,6 +87,7 @@ class DecodeScheduler:
         self.keys = PageKeys(limits.page_size, self.trees)
         self.receiver = receiver_type(limits, clock, self.commands, link)
         self.opener = Opener(limits, clock, self.receiver)
+        self.constraints = ConstraintStarter(self.commands, self.stop)
         self.monitor = Monitor(decode_limits.monitor, limits.page_size, clock)
         self.checker = Checker(
             limits.page_size,
@@ -125,6 +127,8 @@ class DecodeScheduler:
         """
         self._totals.num_requests_total += 1
         self._check_acceptable(engine_request)
+        stop_tokens = stop_tokens_of(engine_request, self.limits.eos_tokens)
+        engine_request = replace(engine_request, stop_tokens=stop_tokens)
         request = Request(
             engine_request=engine_request,
             emit=emit,
@@ -182,11 +186,7 @@ class DecodeScheduler:
         if any(self.running):
             for _ in range(STEPS_AT_ONCE - len(self._steps_in_flight)):
                 self._step()
-        while self.queue:
-            placement = self._place(self.queue[0])
-            if placement is None:
-                break
-            self._admit(self.queue.pop(0), placement)
+        self._admit_queued()
         self.checker.plan(bool(self._steps_in_flight))  # For those just admitted or preempted.
         is_busy = any(self.running) or self.receiver.attempts or self.commands or self.checker
         if not is_busy:
@@ -238,8 +238,25 @@ class DecodeScheduler:
         if len(engine_request.prompt) > longest_prompt:
             raise too_long(len(engine_request.prompt), longest_prompt)
         self.limits.check_vocabulary(engine_request.prompt)
+        biased_tokens = [token for token, _ in engine_request.penalties.logit_bias]
+        self.limits.check_vocabulary(biased_tokens, "logit_bias")
         if len(self.queue) >= self.limits.queue:
             raise unavailable(f"overloaded: {len(self.queue)} requests are waiting")
+
+    def _admit_queued(self) -> None:
+        """Oldest first, but a new request holds nobody up while its grammar compiles."""
+        index = 0
+        while index < len(self.queue):
+            request = self.queue[index]
+            if request.awaits_constraint and not request.preempted:
+                index += 1
+                continue
+            placement = None if request.awaits_constraint else self._place(request)
+            if placement is None:
+                break
+            self._admit(self.queue.pop(index), placement)
+        # A matcher takes memory, so only the requests that may soon run have one.
+        self.constraints.start(self.queue[: self.decode_limits.running])
 
     def _place(self, request: Request) -> Placement | None:
         if self._batch_size() >= self.decode_limits.running:
@@ -312,11 +329,14 @@ class DecodeScheduler:
         first_page = len(request.tokens) // self.limits.page_size
         end_page = self.limits.pages_for(request.max_length)
         cache.page_table.add_lineage(Lineage.of(self.clock.random_id(), first_page, end_page))
-        cache.start = DecodeStart(first.token.id, len(request.tokens), first.token.state)
+        position = len(request.tokens)
         # This token came from prefill's pages, which prefill has checked.
         token = replace(first.token, state=b"")  # The draft state is for the device alone.
         self._append_tokens(request, [token], prompt_scores=first.prompt)
         if request.status is RequestStatus.RUNNING:
+            penalties = penalty_state(request, self.limits)
+            cache.is_penalized = penalties is not None
+            cache.start = DecodeStart(token.id, position, first.token.state, penalties)
             self.checker.check_arrival(cache, attempt.opening.first_page, attempt.reserved_slots)
 
     # Stepping.
@@ -357,6 +377,9 @@ class DecodeScheduler:
         assert request.cache
         request.cache.has_output = True
         request.num_refetches = 0
+        if step.is_stuck:
+            self.stop(request, stuck())
+            return
         self.checker.check_running(request.cache)
         self._append_tokens(request, step.tokens, num_drafts=len(step.drafts))
 
@@ -520,6 +543,7 @@ class DecodeScheduler:
 
     def _leave(self, request: Request) -> None:
         """Takes the request out of the list that it is in, and gives back whatever it holds."""
+        self.constraints.drop(request)
         cache = request.cache
         if cache is None:
             is_queued = request.status is RequestStatus.QUEUED

@@ -11,7 +11,7 @@ import enum
 from dataclasses import dataclass, field
 
 from kvstore.lineage import Invalidation, Lineage
-from serving.protocol.sampling import Sampling, Token
+from serving.protocol.sampling import PenaltyState, Sampling, Token
 from serving.protocol.scores import ScoreBlock
 from serving.scheduler.commands import Source
 
@@ -74,6 +74,9 @@ class Open:
     cached: Lineage = field(default_factory=Lineage)  # Of the pages that decode has.
     # On the pages of this request's last attempt, so that they are not offered again.
     invalidations: tuple[Invalidation, ...] = ()
+    # These two are for the token that prefill samples. An empty mask allows any token.
+    penalties: PenaltyState | None = None
+    mask: bytes = b""
 
     @property
     def is_first_attempt(self) -> bool:

@@ -1,11 +1,14 @@
 """Opens decode's attempts: what prefill is asked for, on a request's behalf."""
 
+from dataclasses import replace
+
 from kvstore.prefix_tree import PageTable
 from serving.scheduler.base import Limits
 from serving.scheduler.handoff import Open
 from serving.scheduler.interfaces import Clock
 from serving.scheduler.receiver import IncomingAttempt, OnAttemptEnd, Receiver
 from serving.scheduler.request import Request
+from serving.scheduler.steering import penalty_state
 
 
 class Opener:
@@ -39,6 +42,10 @@ class Opener:
             cached=page_table.lineage,
             invalidations=request.invalidations,
         )
+        if not audit:  # An audit throws prefill's token away.
+            mask = request.constraint.first_mask if request.constraint else None
+            penalties = penalty_state(request, self._limits)
+            opening = replace(opening, penalties=penalties, mask=mask or b"")
         attempt = IncomingAttempt(
             opening=opening,
             peer=request.prefills[-1],

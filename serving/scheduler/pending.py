@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from serving.errors import WorkerError
 from serving.scheduler.base import Limits
-from serving.scheduler.commands import Command, Pull, StorageCommand
+from serving.scheduler.commands import Command, Pull, StartConstraint, StorageCommand
 from serving.scheduler.interfaces import Clock, CommandSink
 
 
@@ -51,7 +51,7 @@ class PendingCommands:
         """Raises if the worker has hung.
 
         Neither a program nor a pull can be cancelled, so only a restart frees what it holds.
-        However slow the store is, that is no reason to restart.
+        However slow the store is, or however many grammars wait, that is no reason to restart.
         """
         now = self._clock.now()
         timing = self._limits.timing
@@ -61,7 +61,9 @@ class PendingCommands:
             if isinstance(command, Pull):
                 if age > timing.hung_pull:
                     lost_pages += command.num_pages
-            elif age > timing.command and not isinstance(command, StorageCommand):
+            elif isinstance(command, StorageCommand | StartConstraint):
+                continue
+            elif age > timing.command:
                 name = type(command).__name__
                 raise WorkerError(f"a {name} has not ended in {timing.command:g} s")
         # One peer may hold half of the staging, so the loss of one never ends the worker.

@@ -257,7 +257,8 @@ class PrefillScheduler:
             return WORKERS_DIFFER
         if len(tokens) > limits.context_length:
             return too_long(len(tokens), limits.context_length)
-        in_vocabulary = tokens and min(tokens) >= 0 and max(tokens) < limits.vocab_size
+        ids = (*tokens, *opening.penalties.token_ids) if opening.penalties else tokens
+        in_vocabulary = tokens and min(ids) >= 0 and max(ids) < limits.vocab_size
         if not in_vocabulary or not 0 <= opening.first_page < limits.pages_for(len(tokens)):
             return invalid("the attempt's tokens or pages are out of range")
         if opening.room is not None and self.rooms.is_abandoned(opening.room):

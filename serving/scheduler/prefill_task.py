@@ -67,12 +67,15 @@ class PrefillTask:
         start = self.computed_tokens
         end = start + num_tokens
         num_pages = ceil_div(end, page_size)
+        ends_prompt = end == len(opening.tokens)
         return Chunk(
             tokens=opening.tokens[start:end],
             start=start,
             slots=tuple(self.page_table.slots[:num_pages]),
             sampling=opening.sampling,
-            next_token=opening.tokens[end] if end < len(opening.tokens) else None,
+            next_token=None if ends_prompt else opening.tokens[end],
             scores_prompt=opening.scores_prompt,
             labels=self.labels[:num_pages],
+            penalties=opening.penalties if ends_prompt else None,
+            mask=opening.mask if ends_prompt else b"",
         )

@@ -67,6 +67,14 @@ class Audit:
 
 
 @dataclass(eq=False)
+class ConstraintHandle:
+    """Names the executor's matcher for one admission of a request."""
+
+    id: int
+    first_mask: bytes | None = None  # Once the matcher has been made. It is for prefill's token.
+
+
+@dataclass(eq=False)
 class RequestCache:
     """A request's place on a rank, for one admission. Its steps and checks may outlast that."""
 
@@ -80,6 +88,7 @@ class RequestCache:
     start: DecodeStart | None = None  # Until a step has taken it to the device.
     pages_sent: int = 0  # How many of its pages the executor knows.
     steps_in_flight: int = 0
+    is_penalized: bool = False
     has_output: bool = False  # Whether the request has taken a token that came from these pages.
 
 
@@ -106,6 +115,8 @@ class Request:
     spare_prefills: list[str] = field(default_factory=list)  # Not tried since its last success.
     num_unchecked: int = 0  # Caches that it has left, and whose last check has not ended.
     ending: EngineOutput | RequestError | None = None  # While FINISHING.
+
+    constraint: ConstraintHandle | None = None  # From shortly before an admission until it leaves.
 
     # What it has while it is in the batch.
     cache: RequestCache | None = None
@@ -136,6 +147,22 @@ class Request:
     @property
     def has_output(self) -> bool:
         return len(self.tokens) > len(self.engine_request.prompt)
+
+    @property
+    def prompt_length(self) -> int:
+        """Without the output of the gateway's earlier tries."""
+        return len(self.engine_request.prompt) - self.engine_request.num_resumed
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        """With the output of the gateway's earlier tries."""
+        return tuple(self.tokens[self.prompt_length :])
+
+    @property
+    def awaits_constraint(self) -> bool:
+        if self.engine_request.constraint is None:
+            return False
+        return self.constraint is None or self.constraint.first_mask is None
 
     def restock_prefills(self) -> None:
         """Call it after an attempt has succeeded. Any other worker is then worth a try again."""

@@ -41,6 +41,8 @@ def schedule(request: Request) -> ScheduledRequest:
         first_page=cache.pages_sent,
         start=cache.start,
         ticket=cache.ticket,
+        is_penalized=cache.is_penalized,
+        constraint_id=request.constraint.id if request.constraint else None,
     )
     cache.start = None
     cache.pages_sent = len(page_table.slots)

@@ -68,15 +68,14 @@ def run_command(folder, model, **flags):
 
 
 def assert_both_roles_lowered_with_their_kernels(summary, folder, context):
-    for role, name in (("prefill", "prefill_layer_experts"), ("decode", "decode")):
+    for role, name in (("prefill", "prefill_layer_experts"), ("decode", "decode_verify")):
         program = summary[role]["programs"][name]
         text = (folder / f"{name}.mlir").read_text()
         expected = KERNELS | {"copy_pages"} if role == "prefill" else KERNELS
         assert (
             set(program["kernels"]) == set(re.findall(r'kernel_name = "(\w+)"', text)) == expected
         )
-        expert_layers = 2 if role == "decode" else 1  # Decode's program has the MTP layer too.
-        assert program["collectives"]["reduce_scatter"]["calls"] == expert_layers
+        assert program["collectives"]["reduce_scatter"]["calls"] == 1
         assert summary[role]["context_length"] == context
         assert summary[role]["total_bytes_per_device"] <= CHIPS[summary["chip"]].hbm_bytes
     assert (folder / "lower_tpu.png").stat().st_size

@@ -102,7 +102,7 @@ def test_a_layer_broadcasts_at_most_twice_the_live_pages_of_the_parts_that_it_us
 
 def test_no_device_multiplies_by_more_than_its_share_of_the_head():
     decode = programs().decode(programs().sizes["decode"].buckets[-1])
-    bodies = prefill_step() | {"decode": device_body(decode)}
+    bodies = prefill_step() | {name: device_body(traced) for name, traced in decode.items()}
     share = GLM52.vocab_size // 16
     for name, body in bodies.items():
         lengths = set()
@@ -110,4 +110,6 @@ def test_no_device_multiplies_by_more_than_its_share_of_the_head():
             if equation.primitive.name in ("dot_general", "pallas_call"):
                 lengths.update(*(operand.aval.shape for operand in equation.invars))
         assert GLM52.vocab_size not in lengths, name
-        assert (share in lengths) == (name in ("prefill_end", "decode")), name
+        assert (share in lengths) == (name in ("prefill_end", "decode_draft", "decode_verify")), (
+            name
+        )

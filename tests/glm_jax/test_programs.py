@@ -10,7 +10,7 @@ import pytest
 
 from experiments.cost.graph import equations
 from glm_jax.config import Config
-from glm_jax.decode import decode_program
+from glm_jax.decode import DecodePrograms
 from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model
 from glm_jax.prefill import SMALL_BLOCKS, PrefillPrograms
@@ -37,13 +37,13 @@ def pools(sizes, mesh, pages=None):
     return abstract_pool(sizes.layout, sizes.split, mesh, pages or sizes.pages)
 
 
-def traced_decode(config=CONFIG, **options):
+def traced_decode(name="decode_verify", config=CONFIG, **options):
     mesh = make_mesh()
     sizes = sizes_of("decode", config, **options)
     model = abstract_model(config, mesh)
     inputs = (empty_request_states(config, 2), decode_rows({}, 2, sizes.context_pages))
-    decode = decode_program(model, mesh, 384, sizes.layout, 3)
-    return decode.trace(jax.tree.leaves(model), pools(sizes, mesh), *inputs)
+    programs = DecodePrograms(model, mesh, 384, sizes.layout, 3)
+    return programs.trace(pools(sizes, mesh), *inputs)[name]
 
 
 def prefill_traces(ranks=1, config=CONFIG, buckets=(), **options):
@@ -59,7 +59,9 @@ def traced_prefill(name="prefill_layer_experts", **options):
 
 
 PROGRAMS = {
-    "decode": traced_decode,
+    "draft": functools.partial(traced_decode, "decode_draft"),
+    "verify": traced_decode,
+    "sample": functools.partial(traced_decode, "decode_sample"),
     "layer": traced_prefill,
     "end": functools.partial(traced_prefill, "prefill_end"),
 }
@@ -118,7 +120,7 @@ def test_nothing_but_the_pool_and_the_page_tables_grows_with_the_context_length(
 
 def test_no_matmul_spans_all_experts():
     config = CONFIG.replace(n_routed_experts=37)
-    for traced in (traced_decode(config), traced_prefill(config=config)):
+    for traced in (traced_decode(config=config), traced_prefill(config=config)):
         products = calls(traced, "dot_general")
         operands = {operand.aval.shape for product in products for operand in product.invars}
         widest = {shape for shape in operands if 37 in shape}
@@ -127,7 +129,7 @@ def test_no_matmul_spans_all_experts():
 
 def test_layer_kinds_compile_once():
     deep = CONFIG.replace(num_hidden_layers=78, indexer_types=("full", "full", "shared") * 26)
-    assert len(shapes(traced_decode(deep))) == len(shapes(traced_decode()))
+    assert len(shapes(traced_decode(config=deep))) == len(shapes(traced_decode()))
     layers = [name for name in prefill_traces(config=deep) if name.startswith("prefill_layer")]
     assert len(layers) == 3
 

@@ -3,7 +3,7 @@ import pytest
 
 from experiments.capacity import glm52_fp8
 from glm_jax.checkpoint.load import load, read_config
-from glm_jax.decode import decode_program
+from glm_jax.decode import DecodePrograms
 from glm_jax.errors import SetupError
 from kvstore.host_pool import HostPool
 from kvstore.pool import DevicePool
@@ -151,14 +151,12 @@ def test_the_room_for_a_step_covers_what_the_compiler_takes_at_the_largest_batch
     mesh = make_mesh()
     pages = 202752 // 64
     pool = DevicePool(model.config.page_layout(64), LayerSplit(), mesh, pages)
-    program = decode_program(model, mesh, 384, pool.layout, 3).lower(
-        jax.tree.leaves(model),
-        pool.arrays,
-        empty_request_states(model.config, 512),
-        decode_rows({}, 512, pages),
-    )
-    taken = program.compile().memory_analysis().temp_size_in_bytes
-    assert taken < step_bytes("decode", model.config, 1, 1, 512, pages, 3)
+    programs = DecodePrograms(model, mesh, 384, pool.layout, 3)
+    inputs = (empty_request_states(model.config, 512), decode_rows({}, 512, pages))
+    for traced in programs.trace(pool.arrays, *inputs).values():
+        memory = traced.lower().compile().memory_analysis()
+        taken = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        assert taken < step_bytes("decode", model.config, 1, 1, 512, pages, 3)
 
 
 @pytest.mark.parametrize(

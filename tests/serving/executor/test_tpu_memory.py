@@ -10,7 +10,7 @@ from experiments.capacity import Slice, glm52_fp8
 from experiments.chips import CHIPS
 from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.checkpoint.load import load, read_config
-from glm_jax.decode import decode_program
+from glm_jax.decode import DecodePrograms
 from glm_jax.errors import SetupError
 from glm_jax.forward import logits
 from glm_jax.kernels.choice import choose
@@ -107,15 +107,11 @@ def test_a_step_of_one_request_does_not_copy_a_pool_in_a_tpus_layout():
     sizes = Slice(V7X, 1).size("decode", config, 1, SizeOptions(kv_cache_dtype="fp8"))
     pools = jax.eval_shape(lambda: DevicePool(sizes.layout, sizes.split, mesh, sizes.pages).arrays)
     model = abstract_model(config, mesh)
-    step = decode_program(model, mesh, config.vocab_size, sizes.layout, sizes.drafts)
-    lowered = step.lower(
-        jax.tree.leaves(model),
-        pools,
-        empty_request_states(config, 1),
-        decode_rows({}, 1, sizes.context_pages),
-    )
+    programs = DecodePrograms(model, mesh, config.vocab_size, sizes.layout, sizes.drafts)
+    inputs = (empty_request_states(config, 1), decode_rows({}, 1, sizes.context_pages))
     smallest_layer = sizes.pages * min(map(sizes.layout.layer_bytes, sizes.layout.parts))
-    assert lowered.compile().memory_analysis().temp_size_in_bytes < smallest_layer / 4
+    for traced in programs.trace(pools, *inputs).values():
+        assert traced.lower().compile().memory_analysis().temp_size_in_bytes < smallest_layer / 4
 
 
 @pytest.mark.slow

@@ -1,11 +1,10 @@
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 from glm_jax.config import Config
-from glm_jax.decode import decode_program
+from glm_jax.decode import DecodePrograms
 from glm_jax.model import abstract_model
 from kvstore.pool import abstract_pool
 from serving.executor.decode import decode_rows, empty_request_states
@@ -75,14 +74,9 @@ def test_a_step_never_copies_an_fp8_pool():
     model = abstract_model(config, mesh)
     layout = sizes.layout
     pools = abstract_pool(layout, sizes.split, mesh, sizes.pages)
-    arguments = (
-        jax.tree.leaves(model),
-        pools,
-        empty_request_states(config, 2),
-        decode_rows({}, 2, sizes.context_pages),
-    )
-    memory = (
-        decode_program(model, mesh, 384, layout, 3).lower(*arguments).compile().memory_analysis()
-    )
-    assert memory.alias_size_in_bytes >= sizes.pool_bytes
-    assert memory.temp_size_in_bytes < sizes.pages * min(map(layout.layer_bytes, layout.parts)) / 4
+    inputs = (empty_request_states(config, 2), decode_rows({}, 2, sizes.context_pages))
+    smallest_layer = sizes.pages * min(map(layout.layer_bytes, layout.parts))
+    for traced in DecodePrograms(model, mesh, 384, layout, 3).trace(pools, *inputs).values():
+        memory = traced.lower().compile().memory_analysis()
+        assert memory.alias_size_in_bytes >= sizes.pool_bytes
+        assert memory.temp_size_in_bytes < smallest_layer / 4
