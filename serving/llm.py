@@ -21,10 +21,10 @@ from tqdm import tqdm
 
 from glm_jax.checkpoint.files import BUNDLED
 from glm_jax.hosts import failing_together
-from serving.api.chat import chat_choice, chat_job
+from serving.api.chat import ChatWriter, chat_job
 from serving.api.chat_request import ChatRequest
-from serving.api.completions import CompletionRequest, completion_choice, completion_jobs
-from serving.api.openai import usage_json
+from serving.api.completions import CompletionRequest, CompletionWriter, completion_jobs
+from serving.api.openai import ChoiceWriter, usage_json
 from serving.engine.background import BackgroundEngine
 from serving.engine.devices import colocated_setup
 from serving.engine.engine import Engine, FollowerEngine
@@ -50,7 +50,7 @@ type Messages = Sequence[Mapping[str, object]]
 
 @dataclass(frozen=True)
 class Completion:
-    """The result for one prompt or conversation. The dicts have the forms of OpenAI's API."""
+    """One choice for a prompt or a conversation. The dicts have the forms of OpenAI's API."""
 
     text: str  # Of a chat: the answer, without its reasoning and its tool calls.
     token_ids: list[int]  # All that were generated, a final stop token included.
@@ -105,12 +105,10 @@ class LLM:
         """Completes each prompt, a text or token ids. The options are those of /v1/completions."""
         _check_option_names(options, CompletionRequest, "prompt")
 
-        def prepare(prompt: object, caller: Caller) -> _PreparedJob:
+        def prepare(prompt: object, caller: Caller) -> ChoiceWriter:
             body = validate_dict({**options, "prompt": [prompt]}, CompletionRequest)
             [job] = completion_jobs(self._service, body, caller)
-            return _PreparedJob(
-                job, lambda delta: completion_choice(self._service, body, job, delta)
-            )
+            return CompletionWriter(self._service.model.vocabulary, body, job)
 
         items = [prompts] if isinstance(prompts, str) else list(prompts)
         if items and isinstance(items[0], numbers.Integral):
@@ -127,10 +125,10 @@ class LLM:
         """Answers each conversation. The options are those of /v1/chat/completions."""
         _check_option_names(options, ChatRequest, "messages")
 
-        def prepare(messages: object, caller: Caller) -> _PreparedJob:
+        def prepare(messages: object, caller: Caller) -> ChoiceWriter:
             body = validate_dict({**options, "messages": messages}, ChatRequest)
             job = chat_job(self._service, body, caller)
-            return _PreparedJob(job, lambda delta: chat_choice(self._service, body, job, delta))
+            return ChatWriter(self._service.model.vocabulary, body, job)
 
         items = list(conversations)
         if items and isinstance(items[0], Mapping):
@@ -152,55 +150,52 @@ class LLM:
 
     def _run(
         self,
-        prepare: Callable[[object, Caller], "_PreparedJob"],
+        prepare: Callable[[object, Caller], ChoiceWriter],
         items: Sequence[object],
         name: str,
         use_tqdm: bool,
     ) -> list[Completion]:
-        """Checks every item before it generates for any."""
-        prepared = []
+        """Checks every item before it generates for any. An item's choices come together."""
+        jobs = []
+        writers = []  # By choice.
         for index, item in enumerate(items):
             try:
-                prepared.append(prepare(item, Caller(f"llm-{index}")))
-                self._check_fits(prepared[-1].job)
+                writer = prepare(item, Caller(f"llm-{index}"))
+                self._check_fits(writer.job)
             except RequestError as error:
                 error.add_note(f"in {name}[{index}]")
                 raise
-        jobs = [item.job for item in prepared]
-        with tqdm(total=len(jobs), desc="Generating", unit="prompt", disable=not use_tqdm) as bar:
+            jobs.append(writer.job)
+            writers += [writer] * writer.job.num_choices
+        with tqdm(total=len(writers), desc="Generating", unit="reply", disable=not use_tqdm) as bar:
             deltas = self._background.call(_generate(self._service, jobs, self._jobs_at_once, bar))
-        return [item.completion(deltas[index]) for index, item in enumerate(prepared)]
+        return [_completion(writer, index, deltas[index]) for index, writer in enumerate(writers)]
 
     def _check_fits(self, job: Job) -> None:
         self._service.pool.fitting(job)
         self._limits.check_vocabulary(job.prompt)
 
 
-@dataclass(frozen=True)
-class _PreparedJob:
-    job: Job
-    choice_of: Callable[[Delta], Json]  # Writes the job's output as the API would.
-
-    def completion(self, delta: Delta) -> Completion:
-        choice = self.choice_of(delta)
-        message = choice.get("message")
-        return Completion(
-            text=delta.text if message else choice["text"],
-            token_ids=[token.id for token in delta.tokens],
-            prompt_token_ids=self.job.prompt,
-            finish_reason=choice["finish_reason"],
-            usage=usage_json([delta.usage]),
-            logprobs=choice["logprobs"],
-            reasoning=delta.reasoning,
-            tool_calls=message.get("tool_calls", []) if message else [],
-            message=message,
-        )
+def _completion(writer: ChoiceWriter, index: int, delta: Delta) -> Completion:
+    choice = writer.choice(index, delta)
+    message = choice.get("message")
+    return Completion(
+        text=delta.text if message else choice["text"],
+        token_ids=[token.id for token in delta.tokens],
+        prompt_token_ids=writer.job.prompt,
+        finish_reason=choice["finish_reason"],
+        usage=usage_json([delta.usage]),
+        logprobs=choice["logprobs"],
+        reasoning=delta.reasoning,
+        tool_calls=message.get("tool_calls", []) if message else [],
+        message=message,
+    )
 
 
 async def _generate(
     service: Service, jobs: Sequence[Job], jobs_at_once: int, bar: "tqdm[NoReturn]"
 ) -> dict[int, Delta]:
-    """Each job's whole output, by its index."""
+    """Each choice's whole output, by its index."""
     deltas = {}
     tokens = 0
     async with contextlib.aclosing(service.stream_all(jobs, jobs_at_once=jobs_at_once)) as stream:

@@ -18,14 +18,7 @@ type Unsupported = dict[str, tuple[Any, ...]]
 
 # The options of SGLang's engine that this engine lacks.
 ENGINE_UNSUPPORTED: Unsupported = {
-    "n": (1,),
-    "repetition_penalty": (1,),
-    "min_p": (0,),
-    "min_new_tokens": (0,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
     "stop_regex": (),
-    "logit_bias": (),
     "json_schema": (),
     "regex": (),
     "ebnf": (),

@@ -7,27 +7,28 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from serving import validation
-from serving.errors import too_long
-from serving.protocol.limits import MAX_INT32, NUM_SEEDS, StopTokenIds, Temperature, TopP
-from serving.protocol.sampling import Sampling, choose_seed
-from serving.routing.generation_config import SamplingDefaults
+from serving.errors import invalid, too_long
+from serving.protocol.limits import NUM_SEEDS, StopTokenIds
 from serving.routing.job import Caller, Job
 from serving.routing.model import ServedModel
 from serving.routing.service import Service
-from serving.text.vocabulary import MOST_TOKENS, Overlong
-from serving.validation import Body, Unsupported
+from serving.sampling_options import SamplingOptions
+from serving.text.vocabulary import MOST_TOKENS, Overlong, Vocabulary
+from serving.validation import Unsupported
 
 # The options of OpenAI, vLLM and SGLang that would change the result and that this server lacks.
 API_UNSUPPORTED: Unsupported = {
     **validation.ENGINE_UNSUPPORTED,
     **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "no_stop_trim"], (False,)),
-    "min_tokens": (False,),
-    **dict.fromkeys(["best_of", "length_penalty", "typical_p"], (1,)),
+    **dict.fromkeys(["length_penalty", "typical_p"], (1,)),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
     **dict.fromkeys(["structured_outputs", "bad_words", "allowed_token_ids"], ()),
     **dict.fromkeys(["truncate_prompt_tokens", "prompt_logprobs"], ()),
     "response_format": ({"type": "text"},),
 }
+
+# Only Completions and Chat Completions have a place for several choices in their reply.
+ONE_CHOICE: Unsupported = dict.fromkeys(["n", "best_of"], (1,))
 
 ASK_FOR_A_FORMAT = "describe the format in the prompt, or offer a tool that has the schema"
 SEND_THE_HISTORY = "send the whole history: none is stored"
@@ -46,7 +47,7 @@ StopStrings = Annotated[
 ]
 
 
-class GenerationRequest(Body):
+class GenerationRequest(SamplingOptions):
     """The options that every API takes."""
 
     unsupported = API_UNSUPPORTED
@@ -59,9 +60,6 @@ class GenerationRequest(Body):
         "prompt_logprobs": "use echo with logprobs in /v1/completions",
     }
 
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
-    top_k: int | None = Field(None, ge=-1, le=MAX_INT32)  # -1 and 0 both mean no limit.
     seed: int | None = Field(None, ge=-(2**63), lt=NUM_SEEDS)
     stop: StopStrings = []
     stop_token_ids: StopTokenIds = []
@@ -79,11 +77,14 @@ class GenerationRequest(Body):
         top_logprobs: int,
     ) -> Job:
         """A job with these common options. Each API then adds its own."""
+        self._check_sampling(model.vocabulary, max_tokens)
+        options = self.with_defaults(model.sampling_defaults)
         return Job(
             caller=caller,
             prompt=prompt,
             max_tokens=max_tokens,
-            sampling=self._sampling(model.sampling_defaults, top_logprobs),
+            sampling=options.sampling(self.seed, top_logprobs),
+            penalties=options.penalties(),
             stop_tokens=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
@@ -91,16 +92,13 @@ class GenerationRequest(Body):
             skip_special_tokens=self.skip_special_tokens,
         )
 
-    def _sampling(self, defaults: SamplingDefaults, top_logprobs: int) -> Sampling:
-        """Without a seed from the caller, each call draws a new one."""
-        top_k = defaults.top_k if self.top_k is None else self.top_k
-        return Sampling(
-            temperature=defaults.temperature if self.temperature is None else self.temperature,
-            top_p=defaults.top_p if self.top_p is None else self.top_p,
-            top_k=max(top_k, 0),
-            seed=choose_seed(self.seed),
-            top_logprobs=top_logprobs,
-        )
+    def _check_sampling(self, vocabulary: Vocabulary, max_tokens: int) -> None:
+        if self.min_tokens > max_tokens:
+            message = f"min_tokens is {self.min_tokens}, above the output limit of {max_tokens}"
+            raise invalid(message, "min_tokens")
+        for token in self.logit_bias:
+            if token not in vocabulary:
+                raise invalid(f"logit_bias: {token} is outside the vocabulary", "logit_bias")
 
 
 @contextlib.contextmanager

@@ -32,30 +32,23 @@ def chat_job(service: Service, body: ChatRequest, caller: Caller) -> Job:
         raise invalid("top_logprobs needs logprobs; send logprobs: true with it", "top_logprobs")
     with refusing_overlong(service):
         job = body.job(service.model, caller, body.top_logprobs)
+    job = replace(job, num_choices=body.n)
+    top_logprobs = body.top_logprobs if body.logprobs else None
+    body.check_reply_size([job], service.pool.context_length() or 0, top_logprobs)
     reports_each_token = body.logprobs or body.return_token_ids
     if body.stream and reports_each_token:
         job = replace(job, delivery="tokens")
     return job
 
 
-def chat_choice(service: Service, body: ChatRequest, job: Job, delta: Delta) -> Json:
-    """The choice in a reply that is not streamed. `delta` is the job's whole output."""
-    return ChatWriter(service.model.vocabulary, body, job).choice(delta)
-
-
 class ChatWriter(ChoiceWriter):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    keep_alive_choice: ClassVar[Json] = {
-        "index": 0,
-        "delta": {},
-        "logprobs": None,
-        "finish_reason": None,
-    }
+    keep_alive_choice: ClassVar[Json] = {"delta": {}, "logprobs": None, "finish_reason": None}
 
     def __init__(self, vocabulary: Vocabulary, body: ChatRequest, job: Job) -> None:
-        super().__init__(body, job, index=0)
+        super().__init__(body, job)
         self._vocabulary = vocabulary
         self._body = body
         self._custom_tools = {tool.name for tool in job.tools if tool.kind == "custom"}

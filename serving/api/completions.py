@@ -12,7 +12,7 @@ from serving.api.body import API_UNSUPPORTED, Items, refusing_overlong
 from serving.api.caller import caller_of
 from serving.api.openai import ChoicesReply, ChoicesRequest, ChoiceWriter
 from serving.errors import invalid
-from serving.protocol.limits import TokenIds, TopLogprobs, check_scores
+from serving.protocol.limits import TokenIds, TopLogprobs
 from serving.routing.job import Caller, Delta, Job, ScoredToken
 from serving.routing.service import Service
 from serving.text.conversation import Json
@@ -26,7 +26,6 @@ class CompletionRequest(ChoicesRequest):
     prompt: Items[str | TokenIds]
     max_tokens: int = Field(16, ge=0)
     logprobs: TopLogprobs | None = None
-    echo: bool = False
     add_special_tokens: bool = True
 
     @field_validator("prompt", mode="wrap")
@@ -58,9 +57,6 @@ def completion_jobs(service: Service, body: CompletionRequest, caller: Caller) -
         prompts = _encode(service.model.vocabulary, body)
     if not all(prompts):
         raise invalid("prompt is empty; send at least one token", "prompt")
-    if body.logprobs is not None:
-        num_scored = _max_scored_tokens(body, prompts, service.pool.context_length() or 0)
-        check_scores(num_scored, body.logprobs, "logprobs")
 
     jobs = []
     for index, prompt in enumerate(prompts):
@@ -68,24 +64,19 @@ def completion_jobs(service: Service, body: CompletionRequest, caller: Caller) -
         job = body.base_job(service.model, job_caller, prompt, body.max_tokens, body.logprobs or 0)
         job = replace(
             job,
+            num_choices=body.n,
             scores_prompt=body.echo and body.logprobs is not None,
             delivery="tokens" if body.stream else "whole",
         )
         jobs.append(job)
+    body.check_reply_size(jobs, service.pool.context_length() or 0, body.logprobs)
     return jobs
-
-
-def completion_choice(
-    service: Service, body: CompletionRequest, job: Job, delta: Delta, index: int = 0
-) -> Json:
-    """The choice in a reply that is not streamed. `delta` is the job's whole output."""
-    return CompletionWriter(service.model.vocabulary, body, job, index).choice(delta)
 
 
 def _writers(service: Service, body: CompletionRequest, caller: Caller) -> list["CompletionWriter"]:
     jobs = completion_jobs(service, body, caller)
     vocabulary = service.model.vocabulary
-    return [CompletionWriter(vocabulary, body, job, index) for index, job in enumerate(jobs)]
+    return [CompletionWriter(vocabulary, body, job) for job in jobs]
 
 
 def _encode(vocabulary: Vocabulary, body: CompletionRequest) -> list[list[int]]:
@@ -94,29 +85,13 @@ def _encode(vocabulary: Vocabulary, body: CompletionRequest) -> list[list[int]]:
     return [next(encoded) if isinstance(prompt, str) else prompt for prompt in body.prompt]
 
 
-def _max_scored_tokens(
-    body: CompletionRequest, prompts: list[list[int]], context_length: int
-) -> int:
-    num_tokens = 0
-    for prompt in prompts:
-        if body.echo:
-            num_tokens += len(prompt)
-        # A single prompt's output does not count. The context bounds it, as it does a chat's.
-        if len(prompts) > 1:
-            tokens_left = max(context_length - len(prompt), 0)
-            num_tokens += min(body.max_tokens, tokens_left)
-    return num_tokens
-
-
 class CompletionWriter(ChoiceWriter):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(
-        self, vocabulary: Vocabulary, body: CompletionRequest, job: Job, index: int
-    ) -> None:
-        super().__init__(body, job, index)
+    def __init__(self, vocabulary: Vocabulary, body: CompletionRequest, job: Job) -> None:
+        super().__init__(body, job)
         self._vocabulary = vocabulary
         self._has_logprobs = body.logprobs is not None
         self._echo = ""

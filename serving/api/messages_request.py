@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from serving.api.body import API_UNSUPPORTED, ASK_FOR_A_FORMAT, Items, StopStrings
+from serving.api.body import API_UNSUPPORTED, ASK_FOR_A_FORMAT, ONE_CHOICE, Items, StopStrings
 from serving.api.content import Content, as_list, failed, read_content, read_fields, read_part
 from serving.api.messages_tools import AnthropicTool
 from serving.api.tools import read_arguments, tools_withdrawn
@@ -137,6 +137,7 @@ class ToolChoice(Body):
 
 class MessagesRequest(TurnRequest):
     unsupported = API_UNSUPPORTED | {
+        **ONE_CHOICE,
         **dict.fromkeys(["output_format", "mcp_servers", "container", "compaction"], ()),
         "thread": ({"type": "create"},),
     }

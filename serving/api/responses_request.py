@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 
-from serving.api.body import API_UNSUPPORTED, Items
+from serving.api.body import API_UNSUPPORTED, ONE_CHOICE, Items
 from serving.api.responses_items import InputItem, TextOptions, read_item
 from serving.api.responses_tools import ResponsesTool, tools_for_model
 from serving.api.turn import TurnRequest
@@ -37,6 +37,7 @@ ParsedItem = Annotated[InputItem, PlainValidator(read_item)]
 
 class ResponsesRequest(TurnRequest):
     unsupported = API_UNSUPPORTED | {
+        **ONE_CHOICE,
         **dict.fromkeys(["previous_response_id", "conversation", "prompt", "moderation"], ()),
         "background": (False,),
         "top_logprobs": (0,),

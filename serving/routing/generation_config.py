@@ -8,12 +8,13 @@ import pydantic
 from glm_jax.checkpoint import files
 from glm_jax.errors import SetupError
 from serving import validation
-from serving.protocol.limits import MAX_INT32, Temperature, TopP
+from serving.sampling_options import SamplingOptions
 
-# The fields of transformers' GenerationConfig that change the output and that this server lacks.
+# The fields of transformers' GenerationConfig that change the output and that this server lacks,
+# and the options that only a request may have.
 CHECKPOINT_UNSUPPORTED: validation.Unsupported = {
     **validation.ENGINE_UNSUPPORTED,
-    **dict.fromkeys(["num_beams", "num_beam_groups", "num_return_sequences"], (1,)),
+    **dict.fromkeys(["n", "num_beams", "num_beam_groups", "num_return_sequences"], (1,)),
     **dict.fromkeys(["typical_p", "guidance_scale", "encoder_repetition_penalty"], (1,)),
     **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty"], (0,)),
     **dict.fromkeys(["min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], (0,)),
@@ -21,20 +22,13 @@ CHECKPOINT_UNSUPPORTED: validation.Unsupported = {
     **dict.fromkeys(["sequence_bias", "forced_bos_token_id", "forced_eos_token_id"], ()),
     **dict.fromkeys(["force_words_ids", "constraints", "top_h", "dola_layers"], ()),
     **dict.fromkeys(["watermarking_config", "exponential_decay_length_penalty"], ()),
-    "stop_strings": (),
+    **dict.fromkeys(["stop_strings", "logit_bias", "json_schema", "regex"], ()),
     "token_healing": (False,),
 }
 
 
-class SamplingDefaults(validation.Body):
+def read_sampling_defaults(folder: Path) -> SamplingOptions:
     """The values for the options that a request leaves out."""
-
-    temperature: Temperature = 1.0
-    top_p: TopP = 1.0
-    top_k: int = pydantic.Field(0, ge=-1, le=MAX_INT32)  # -1 and 0 both mean no limit.
-
-
-def read_sampling_defaults(folder: Path) -> SamplingDefaults:
     path = folder / "generation_config.json"
     config = files.read_json(path) if path.exists() else {}
     refused = [
@@ -51,6 +45,6 @@ def read_sampling_defaults(folder: Path) -> SamplingDefaults:
     if config.get("do_sample") is False:
         config = {**config, "temperature": 0}
     try:
-        return SamplingDefaults.model_validate(config)
+        return SamplingOptions.model_validate(config)
     except pydantic.ValidationError as error:
         raise SetupError(f"{path}: {validation.describe(error)}") from error

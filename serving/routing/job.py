@@ -34,6 +34,7 @@ class Job:
     caller: Caller
     prompt: list[int]
     max_tokens: int  # It may exceed the room that is left in the context.
+    num_choices: int = 1  # How many samples it wants. Choice i has the seed plus i.
     sampling: Sampling = field(default_factory=Sampling)
     penalties: Penalties = field(default_factory=Penalties)
     constraint: Constraint | None = None

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from glm_jax.checkpoint import files
 from serving.grammar.build import GrammarBuilder
-from serving.routing.generation_config import SamplingDefaults, read_sampling_defaults
+from serving.routing.generation_config import read_sampling_defaults
+from serving.sampling_options import SamplingOptions
 from serving.text.template import ChatTemplate, read_template
 from serving.text.vocabulary import Vocabulary
 
@@ -19,7 +20,7 @@ class ServedModel:
     vocabulary: Vocabulary
     grammars: GrammarBuilder
     template: ChatTemplate | None
-    sampling_defaults: SamplingDefaults
+    sampling_defaults: SamplingOptions
 
 
 def read_model(model_path: str) -> ServedModel:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncGenerator, Sequence
 
 from serving.errors import RequestError
+from serving.routing.choices import Choice, choices_of
 from serving.routing.deltas import DeltaBuilder
 from serving.routing.dispatch import dispatch
 from serving.routing.job import Delta, Job, Usage
@@ -20,7 +21,7 @@ from serving.tasks import Tasks
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE = 5.0  # Seconds.
-# How many of one request's jobs run at once. A long list would overflow the workers' queues.
+# How many of one request's choices run at once. A long list would overflow the workers' queues.
 JOBS_AT_ONCE = 32
 
 
@@ -33,18 +34,21 @@ class Service:
         self._meter = meter
         self._retry_budget = retry_budget
 
-    async def stream(self, job: Job) -> AsyncGenerator[Delta]:
-        """Gives the job's deltas, or raises a `RequestError`. Closing the generator aborts the job.
+    async def stream(self, choice: Choice) -> AsyncGenerator[Delta]:
+        """Gives the choice's deltas, or raises a `RequestError`. Closing the generator aborts it.
 
-        A job that fails on a worker goes on from what the caller has had of it.
+        A choice that fails on a worker goes on from what the caller has had of it.
         """
+        job = choice.job
+        preferred_pair = await choice.wait_for_turn()
         tries = JobTries(job, self.pool, self._retry_budget)
         builder = DeltaBuilder(job, self.model.vocabulary)
         with self._meter.measure(len(job.prompt)) as job_meter:
-            try_ = tries.first_try()
+            try_ = tries.first_try(preferred_pair)
             while True:
                 try:
-                    async with contextlib.aclosing(_run(try_, builder, job_meter)) as deltas:
+                    deltas = _run(try_, choice, builder, job_meter)
+                    async with contextlib.aclosing(deltas):
                         async for delta in deltas:
                             yield delta
                     break
@@ -64,30 +68,33 @@ class Service:
     async def stream_all(
         self, jobs: Sequence[Job], keep_alive: bool = False, jobs_at_once: int = JOBS_AT_ONCE
     ) -> AsyncGenerator[tuple[int, Delta | None]]:
-        """Gives the deltas of several jobs as they come, each with its job's index.
+        """Gives the deltas of several jobs as they come, each with its choice's index.
 
-        One failure ends all the jobs. With `keep_alive`, None stands in for a delta whenever there
-        has been none for `KEEP_ALIVE` seconds.
+        The first job's choices are numbered first. One failure ends all the jobs. With
+        `keep_alive`, None stands in for a delta whenever there has been none for `KEEP_ALIVE`
+        seconds.
         """
         if jobs_at_once < 1:
             raise ValueError("jobs_at_once must be at least 1")
         self._check_all_fit(jobs)
         inbox: asyncio.Queue[tuple[int, Delta] | Exception] = asyncio.Queue()
-        waiting_jobs = enumerate(jobs)  # All the runners take from this one iterator.
+        # All the runners take from this one iterator, so a job's first choice never waits for one
+        # behind those that wait for it.
+        waiting_choices = enumerate(choices_of(jobs))
 
-        async def run_jobs() -> None:
+        async def run_choices() -> None:
             try:
-                for index, job in waiting_jobs:
-                    async with contextlib.aclosing(self.stream(job)) as deltas:
+                for index, choice in waiting_choices:
+                    async with contextlib.aclosing(self.stream(choice)) as deltas:
                         async for delta in deltas:
-                            inbox.put_nowait((index, delta))
+                            inbox.put_nowait((index, await choice.share_scores(delta)))
             except Exception as error:
                 inbox.put_nowait(error)
 
         async with Tasks() as tasks:
-            for _ in range(min(len(jobs), jobs_at_once)):
-                tasks.start(run_jobs())
-            num_unfinished = len(jobs)
+            num_unfinished = _num_choices(jobs)
+            for _ in range(min(num_unfinished, jobs_at_once)):
+                tasks.start(run_choices())
             while num_unfinished:
                 try:
                     item = await asyncio.wait_for(inbox.get(), KEEP_ALIVE if keep_alive else None)
@@ -102,9 +109,9 @@ class Service:
                 yield index, delta
 
     async def complete_all(self, jobs: Sequence[Job]) -> list[Delta]:
-        """Returns one delta for each job, in order. The jobs' `delivery` must be "whole"."""
+        """Returns one delta for each choice, in order. The jobs' `delivery` must be "whole"."""
         deltas = {index: delta async for index, delta in self.stream_all(jobs) if delta}
-        return [deltas[index] for index in range(len(jobs))]
+        return [deltas[index] for index in range(len(deltas))]
 
     def _check_all_fit(self, jobs: Sequence[Job]) -> None:
         """A prompt that cannot fit is refused before any of the others starts."""
@@ -112,7 +119,7 @@ class Service:
             for job in jobs:
                 self.pool.fitting(job)
         except RequestError:
-            self._meter.count_never_started(len(jobs))
+            self._meter.count_never_started(_num_choices(jobs))
             raise
 
     def _note_retry(self, job: Job, failure: WorkerFailure, num_sent: int) -> None:
@@ -124,10 +131,17 @@ class Service:
             log.warning("[%s] is run again: %s", job.id, failure.message)
 
 
-async def _run(try_: Try, builder: DeltaBuilder, job_meter: JobMeter) -> AsyncGenerator[Delta]:
+def _num_choices(jobs: Sequence[Job]) -> int:
+    return sum(job.num_choices for job in jobs)
+
+
+async def _run(
+    try_: Try, choice: Choice, builder: DeltaBuilder, job_meter: JobMeter
+) -> AsyncGenerator[Delta]:
     """Gives every delta but the last. It ends only after decode's last output, or by raising."""
     async with contextlib.aclosing(dispatch(try_, lambda: builder.wants_no_more)) as batches:
         async for outputs in batches:
+            choice.note_output(try_.pair)
             await builder.add(outputs)
             job_meter.observe(builder.num_tokens, builder.cached_tokens)
             if delta := builder.take_due():

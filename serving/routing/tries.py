@@ -54,9 +54,12 @@ class JobTries:
         self._retries = JobRetries(budget)
         self._num_sent_at_refill = 0
 
-    def first_try(self) -> Try:
+    def first_try(self, preferred: WorkerPair | None = None) -> Try:
         """Raises a `RequestError` if no pair can take the job."""
-        return self._try_among(self._pool.fitting(self._job), sent=())
+        pairs = self._pool.fitting(self._job)
+        if preferred and preferred in pairs:
+            pairs = [preferred]
+        return self._try_among(pairs, sent=())
 
     def next_try(
         self, failed: Try, failure: WorkerFailure, sent: Sequence[int], has_output: bool

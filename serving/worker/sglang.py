@@ -15,22 +15,22 @@ from pydantic import AliasChoices, Field, model_validator
 from serving import bodies, http, streams
 from serving.protocol import limits
 from serving.protocol.messages import EngineOutput, EngineRequest
-from serving.protocol.sampling import Sampling, Token, choose_seed
+from serving.protocol.sampling import Token
 from serving.protocol.scores import ScoreBlock
 from serving.protocol.workers import DecodeApi, PrefillApi
+from serving.sampling_options import SamplingOptions
 from serving.validation import ENGINE_UNSUPPORTED, Body
 
 DECODE_ABORTED = "the decode worker aborted the attempt"
 
 
 class _WorkerBody(Body):
-    unsupported = ENGINE_UNSUPPORTED | {"stop": ()}  # Workers see no text.
+    unsupported = ENGINE_UNSUPPORTED | {"stop": (), "n": (1,)}  # Workers see no text.
+    alternatives = {"n": "send a request for each sample, each with its own bootstrap_room"}
 
 
-class SamplingParams(_WorkerBody):
+class SamplingParams(_WorkerBody, SamplingOptions):
     max_new_tokens: int = Field(128, ge=0)
-    temperature: limits.Temperature = 1.0
-    top_p: limits.TopP = 1.0
     top_k: int = Field(-1, ge=-1)  # -1 and 0 both mean no limit.
     sampling_seed: int | None = Field(None, validation_alias=AliasChoices("sampling_seed", "seed"))
     stop_token_ids: limits.StopTokenIds = []
@@ -68,20 +68,14 @@ class GenerateRequest(_WorkerBody):
 
     def engine_request(self) -> EngineRequest:
         params = self.sampling_params
-        top_k = max(params.top_k, 0)
-        sampling = Sampling(
-            temperature=params.temperature,
-            top_p=params.top_p,
-            top_k=min(top_k, limits.MAX_INT32),
-            seed=choose_seed(params.sampling_seed),
-            top_logprobs=self.top_logprobs_num if self.return_logprob else 0,
-        )
+        top_logprobs = self.top_logprobs_num if self.return_logprob else 0
         return EngineRequest(
             prompt=self.input_ids,
             max_tokens=min(params.max_new_tokens, limits.MAX_INT32),
             prefill=http.url(self.bootstrap_host, self.bootstrap_port),
             room=self.bootstrap_room,
-            sampling=sampling,
+            sampling=params.sampling(params.sampling_seed, top_logprobs),
+            penalties=params.penalties(),
             stop_tokens=frozenset(params.stop_token_ids),
             salt=self.cache_salt,
             scores_prompt=self.scores_prompt,

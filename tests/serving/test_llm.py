@@ -109,7 +109,7 @@ def test_one_llm_from_its_start_to_its_failure(monkeypatch, capsys):
             ([prompt, [1, 9999]], {}, r"(?s)9999 is outside the vocabulary.*prompts\[1\]"),
             ([prompt, ""], {}, r"(?s)prompt is empty.*prompts\[1\]"),
             ([prompt], {"temperature": -1}, "temperature must be"),
-            ([prompt], {"n": 2}, "n is not supported"),
+            ([prompt], {"logit_bias": {9999: 1}}, "9999 is outside the vocabulary"),
         ]:
             with pytest.raises(RequestError, match=cause):
                 llm.generate(prompts, **options)

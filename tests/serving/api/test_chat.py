@@ -82,7 +82,7 @@ async def test_what_chat_cannot_do_is_a_400_that_names_it(served):
         "messages": {"messages": []},
         "other": {"chat_template_kwargs": {"other": 1}},
         "top_logprobs": {"top_logprobs": 2},
-        "frequency_penalty": {"frequency_penalty": 1},
+        "frequency_penalty": {"frequency_penalty": 3},
     }
     for name, options in cases.items():
         response = await served.chat(**options)

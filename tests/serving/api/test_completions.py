@@ -139,11 +139,15 @@ async def test_the_smaller_context_limits_prompt_and_output():
 async def test_a_bad_or_unsupported_option_is_a_400_that_names_it(served):
     bad = {
         "prompt": [None, "", [], [[]], 5, [-1], [1.5], [True], [1, "a"], {"a": 1}, [2**40]],
-        "n": [2],
+        "n": [0, 129, 1.5],
         "best_of": [2],
         "suffix": ["x"],
-        "logit_bias": [{"1": 1}],
-        "presence_penalty": [0.5, [[]]],
+        "logit_bias": [{"1": 101}, {"a": 1}, {"-1": 1}, {"99999": 1}, [[1, 1]]],
+        "presence_penalty": [2.5, [[]]],
+        "frequency_penalty": [-2.5],
+        "repetition_penalty": [0, "nan"],
+        "min_p": [1.5],
+        "min_tokens": [-1, 17],
         "max_tokens": [-1, "many"],
         "temperature": [-1, "nan"],
         "top_p": [2],

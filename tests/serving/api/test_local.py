@@ -5,9 +5,9 @@ import asyncio
 import numpy as np
 import pytest
 
-from serving.api.chat import chat_choice, chat_job
+from serving.api.chat import ChatWriter, chat_job
 from serving.api.chat_request import ChatRequest
-from serving.api.completions import CompletionRequest, completion_choice, completion_jobs
+from serving.api.completions import CompletionRequest, CompletionWriter, completion_jobs
 from serving.api.openai import usage_json
 from serving.errors import RequestError, corrupt, invalid, not_finite, unavailable
 from serving.metrics import Metrics
@@ -80,7 +80,8 @@ async def test_plain_functions_give_the_choices_and_usage_that_http_does(service
     deltas = await service.complete_all(jobs)
     reply = (await served.complete(**options)).json()
     for index, choice in enumerate(reply["choices"]):
-        assert completion_choice(service, body, jobs[index], deltas[index], index) == choice
+        writer = CompletionWriter(service.model.vocabulary, body, jobs[index])
+        assert writer.choice(index, deltas[index]) == choice
     assert usage_json([delta.usage for delta in deltas]) == reply["usage"]
 
     options = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True}
@@ -88,11 +89,11 @@ async def test_plain_functions_give_the_choices_and_usage_that_http_does(service
     job = chat_job(service, body, CALLER)
     [delta] = await service.complete_all([job])
     reply = (await served.chat(**options)).json()
-    assert [chat_choice(service, body, job, delta)] == reply["choices"]
+    assert [ChatWriter(service.model.vocabulary, body, job).choice(0, delta)] == reply["choices"]
 
 
 async def test_a_dict_is_refused_in_the_words_of_http(served):
-    for options in ({"temperature": -1}, {"n": 2}, {"stop": 5}, {"prompt": [1.5]}):
+    for options in ({"temperature": -1}, {"n": 0}, {"stop": 5}, {"prompt": [1.5]}):
         with pytest.raises(RequestError) as refusal:
             validate_dict({"prompt": "Hi", **options}, CompletionRequest)
         error = (await served.complete(**options)).json()["error"]

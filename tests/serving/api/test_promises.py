@@ -45,7 +45,7 @@ async def test_responses_counts_its_input_tokens(served):
 async def test_a_refusal_names_its_field_and_what_to_send_instead(served):
     cases = [
         (
-            Chat,
+            Responses,
             {"n": 2},
             "n",
             "n is not supported; leave it out or send 1, and send a request for each sample",
@@ -56,7 +56,7 @@ async def test_a_refusal_names_its_field_and_what_to_send_instead(served):
             "response_format",
             'send {"type": "text"}',
         ),
-        (Chat, {"logit_bias": {"1": 1}}, "logit_bias", "leave it out"),
+        (Chat, {"n": 2, "best_of": 3}, "best_of", "send the value of n"),
         (Chat, {"tool_choice": "required"}, "tool_choice", 'send "none" or "auto"'),
         (
             Chat,
@@ -113,8 +113,6 @@ def defaults_with(folder, config):
 @pytest.mark.parametrize(
     "field",
     [
-        {"repetition_penalty": 1.1},
-        {"min_p": 0.05},
         {"typical_p": 0.9},
         {"num_beams": 2},
         {"no_repeat_ngram_size": 3},
@@ -135,7 +133,7 @@ def test_a_generation_config_may_be_greedy_or_spell_out_neutral_values(tmp_path)
     assert defaults_with(tmp_path, {"do_sample": False, "temperature": 0.7}) == {"temperature": 0}
     neutral = {
         "do_sample": True,
-        "repetition_penalty": 1.0,
+        "num_beams": 1,
         "min_p": None,
         "bad_words_ids": [],
         "max_length": 20,

@@ -283,7 +283,7 @@ def test_salts_share_no_pages(server):
         ({"input_ids": []}, "input_ids"),
         ({"input_ids": [384]}, "outside the vocabulary"),
         ({"input_ids": [-1]}, "input_ids"),
-        ({"sampling_params": {"min_p": 0.1}}, "min_p is not supported"),
+        ({"sampling_params": {"n": 2}}, "n is not supported"),
         ({"sampling_params": {"temperature": -1}}, "temperature"),
         ({"bootstrap_host": None}, "bootstrap_host"),
         (
