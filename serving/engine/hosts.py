@@ -31,7 +31,7 @@ EXCHANGE_BYTES = 4096
 HEARTBEAT = b"\n"
 STOP = b"stop\n"
 DRAIN = b"drain\n"
-COMMANDS = Codec[AnyCommand](PrefillCommand, *get_args(StorageCommand), DecodeCommand)
+COMMANDS = Codec[AnyCommand](PrefillCommand, *get_args(StorageCommand | DecodeCommand))
 
 
 def exchange[Value](value: Value) -> list[Value]:

@@ -40,28 +40,10 @@ from serving.protocol.messages import BOTH_ROLES, PROTOCOL_VERSION, Role, Worker
 from serving.scheduler.base import Limits
 from serving.scheduler.commands import (
     AnyCommand,
-    Check,
-    Commit,
-    Compare,
-    DecodeStep,
-    Discard,
-    DropConstraint,
-    Pull,
-    StartConstraint,
+    DecodeCommand,
     StorageCommand,
 )
 from sharding.mesh import local_ranks
-
-_DECODE_COMMANDS = (
-    DecodeStep,
-    Check,
-    StartConstraint,
-    DropConstraint,
-    Pull,
-    Commit,
-    Compare,
-    Discard,
-)
 
 
 class ModelRunner:
@@ -123,7 +105,7 @@ class ModelRunner:
 
     def run(self, command: AnyCommand) -> object:
         """Starts a command, and gives its result or a `Future` of it. Call it on one thread."""
-        if isinstance(command, _DECODE_COMMANDS):
+        if isinstance(command, DecodeCommand):
             assert self.decode_executor
             return self.decode_executor.run(command)
         if isinstance(command, StorageCommand):

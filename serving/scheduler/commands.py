@@ -294,12 +294,14 @@ class InvalidatePages(Command[None]):
     seconds: float
 
 
-# Not a `type` alias, because `isinstance` takes none.
+# These two are not `type` aliases, because `isinstance` takes none.
+DecodeCommand = (
+    DecodeStep | Check | StartConstraint | DropConstraint | Pull | Commit | Compare | Discard
+)
 StorageCommand = LookUpPages | ReadPages | WritePages | DeletePages | FlushPages | InvalidatePages
 
 type PrefillCommand = (
     PrefillStep | BeginPrefill | RunLayers | EndPrefill | WriteBack | Export | Withdraw
 )
 type ParcelCommand = Pull | Commit | Compare | Discard
-type DecodeCommand = DecodeStep | Check | StartConstraint | DropConstraint | ParcelCommand
 type AnyCommand = PrefillCommand | StorageCommand | DecodeCommand

@@ -15,8 +15,10 @@ from serving.scheduler.commands import (
     Compare,
     DecodeStep,
     Discard,
+    DropConstraint,
     Pull,
     RowErrors,
+    StartConstraint,
     StepResult,
 )
 from serving.scheduler.decode import DecodeLimits, DecodeScheduler
@@ -34,6 +36,7 @@ from tests.serving.scheduler.rows import (
     NAN,
     Row,
 )
+from tests.serving.scheduler.steering import check_sample, first_mask
 from tests.serving.scheduler.workers import USUAL_COPY_SECONDS, Worker
 
 
@@ -50,6 +53,7 @@ class Decode(Worker):
         # What the device knows of each running request, by its rank and its request index.
         self._page_tables = {}
         self._positions = {}
+        self.matchers = {}  # The tokens that each has read, by its id.
         self._unreported = deque()
         # These name a copy of a page by its rank and its slot's handle.
         self.copies_read = defaultdict(set)  # By each attempt's ticket.
@@ -113,6 +117,9 @@ class Decode(Worker):
     def send(self, peer, message):
         if isinstance(message, Open):
             self.sim.calls_by_ticket[message.ticket] = self.sim.calls[message.sampling.seed]
+            constraint = self.sim.calls[message.sampling.seed].engine_request.constraint
+            is_steered = constraint is not None and not message.audit
+            assert bool(message.mask) == bool(message.penalties) == is_steered
             self.sim.opened_at.setdefault(message.ticket, self.sim.time)
         super().send(peer, message)
 
@@ -132,6 +139,15 @@ class Decode(Worker):
                 for rank, rows in enumerate(ranks):
                     results.append([self._verify(rank, row) for row in rows])
                 self._report(on_done, results)
+            case StartConstraint(id, _, output):
+                self.matchers[id] = list(output)
+                seconds = self.sim.duration(
+                    self.sim.setup.compile_seconds, self.sim.setup.stall, longest=16
+                )
+                self.node.later(seconds, lambda: on_done(first_mask(output)))
+            case DropConstraint(id):
+                del self.matchers[id]
+                on_done(None)
             case Check():
                 ranks = range(len(self.pools))
                 self._report(on_done, [self._check(command, rank) for rank in ranks])
@@ -216,10 +232,15 @@ class Decode(Worker):
         slots = self._page_tables.get(place, ())[: row.first_page] + row.slots
         self._page_tables[place] = slots
         self.copies_read[row.ticket] |= self._copies(rank, row.slots)
+        matcher = self.matchers.get(row.constraint_id)
+        if row.start and matcher is not None:
+            matcher.append(row.start.token)
         if row.start:
             assert row.start.token == call.truth[row.start.position]
             self._positions[place] = row.start.position
         start = self._positions[place]
+        assert row.is_penalized == (matcher is not None)
+        check_sample(call, start + 1, row.start and row.start.penalties, matcher)
         num_rows = min(1 + setup.drafts, row.max_length - 1 - start)
 
         tokens = []
@@ -234,6 +255,8 @@ class Decode(Worker):
             else:
                 pool.write_row(slots, position, Row("rejected"))
         self._positions[place] += len(tokens)
+        if matcher is not None:
+            matcher += [token.id for token in tokens]
         return StepResult(tuple(tokens), drafts=(Token(0, -1.0),) * (num_rows - 1))
 
     def _compare(self, command):
@@ -263,6 +286,7 @@ class Decode(Worker):
     def is_idle(self):
         scheduler = self.scheduler
         has_requests = scheduler.queue or any(scheduler.running) or scheduler.checker
+        has_requests = has_requests or self.matchers
         has_transfers = scheduler.receiver.attempts or self.staged or self.budget.used
         return not (has_requests or has_transfers or scheduler.commands or self._has_purges)
 

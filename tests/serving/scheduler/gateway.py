@@ -64,6 +64,7 @@ class RunningTry:
         self.is_over = False
         request = try_.request
         assert request.sampling == reply.job.sampling
+        assert request.num_resumed == len(reply.sent)
         # The fake model tells requests apart by their seeds.
         request = replace(request, sampling=Sampling(seed=request.room))
         self.call = gateway.sim.send(request, try_.pair.decode.name)

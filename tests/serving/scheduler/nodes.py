@@ -2,7 +2,9 @@
 
 from collections import deque
 
-from serving.scheduler.commands import Check, Commit, Compare, DecodeStep, Discard, Pull
+from serving.scheduler.commands import (
+    DecodeCommand,
+)
 from serving.scheduler.timeshare import Timeshare
 
 TICK = 0.25
@@ -50,8 +52,7 @@ class Node:
     def submit(self, command, on_done):
         """Commands run one at a time, in order. A copy that one starts ends whenever it likes."""
         self.sim.counts[type(command).__name__] += 1
-        is_decodes = isinstance(command, DecodeStep | Check | Pull | Commit | Compare | Discard)
-        worker = self.workers["decode" if is_decodes else "prefill"]
+        worker = self.workers["decode" if isinstance(command, DecodeCommand) else "prefill"]
         start = max(self._busy_until, self.sim.time, self.frozen_until)
         self._busy_until = start + worker.cost(command)
         self._commands.append((worker, command, on_done))

@@ -33,6 +33,7 @@ from tests.serving.scheduler.rows import (
     continuation,
     expected_values,
 )
+from tests.serving.scheduler.steering import OPTIONS
 from tests.serving.scheduler.store import Store
 
 
@@ -57,6 +58,8 @@ class Setup:
     accept: float = 0.6  # The chance of each draft.
     monitor: MonitorRules = field(default_factory=MonitorRules)
     gateway: float = 0  # The share of random requests that go through it.
+    steered: float = 0  # The share that have a constraint and penalties.
+    compile_seconds: float = 0.05  # The most that a grammar usually takes.
     retries: int = MAX_RETRIES
 
     # Faults of the network, which colocated workers do not use.
@@ -188,6 +191,7 @@ class Simulation:
         scores_prompt=False,
         stops=(),
         spares=(),
+        **steering,
     ):
         """Sends a request past the gateway."""
         number = len(self.calls)
@@ -202,6 +206,7 @@ class Simulation:
             scores_prompt=scores_prompt,
             id=str(number),
             spare_prefills=tuple(spares),
+            **steering,
         )
         return self.send(engine_request, decode)
 
@@ -299,6 +304,7 @@ class Simulation:
         salt = rng.choice(["", "", "", "other"])
         scores_prompt = rng.random() < 0.05
         stops = [rng.randrange(VOCABULARY)] if rng.random() < 0.25 else []
+        steering = OPTIONS if self.happens(self.setup.steered) else {}
         if rng.random() < self.setup.gateway:
             reply = self.request(
                 prompt,
@@ -308,12 +314,15 @@ class Simulation:
                 cache_salt=salt,
                 scores_prompt=scores_prompt,
                 stop_tokens=frozenset(stops),
+                **steering,
             )
             for call in reply.calls:
                 self._random_mishap(call)
             return
         prefill, decode, spares = self._random_workers()
-        call = self.submit(prompt, max_tokens, prefill, decode, salt, scores_prompt, stops, spares)
+        call = self.submit(
+            prompt, max_tokens, prefill, decode, salt, scores_prompt, stops, spares, **steering
+        )
         self._random_mishap(call)
 
     def _random_workers(self):

@@ -35,7 +35,14 @@ FAULTS = {
     "freeze": 0.005,
 }
 EVERY_FAULT = Setup(
-    **FAULTS, storage_pages=400, gateway=0.5, flush=0.01, miscompute=0.2, drafts=3, monitor=JUMPY
+    **FAULTS,
+    storage_pages=400,
+    gateway=0.5,
+    steered=0.3,
+    flush=0.01,
+    miscompute=0.2,
+    drafts=3,
+    monitor=JUMPY,
 )
 # Its workers stay up, so that damage can spread.
 STEADY = replace(
@@ -77,6 +84,7 @@ setups = st.builds(
     host_pages=st.sampled_from([0, 5, 100]),
     storage_pages=st.sampled_from([0, 10, 400]),
     gateway=st.sampled_from([0, 0.5, 1]),
+    steered=rate(1),
     step_tokens=st.sampled_from([1, 3, 8, 64]),
     running=st.integers(1, 12),
     queue=st.sampled_from([2, 16]),
@@ -131,7 +139,14 @@ def test_the_faults_reach_every_outcome():
     counts = with_every_fault(range(20))
     endings = ("stop", "length", "lost", "no_cache", "corrupt_cache", "not_finite", "draining")
     verdicts = ("healthy", "damaged", "corrupt", "corrupt_drafts", "skipped")
-    commands = ("PrefillStep", "RunLayers", "Withdraw", "ReadPages", "DeletePages")
+    commands = (
+        "PrefillStep",
+        "RunLayers",
+        "Withdraw",
+        "ReadPages",
+        "DeletePages",
+        "StartConstraint",
+    )
     tiers = (
         "prefill device",
         "prefill host",

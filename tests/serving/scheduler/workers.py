@@ -26,6 +26,7 @@ from tests.serving.scheduler.rows import (
     are_expected,
     expected_values,
 )
+from tests.serving.scheduler.steering import check_sample
 
 USUAL_COPY_SECONDS = 0.02
 
@@ -78,6 +79,9 @@ class Worker:
         end = chunk.start + len(chunk.tokens)
         assert list(chunk.tokens) == call.truth[chunk.start : end]
         assert chunk.next_token in (None, call.truth[end])
+
+        if chunk.mask:
+            check_sample(call, end, chunk.penalties, matcher=chunk.mask[1:])
 
         wrongs, changes = call.note_read(self.read_context(pool, chunk))
         taint = min(changes, default=None)
