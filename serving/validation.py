@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from serving.errors import invalid
@@ -19,8 +19,6 @@ type Unsupported = dict[str, tuple[Any, ...]]
 # The options of SGLang's engine that this engine lacks.
 ENGINE_UNSUPPORTED: Unsupported = {
     "stop_regex": (),
-    "json_schema": (),
-    "regex": (),
     "ebnf": (),
     "structural_tag": (),
     "lora_path": (),
@@ -32,6 +30,10 @@ ENGINE_UNSUPPORTED: Unsupported = {
 
 def is_neutral(value: Any, neutral_values: tuple[Any, ...]) -> bool:
     return value in (None, "", [], {}, *neutral_values)
+
+
+# For an optional field that some clients send empty.
+EmptyAsNone = BeforeValidator(lambda value: None if is_neutral(value, ()) else value)
 
 
 def refuse(field: str, advice: str) -> PydanticCustomError:

@@ -7,8 +7,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from serving import validation
+from serving.api.formats import ApiFormatOptions
+from serving.constraints import make_constraint
 from serving.errors import invalid, too_long
-from serving.protocol.limits import NUM_SEEDS, StopTokenIds
+from serving.protocol.limits import MAX_INT32, NUM_SEEDS, StopTokenIds
 from serving.routing.job import Caller, Job
 from serving.routing.model import ServedModel
 from serving.routing.service import Service
@@ -21,16 +23,14 @@ API_UNSUPPORTED: Unsupported = {
     **validation.ENGINE_UNSUPPORTED,
     **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "no_stop_trim"], (False,)),
     **dict.fromkeys(["length_penalty", "typical_p"], (1,)),
-    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
-    **dict.fromkeys(["structured_outputs", "bad_words", "allowed_token_ids"], ()),
+    **dict.fromkeys(["guided_grammar", "bad_words", "allowed_token_ids"], ()),
     **dict.fromkeys(["truncate_prompt_tokens", "prompt_logprobs"], ()),
-    "response_format": ({"type": "text"},),
 }
 
 # Only Completions and Chat Completions have a place for several choices in their reply.
 ONE_CHOICE: Unsupported = dict.fromkeys(["n", "best_of"], (1,))
 
-ASK_FOR_A_FORMAT = "describe the format in the prompt, or offer a tool that has the schema"
+NO_BUDGET = -1
 SEND_THE_HISTORY = "send the whole history: none is stored"
 
 
@@ -47,14 +47,13 @@ StopStrings = Annotated[
 ]
 
 
-class GenerationRequest(SamplingOptions):
+class GenerationRequest(SamplingOptions, ApiFormatOptions):
     """The options that every API takes."""
 
     unsupported = API_UNSUPPORTED
     alternatives = {
         **dict.fromkeys(["n", "best_of"], "send a request for each sample"),
-        **dict.fromkeys(["response_format", "output_format"], ASK_FOR_A_FORMAT),
-        **dict.fromkeys(["json_schema", "guided_json"], ASK_FOR_A_FORMAT),
+        **dict.fromkeys(["ebnf", "guided_grammar"], "send a JSON schema or a regex"),
         **dict.fromkeys(["functions", "mcp_servers"], "declare each function in tools"),
         **dict.fromkeys(["previous_response_id", "conversation", "thread"], SEND_THE_HISTORY),
         "prompt_logprobs": "use echo with logprobs in /v1/completions",
@@ -67,6 +66,11 @@ class GenerationRequest(SamplingOptions):
     skip_special_tokens: bool = True
     stream: bool = False
     cache_salt: str = Field("", max_length=1024)
+    thinking_token_budget: int = NO_BUDGET
+
+    def thinking_budgets(self) -> list[int]:
+        """One for each field that can set a budget."""
+        return [self.thinking_token_budget]
 
     def base_job(
         self,
@@ -75,16 +79,22 @@ class GenerationRequest(SamplingOptions):
         prompt: list[int],
         max_tokens: int,
         top_logprobs: int,
+        grammar: str,
     ) -> Job:
         """A job with these common options. Each API then adds its own."""
         self._check_sampling(model.vocabulary, max_tokens)
         options = self.with_defaults(model.sampling_defaults)
+        # A budget that the output cannot exceed needs no enforcing.
+        longest_output = min(max_tokens, MAX_INT32)
+        budgets = [budget for budget in self.thinking_budgets() if 0 <= budget < longest_output]
+        thinking_budget = min(budgets, default=None)
         return Job(
             caller=caller,
             prompt=prompt,
             max_tokens=max_tokens,
             sampling=options.sampling(self.seed, top_logprobs),
             penalties=options.penalties(),
+            constraint=make_constraint(model.vocabulary, prompt, grammar, thinking_budget),
             stop_tokens=frozenset(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,

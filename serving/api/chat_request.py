@@ -8,6 +8,7 @@ from pydantic import AliasChoices, Field, model_validator
 from serving.api.body import API_UNSUPPORTED, Items
 from serving.api.content import Content, failed, omitted
 from serving.api.openai import ChoicesRequest
+from serving.api.tool_choice import OpenAIToolChoice, ToolChoice, read_openai_choice
 from serving.api.tools import Function, read_arguments
 from serving.api.turn import TurnRequest
 from serving.protocol.limits import TopLogprobs
@@ -19,7 +20,7 @@ REASONING_PART_TYPES = ("thinking", "reasoning", "redacted_thinking")
 CHAT_UNSUPPORTED: Unsupported = {
     **dict.fromkeys(["functions", "audio", "web_search_options"], ()),
     **dict.fromkeys(["documents", "chat_template", "moderation"], ()),
-    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
+    "function_call": ("none", "auto"),
     **dict.fromkeys(["continue_final_message", "echo"], (False,)),
     "separate_reasoning": (True,),
     "modalities": (["text"],),
@@ -148,7 +149,7 @@ class ChatRequest(TurnRequest, ChoicesRequest):
 
     messages: Items[ChatMessage] = Field(min_length=1)
     tools: Items[ChatTool] = []
-    tool_choice: Any = "auto"
+    tool_choice: OpenAIToolChoice = "auto"
     add_generation_prompt: bool = True
     max_tokens: int = Field(
         sys.maxsize, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
@@ -156,9 +157,10 @@ class ChatRequest(TurnRequest, ChoicesRequest):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
+    def read_tool_choice(self) -> ToolChoice:
+        return read_openai_choice(self.tool_choice)
+
     def conversation(self) -> Conversation:
         messages = [message.message() for message in self.messages]
-        tools = []
-        if self.tool_choice != "none":
-            tools = [tool.tool() for tool in self.tools]
+        tools = [tool.tool() for tool in self.tools]
         return Conversation(messages, tools, {"add_generation_prompt": self.add_generation_prompt})

@@ -57,11 +57,15 @@ def completion_jobs(service: Service, body: CompletionRequest, caller: Caller) -
         prompts = _encode(service.model.vocabulary, body)
     if not all(prompts):
         raise invalid("prompt is empty; send at least one token", "prompt")
+    output_format = body.output_format()
+    grammar = output_format.grammar(service.model.grammars) if output_format else ""
 
     jobs = []
     for index, prompt in enumerate(prompts):
         job_caller = Caller(f"{caller.id}-{index}", caller.key)  # Prompts belong to no session.
-        job = body.base_job(service.model, job_caller, prompt, body.max_tokens, body.logprobs or 0)
+        job = body.base_job(
+            service.model, job_caller, prompt, body.max_tokens, body.logprobs or 0, grammar
+        )
         job = replace(
             job,
             num_choices=body.n,

@@ -1,7 +1,6 @@
 """Anthropic's POST /v1/messages and /v1/messages/count_tokens."""
 
 import base64
-import dataclasses
 import hashlib
 from collections.abc import Iterator
 
@@ -28,14 +27,12 @@ ERROR_TYPES = {
 async def create(service: Service, request: Request) -> Response:
     body = await bodies.parse(request, MessagesRequest)
     job = await bodies.off_loop(body.job, service.model, caller_of(request))
-    if body.tool_choice.disable_parallel_tool_use:
-        job = dataclasses.replace(job, parallel_calls=False)
     return await MessagesReply(service, job).send(request)
 
 
 async def count_tokens(service: Service, request: Request) -> Response:
     body = await bodies.parse(request, MessagesRequest)
-    prompt, _ = await bodies.off_loop(body.encode, service.model)
+    prompt = await bodies.off_loop(body.encode, service.model)
     return JSONResponse({"input_tokens": len(prompt)})
 
 

@@ -3,15 +3,18 @@
 import dataclasses
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from serving.api.body import API_UNSUPPORTED, ASK_FOR_A_FORMAT, ONE_CHOICE, Items, StopStrings
+from serving.api.body import API_UNSUPPORTED, ONE_CHOICE, Items, StopStrings
 from serving.api.content import Content, as_list, failed, read_content, read_fields, read_part
+from serving.api.formats import OptionalFormat, read_format
 from serving.api.messages_tools import AnthropicTool
+from serving.api.tool_choice import ToolChoice, ToolName
 from serving.api.tools import read_arguments, tools_withdrawn
 from serving.api.turn import Thinking, TurnRequest
+from serving.constraints import OutputFormat
 from serving.text.conversation import (
     Call,
     Conversation,
@@ -96,8 +99,13 @@ ContentBlock = Annotated[Message | Part, PlainValidator(_read_block)]
 
 
 class OutputConfig(Body):
+    format: OptionalFormat = None
+    effort: str | None = None
+
+
+class MessageConfig(Body):
     unsupported = {"format": ()}
-    alternatives = {"format": ASK_FOR_A_FORMAT}
+    alternatives = {"format": "send it in the request's output_config"}
 
     effort: str | None = None
 
@@ -106,7 +114,7 @@ class AnthropicMessage(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[Items[ContentBlock], BeforeValidator(as_list)] = []
     clear_at: str = "never"
-    output_config: OutputConfig = OutputConfig()
+    output_config: MessageConfig = MessageConfig()
 
     def messages(self, user_follows: bool) -> Iterator[Message]:
         """`user_follows` says whether a later message in the request is the user's."""
@@ -130,15 +138,28 @@ class AnthropicMessage(Body):
             yield Message(self.role, parts)
 
 
-class ToolChoice(Body):
-    type: Literal["auto", "none"] = "auto"
+class AnthropicToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
     disable_parallel_tool_use: bool = False
+
+    @model_validator(mode="after")
+    def _names_its_tool(self) -> Self:
+        if self.type == "tool" and not self.name:
+            raise ValueError("the type tool needs a name")
+        return self
+
+    def read(self) -> ToolChoice:
+        is_single = self.disable_parallel_tool_use
+        if self.type == "tool":
+            return ToolChoice("required", [ToolName(self.name)], is_single)
+        return ToolChoice("required" if self.type == "any" else self.type, is_single=is_single)
 
 
 class MessagesRequest(TurnRequest):
     unsupported = API_UNSUPPORTED | {
         **ONE_CHOICE,
-        **dict.fromkeys(["output_format", "mcp_servers", "container", "compaction"], ()),
+        **dict.fromkeys(["mcp_servers", "container", "compaction"], ()),
         "thread": ({"type": "create"},),
     }
     # Programs that did not ask for thinking expect the answer in `content[0].text`.
@@ -147,19 +168,28 @@ class MessagesRequest(TurnRequest):
     system: Content = []
     messages: Items[AnthropicMessage] = Field(min_length=1)
     tools: Items[AnthropicTool] = []
-    tool_choice: ToolChoice = ToolChoice()
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
+    older_format: OptionalFormat = Field(None, validation_alias="output_format")
     stop: StopStrings = Field([], validation_alias="stop_sequences")
+
+    def read_tool_choice(self) -> ToolChoice:
+        return self.tool_choice.read()
+
+    def formats(self) -> list[OutputFormat | None]:
+        return [
+            read_format("output_config.format", self.output_config.format),
+            read_format("output_format", self.older_format),
+            *super().formats(),
+        ]
 
     def conversation(self) -> Conversation:
         messages = self._history()
         # In this API, a last message from the assistant is the beginning of the reply.
         continues_reply = bool(messages) and messages[-1].role == "assistant"
         options = {"reasoning_effort": self._effort(), "add_generation_prompt": not continues_reply}
-        tools = []
-        if self.tool_choice.type != "none":
-            tools = [*self._tools(), *tools_declared_in(messages)]
+        tools = [*self._tools(), *tools_declared_in(messages)]
         return Conversation(messages, tools, options)
 
     def _effort(self) -> str | None:

@@ -121,6 +121,7 @@ class AnthropicTool(TypedFunction):
             self.describe(description),
             predefined.parameters,
             self.defer_loading,
+            strict=self.strict,
         )
 
     def _predefined(self) -> Tool | None:

@@ -36,7 +36,7 @@ async def create(service: Service, request: Request) -> Response:
 
 async def count_tokens(service: Service, request: Request) -> Response:
     body = await bodies.parse(request, ResponsesRequest)
-    prompt, _ = await bodies.off_loop(body.encode, service.model)
+    prompt = await bodies.off_loop(body.encode, service.model)
     return JSONResponse({"object": "response.input_tokens", "input_tokens": len(prompt)})
 
 

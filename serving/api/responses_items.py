@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from serving.api.body import ASK_FOR_A_FORMAT, Items
+from serving.api.body import Items
 from serving.api.content import (
     Content,
     as_list,
@@ -14,6 +14,7 @@ from serving.api.content import (
     read_text,
     readable_fields,
 )
+from serving.api.formats import OptionalFormat, ResponseFormat
 from serving.api.responses_tools import (
     CLIENT_TOOLS,
     ResponsesTool,
@@ -36,12 +37,12 @@ ALL_WITHDRAWN = "All earlier tools are withdrawn. Call only those that are decla
 class InputItem:
     messages: list[Message] = field(default_factory=list)
     effort: str | None = None  # The reasoning effort from this item on.
+    text_format: ResponseFormat | None = None  # The answers' format from this item on.
     asks_for_compaction: bool = False
 
 
 class TextOptions(Body):
-    unsupported = {"format": ({"type": "text"},)}
-    alternatives = {"format": ASK_FOR_A_FORMAT}
+    format: OptionalFormat = None
 
 
 class _MessageItem(Body):
@@ -113,7 +114,8 @@ def read_item(item: Any) -> InputItem:
             return InputItem(_system_message(_read_tools(item)))
         case "configuration_update":
             update = _ConfigurationUpdate.model_validate(item)
-            return InputItem(_system_message(update.tools.parts()), update.reasoning.effort)
+            messages = _system_message(update.tools.parts())
+            return InputItem(messages, update.reasoning.effort, update.text.format)
         case "compaction_trigger":
             return InputItem(asks_for_compaction=True)
         case "item_reference":

@@ -5,14 +5,17 @@ Nothing is stored, so each request brings its whole history.
 
 import sys
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator, field_validator
 
 from serving.api.body import API_UNSUPPORTED, ONE_CHOICE, Items
+from serving.api.formats import ResponseFormat, read_format
 from serving.api.responses_items import InputItem, TextOptions, read_item
 from serving.api.responses_tools import ResponsesTool, tools_for_model
+from serving.api.tool_choice import OpenAIToolChoice, ToolChoice, read_openai_choice
 from serving.api.turn import TurnRequest
+from serving.constraints import OutputFormat
 from serving.errors import invalid
 from serving.text.conversation import (
     Conversation,
@@ -47,7 +50,7 @@ class ResponsesRequest(TurnRequest):
     instructions: str = ""
     input: Annotated[Items[ParsedItem], BeforeValidator(_text_as_items)] = Field(min_length=1)
     tools: Items[ResponsesTool] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: OpenAIToolChoice = "auto"
     max_tokens: int = Field(sys.maxsize, ge=0, validation_alias="max_output_tokens")
     text: TextOptions = TextOptions()
     include: Items[str] = []
@@ -70,12 +73,23 @@ class ResponsesRequest(TurnRequest):
             raise ValueError("compaction_trigger is not supported; ask for a summary in a message")
         return items
 
+    def read_tool_choice(self) -> ToolChoice:
+        return read_openai_choice(self.tool_choice)
+
+    def formats(self) -> list[OutputFormat | None]:
+        return [read_format(*self._latest_format()), *super().formats()]
+
+    def _latest_format(self) -> tuple[str, ResponseFormat | None]:
+        """The format that is in effect, after the field that has it."""
+        for index, item in reversed(list(enumerate(self.input))):
+            if item.text_format:
+                return f"input.{index}.text.format", item.text_format
+        return "text.format", self.text.format
+
     def conversation(self) -> Conversation:
         messages, opening_tools = self._history()
-        tools = []
-        if self.tool_choice != "none":
-            head_tools = _head_tools([*tools_for_model(self.tools), *opening_tools])
-            tools = [*head_tools, *tools_declared_in(messages)]
+        head_tools = _head_tools([*tools_for_model(self.tools), *opening_tools])
+        tools = [*head_tools, *tools_declared_in(messages)]
         options = {"reasoning_effort": self._latest_effort()}
         return Conversation(merge_assistant_turns(messages), tools, options)
 
@@ -108,7 +122,9 @@ class ResponsesRequest(TurnRequest):
     def echoed_options(self) -> Json:
         """The options that a response repeats."""
         unchanged = {"tool_choice", "parallel_tool_calls", "metadata"}
+        _, text_format = self._latest_format()
         return {
+            "text": {"format": text_format.echo() if text_format else {"type": "text"}},
             "instructions": self.instructions or None,
             "tools": [tool.echo() for tool in self.tools],
             "max_output_tokens": None if self.max_tokens == sys.maxsize else self.max_tokens,

@@ -134,7 +134,7 @@ class ResponsesTool(TypedFunction):
                 listing = read_fields({"skills": skills})
                 description += f"\n\nSkills, each with instructions at its path:\n{listing}"
         parameters = self.parameters or default.parameters
-        return Tool(default.name, description, parameters, kind=self.type)
+        return Tool(default.name, description, parameters, kind=self.type, strict=self.strict)
 
 
 def tools_for_model(tools: Iterable[ResponsesTool], namespace: str = "") -> list[Tool]:

@@ -47,9 +47,8 @@ async def detokenize(service: Service, request: Request) -> Response:
 
 def _encode(model: ServedModel, body: TokenizeRequest) -> list[int]:
     if body.prompt is None:
-        tokens, _ = body.encode(model)
-    else:
-        [tokens] = model.vocabulary.encode([body.prompt], body.add_special_tokens)
+        return body.encode(model)
+    [tokens] = model.vocabulary.encode([body.prompt], body.add_special_tokens)
     return tokens
 
 

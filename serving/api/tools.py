@@ -7,7 +7,7 @@ from typing import Any
 import pydantic_core
 from pydantic import AliasChoices, Field
 
-from serving.text.conversation import Call, Json, Passage, Tool
+from serving.text.conversation import Call, InputFormat, Json, Passage, Tool
 from serving.text.json_text import replace_half_pairs
 from serving.validation import Body, refuse
 
@@ -28,9 +28,11 @@ class Function(Body):
     output_schema: Any = None
     format: Json = {}  # Of a custom tool.
     defer_loading: bool = False
+    strict: bool = False
 
     def tool(self) -> Tool:
-        return Tool(self.name, self.describe(self.description), self.parameters, self.defer_loading)
+        description = self.describe(self.description)
+        return Tool(self.name, description, self.parameters, self.defer_loading, strict=self.strict)
 
     def custom_tool(self) -> Tool:
         """OpenAI's custom tool takes free text, which the model sees as its only argument."""
@@ -41,13 +43,17 @@ class Function(Body):
             parameters,
             self.defer_loading,
             kind="custom",
+            input_format=self._input_format(),
         )
 
-    def describe(self, description: str) -> str:
-        """Appends to the description whatever a tool's declaration has no field for.
+    def _input_format(self) -> InputFormat | None:
+        match self.format.get("grammar", self.format):
+            case {"syntax": "lark" | "regex" as syntax, "definition": str(definition)}:
+                return InputFormat(syntax, definition)
+        return None
 
-        A grammar is only shown to the model, because decoding cannot enforce it.
-        """
+    def describe(self, description: str) -> str:
+        """Appends to the description whatever a tool's declaration has no field for."""
         grammar = self.format.get("grammar", self.format)
         if isinstance(grammar, dict) and grammar.get("definition"):
             description += f"\n\nThe input's grammar:\n{grammar['definition']}"

@@ -7,7 +7,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from serving.api.body import GenerationRequest
+from serving.api.body import NO_BUDGET, GenerationRequest
+from serving.api.steering import Turn
+from serving.api.tool_choice import ToolChoice
 from serving.errors import invalid
 from serving.routing.job import Caller, Job
 from serving.routing.model import ServedModel
@@ -40,6 +42,7 @@ class Thinking(Body):
 
     type: Literal["enabled", "adaptive", "disabled", "between_tools"] = "enabled"
     clear_thinking: bool = False
+    budget_tokens: int = NO_BUDGET
 
     @property
     def is_on(self) -> bool:
@@ -52,6 +55,7 @@ class Reasoning(Body):
     effort: str | None = None
     enabled: bool = True
     context: str = "auto"
+    max_tokens: int = NO_BUDGET
 
 
 class TurnRequest(GenerationRequest):
@@ -73,36 +77,51 @@ class TurnRequest(GenerationRequest):
     def conversation(self) -> Conversation:
         """The messages and tools, with those template options that only this API has."""
 
+    @abstractmethod
+    def read_tool_choice(self) -> ToolChoice: ...
+
+    def thinking_budgets(self) -> list[int]:
+        return [*super().thinking_budgets(), self.thinking.budget_tokens, self.reasoning.max_tokens]
+
     def job(self, model: ServedModel, caller: Caller, top_logprobs: int = 0) -> Job:
-        """It renders the template and tokenizes, so call it off the event loop."""
-        prompt, conversation = self.encode(model)
+        """It renders the template, tokenizes and compiles, so call it off the event loop."""
+        turn = self.turn(model)
+        prompt = turn.encode()
         caller = replace(caller, session=caller.session or self.prompt_cache_key)
+        job = self.base_job(
+            model, caller, prompt, self.max_tokens, top_logprobs, turn.grammar(model.grammars)
+        )
+        wants_thinking = turn.conversation.options["enable_thinking"]
         return replace(
-            self.base_job(model, caller, prompt, self.max_tokens, top_logprobs),
+            job,
+            num_hint_tokens=turn.count_hint_tokens(model.vocabulary, prompt),
             starts_in_reasoning=opens_reasoning(model.vocabulary, prompt),
-            show_reasoning=self.shows_unwanted_reasoning or conversation.options["enable_thinking"],
-            tools=conversation.tools,
-            parallel_calls=self.parallel_tool_calls,
+            show_reasoning=self.shows_unwanted_reasoning or wants_thinking,
+            tools=turn.conversation.tools if turn.rules.tools else (),
+            parallel_calls=not turn.rules.is_single,
             delivery="text" if self.stream else "whole",
         )
 
-    def encode(self, model: ServedModel) -> tuple[list[int], Conversation]:
-        """Returns the prompt and the conversation that it renders. Call it off the event loop."""
+    def encode(self, model: ServedModel) -> list[int]:
+        """The prompt. Call it off the event loop."""
+        return self.turn(model).encode()
+
+    def turn(self, model: ServedModel) -> Turn:
         template = model.template
         if template is None:
             raise invalid(f"{model.name} has no chat template; use /v1/completions")
         conversation = self.conversation()
+        choice = self.read_tool_choice()
+        if not self.parallel_tool_calls:
+            choice = replace(choice, is_single=True)
         if conversation.tools and not template.takes_tools:
-            raise invalid(
-                f"tools: the chat template of {model.name} has no place for them; leave them out",
-                "tools",
-            )
+            if choice.mode != "none":
+                problem = f"the chat template of {model.name} has no place for them"
+                raise invalid(f"tools: {problem}; leave them out", "tools")
+            conversation = replace(conversation, tools=())
         options = self._template_options(template, conversation.options)
         conversation = replace(conversation, options=options)
-        prompt = template.encode(**conversation.variables())
-        if not prompt:
-            raise invalid("the chat template renders these messages as an empty prompt")
-        return prompt, conversation
+        return Turn(template, conversation, choice, self.output_format())
 
     def _template_options(self, template: ChatTemplate, api_options: Json) -> Json:
         clear_thinking = self.thinking.clear_thinking or self.reasoning.context == "current_turn"

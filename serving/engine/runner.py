@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 from jax.sharding import Mesh
-from tokenizers import Tokenizer
 
 from glm_jax.checkpoint.digest import digest
 from glm_jax.checkpoint.files import (
@@ -73,6 +72,7 @@ class ModelRunner:
         with failing_together(mesh):
             tokenizer = read_tokenizer(folder)
             self.eos_tokens = read_stop_tokens(folder)
+        self.tokenizer = tokenizer
         self._tokenizer_digest = tokenizer_digest(tokenizer)
 
         model = load(config.model_path, dtype=config.dtype, mesh=mesh, check=fit)
@@ -90,7 +90,7 @@ class ModelRunner:
                 role: DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
                 for role, sizes in self.sizes.items()
             }
-            self._make_executors(tokenizer)
+            self._make_executors()
             self._warm_up()
             if "prefill" in roles and config.options.hicache_storage_dir:
                 self.open_storage(config.options.hicache_storage_dir, config.options.storage_bytes)
@@ -183,7 +183,7 @@ class ModelRunner:
             eos_tokens=self.eos_tokens,
         )
 
-    def _make_executors(self, tokenizer: Tokenizer) -> None:
+    def _make_executors(self) -> None:
         """The roles differ from one arrangement to the other only in their transport."""
         pools = self.pools
         exporter: Exporter | None = None
@@ -206,7 +206,7 @@ class ModelRunner:
                 self.model, pools["prefill"], self.sizes["prefill"], self._vocab_size, exporter
             )
         if importer:
-            matchers = Matchers(tokenizer, self.eos_tokens)
+            matchers = Matchers(self.tokenizer, self.eos_tokens)
             self.decode_executor = DecodeExecutor(
                 self.model,
                 pools["decode"],

@@ -41,7 +41,7 @@ class Affinity[Place]:
         return self._sessions.get(_session_hash(job))
 
     def remember(self, job: Job, hashes: np.ndarray, place: Place) -> None:
-        length = len(job.prompt) - REPLY_OPENING_TOKENS
+        length = len(job.prompt) - max(REPLY_OPENING_TOKENS, job.num_hint_tokens)
         if length >= MIN_PROMPT_TOKENS:
             _put(self._prompts, _Prefix(length, hashes.item(length - 1)), place)
         if job.caller.session:

@@ -41,6 +41,8 @@ class Job:
     stop_tokens: frozenset[int] = frozenset()
     ignore_eos: bool = False
     cache_salt: str = ""  # Divides the cache further, within the caller's key.
+    # How many of the prompt's last tokens are for this turn alone: the next prompt lacks them.
+    num_hint_tokens: int = 0
     scores_prompt: bool = False  # Whether it wants the prompt's log-probabilities.
     stop_strings: Sequence[str] = ()
     starts_in_reasoning: bool = False

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from tokenizers import Tokenizer
 
 from serving import bodies, streams
 from serving.errors import invalid
@@ -34,9 +35,11 @@ def add_prefill_routes(app: FastAPI, worker: PrefillApi, intake: Intake) -> None
         return Response(LINES.encode(result), media_type=LINES.media_type)
 
 
-def add_decode_routes(app: FastAPI, worker: DecodeApi, intake: Intake) -> None:
+def add_decode_routes(
+    app: FastAPI, worker: DecodeApi, intake: Intake, tokenizer: Tokenizer
+) -> None:
     _add_common_routes(app, worker, intake)
-    sglang.add_decode_route(app, worker)
+    sglang.add_decode_route(app, worker, tokenizer)
 
     @app.post(wire.GENERATE_PATH)
     async def generate(request: Request) -> Response:

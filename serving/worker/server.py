@@ -46,7 +46,7 @@ class WorkerServer:
                 self._app, Codec[ToPrefill](ToPrefill), self.engine.deliver_to_prefill
             )
         if self.engine.decode:
-            add_decode_routes(self._app, self.engine.decode, self._intake)
+            add_decode_routes(self._app, self.engine.decode, self._intake, runner.tokenizer)
             add_handoff_route(self._app, Codec[ToDecode](ToDecode), self.engine.deliver_to_decode)
 
     async def run(self) -> None:

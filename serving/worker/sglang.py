@@ -5,20 +5,27 @@ With it, SGLang's router can stand in the gateway's place. It sends both workers
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import AliasChoices, Field, model_validator
+from tokenizers import Tokenizer
 
+from glm_jax.errors import SetupError
 from serving import bodies, http, streams
+from serving.constraints import FormatOptions, OutputFormat, make_constraint
+from serving.errors import invalid
+from serving.grammar.build import GrammarBuilder
 from serving.protocol import limits
 from serving.protocol.messages import EngineOutput, EngineRequest
-from serving.protocol.sampling import Token
+from serving.protocol.sampling import Constraint, Token
 from serving.protocol.scores import ScoreBlock
 from serving.protocol.workers import DecodeApi, PrefillApi
 from serving.sampling_options import SamplingOptions
+from serving.text.vocabulary import Vocabulary
 from serving.validation import ENGINE_UNSUPPORTED, Body
 
 DECODE_ABORTED = "the decode worker aborted the attempt"
@@ -29,7 +36,7 @@ class _WorkerBody(Body):
     alternatives = {"n": "send a request for each sample, each with its own bootstrap_room"}
 
 
-class SamplingParams(_WorkerBody, SamplingOptions):
+class SamplingParams(_WorkerBody, SamplingOptions, FormatOptions):
     max_new_tokens: int = Field(128, ge=0)
     top_k: int = Field(-1, ge=-1)  # -1 and 0 both mean no limit.
     sampling_seed: int | None = Field(None, validation_alias=AliasChoices("sampling_seed", "seed"))
@@ -38,6 +45,11 @@ class SamplingParams(_WorkerBody, SamplingOptions):
 
 
 class GenerateRequest(_WorkerBody):
+    unsupported = _WorkerBody.unsupported | dict.fromkeys(FormatOptions.model_fields, ())
+    alternatives = _WorkerBody.alternatives | dict.fromkeys(
+        FormatOptions.model_fields, "send it in sampling_params"
+    )
+
     input_ids: limits.Prompt
     sampling_params: SamplingParams = SamplingParams.model_validate({})
     stream: bool = False
@@ -66,7 +78,7 @@ class GenerateRequest(_WorkerBody):
             limits.check_scores(len(self.input_ids), self.top_logprobs_num, "top_logprobs_num")
         return self
 
-    def engine_request(self) -> EngineRequest:
+    def engine_request(self, constraint: Constraint | None) -> EngineRequest:
         params = self.sampling_params
         top_logprobs = self.top_logprobs_num if self.return_logprob else 0
         return EngineRequest(
@@ -76,12 +88,35 @@ class GenerateRequest(_WorkerBody):
             room=self.bootstrap_room,
             sampling=params.sampling(params.sampling_seed, top_logprobs),
             penalties=params.penalties(),
+            constraint=constraint,
             stop_tokens=frozenset(params.stop_token_ids),
             salt=self.cache_salt,
             scores_prompt=self.scores_prompt,
             id=self.id,
             ignore_eos=params.ignore_eos,
         )
+
+
+class _Constraints:
+    """It reads the tokenizer at first use: a worker also serves those that no grammar can use."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer)
+
+    @functools.cached_property
+    def _grammars(self) -> GrammarBuilder:
+        return GrammarBuilder(self._vocabulary)
+
+    def make(self, output_format: OutputFormat, prompt: Sequence[int]) -> Constraint | None:
+        try:
+            grammar = output_format.grammar(self._grammars)
+        except SetupError as error:
+            raise invalid(f"{output_format.field}: {error}", output_format.field) from error
+        return make_constraint(self._vocabulary, prompt, grammar)
 
 
 def add_prefill_route(app: FastAPI, worker: PrefillApi) -> None:
@@ -91,11 +126,16 @@ def add_prefill_route(app: FastAPI, worker: PrefillApi) -> None:
         return await _respond(request, body, _prefill_replies(worker, body))
 
 
-def add_decode_route(app: FastAPI, worker: DecodeApi) -> None:
+def add_decode_route(app: FastAPI, worker: DecodeApi, tokenizer: Tokenizer) -> None:
+    constraints = _Constraints(tokenizer)
+
     @app.post("/generate")
     async def generate(request: Request) -> Response:
         body = await bodies.parse(request, GenerateRequest)
-        return await _respond(request, body, _decode_replies(worker, body))
+        constraint = None
+        if output_format := body.sampling_params.output_format():
+            constraint = await bodies.off_loop(constraints.make, output_format, body.input_ids)
+        return await _respond(request, body, _decode_replies(worker, body, constraint))
 
 
 async def _respond(
@@ -126,11 +166,11 @@ async def _prefill_replies(
 
 
 async def _decode_replies(
-    worker: DecodeApi, body: GenerateRequest
+    worker: DecodeApi, body: GenerateRequest, constraint: Constraint | None
 ) -> AsyncGenerator[dict[str, Any]]:
     """A reply for each batch of outputs if the caller streams, and otherwise only the last."""
     reply = GenerateReply(body)
-    async with contextlib.aclosing(worker.generate(body.engine_request())) as batches:
+    async with contextlib.aclosing(worker.generate(body.engine_request(constraint))) as batches:
         async for outputs in batches:
             for output in outputs:
                 for block in output.prompt:

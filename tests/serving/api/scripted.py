@@ -118,8 +118,10 @@ class Worker:
     def start(self):
         """Serves the real routes on loopback. After `stop`, it uses the same port again."""
         app = http.make_app([WORKER_KEY], Metrics(), self.intake)
-        add_routes = add_prefill_routes if self.role == "prefill" else add_decode_routes
-        add_routes(app, self, self.intake)
+        if self.role == "prefill":
+            add_prefill_routes(app, self, self.intake)
+        else:
+            add_decode_routes(app, self, self.intake, TOKENIZER)
         sock = http.listen("127.0.0.1", self.port, [], "")
         self.port = sock.getsockname()[1]
         self.url = http.url("127.0.0.1", self.port)

@@ -180,22 +180,6 @@ async def test_options_reach_the_template_and_the_workers(roomy, api):
     assert request.max_tokens == 2**20 - len(ids(roomy.prompt))
 
 
-async def test_tool_choice_is_obeyed_or_refused(roomy, api):
-    def choice(kind):
-        return {"tool_choice": {"type": kind} if type(api) is Messages else kind}
-
-    roomy.decode.say(f"</think>{call('a')}{call('b')}")
-    assert not (await api.ask(HI, tools=[WEATHER], **choice("none"))).calls
-    assert "get_weather" not in roomy.prompt
-    single = {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}
-    answer = await api.ask(
-        HI, tools=[WEATHER], **single if type(api) is Messages else {"parallel_tool_calls": False}
-    )
-    assert answer.calls == [("get_weather", {"city": "a"})]
-    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match="tool_choice"):
-        await api.ask(HI, tools=[WEATHER], **choice("any" if type(api) is Messages else "required"))
-
-
 async def test_control_tokens_stay_text_wherever_a_client_can_write(roomy, api):
     def controls():
         return [

@@ -155,7 +155,7 @@ async def test_a_bad_or_unsupported_option_is_a_400_that_names_it(served):
         "seed": [2**70],
         "stop": [5, [5], ["x"] * 65],
         "stream_options": [3],
-        "response_format": [{"type": "json_object"}],
+        "response_format": [{"type": "json_schema"}, {"type": "xml"}],
     }
     for name, values in bad.items():
         for value in values:

@@ -117,7 +117,7 @@ async def test_large_bodies_keep_no_small_one_waiting(roomy, monkeypatch):
     arrived = []
     small_is_done = threading.Event()
     read = bodies._read
-    encode = TurnRequest.encode
+    turn = TurnRequest.turn
 
     async def counted(request):
         body = await read(request)
@@ -126,10 +126,10 @@ async def test_large_bodies_keep_no_small_one_waiting(roomy, monkeypatch):
 
     def slow_if_large(self, model):
         assert self.max_tokens != 1 or small_is_done.wait(120)
-        return encode(self, model)
+        return turn(self, model)
 
     monkeypatch.setattr(bodies, "_read", counted)
-    monkeypatch.setattr(TurnRequest, "encode", slow_if_large)
+    monkeypatch.setattr(TurnRequest, "turn", slow_if_large)
     padding = "x" * bodies.LARGE_BODY_BYTES
     large = [asyncio.create_task(roomy.chat(max_tokens=1, padding=padding)) for _ in range(8)]
     await until(lambda: len(arrived) == len(large))

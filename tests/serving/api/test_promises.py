@@ -50,14 +50,8 @@ async def test_a_refusal_names_its_field_and_what_to_send_instead(served):
             "n",
             "n is not supported; leave it out or send 1, and send a request for each sample",
         ),
-        (
-            Chat,
-            {"response_format": {"type": "json_object"}},
-            "response_format",
-            'send {"type": "text"}',
-        ),
+        (Chat, {"guided_grammar": "a"}, "guided_grammar", "send a JSON schema or a regex"),
         (Chat, {"n": 2, "best_of": 3}, "best_of", "send the value of n"),
-        (Chat, {"tool_choice": "required"}, "tool_choice", 'send "none" or "auto"'),
         (
             Chat,
             {"temperature": -1},
@@ -71,7 +65,6 @@ async def test_a_refusal_names_its_field_and_what_to_send_instead(served):
             "chat_template_kwargs.x",
             "send only enable_thinking",
         ),
-        (Responses, {"tool_choice": "required"}, "tool_choice", "send 'auto' or 'none'"),
         (
             Responses,
             {"previous_response_id": "1"},

@@ -103,7 +103,7 @@ async def test_what_it_cannot_do_is_a_400_that_names_it(served):
     cases = {
         "previous_response_id": {"previous_response_id": "resp_1"},
         "background": {"background": True},
-        "format": {"text": {"format": {"type": "json_object"}}},
+        "format": {"text": {"format": {"type": "json_schema"}}},
         "item_reference": {"input": [{"type": "item_reference", "id": "1"}]},
         "truncation": {"truncation": "auto"},
         "logprobs": {"include": ["message.output_text.logprobs"]},
