@@ -30,9 +30,7 @@ class OutputFormat:
     def grammar(self, grammars: GrammarBuilder, tools: ToolRules | None = None) -> str:
         """It compiles, so call it off the event loop."""
         if self.schema is None:
-            if tools and tools.tools:
-                raise invalid(f"{self.field} allows no call; send tool_choice none", self.field)
-            return grammars.for_regex(self.regex, self.field)
+            return grammars.for_regex(self.regex, self.field, tools)
         return grammars.for_answer(self.schema, self.field, tools)
 
 

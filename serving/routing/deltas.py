@@ -102,6 +102,8 @@ class DeltaBuilder:
             job.starts_in_reasoning,
             job.skip_special_tokens,
             job.tools,
+            job.constraint,
+            job.penalties.min_tokens,
         )
         for token_id in self.sent_ids:
             parser.push(token_id)

@@ -49,39 +49,49 @@ def read_json_value(text: str) -> Any:
 
 
 def read_argument(parameters: Json, name: str, text: str) -> Any:
-    """The value that `text` stands for. Unless it is JSON of a fitting type, that is `text`."""
-    try:
-        value = read_json_value(text)
-    except ValueError:
-        return text
-    if isinstance(value, str):
-        return text
-
-    enum_values = []
-    allowed_types = []
-    for schema in _argument_schemas(parameters, name):
-        enum_values += _enum_values(schema)
-        allowed_types += _as_list(schema.get("type"))
-    allowed_types += [_schema_type(option) for option in enum_values]
-    if "string" not in allowed_types:
-        return value
-
-    # The schema allows a string, so the text stays one unless it is clearly something else.
-    if text in enum_values or text != text.strip():
-        return text
-    value_type = _schema_type(value)
-    if value_type in allowed_types or (value_type == "integer" and "number" in allowed_types):
-        return value
-    return text
+    return ArgumentReader(parameters, name).read(text)
 
 
-def _argument_schemas(parameters: Json, name: str) -> Iterator[Json]:
+class ArgumentReader:
+    """Reads one argument. With no `name`, it reads any that the schema does not declare."""
+
+    def __init__(self, parameters: Json, name: str | None) -> None:
+        enum_values = []
+        types = []
+        for schema in _argument_schemas(parameters, name):
+            enum_values += _enum_values(schema)
+            types += _as_list(schema.get("type"))
+        self._types = {kind for kind in types if isinstance(kind, str)}
+        self._types.update(map(_schema_type, enum_values))
+        if "number" in self._types:
+            self._types.add("integer")
+        self.enum_texts = {value for value in enum_values if isinstance(value, str)}
+        self.expects_string = "string" in self._types
+
+    def reads_as_json(self, schema_type: str) -> bool:
+        """Whether the JSON of a value of this type stands for that value, and not for a string."""
+        return not self.expects_string or schema_type in self._types
+
+    def read(self, text: str) -> Any:
+        """The value that `text` stands for. Unless it is JSON of a fitting type, that is `text`."""
+        try:
+            value = read_json_value(text)
+        except ValueError:
+            return text
+        # If the schema allows a string, the text stays one unless it is clearly something else.
+        if self.expects_string and (text in self.enum_texts or text != text.strip()):
+            return text
+        is_json = not isinstance(value, str) and self.reads_as_json(_schema_type(value))
+        return value if is_json else text
+
+
+def _argument_schemas(parameters: Json, name: str | None) -> Iterator[Json]:
     """Every schema for the argument: its own, or if it has none, those for additional ones."""
     declared = []
     additional = []
     for branch in _branches([parameters], parameters):
         properties = _as_object(branch.get("properties"))
-        if name in properties:
+        if name is not None and name in properties:
             declared.append(properties[name])
         additional.append(branch.get("additionalProperties"))
     return _branches(declared or additional, parameters)

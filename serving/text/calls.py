@@ -88,16 +88,24 @@ def ends_turn(text: str) -> bool:
     return bool(_END_OF_TURN.match(text))
 
 
-def find_calls(text: str, tools: Mapping[str, Tool], turn_ended: bool) -> Iterator[CallSpan]:
+def find_calls(
+    text: str, tools: Mapping[str, Tool], turn_ended: bool, has_grammar: bool = False
+) -> Iterator[CallSpan]:
     """`turn_ended` says that the model itself stopped, and was not cut off.
 
     Only then can the end of the text stand in for a missing closing tag.
+
+    A grammar cannot keep an undeclared key from coming twice. So with `has_grammar` the last value
+    counts, as in JSON, and the call is not malformed.
     """
-    return _CallReader(text, tools, turn_ended).spans()
+    return _CallReader(text, tools, turn_ended, has_grammar).spans()
 
 
 class _CallReader:
-    def __init__(self, text: str, tools: Mapping[str, Tool], turn_ended: bool) -> None:
+    def __init__(
+        self, text: str, tools: Mapping[str, Tool], turn_ended: bool, has_grammar: bool
+    ) -> None:
+        self._has_grammar = has_grammar
         self._text = text
         self._tools = tools
         self._turn_ended = turn_ended
@@ -214,7 +222,7 @@ class _CallReader:
             return None
         texts = dict(arguments)
         has_conflicting_keys = any(texts[key] != text for key, text in arguments)
-        if "" in texts or has_conflicting_keys:
+        if "" in texts or (has_conflicting_keys and not self._has_grammar):
             return None
         parameters = self._tools[name].parameters if name in self._tools else {}
         values = {key: read_argument(parameters, key, text) for key, text in texts.items()}

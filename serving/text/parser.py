@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+from serving.protocol.sampling import Constraint
 from serving.text.calls import (
     CLOSE,
     END_KEY,
@@ -42,6 +43,9 @@ class OutputParser:
     Reasoning and the answer come out as they arrive. If there are tools, everything from the first
     <tool_call> on is held until `finish`, because a client runs a call as soon as it has it,
     whatever happens to the generation afterwards.
+
+    With a `constraint`, the reasoning ends where the worker takes it to end: at the first
+    `</think>` if there is a grammar, or if the budget forced it.
     """
 
     def __init__(
@@ -51,7 +55,14 @@ class OutputParser:
         thinking: bool,
         skip_special_tokens: bool = True,
         tools: Sequence[Tool] = (),
+        constraint: Constraint | None = None,
+        min_tokens: int = 0,
     ) -> None:
+        self._has_grammar = bool(constraint and constraint.grammar)
+        # It becomes None at the first `</think>`, after which the worker forces none.
+        self._thinking_budget = constraint.thinking_budget if constraint else None
+        self._min_tokens = min_tokens  # No stop string ends within this many tokens.
+        self._num_tokens = 0
         self._detokenizer = Detokenizer(vocabulary, skip_special_tokens)
         self._stops = StopStrings(stops)
         self._thinking = thinking
@@ -86,10 +97,19 @@ class OutputParser:
         return bool(self._held)
 
     def push(self, token: int) -> None:
+        self._num_tokens += 1
         mark = self._marks.get(token)
+        if token == self._end_of_thinking:
+            if self._thinking and self._ends_held_reasoning():
+                self.reasoning_tokens += len(self._held)
+                self._write(restore_tags("".join(self._held)))
+                self._held.clear()
+            self._thinking_budget = None
+
+        may_call = not (self._thinking and self._has_grammar)
         if self._held:
             self._push_while_holding(token, mark)
-        elif mark == OPEN:
+        elif mark == OPEN and may_call:
             self._write(self._detokenizer.flush())
             self._held.append(OPEN)
         else:
@@ -102,7 +122,7 @@ class OutputParser:
         if self._thinking:
             held = self._release_reasoning(held, turn_ended)
         self._release_answer(held, cut_off, turn_ended)
-        if self._thinking and not cut_off:
+        if self._thinking and not cut_off and not self._has_grammar:
             # The model ended its turn with no `</think>`, so what went out as reasoning was really
             # its answer. It goes out again as that.
             self._thinking = False
@@ -132,14 +152,16 @@ class OutputParser:
             return
         if mark in (END_KEY, VALUE, CLOSE):
             self._may_hold_a_call = True
-        if mark == END_THINKING and self._thinking and not self._may_hold_a_call:
-            # The reasoning only mentioned <tool_call>, so the answer need not wait for `finish`.
-            self.reasoning_tokens += len(self._held)
-            self._write(restore_tags("".join(self._held)))
-            self._held.clear()
-            self._push_text(token, mark)
-        else:
-            self._held.append(self._detokenizer.flush() + mark)
+        self._held.append(self._detokenizer.flush() + mark)
+
+    def _ends_held_reasoning(self) -> bool:
+        """Whether all that is held before this `</think>` is certain to be reasoning.
+
+        It is if it only mentioned <tool_call>, or if the budget cut it short.
+        """
+        budget = self._thinking_budget
+        is_forced = budget is not None and self._num_tokens > budget
+        return is_forced or not self._may_hold_a_call
 
     def _ends_turn(self, stop_token: int) -> bool:
         """A request may name any stop token, even one that comes in the middle of a call."""
@@ -183,7 +205,7 @@ class OutputParser:
         text ends where the first would have begun.
         """
         position = 0
-        for span in find_calls(held, self._tools, turn_ended):
+        for span in find_calls(held, self._tools, turn_ended, self._has_grammar):
             if span.call or cut_off:
                 text_before = held[position : span.start]
                 if text_before.strip():
@@ -203,7 +225,7 @@ class OutputParser:
         if self._thinking:
             self._reasoning.append(text)
         else:
-            self._answer += self._stops.push(text)
+            self._answer += self._stops.push(text, may_match=self._num_tokens > self._min_tokens)
 
 
 def _find_end_of_thinking(text: str, spans: Sequence[CallSpan]) -> int | None:

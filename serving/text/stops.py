@@ -11,13 +11,14 @@ class StopStrings:
         self._held = ""
         self.matched: str | None = None
 
-    def push(self, piece: str) -> str:
+    def push(self, piece: str, may_match: bool = True) -> str:
+        """Without `may_match`, no stop string ends in this piece, but one may begin in it."""
         if self.matched:
             return ""
         text = self._held + piece
         matches = []
-        for stop in self._stops:
-            start = text.find(stop)
+        for stop in self._stops if may_match else ():
+            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
             if start >= 0:
                 matches.append((start + len(stop), start))
         if matches:
@@ -37,8 +38,8 @@ class StopStrings:
 
 
 def _partial_start(text: str, stop: str) -> int:
-    """The start of the longest suffix of `text` that is a prefix of `stop`, or `len(text)`."""
-    earliest = max(0, len(text) - len(stop))
+    """The start of the longest suffix of `text` that may grow into `stop`, or `len(text)`."""
+    earliest = max(0, len(text) - len(stop) + 1)
     start = text.find(stop[0], earliest)
     while start >= 0:
         if stop.startswith(text[start:]):

@@ -54,6 +54,9 @@ class Vocabulary:
         any_control_token = "|".join(map(re.escape, longest_first)) or _NEVER_MATCHES
         self.control_pattern = re.compile(f"({any_control_token})")
 
+    def tokenizer_json(self) -> str:
+        return self._tokenizer.to_str()
+
     def __contains__(self, token: int) -> bool:
         return self._tokenizer.id_to_token(token) is not None
 
