@@ -1,5 +1,6 @@
 """From what a request asks of its output to the `Constraint` that a worker gets."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 import pydantic_core
 from pydantic import BeforeValidator
 
-from serving.errors import invalid
+from serving.errors import RequestError, invalid
 from serving.grammar.build import GrammarBuilder, ToolRules
 from serving.protocol.sampling import Constraint
 from serving.text.conversation import Json
@@ -24,6 +25,8 @@ class OutputFormat:
 
     field: str  # Where the request has it, for error messages.
     schema: Json | None = None
+    # Enforced in place of `schema`, unless it cannot be honoured.
+    tighter_schema: Json | None = None
     regex: str = ""
     instruction: str = ""  # What a conversation's prompt says about it.
 
@@ -31,6 +34,9 @@ class OutputFormat:
         """It compiles, so call it off the event loop."""
         if self.schema is None:
             return grammars.for_regex(self.regex, self.field, tools)
+        if self.tighter_schema:
+            with contextlib.suppress(RequestError):
+                return grammars.for_answer(self.tighter_schema, self.field, tools)
         return grammars.for_answer(self.schema, self.field, tools)
 
 

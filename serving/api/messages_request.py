@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from serving.api.body import API_UNSUPPORTED, ONE_CHOICE, Items, StopStrings
 from serving.api.content import Content, as_list, failed, read_content, read_fields, read_part
+from serving.api.described_bounds import with_described_bounds
 from serving.api.formats import OptionalFormat, read_format
 from serving.api.messages_tools import AnthropicTool
 from serving.api.tool_choice import ToolChoice, ToolName
@@ -183,6 +184,15 @@ class MessagesRequest(TurnRequest):
             read_format("output_format", self.older_format),
             *super().formats(),
         ]
+
+    def output_format(self) -> OutputFormat | None:
+        output_format = super().output_format()
+        if output_format is None:
+            return None
+        bounded = with_described_bounds(output_format.schema)
+        if bounded == output_format.schema:
+            return output_format
+        return dataclasses.replace(output_format, tighter_schema=bounded)
 
     def conversation(self) -> Conversation:
         messages = self._history()

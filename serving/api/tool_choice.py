@@ -54,7 +54,7 @@ def _select(tools: dict[str, Tool], names: Sequence[ToolName]) -> dict[str, Tool
             named.setdefault(ToolName(tool.namespace, is_namespace=True), []).append(tool)
     named |= {ToolName(name): [tool] for name, tool in tools.items()}
 
-    selected = {}
+    selected: dict[str, Tool] = {}
     for name in dict.fromkeys(names):
         if name not in named:
             message = f"tool_choice names {name.name:.64}, which is not a tool that the client runs"

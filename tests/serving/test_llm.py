@@ -99,6 +99,11 @@ def test_one_llm_from_its_start_to_its_failure(monkeypatch, capsys):
         [text] = llm.generate("some text", **GREEDY)
         assert llm.generate([text.prompt_token_ids], **GREEDY)[0].text == text.text != ""
 
+        # A prompt's choices come together, and a constraint binds each.
+        results = llm.generate([prompt, [1, 2]], n=2, regex="[0-9]{3}")
+        assert [result.prompt_token_ids for result in results] == [prompt, prompt, [1, 2], [1, 2]]
+        assert all(re.fullmatch("[0-9]{3}", result.text) for result in results)
+
         # More prompts than may run, and callers on several threads.
         assert len(llm.generate([[1, 2]] * 100, max_tokens=1)) == 100
         for [result] in together(lambda _: llm.generate([prompt], **GREEDY), range(3)):

@@ -3,7 +3,9 @@
 import json
 import shutil
 
+import anthropic
 import pytest
+from pydantic import BaseModel, Field
 
 from serving.errors import invalid
 from serving.grammar.build import GrammarBuilder
@@ -165,6 +167,25 @@ async def test_older_and_later_ways_to_set_a_format(roomy):
     assert (allowed(roomy), reply.json()["text"]) == ([FITTING], {"format": text_format})
     await post(roomy, Responses, [update({"type": "text"}), *HI], text={"format": text_format})
     assert roomy.decode.requests[-1].constraint is None
+
+
+async def test_the_bounds_that_anthropics_sdk_only_describes_are_enforced_if_they_can_be(roomy):
+    class Score(BaseModel):
+        value: int = Field(ge=-1, lt=5, description="Points, maximum: 2, or so.\n\nReally.")
+
+    class Scores(BaseModel):
+        all: list[Score] | None = Field(max_length=1)
+
+    def answer(*values):
+        return json.dumps({"all": [{"value": value} for value in values]})
+
+    api = Messages(roomy.client.base_url)
+    answers = [answer(-1), answer(4), answer(-2), answer(5), answer(1, 1)]
+    await api.ask(HI, **with_schema(api, anthropic.transform_schema(Scores)))
+    assert allowed(roomy, answers) == answers[:2]
+    impossible = {"type": "integer", "description": "{minimum: 2, maximum: 1}"}
+    await api.ask(HI, **with_schema(api, impossible))
+    assert allowed(roomy, ["7"]) == ["7"]
 
 
 async def test_every_tool_choice_has_the_same_prompt(roomy, api):

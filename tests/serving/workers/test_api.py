@@ -69,6 +69,22 @@ def test_echo_scores_the_prompt_whether_or_not_it_is_cached(server):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("scoring", [{}, {"echo": True, "logprobs": 0}], ids=["plain", "scored"])
+def test_n_choices_compute_the_prompt_once_and_equal_requests_with_their_seeds(server, scoring):
+    def tokens(seed, n):
+        reply = server.complete(prompt, 6, temperature=1, seed=seed, n=n, **scoring).json()
+        return [choice["token_ids"] for choice in reply["choices"]]
+
+    prompt = CASE["prompt"]
+    choices = tokens(seed=7, n=4)
+    num_cached = server.metric("cached_tokens_total", "prefill")
+    num_computed = server.metric("prompt_tokens_total", "prefill") - num_cached
+    assert num_computed == len(prompt) + 3 * (len(prompt) % PAGE)
+    assert choices == [tokens(seed, n=1)[0] for seed in range(7, 11)]
+    assert len({tuple(choice) for choice in choices}) == 4
+
+
+@pytest.mark.slow
 def test_log_probabilities_at_fifty_prompt_lengths_compile_nothing_and_keep_nothing(server):
     def arrays_after(lengths):
         server.http.post(
