@@ -88,4 +88,4 @@ class Turn:
         has_begun = any(any(message.content) or message.calls for message in reply)
         if has_begun and self._format and self._format.schema is not None:
             field = self._format.field
-            raise invalid(f"{field} cannot continue the last message; end with the user's", field)
+            raise invalid(f"{field} cannot continue the last message; ask for a new turn", field)

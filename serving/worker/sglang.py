@@ -5,7 +5,6 @@ With it, SGLang's router can stand in the gateway's place. It sends both workers
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self
 
@@ -98,25 +97,20 @@ class GenerateRequest(_WorkerBody):
 
 
 class _Constraints:
-    """It reads the tokenizer at first use: a worker also serves those that no grammar can use."""
+    """Makes a request's constraint, which is otherwise the gateway's work."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-
-    @functools.cached_property
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._tokenizer)
-
-    @functools.cached_property
-    def _grammars(self) -> GrammarBuilder:
-        return GrammarBuilder(self._vocabulary)
+        self._obstacle = ""
+        try:
+            self._vocabulary = Vocabulary(tokenizer)
+            self._grammars = GrammarBuilder(self._vocabulary)
+        except SetupError as error:
+            self._obstacle = str(error)  # The worker still serves every other request.
 
     def make(self, output_format: OutputFormat, prompt: Sequence[int]) -> Constraint | None:
-        try:
-            grammar = output_format.grammar(self._grammars)
-        except SetupError as error:
-            raise invalid(f"{output_format.field}: {error}", output_format.field) from error
-        return make_constraint(self._vocabulary, prompt, grammar)
+        if self._obstacle:
+            raise invalid(f"{output_format.field}: {self._obstacle}", output_format.field)
+        return make_constraint(self._vocabulary, prompt, output_format.grammar(self._grammars))
 
 
 def add_prefill_route(app: FastAPI, worker: PrefillApi) -> None:

@@ -6,12 +6,14 @@ import shutil
 import anthropic
 import pytest
 from pydantic import BaseModel, Field
+from tokenizers import Tokenizer, models
 
 from serving.errors import invalid
 from serving.grammar.build import GrammarBuilder
 from serving.grammar.matcher import Matchers
 from serving.protocol.sampling import Constraint
 from tests.models import SCRIPTED
+from tests.serving.api import scripted
 from tests.serving.api.apis import APIS, WEATHER, Chat, Messages, Responses
 from tests.serving.api.scripted import EOS, TOKENIZER, Worker, deploy, ids
 from tests.serving.api.test_worker_routes import SGLANG, call
@@ -153,6 +155,18 @@ async def test_a_raw_prompt_that_opens_reasoning_may_reason_first(served):
     for body in ({"sampling_params": {"regex": "("}}, {"regex": "a"}):
         error = (await call(served.decode, "/generate", SGLANG | body)).json()["error"]
         assert error["param"] == "regex"
+
+
+async def test_a_worker_whose_tokenizer_takes_no_grammar_serves_the_rest(monkeypatch):
+    monkeypatch.setattr(scripted, "TOKENIZER", Tokenizer(models.BPE()))
+    worker = Worker("decode")
+    worker.start()
+    try:
+        refusal = await call(worker, "/generate", SGLANG | {"sampling_params": {"regex": "a"}})
+        assert refusal.status_code == 400 and "not a byte-level tokenizer" in refusal.text
+        assert (await call(worker, "/generate", SGLANG)).status_code == 200
+    finally:
+        await worker.stop()
 
 
 async def test_older_and_later_ways_to_set_a_format(roomy):
