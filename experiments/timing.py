@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,17 +66,23 @@ def time_request(client: Client, prompt: list[int], max_tokens: int) -> RequestT
 
 
 def decode_speed(
-    client: Client, prompts: list[list[int]], max_tokens: int, timed_tokens: int
+    client: Client,
+    prompts: list[list[int]],
+    max_tokens: int,
+    timed_tokens: int,
+    options: Sequence[dict[str, Any]] = (),
 ) -> float:
     """Tokens a second, over the time when all the streams are decoding.
 
     Once every stream has begun, each reads `timed_tokens` more tokens and then disconnects.
+    `options` has further fields for each stream's request.
     """
     times_by_stream: list[list[float]] = [[] for _ in prompts]  # When each token arrived.
 
     def follow(index: int) -> None:
         counted = 0
-        for event in client.stream(prompts[index], max_tokens, logprobs=None):
+        fields = options[index] if options else {}
+        for event in client.stream(prompts[index], max_tokens, logprobs=None, **fields):
             if "error" in event:
                 raise RuntimeError(event["error"]["message"])
             num_tokens = sum(len(choice["token_ids"]) for choice in event["choices"])

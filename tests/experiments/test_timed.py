@@ -112,3 +112,11 @@ def test_a_hand_off_is_timed_with_and_without_layer_split(tmp_path):
     results = run("handoff", tmp_path, "--quick")
     assert list(results["seconds_by_prefill_ranks"]) == ["1", "8"]
     assert results["parcels"] == 2
+
+
+@pytest.mark.soak
+def test_the_cost_of_constraints_is_a_ratio_for_each_kind_of_batch(tmp_path):
+    results = run("constraints", tmp_path, "--quick")
+    kinds = results["by_drafts"]["3"].values()
+    assert [kind["quartiles_over_baseline"][1] > 0 for kind in kinds] == [True] * 4
+    assert results["compilations_after_ready"] == 0

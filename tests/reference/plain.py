@@ -30,8 +30,11 @@ class Plain:
             h, allowed = self._layer(f"model.layers.{layer}.", h, allowed)
         return self._norm(h, "model.norm")
 
+    def logits(self, states):
+        return states @ self.w["lm_head.weight"].T
+
     def logprobs(self, states):
-        logits = states @ self.w["lm_head.weight"].T
+        logits = self.logits(states)
         return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
 
     def drafts(self, tokens, states, count):

@@ -1,3 +1,4 @@
+import random
 from pathlib import Path
 
 import numpy as np
@@ -6,15 +7,20 @@ from llguidance import LLMatcher, LLParserLimits
 from tokenizers import Tokenizer, models
 
 from glm_jax.checkpoint.files import read_stop_tokens, read_tokenizer
+from serving.grammar.build import GrammarBuilder, ToolRules
 from serving.grammar.matcher import ConstraintError, Matchers
 from serving.protocol.sampling import Constraint
+from serving.text.conversation import Tool
+from serving.text.vocabulary import Vocabulary
 from tests.models import GLM5
+from tests.serving.grammar.schemas import random_schema
 
 TOKENIZER = read_tokenizer(Path(GLM5))
 EOS = read_stop_tokens(Path(GLM5))
 MATCHERS = Matchers(TOKENIZER, EOS)
 EVERYTHING = set(range(TOKENIZER.get_vocab_size()))
 A, B, X, END = map(TOKENIZER.token_to_id, ["a", "b", "x", "</think>"])
+EXITS = {*TOKENIZER.get_added_tokens_decoder(), *map(TOKENIZER.token_to_id, '"]},')}
 A_OR_B = LLMatcher.grammar_from_regex("a|b")
 
 
@@ -113,4 +119,19 @@ def check_drafts_change_no_mask(constraint, rng, longest=120):
     assert allowed(MATCHERS.start(constraint, tokens[:-1])) == expected[-1:]
 
 
-EXITS = {*TOKENIZER.get_added_tokens_decoder(), *map(TOKENIZER.token_to_id, '"]},')}
+@pytest.mark.parametrize("count", [20, pytest.param(1500, marks=pytest.mark.soak)])
+def test_neither_drafts_nor_a_restart_change_any_mask(count):
+    """So a seed gives the same tokens with any number of drafts, and after a preemption."""
+    grammars = GrammarBuilder(Vocabulary(TOKENIZER))
+    for seed in range(count):
+        rng = random.Random(seed)
+        tools = [
+            Tool(name, "", random_schema(rng, is_object=True), strict=is_strict)
+            for name, is_strict in [("f", True), ("find", False)]
+        ]
+        rules = ToolRules(tools, is_required=rng.random() < 0.5, is_single=rng.random() < 0.5)
+        schema = rng.choice([None, random_schema(rng)])
+        grammar = grammars.for_answer(schema, "schema", rng.choice([None, rules, rules]))
+        constraint = Constraint(grammar, rng.random() < 0.3, thinking_budget=rng.randint(0, 5))
+        print("seed", seed)
+        check_drafts_change_no_mask(constraint, rng)

@@ -9,7 +9,8 @@ from tests.models import GLM5, GLM52, assert_matches, cases, random_prompt
 from tests.ports import free_port
 from tests.serving.processes.conftest import LONGEST, PATIENCE
 from tests.serving.processes.load import Load
-from tests.serving.workers.harness import check_reference
+from tests.serving.workers.harness import check_reference, decode_runner, deploy, prefill_runner
+from tests.serving.workers.steered import all_tokens
 
 slow = pytest.mark.slow
 soak = pytest.mark.soak
@@ -21,6 +22,12 @@ def two_hosts(launch, modules, second=None, **flags):
         launch.worker(modules[0], node_rank=0, **flags),
         launch.worker(modules[-1], node_rank=1, **flags | (second or {})),
     ]
+
+
+def check_steered_requests(client, model):
+    """A batch has requests on every rank, whose masks only that rank's hosts compute."""
+    with deploy(prefill_runner(model), decode_runner(model)) as one_device:
+        assert all_tokens(client) == all_tokens(one_device)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +73,7 @@ def test_the_reference_matches_cold_and_from_both_tiers_with_one_slow_host(
     forget_on_decode()
     assert check_reference(client, model, batched=True, longest=LONGEST) == reusable
     assert leaders[0].metric("load_back_tokens_total", "prefill") == sum(reusable)
+    check_steered_requests(client, model)
     assert not any(
         leader.metric("compilations_after_ready_total", role)
         for leader, role in zip(leaders, ("prefill", "decode"), strict=True)
@@ -99,6 +107,7 @@ def test_colocated_on_two_hosts_the_reference_matches_cold_and_from_both_tiers(l
     client.complete(random_prompt(0, 632), 1).raise_for_status()  # It takes all of prefill's pages.
     assert check_reference(client, model, batched=True, longest=LONGEST) == reusable
     assert client.metric("load_back_tokens_total", "prefill") == sum(reusable)
+    check_steered_requests(client, model)
     assert client.metric("compilations_after_ready_total", "decode") == 0
 
     stream = client.stream([1], 200)

@@ -27,7 +27,8 @@ def test_a_sampled_stream_is_the_same_after_a_kill_and_after_a_drains_deadline(l
     wait_until(lambda: client.metric("num_usable_workers", "gateway") == 4, PATIENCE)
 
     def stream():
-        return client.stream([1, 2, 3], 500, temperature=1, seed=5)
+        steering = {"regex": "(.{5}, )+", "frequency_penalty": 0.3, "repetition_penalty": 1.2}
+        return client.stream([1, 2, 3], 500, temperature=1, seed=5, **steering)
 
     *expected, _ = stream()
     for number in (signal.SIGKILL, signal.SIGTERM):
