@@ -2,7 +2,7 @@
 
 import time
 
-MAX_STEPS = 600_000  # A step is a few microseconds.
+MAX_STEPS = 1_000_000  # A step is a few microseconds.
 MAX_CPU_SECONDS = 10.0  # For what steps count badly, such as llguidance's own work.
 _STEPS_PER_TURN = 100
 

@@ -52,7 +52,8 @@ class GrammarBuilder:
         return self._grammar(schema, field, tools or ToolRules(()))
 
     def _grammar(self, answer: Answer, field: str, tools: ToolRules) -> str:
-        key = _cache_key(answer, tools)
+        with _blaming(field):
+            key = _cache_key(answer, tools)
         if grammar := self._cache.get(key):
             return grammar
         try:

@@ -20,8 +20,10 @@ from serving.grammar.trials import Trials
 
 MAX_INDENT = 64
 # Of one value's options and optional properties. Each mask goes through all that may come next.
-MAX_WIDTH = 2_000
+MAX_WIDTH = 1_000
 MAX_PREFIX_ITEMS = 200
+MAX_LISTED_MULTIPLES = 1_000
+MAX_DIVISOR = 1_024  # The lexer has a state for each remainder.
 MAX_UNIQUE_ITEMS = 64  # The bits of a parameter in llguidance's rules.
 
 # Whitespace is part of the punctuation beside it, so it cannot repeat.
@@ -84,8 +86,10 @@ class JsonRules:
         match shape:
             case Constants():
                 return self._rules.terminal(_constants(shape.values))
+            case Number(multiple_of=Fraction() as step):
+                return self._multiples(shape, step)
             case Number():
-                return self._multiples(shape) if shape.multiple_of else self._number(shape)
+                return self._number(shape)
             case String():
                 return self._strings.symbol(shape, Spelling.JSON)
             case Array():
@@ -102,30 +106,33 @@ class JsonRules:
         return self._rules.sequence(key_symbol, self._rules.terminal("/: ?/"), self.value(node))
 
     def _number(self, shape: Number) -> str:
-        self._budget.spend(10)
         regex = number_regex(shape)
         if regex is None:
             return self._rules.nothing("no number lies between minimum and maximum")
         return self._rules.terminal(f"/{regex}/")
 
-    def _multiples(self, shape: Number) -> str:
-        """Only llguidance's own JSON compiler can divide. It is exact in the range that it gets."""
-        step = shape.multiple_of
-        assert step is not None
+    def _multiples(self, shape: Number, step: Fraction) -> str:
         low, high = inclusive_bounds(shape)
-        # With a fraction, a double holds 15 digits.
-        largest = Fraction(
-            EXACT_INTEGERS - 1 if step.denominator == 1 else 10**14 // step.denominator
-        )
-        first = math.ceil(max(low, -largest) / step) * step
-        last = math.floor(min(high, largest) / step) * step
+        is_whole = step.denominator == 1
+        largest = Fraction(EXACT_INTEGERS - 1 if is_whole else 10**14 // step.denominator)
+        first = math.ceil(max(low, -largest) / step)
+        last = math.floor(min(high, largest) / step)
         if first > last:
             return self._rules.nothing("no multipleOf lies between minimum and maximum")
+        if is_whole and last - first < MAX_LISTED_MULTIPLES:
+            return self.symbol(Constants(tuple(int(step) * n for n in range(first, last + 1))))
+        if _significand(step) > MAX_DIVISOR:
+            raise Unsupported(
+                f"multipleOf may be at most {MAX_DIVISOR}, not counting its decimal point, unless "
+                f"it is an integer with at most {MAX_LISTED_MULTIPLES} multiples in range"
+            )
+
+        # Only llguidance's own JSON compiler can divide. With these bounds it is exact.
         schema = {
             "type": "integer" if shape.is_integer else "number",
-            "minimum": float(first),
-            "maximum": float(last),
-            "multipleOf": float(min(step, largest + 1)),
+            "minimum": float(first * step),
+            "maximum": float(last * step),
+            "multipleOf": float(step),
             "x-guidance": {"whitespace_flexible": False},
         }
         grammar = f"%json {json.dumps(schema)}"
@@ -133,7 +140,7 @@ class JsonRules:
             if not self._trials.has_texts(grammar, self._budget):
                 raise Unsupported("is not supported in this range")
         except Unsupported as error:
-            raise Unsupported(f"multipleOf {schema['multipleOf']}: {error}") from None
+            raise Unsupported(f"multipleOf {float(step):g}: {error}") from None
         return self._rules.embedded(grammar)
 
     def _items(self, shape: Array) -> str:
@@ -193,3 +200,10 @@ def json_text(value: Any) -> str:
 
 def _constants(values: Iterable[Any]) -> str:
     return one_of(literal(json_text(value)) for value in values)
+
+
+def _significand(decimal: Fraction) -> int:
+    """Its digits without the point: 25 for 0.025."""
+    while decimal.denominator > 1:
+        decimal *= 10
+    return int(decimal)

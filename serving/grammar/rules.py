@@ -105,7 +105,7 @@ class Rules:
         middle = len(items) // 2
         left = self.some_of(items[:middle], separator)
         right = self.some_of(items[middle:], separator)
-        return self.choice([(left,), (left, *separator, right), (right,)])
+        return self.choice([(left, self.optional(*separator, right)), (right,)])
 
     def nothing(self, fault: str) -> str:
         """A symbol that no text matches. `fault` says why."""

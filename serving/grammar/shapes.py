@@ -10,6 +10,7 @@ from serving.grammar.subschema import Node, Subschema
 
 # No reply is this long. A larger upper bound is lowered to it, and a larger lower bound is refused.
 MAX_COUNT = 4_000_000
+MAX_MULTIPLE = 1e15
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
 
@@ -147,8 +148,10 @@ def _number(parts: Node, is_integer: bool) -> Number:
     steps = []
     for part in parts:
         if (step := part.number("multipleOf")) is not None:
-            if step <= 0:
-                raise part.refuse("multipleOf", "must be above 0")
+            if not 1 / MAX_MULTIPLE <= step <= MAX_MULTIPLE:
+                raise part.refuse(
+                    "multipleOf", f"must be from 1/{MAX_MULTIPLE:g} to {MAX_MULTIPLE:g}"
+                )
             steps.append(Fraction(repr(step)))
     multiple_of = None
     if steps:

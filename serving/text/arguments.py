@@ -72,6 +72,13 @@ class ArgumentReader:
         """Whether the JSON of a value of this type stands for that value, and not for a string."""
         return not self.expects_string or schema_type in self._types
 
+    def is_too_deep(self, text: str) -> bool:
+        """Whether `read` gives up on an array or an object, and takes it for a string."""
+        schema_type = {"[": "array", "{": "object"}.get(text[:1])
+        if schema_type is None or not self.reads_as_json(schema_type):
+            return False
+        return nesting_depth(text.encode()) > MAX_ARGUMENT_DEPTH
+
     def read(self, text: str) -> Any:
         """The value that `text` stands for. Unless it is JSON of a fitting type, that is `text`."""
         try:

@@ -16,7 +16,13 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from serving.text.arguments import parameter_names, read_argument, read_json_value, required_names
+from serving.text.arguments import (
+    ArgumentReader,
+    parameter_names,
+    read_argument,
+    read_json_value,
+    required_names,
+)
 from serving.text.conversation import Call, Tool
 
 TAGS = (
@@ -225,6 +231,11 @@ class _CallReader:
         if "" in texts or (has_conflicting_keys and not self._has_grammar):
             return None
         parameters = self._tools[name].parameters if name in self._tools else {}
+        is_strict = name in self._tools and self._tools[name].strict
+        if is_strict and any(
+            ArgumentReader(parameters, key).is_too_deep(texts[key]) for key in texts
+        ):
+            return None  # No grammar bounds the depth, and a string would not fit the schema.
         values = {key: read_argument(parameters, key, text) for key, text in texts.items()}
         return Call(name, values)
 
