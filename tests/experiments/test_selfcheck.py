@@ -11,6 +11,7 @@ import pytest
 from experiments.checks import deployment, device, pool_copies, rates
 from experiments.client import Client
 from experiments.cost.rates import V7X
+from experiments.unsafe import without_checksums
 from glm_jax.errors import SetupError
 from glm_jax.kernels.xla import XLA
 from tests.experiments.commands import run
@@ -132,7 +133,9 @@ def test_a_real_deployment_passes_unless_it_has_other_weights_or_a_damaged_cache
 
         server.complete = complete_and_damage
         monkeypatch.setattr(deployment, "secrets", Seeded(0))
-        assert deployment.Checks(server, GLM52, 256).cold_against_cached().holds is False
+        # With checksums the server would compute the damaged pages again.
+        with without_checksums():
+            assert deployment.Checks(server, GLM52, 256).cold_against_cached().holds is False
 
 
 @pytest.mark.parametrize(
