@@ -19,8 +19,10 @@ _DAYS = f"(?:{_AMOUNT}Y(?:{_AMOUNT}M)?(?:{_AMOUNT}D)?|{_AMOUNT}M(?:{_AMOUNT}D)?|
 
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
-_LABEL = "[a-zA-Z0-9](?:-?[a-zA-Z0-9]){0,30}"
-_DOMAIN = rf"(?:{_LABEL}\.){{1,6}}[a-zA-Z]{{2,24}}"
+_HOST_LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+# These have no counts, which would multiply the lexer's states with those of a `maxLength`.
+_LABEL = "[a-zA-Z0-9]+(?:-+[a-zA-Z0-9]+)*"
+_DOMAIN = rf"(?:{_LABEL}\.)+[a-zA-Z]{{2,}}"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 
 _URI_CHARACTER = f"(?:[a-zA-Z0-9._~!$&'()*+,;=:@-]|%{_HEX}{{2}})"
@@ -39,7 +41,7 @@ def _uuid(version: str = _HEX, variant: str = _HEX) -> str:
 
 _SHORT_IPV6 = "|".join(f"{_groups(before)}::{_groups(7 - before)}" for before in range(8))
 _IPV6 = f"(?:{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{7}}|{_SHORT_IPV6})"
-_HOST = rf"(?:{_DOMAIN}|[a-zA-Z](?:-?[a-zA-Z0-9]){{0,30}}|{_IPV4}|\[{_IPV6}\])"
+_HOST = rf"(?:{_DOMAIN}|[a-zA-Z](?:-*[a-zA-Z0-9])*|{_IPV4}|\[{_IPV6}\])"
 _AUTHORITY = f"(?:[a-zA-Z0-9._~:-]+@)?{_HOST}(?::{_PORT})?"
 _URI = (
     f"(?:(?!file:)[a-z][a-z0-9+.-]{{0,30}}://{_AUTHORITY}{_PATH}|file:///{_URI_CHARACTER}*{_PATH}"
@@ -52,7 +54,7 @@ _BODIES = {
     "date-time": f"{_DATE}T{_TIME}",
     "duration": f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|{_AMOUNT}W)",
     "email": rf"{_ATOM}(?:\.{_ATOM})*@{_DOMAIN}",
-    "hostname": rf"{_LABEL}(?:\.{_LABEL}){{0,6}}",
+    "hostname": rf"{_HOST_LABEL}(?:\.{_HOST_LABEL})*",
     "ipv4": _IPV4,
     "ipv6": _IPV6,
     "uri": _URI,

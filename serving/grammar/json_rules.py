@@ -21,7 +21,6 @@ from serving.grammar.trials import Trials
 MAX_INDENT = 64
 # Of one value's options and optional properties. Each mask goes through all that may come next.
 MAX_WIDTH = 1_000
-MAX_PREFIX_ITEMS = 200
 MAX_LISTED_MULTIPLES = 1_000
 MAX_DIVISOR = 1_024  # The lexer has a state for each remainder.
 MAX_UNIQUE_ITEMS = 64  # The bits of a parameter in llguidance's rules.
@@ -150,8 +149,6 @@ class JsonRules:
             return rules.nothing("minItems is above maxItems")
         if shape.is_unique and (most is None or most > 1):
             return self._unique_items(shape)
-        if len(shape.prefix) > MAX_PREFIX_ITEMS:
-            raise Unsupported(f"prefixItems may have at most {MAX_PREFIX_ITEMS} schemas")
 
         # From the end: `rest` is the items from an index on, of which there is at least one.
         prefix = shape.prefix[:most]

@@ -102,7 +102,7 @@ class Members:
             node = self._reader.member_matching(shape, matched)
             if not self._reader.branches(node):
                 continue
-            conditions = [strings.pattern(pattern, spelling) for pattern in matched]
+            conditions = []
             for pattern in shape.patterns:
                 if pattern not in matched:
                     conditions.append(f"~{strings.pattern(pattern, spelling, is_wide=True)}")
@@ -110,7 +110,7 @@ class Members:
                 conditions.append(f"~{strings.constants(shape.keys, spelling)}")
             conditions += notation.key_conditions
             keys = self._rules.choice(
-                (strings.key(name, spelling, conditions),)
+                (strings.key(name, matched, spelling, conditions),)
                 for name in exclusive_shapes(self._reader, shape.names)
                 if isinstance(name, String | Constants)
             )

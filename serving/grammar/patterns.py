@@ -20,7 +20,7 @@ from serving.grammar.pattern_syntax import (
     Repeat,
     parse_pattern,
 )
-from serving.grammar.regex_size import check_regex_size
+from serving.grammar.regex_size import check_intersection, check_regex_size
 from serving.grammar.rules import one_of
 
 MAX_PATTERN_LENGTH = 10_000
@@ -58,6 +58,7 @@ def pattern_terminal(pattern: str, spelling: Spelling, is_wide: bool = False) ->
         if len(pattern) > MAX_PATTERN_LENGTH:
             raise Unsupported(f"has more than {MAX_PATTERN_LENGTH:,} characters")
         check_regex_size(pattern)
+        check_intersection([pattern])
         return _Translator(spelling).search(parse_pattern(pattern, is_wide))
     except Unsupported as error:
         raise Unsupported(f"pattern {pattern!r:.100} {error}") from None

@@ -174,11 +174,13 @@ class SchemaReader:
                 yield list(self._options(schema, keyword, ancestors))
 
     def _options(self, schema: Subschema, keyword: str, ancestors: Node) -> Iterator[_Conjunction]:
+        self._budget.spend(3 * schema.length(keyword))
         options = tuple(schema.elements(keyword))
         for index, option in enumerate(options):
             rivals = options[:index] + options[index + 1 :] if keyword == "oneOf" else ()
-            for inner in self._expand(option, ancestors):
-                self._budget.spend(1 + len(rivals) // 10)
+            inners = self._expand(option, ancestors)
+            self._budget.spend((1 + len(inners)) * (1 + len(rivals) // 10))
+            for inner in inners:
                 yield _Conjunction(inner.parts, inner.rivals + rivals)
 
     def _product(self, factors: Iterable[list[_Conjunction]]) -> list[_Conjunction]:

@@ -10,6 +10,7 @@ from serving.grammar.subschema import Node, Subschema
 
 # No reply is this long. A larger upper bound is lowered to it, and a larger lower bound is refused.
 MAX_COUNT = 4_000_000
+MAX_PREFIX_ITEMS = 200
 MAX_MULTIPLE = 1e15
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
@@ -177,10 +178,11 @@ def _bound(parts: Node, keyword: str, exclusive_keyword: str, sign: int) -> tupl
 def _array(parts: Node) -> Array:
     layouts = []
     for part in parts:
-        if isinstance(part.get("items"), list):  # A tuple, before draft 2020-12.
-            layouts.append((list(part.elements("items")), part.child("additionalItems")))
-        else:
-            layouts.append((list(part.elements("prefixItems")), part.child("items")))
+        is_old_tuple = isinstance(part.get("items"), list)  # From before draft 2020-12.
+        first, rest = ("items", "additionalItems") if is_old_tuple else ("prefixItems", "items")
+        if part.length(first) > MAX_PREFIX_ITEMS:
+            raise part.refuse(first, f"may have at most {MAX_PREFIX_ITEMS} schemas")
+        layouts.append((list(part.elements(first)), part.child(rest)))
 
     def item_at(index: int) -> Node:
         schemas = (first[index] if index < len(first) else rest for first, rest in layouts)

@@ -1,12 +1,14 @@
 """The terminals and rules for strings, in JSON or raw."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from llguidance import LLMatcher
 
 from serving.grammar.budget import Budget, Unsupported
 from serving.grammar.formats import FORMAT_PATTERNS
 from serving.grammar.patterns import Spelling, pattern_terminal
+from serving.grammar.regex_size import check_intersection
 from serving.grammar.rules import Rules, literal, one_of
 from serving.grammar.shapes import Constants, Count, String
 from serving.grammar.trials import Trials, matches
@@ -43,8 +45,8 @@ class Strings:
     def pattern(self, pattern: str, spelling: Spelling, is_wide: bool = False) -> str:
         key = (pattern, spelling, is_wide)
         if key not in self._patterns:
-            self._budget.spend(2 * len(pattern))
             self._patterns[key] = f"({pattern_terminal(pattern, spelling, is_wide)})"
+            self._budget.spend(2 * len(pattern) + len(self._patterns[key]) // 10)
         return self._patterns[key]
 
     def constants(self, texts: Iterable[str], spelling: Spelling) -> str:
@@ -62,13 +64,22 @@ class Strings:
             self._symbols[key] = self._write(shape, spelling, conditions)
         return self._symbols[key]
 
-    def key(self, shape: String | Constants, spelling: Spelling, conditions: Sequence[str]) -> str:
-        if isinstance(shape, String):
+    def key(
+        self,
+        names: String | Constants,
+        patterns: list[str],
+        spelling: Spelling,
+        conditions: list[str],
+    ) -> str:
+        """For the keys among `names` that also match the patterns and the conditions."""
+        if isinstance(names, String):
+            shape = replace(names, patterns=(*names.patterns, *patterns))
             return self.symbol(shape, spelling, conditions)
-        texts = [value for value in shape.values if isinstance(value, str)]
+        texts = [value for value in names.values if isinstance(value, str)]
         if not texts:
             return self._rules.nothing("propertyNames allows no string")
-        return self.symbol(String(), spelling, [self.constants(texts, spelling), *conditions])
+        conditions = [self.constants(texts, spelling), *conditions]
+        return self.symbol(String(patterns=tuple(patterns)), spelling, conditions)
 
     def _write(self, shape: String, spelling: Spelling, conditions: Sequence[str]) -> str:
         if shape.length.is_empty:
@@ -82,13 +93,14 @@ class Strings:
         if not required or shape.length != Count():
             required.append(spelling.any_text(shape.length.least, shape.length.most))
         terminal = _quoted(f"({' & '.join([*required, *conditions])})", spelling)
-        keywords = [f"pattern {pattern!r:.100}" for pattern in shape.patterns]
-        keywords += [f"format {name}" for name in formats]
+        keywords = [f"pattern {pattern!r:.100}" for pattern in shape.patterns[:3]]
+        keywords += [f"format {name}" for name in formats[:3]]
         if shape.length != Count():
             keywords.append("minLength or maxLength")
         described = " with ".join(keywords) or "a string"
         self._budget.spend(len(terminal) // 10)
         try:
+            check_intersection(patterns)
             has_texts = self._trials.has_texts(f"T\nT: {terminal}", self._budget)
         except Unsupported as error:
             raise Unsupported(f"{described}: {error}") from None

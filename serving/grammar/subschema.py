@@ -64,12 +64,11 @@ class Subschema:
         has_it = name in (self.get(keyword, dict, "an object") or {})
         return self._step(keyword)._step(name) if has_it else None
 
-    def entries(self, keyword: str) -> Iterator[tuple[str, "Subschema"]]:
-        for name in self.get(keyword, dict, "an object") or {}:
-            yield name, self._step(keyword)._step(name)
+    def length(self, keyword: str) -> int:
+        return len(self.get(keyword, list, "an array") or [])
 
     def elements(self, keyword: str) -> Iterator["Subschema"]:
-        for index in range(len(self.get(keyword, list, "an array") or [])):
+        for index in range(self.length(keyword)):
             yield self._step(keyword)._step(index)
 
     def target(self) -> "Subschema | None":

@@ -125,12 +125,11 @@ def _resolve(reference: Any, root: Json) -> Any:
         return None
     node: Any = root
     for segment in reference.split("/")[1:]:
-        if isinstance(node, list):
-            children = {str(index): item for index, item in enumerate(node)}
-        else:
-            children = _as_object(node)
         key = segment.replace("~1", "/").replace("~0", "~")
-        node = children.get(key)
+        try:
+            node = node[int(key)] if isinstance(node, list) else _as_object(node)[key]
+        except (LookupError, ValueError):
+            return None
     return node
 
 

@@ -92,6 +92,10 @@ ZOD_EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+"
     r"[A-Za-z]{2,}$"
 )
+ZOD_DURATION = (
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
+    r"(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+)
 OPTIONAL = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER, "c": INTEGER}}
 
 # Each has a schema, texts that its grammar allows, and texts that it does not.
@@ -196,6 +200,11 @@ EXAMPLES = {
         ["{}"],
     ),
     "lookaheads": (with_pattern(ZOD_EMAIL), ['"a.b@c.de"'], ['".a@c.de"', '"a..b@c.de"']),
+    "zod's duration": (
+        with_pattern(ZOD_DURATION) | {"format": "duration"},
+        ['"P1W"', '"P1DT2H"'],
+        ['"P"', '"P1DT"'],
+    ),
     "unanchored": (with_pattern("b|^c"), ['"abc"', '"ca"'], ['"ac"']),
     "dialects": (
         with_pattern(r"^\d\D\W.$"),
@@ -250,6 +259,7 @@ def chain(length):
         ({"$ref": "#"}, "$ref at # is a cycle"),
         (record(a={"$ref": "#"}), "every value needs another through $ref"),
         (chain(1000), "nest too deeply"),
+        ({"prefixItems": [True] * 201}, "prefixItems at # may have at most"),
         ({"type": "text"}, "type at #"),
         ({"properties": []}, "properties at # must be an object"),
         ({"items": 1}, "#/items must be an object or a boolean"),
@@ -261,6 +271,8 @@ def chain(length):
         (with_pattern(r"(a)\1"), r"has \1"),
         (with_pattern("(?<=a)b"), "lookbehind"),
         (with_pattern("((?!a).)*"), "lookahead"),
+        ({"allOf": [with_pattern(f"a{n}.*b") for n in range(12)]}, "too many patterns"),
+        (with_pattern("(?=.*a)" * 12), "too many patterns"),
         (with_pattern("a?" * 1000), "groups and quantifiers"),
         (with_pattern("(?i)" + "." * 100), "character classes"),
         (with_pattern("^(((.{0,30}){0,30}){0,30}){0,30}$"), "too complex"),
