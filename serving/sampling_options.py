@@ -1,24 +1,17 @@
 """The sampling options, as requests and a checkpoint's generation_config.json spell them."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, Field
 
 from serving.protocol import limits
 from serving.protocol.sampling import Penalties, Sampling, choose_seed
 from serving.validation import Body
 
-
-def _empty_as_object(value: Any) -> Any:
-    """Some languages write an empty map as an empty list."""
-    return value or {}
-
-
 BiasedToken = Annotated[int, Field(ge=0, le=limits.MAX_INT32)]  # In JSON, a key is a text.
 LogitBias = Annotated[
     dict[BiasedToken, limits.Bias],
     Field(max_length=limits.MAX_BIASES, fail_fast=True),
-    BeforeValidator(_empty_as_object),
 ]
 
 

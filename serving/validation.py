@@ -28,6 +28,14 @@ ENGINE_UNSUPPORTED: Unsupported = {
 }
 
 
+# Clients that fill in every field they know send these empty.
+UNSET_IF_EMPTY = {
+    *("n", "best_of", "min_p", "min_tokens", "min_new_tokens", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("regex", "structured_outputs", "guided_regex", "guided_choice"),
+}
+
+
 def is_neutral(value: Any, neutral_values: tuple[Any, ...]) -> bool:
     return value in (None, "", [], {}, *neutral_values)
 
@@ -61,7 +69,7 @@ class Body(BaseModel):
         for name, neutral_values in cls.unsupported.items():
             if not is_neutral(body.get(name), neutral_values):
                 raise refuse(name, cls._advice(name))
-        return {name: value for name, value in body.items() if value is not None}
+        return {name: value for name, value in body.items() if not _is_unset(name, value)}
 
     @classmethod
     def _advice(cls, name: str) -> str:
@@ -71,6 +79,10 @@ class Body(BaseModel):
         if name in cls.alternatives:
             advice += f", and {cls.alternatives[name]}"
         return advice
+
+
+def _is_unset(name: str, value: Any) -> bool:
+    return value is None or (name in UNSET_IF_EMPTY and is_neutral(value, ()))
 
 
 def validate_json[T: BaseModel](body: bytes | bytearray, kind: type[T]) -> T:

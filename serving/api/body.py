@@ -23,7 +23,8 @@ API_UNSUPPORTED: Unsupported = {
     **validation.ENGINE_UNSUPPORTED,
     **dict.fromkeys(["use_beam_search", "include_stop_str_in_output", "no_stop_trim"], (False,)),
     **dict.fromkeys(["length_penalty", "typical_p"], (1,)),
-    **dict.fromkeys(["guided_grammar", "bad_words", "allowed_token_ids"], ()),
+    **dict.fromkeys(["guided_grammar", "guided_whitespace_pattern"], ()),
+    **dict.fromkeys(["bad_words", "allowed_token_ids"], ()),
     **dict.fromkeys(["truncate_prompt_tokens", "prompt_logprobs"], ()),
 }
 

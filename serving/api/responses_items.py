@@ -24,7 +24,7 @@ from serving.api.responses_tools import (
 )
 from serving.api.tools import read_arguments, tools_withdrawn
 from serving.api.turn import Reasoning
-from serving.text.conversation import Call, Json, Message, Part, Passage, Reference
+from serving.text.conversation import Call, Json, Message, Part, Reference, Withdrawal
 from serving.validation import Body
 
 # Where the item of a hosted tool's call has its result.
@@ -85,7 +85,7 @@ class _ToolUpdate(Body):
         """Describes the change where it happens, so that the prompt before it stays cached."""
         parts: list[Part] = []
         if self.replace is not None:
-            parts.append(Passage(ALL_WITHDRAWN))
+            parts.append(Withdrawal(ALL_WITHDRAWN))
         if self.remove:
             parts.append(tools_withdrawn([name.for_model for name in self.remove]))
         added = [*(self.replace or []), *self.add]

@@ -23,7 +23,8 @@ class Turn:
         output_format: OutputFormat | None,
     ) -> None:
         self.conversation = conversation
-        self.rules = choice.rules(conversation.tools)
+        self._tools = conversation.tools_in_effect()
+        self.rules = choice.rules(self._tools)
         self._template = template
         self._choice = choice
         self._format = output_format
@@ -53,7 +54,7 @@ class Turn:
         has_tools = bool(self.conversation.tools)
         if self._format:
             return self._format.grammar(grammars, rules if has_tools else None)
-        is_restricted = len(rules.tools) < len({tool.name for tool in self.conversation.tools})
+        is_restricted = len(rules.tools) < len({tool.name for tool in self._tools})
         is_strict = any(tool.strict for tool in rules.tools)
         if rules.is_required or is_strict or (is_restricted and rules.tools):
             return grammars.for_answer(None, "tool_choice", rules)

@@ -70,6 +70,8 @@ def read_openai_choice(choice: Any) -> ToolChoice:
     match _flattened(choice):
         case "auto" | "required" | "none" as mode:
             return ToolChoice(mode)
+        case {"type": "auto" | "required" | "none" as mode}:
+            return ToolChoice(mode)
         case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
             return ToolChoice(mode, _read_names(tools))
         case {"type": "allowed_tools"}:

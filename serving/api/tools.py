@@ -7,7 +7,7 @@ from typing import Any
 import pydantic_core
 from pydantic import AliasChoices, Field
 
-from serving.text.conversation import Call, InputFormat, Json, Passage, Tool
+from serving.text.conversation import Call, InputFormat, Json, Tool, Withdrawal
 from serving.text.json_text import replace_half_pairs
 from serving.validation import Body, refuse
 
@@ -88,8 +88,8 @@ class TypedFunction(Function):
             raise ValueError("a tool needs a name")
 
 
-def tools_withdrawn(names: list[str]) -> Passage:
-    return Passage(f"These tools are withdrawn, so do not call them: {', '.join(names)}")
+def tools_withdrawn(names: list[str]) -> Withdrawal:
+    return Withdrawal(f"These tools are withdrawn, so do not call them: {', '.join(names)}", names)
 
 
 def read_arguments(arguments: Any) -> Json:

@@ -65,7 +65,7 @@ def step_bytes(
         rank_tokens = ceil_div(tokens, data)
         page_tables = ceil_div(rank_tokens, QUERY_TILE)
         sampled_tokens = page_tables * data + QUERY_TILE
-        table_rows = 2 * STEP_REQUESTS
+        table_rows = STEP_REQUESTS
 
     head_width = 2 * config.kv_lora_rank + config.qk_nope_head_dim + config.v_head_dim
     attention_width = config.num_attention_heads // tp * head_width

@@ -51,7 +51,7 @@ def check_scores(num_tokens: int, num_alternatives: int, field: str) -> None:
         raise invalid(
             f"{field}: {num_tokens:,} tokens with {num_alternatives} alternatives each are "
             f"{num_scores:,} log-probabilities, and a request may have {MAX_SCORES:,}; "
-            "send fewer prompts at once, or ask for fewer tokens or alternatives",
+            "send fewer prompts at once, lower n or max_tokens, or ask for fewer alternatives",
             field,
         )
 

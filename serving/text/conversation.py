@@ -67,6 +67,13 @@ class Passage:
     text: str
 
 
+@dataclass(frozen=True)
+class Withdrawal(Passage):
+    """Tells the model that it may no longer call some tools."""
+
+    names: Sequence[str] | None = None  # Of tools or namespaces. None is every tool so far.
+
+
 type Part = str | Passage | Reference | Tool
 
 
@@ -85,6 +92,21 @@ class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     options: Json = field(default_factory=dict)  # The template's other variables.
+
+    def tools_in_effect(self) -> list[Tool]:
+        """Those that no message has withdrawn, or that a later one has declared again."""
+        names = _ToolNames(self.tools)
+        in_effect = {tool.name for tool in self.tools}
+        for message in self.messages:
+            for part in message.content:
+                match part:
+                    case Withdrawal(names=None):
+                        in_effect.clear()
+                    case Withdrawal(names=[*withdrawn]):
+                        in_effect -= {tool.name for name in withdrawn for tool in names.find(name)}
+                    case Tool(name) | Reference(name):
+                        in_effect |= {tool.name for tool in names.find(name)}
+        return [tool for tool in self.tools if tool.name in in_effect]
 
     def variables(self) -> Json:
         """The variables to render the template with.
@@ -139,6 +161,21 @@ def _merge_pieces(pieces: Sequence[Message]) -> Message:
     return Message("assistant", content, reasoning, calls)
 
 
+class _ToolNames:
+    def __init__(self, tools: Iterable[Tool]) -> None:
+        self._by_name = {tool.name: tool for tool in tools}
+        self._by_namespace = defaultdict[str, list[Tool]](list)
+        for tool in self._by_name.values():
+            if tool.namespace:
+                self._by_namespace[tool.namespace].append(tool)
+
+    def find(self, name: str) -> list[Tool]:
+        """The tool of that name, or else the tools of that namespace."""
+        if name in self._by_name:
+            return [self._by_name[name]]
+        return self._by_namespace.get(name, [])
+
+
 class PartWriter:
     """Joins a message's parts into one text.
 
@@ -146,11 +183,7 @@ class PartWriter:
     """
 
     def __init__(self, tools: Iterable[Tool] = ()) -> None:
-        self._by_name = {tool.name: tool for tool in tools}
-        self._by_namespace = defaultdict[str, list[Tool]](list)
-        for tool in self._by_name.values():
-            if tool.namespace:
-                self._by_namespace[tool.namespace].append(tool)
+        self._names = _ToolNames(tools)
         self._declared_characters = 0
 
     def join(self, parts: Iterable[Part]) -> str:
@@ -173,10 +206,8 @@ class PartWriter:
         match part:
             case str(text) | Passage(text):
                 return text
-            case Reference(name) if name in self._by_name:
-                return self._declare(self._by_name[name])
             case Reference(name):
-                tools = self._by_namespace.get(name, [Tool(name)])
+                tools = self._names.find(name) or [Tool(name)]
                 return "".join(map(self._declare, tools))
         return self._declare(part)
 

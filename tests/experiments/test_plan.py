@@ -37,6 +37,7 @@ def bytes_on(device, tree):
     return sum(shard.data.nbytes for shard in shards if shard.device == device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("roles", "layer_split"),
     [(["prefill"], True), (["prefill"], False), (["decode"], True), (BOTH_ROLES, True)],
@@ -294,7 +295,7 @@ def test_a_slice_that_no_mesh_covers_is_refused(glm52, chips, tp, cause):
         plan_role("decode", glm52, Slice(CHIPS["v7x"], chips), SizeOptions(), tp)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_command_writes_its_plan_or_refuses_in_one_line(tmp_path):
     def plan(*flags):
         command = [sys.executable, "-m", "experiments.plan", *flags]

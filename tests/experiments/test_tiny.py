@@ -40,6 +40,7 @@ def test_only_what_the_model_writes_is_learned():
         assert (np.diff(example.positions) > 0).all() and example.positions[-1] < 4096
 
 
+@pytest.mark.slow
 def test_transformers_agrees_on_the_bundled_model():
     model = load(BUNDLED, dtype="float32")
     for case in json.loads((REFERENCE / "bundled.json").read_text())["cases"]:

@@ -57,8 +57,8 @@ def with_every_layer_on_each_rank(pool):
 @pytest.mark.parametrize(
     ("ranks", "tp"),
     [
-        pytest.param(2, 1, marks=pytest.mark.slow),
-        pytest.param(1, 1, marks=pytest.mark.soak),
+        pytest.param(2, 1, marks=pytest.mark.soak),
+        pytest.param(1, 1, marks=pytest.mark.slow),
         pytest.param(1, 2, marks=pytest.mark.soak),
     ],
 )

@@ -78,6 +78,7 @@ async def post(served, kind, history=HI, tools=(), **options):
 
 async def test_a_request_that_asks_for_nothing_has_no_constraint(roomy, api):
     empty = {"response_format": {}, "json_schema": "", "regex": "", "guided_choice": []}
+    empty |= {"structured_outputs": [], "guided_regex": [], "presence_penalty": "", "n": ""}
     await api.ask(HI, tools=TOOLS, **choosing(api, "auto"), **empty)
     await api.ask(HI, **choosing(api, "none", is_single=True), response_format={"type": "text"})
     assert [request.constraint for request in roomy.decode.requests] == [None, None]
@@ -331,3 +332,30 @@ async def test_what_cannot_be_honoured_is_a_400_that_names_the_cause(roomy):
         response = await post(roomy, kind, tools=TOOLS, **options)
         assert response.status_code == 400 and cause in response.text, response.text
     assert not roomy.decode.requests
+
+
+async def test_a_withdrawn_tool_is_never_forced_unless_it_is_declared_again(roomy):
+    async def after(*updates):
+        items = [{"type": "configuration_update", "tools": update} for update in updates]
+        return await post(
+            roomy, Responses, tools=TOOLS, input=[*HI, *items], tool_choice="required"
+        )
+
+    weather = {"name": "get_weather"}
+    await after({"remove": [weather]})
+    assert allowed(roomy) == [ASK_CLOCK]
+    await after({"replace": [{"reference": weather}]})
+    assert allowed(roomy) == [ASK_WEATHER, 2 * ASK_WEATHER]
+    assert (
+        await after({"replace": [{"reference": weather}]}, {"remove": [weather]})
+    ).is_client_error
+
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "clock"}}
+    messages = [*HI, {"role": "system", "content": [removal]}]
+    await post(roomy, Messages, tools=TOOLS, messages=messages, tool_choice={"type": "any"})
+    assert allowed(roomy) == [ASK_WEATHER, 2 * ASK_WEATHER]
+
+
+async def test_a_mode_may_be_sent_as_an_objects_type(roomy):
+    await post(roomy, Chat, tools=TOOLS, tool_choice={"type": "none"})
+    assert allowed(roomy) == ["text", FITTING, "{}"]

@@ -56,6 +56,9 @@ def test_the_devices_hold_the_weights_once(shape, monkeypatch):
     weight_bytes = runner.sizes["decode"].weight_bytes
     scratch_bytes = sum(array.nbytes for array in jax.tree.leaves(runner.prefill_executor.scratch))
     cache_bytes = scratch_bytes + sum(sizes.pool_bytes for sizes in runner.sizes.values())
+    for executor in (runner.prefill_executor, runner.decode_executor):
+        tables = executor.steering.tables
+        cache_bytes += sum(table.addressable_shards[0].data.nbytes for table in tables)
     for device in mesh.devices.flat:
         held = sum(live_buffers(device).values()) - sum(before[device].values())
         assert weight_bytes <= held - cache_bytes < 1.05 * weight_bytes

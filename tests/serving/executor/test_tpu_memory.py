@@ -40,6 +40,7 @@ def as_on_a_tpu(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("roles", [["prefill"], ["decode"], ["prefill", "decode"]], ids="+".join)
 def test_no_array_of_a_runner_is_made_on_another_device_first(roles, monkeypatch):
     monkeypatch.setattr(ModelRunner, "_warm_up", lambda _: None)
@@ -136,6 +137,7 @@ def test_workers_in_a_tpus_layout_give_the_reference_output_cold_and_from_both_t
         assert cached_tokens(loaded) == server.metric("load_back_tokens_total", "prefill") == 288
 
 
+@pytest.mark.slow
 def test_a_worker_that_quantizes_activations_says_so_in_its_fingerprint_and_its_audits(monkeypatch):
     def as_the_flag_says(choice, config, page_size, platform, fp8_activations):
         return replace(XLA, fp8_activations=fp8_activations)

@@ -44,7 +44,7 @@ def test_the_default_command_answers_the_docs_examples_and_ctrl_c_leaves_nothing
     assert process.popen.returncode == 0 and "reachable" not in process.output
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_pause_of_the_whole_command_fails_no_hand_off(launch):
     process = launch.worker("serving")
     client = Client(process.ready())
@@ -59,6 +59,7 @@ def test_a_pause_of_the_whole_command_fails_no_hand_off(launch):
     assert client.metric("num_retries_total", "gateway") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_during_start_up_ends_it_at_once(launch, number):
     # As a shell leaves it for a background job.
@@ -70,6 +71,7 @@ def test_a_signal_during_start_up_ends_it_at_once(launch, number):
     assert "is ready" not in process.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "flags", "cause"),
     [

@@ -11,13 +11,8 @@ from tests.serving.processes.load import Load
 BOTH_ROLES = ("prefill", "decode")
 
 
-@pytest.mark.parametrize(
-    "victim",
-    [
-        pytest.param("prefill", marks=pytest.mark.soak),
-        pytest.param("decode", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.soak
+@pytest.mark.parametrize("victim", ["prefill", "decode"])
 def test_requests_end_right_or_retryably_and_the_worker_rejoins(launch, victim):
     # The pools cannot keep every prompt and its output, so pages are always on the move.
     workers = {role: launch.worker(f"serving.{role}", max_total_tokens=400) for role in BOTH_ROLES}

@@ -32,7 +32,7 @@ def serve_on_two_hosts(launch, salts, **flags):
     return serve_until_stopped(leader, salts)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_two_hosts_that_split_the_layers_share_a_store_with_one_device(launch, tmp_path):
     store = tmp_path / "store"
     assert complete_after_restart(store) == 0

@@ -132,7 +132,7 @@ def test_drafts_are_the_same_after_the_pools_have_turned_over_many_times(each):
 
 @pytest.mark.parametrize(
     "counts",
-    [pytest.param((3, 0, 5), marks=slow), pytest.param((3, 1, 15), marks=pytest.mark.soak)],
+    [pytest.param((3, 0), marks=slow), pytest.param((3, 1, 5, 15), marks=pytest.mark.soak)],
     ids=str,
 )
 def test_greedy_and_seeded_output_do_not_depend_on_the_number_of_drafts(counts):

@@ -21,7 +21,7 @@ from tests.serving.workers.harness import (
 )
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_fp8_pages_give_one_answer_cold_and_from_both_tiers_under_layer_split():
     runners = (
         prefill_runner(mesh=(2, 1), chunked_prefill_size=32, kv_cache_dtype="fp8"),
