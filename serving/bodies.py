@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from fastapi import Request
 from pydantic import BaseModel
 
 from serving.errors import RequestError
+from serving.grammar.build_queue import StillBuilding, without_waiting
 from serving.validation import validate_json
 
 BODY_BYTES = 32 << 20
@@ -43,6 +45,19 @@ async def off_loop[T](function: Callable[..., T], *arguments: Any) -> T:
     """
     loop = asyncio.get_running_loop()
     return await loop.run_in_executor(_current_threads.get(), function, *arguments)
+
+
+async def off_loop_with_grammar[T](function: Callable[..., T], *arguments: Any) -> T:
+    """The same, for work that may need a grammar. It holds no thread while that is being built.
+
+    Instead it runs again afterwards, so it should ask for its grammar first.
+    """
+    call = functools.partial(function, *arguments)
+    try:
+        return await off_loop(without_waiting, call)
+    except StillBuilding as pending:
+        await asyncio.wrap_future(pending.build)
+    return await off_loop(call)
 
 
 async def _read(request: Request) -> bytearray:

@@ -1,6 +1,5 @@
 """From what a request asks of its output to the `Constraint` that a worker gets."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -8,7 +7,7 @@ from typing import Annotated, Any
 import pydantic_core
 from pydantic import BeforeValidator
 
-from serving.errors import RequestError, invalid
+from serving.errors import invalid
 from serving.grammar.build import GrammarBuilder, ToolRules
 from serving.protocol.sampling import Constraint
 from serving.text.conversation import Json
@@ -34,10 +33,7 @@ class OutputFormat:
         """It compiles, so call it off the event loop."""
         if self.schema is None:
             return grammars.for_regex(self.regex, self.field, tools)
-        if self.tighter_schema:
-            with contextlib.suppress(RequestError):
-                return grammars.for_answer(self.tighter_schema, self.field, tools)
-        return grammars.for_answer(self.schema, self.field, tools)
+        return grammars.for_answer(self.schema, self.field, tools, self.tighter_schema)
 
 
 def _parse_text(schema: Any) -> Any:

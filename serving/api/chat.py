@@ -21,7 +21,7 @@ from serving.text.vocabulary import Vocabulary
 
 async def chat(service: Service, request: Request) -> Response:
     body = await bodies.parse(request, ChatRequest)
-    job = await bodies.off_loop(chat_job, service, body, caller_of(request))
+    job = await bodies.off_loop_with_grammar(chat_job, service, body, caller_of(request))
     writer = ChatWriter(service.model.vocabulary, body, job)
     return await ChoicesReply(service, body, [writer]).send(request)
 

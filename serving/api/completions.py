@@ -47,18 +47,18 @@ class CompletionRequest(ChoicesRequest):
 
 async def complete(service: Service, request: Request) -> Response:
     body = await bodies.parse(request, CompletionRequest)
-    writers = await bodies.off_loop(_writers, service, body, caller_of(request))
+    writers = await bodies.off_loop_with_grammar(_writers, service, body, caller_of(request))
     return await ChoicesReply(service, body, writers).send(request)
 
 
 def completion_jobs(service: Service, body: CompletionRequest, caller: Caller) -> list[Job]:
     """Makes a job for each prompt. It tokenizes, so call it off the event loop."""
+    output_format = body.output_format()
+    grammar = output_format.grammar(service.model.grammars) if output_format else ""
     with refusing_overlong(service):
         prompts = _encode(service.model.vocabulary, body)
     if not all(prompts):
         raise invalid("prompt is empty; send at least one token", "prompt")
-    output_format = body.output_format()
-    grammar = output_format.grammar(service.model.grammars) if output_format else ""
 
     jobs = []
     for index, prompt in enumerate(prompts):

@@ -26,7 +26,7 @@ ERROR_TYPES = {
 
 async def create(service: Service, request: Request) -> Response:
     body = await bodies.parse(request, MessagesRequest)
-    job = await bodies.off_loop(body.job, service.model, caller_of(request))
+    job = await bodies.off_loop_with_grammar(body.job, service.model, caller_of(request))
     return await MessagesReply(service, job).send(request)
 
 

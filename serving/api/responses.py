@@ -29,7 +29,7 @@ ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 
 async def create(service: Service, request: Request) -> Response:
     body = await bodies.parse(request, ResponsesRequest)
-    job = await bodies.off_loop(body.job, service.model, caller_of(request))
+    job = await bodies.off_loop_with_grammar(body.job, service.model, caller_of(request))
     echoed_options = await bodies.off_loop(body.echoed_options)
     return await ResponsesReply(service, job, echoed_options).send(request)
 

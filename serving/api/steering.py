@@ -58,8 +58,8 @@ class Turn:
         is_strict = any(tool.strict for tool in rules.tools)
         if rules.is_required or is_strict or (is_restricted and rules.tools):
             return grammars.for_answer(None, "tool_choice", rules)
-        has_input_format = any(tool.input_format for tool in rules.tools)
-        if has_tools and (is_restricted or rules.is_single or has_input_format):
+        has_input_regex = any(tool.input_regex for tool in rules.tools)
+        if has_tools and (is_restricted or rules.is_single or has_input_regex):
             try:
                 return grammars.for_answer(None, "tool_choice", rules)
             except RequestError:

@@ -7,7 +7,7 @@ from typing import Any
 import pydantic_core
 from pydantic import AliasChoices, Field
 
-from serving.text.conversation import Call, InputFormat, Json, Tool, Withdrawal
+from serving.text.conversation import Call, Json, Tool, Withdrawal
 from serving.text.json_text import replace_half_pairs
 from serving.validation import Body, refuse
 
@@ -43,14 +43,15 @@ class Function(Body):
             parameters,
             self.defer_loading,
             kind="custom",
-            input_format=self._input_format(),
+            input_regex=self._input_regex(),
         )
 
-    def _input_format(self) -> InputFormat | None:
+    def _input_regex(self) -> str:
+        """A Lark grammar is only shown to the model: an ambiguous one would slow every stream."""
         match self.format.get("grammar", self.format):
-            case {"syntax": "lark" | "regex" as syntax, "definition": str(definition)}:
-                return InputFormat(syntax, definition)
-        return None
+            case {"syntax": "regex", "definition": str(definition)}:
+                return definition
+        return ""
 
     def describe(self, description: str) -> str:
         """Appends to the description whatever a tool's declaration has no field for."""

@@ -86,11 +86,10 @@ class TurnRequest(GenerationRequest):
     def job(self, model: ServedModel, caller: Caller, top_logprobs: int = 0) -> Job:
         """It renders the template, tokenizes and compiles, so call it off the event loop."""
         turn = self.turn(model)
+        grammar = turn.grammar(model.grammars)
         prompt = turn.encode()
         caller = replace(caller, session=caller.session or self.prompt_cache_key)
-        job = self.base_job(
-            model, caller, prompt, self.max_tokens, top_logprobs, turn.grammar(model.grammars)
-        )
+        job = self.base_job(model, caller, prompt, self.max_tokens, top_logprobs, grammar)
         wants_thinking = turn.conversation.options["enable_thinking"]
         return replace(
             job,

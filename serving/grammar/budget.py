@@ -2,7 +2,7 @@
 
 import time
 
-MAX_STEPS = 1_000_000  # A step is a few microseconds.
+MAX_STEPS = 1_500_000  # A step is a few microseconds.
 MAX_CPU_SECONDS = 10.0  # For what steps count badly, such as llguidance's own work.
 _STEPS_PER_TURN = 100
 
@@ -17,13 +17,17 @@ class Budget:
     def __init__(self) -> None:
         self._spent = 0
         self._turn_end = _STEPS_PER_TURN
-        self._deadline = time.thread_time() + MAX_CPU_SECONDS
+        self._start = time.thread_time()
+        self.share = 1.0  # How much of the whole may be spent for now.
 
     def spend(self, steps: int = 1) -> None:
         self._spent += steps
         if self._spent <= self._turn_end:
             return
-        if self._spent > MAX_STEPS or time.thread_time() > self._deadline:
+        seconds = time.thread_time() - self._start
+        if self._spent > self.share * MAX_STEPS or seconds > self.share * MAX_CPU_SECONDS:
+            # Steps are paid for in advance, and these will not be taken.
+            self._spent = min(self._spent, int(self.share * MAX_STEPS))
             raise Unsupported(
                 "it is too large or too complex to enforce; use fewer properties and patterns, "
                 "or fewer combinations of allOf, anyOf and oneOf"

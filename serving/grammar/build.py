@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from serving.errors import RequestError, invalid
 from serving.grammar.budget import Budget, Unsupported
-from serving.grammar.cache import GrammarCache
+from serving.grammar.build_queue import BuildQueue
 from serving.grammar.call_rules import CallRules
-from serving.grammar.client_grammars import client_grammar
+from serving.grammar.client_regex import client_terminal
 from serving.grammar.json_rules import JsonRules
 from serving.grammar.patterns import Spelling
 from serving.grammar.rules import Rules, Symbols
@@ -19,12 +19,12 @@ from serving.grammar.strings import Strings
 from serving.grammar.subschema import Subschema
 from serving.grammar.trials import Trials
 from serving.protocol.limits import MAX_GRAMMAR_LENGTH
-from serving.text.conversation import InputFormat, Json, Tool
+from serving.text.conversation import Json, Tool
 from serving.text.vocabulary import Vocabulary
 
-CACHE_BYTES = 64 << 20
+OPTIONAL_SHARE = 0.5  # Of a budget, for the attempts that have another to fall back on.
 
-type Answer = Json | InputFormat | None  # A schema, a regex, or free text.
+type Answer = Json | str | None  # A schema, a regex, or free text.
 
 
 @dataclass(frozen=True)
@@ -36,52 +36,68 @@ class ToolRules:
 
 
 class GrammarBuilder:
-    """Any thread may use it. Its methods take a while, so call them off the event loop."""
+    """Any thread but the event loop's may use it. Its methods wait for the build."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._trials = Trials(vocabulary)
-        self._cache = GrammarCache(CACHE_BYTES)
+        self._queue = BuildQueue()
 
     def for_regex(self, regex: str, field: str, tools: ToolRules | None = None) -> str:
         """The answer matches the regex, or is calls."""
-        return self._grammar(InputFormat("regex", regex), field, tools or ToolRules(()))
+        return self._grammar([regex], field, tools or ToolRules(()))
 
-    def for_answer(self, schema: Json | None, field: str, tools: ToolRules | None = None) -> str:
-        """With a schema, the answer is JSON that fits it, or calls. With none, its text is free."""
-        return self._grammar(schema, field, tools or ToolRules(()))
+    def for_answer(
+        self,
+        schema: Json | None,
+        field: str,
+        tools: ToolRules | None = None,
+        tighter_schema: Json | None = None,
+    ) -> str:
+        """With a schema, the answer is JSON that fits it, or calls. With none, its text is free.
 
-    def _grammar(self, answer: Answer, field: str, tools: ToolRules) -> str:
+        `tighter_schema` takes the schema's place if it can be enforced.
+        """
+        answers: list[Answer] = [tighter_schema, schema] if tighter_schema else [schema]
+        return self._grammar(answers, field, tools or ToolRules(()))
+
+    def _grammar(self, answers: list[Answer], field: str, tools: ToolRules) -> str:
         with _blaming(field):
-            key = _cache_key(answer, tools)
-        if grammar := self._cache.get(key):
-            return grammar
-        try:
-            grammar = self._write(answer, field, tools, holds_loose_tools=True)
-        except RequestError:
-            # A tool that is not strict is never the cause of a refusal, not even by its size.
-            if all(tool.strict for tool in tools.tools):
-                raise
-            grammar = self._write(answer, field, tools, holds_loose_tools=False)
-        self._cache.put(key, grammar)
-        return grammar
+            key = _cache_key(answers, field, tools)
+        return self._queue.grammar(key, lambda: self._write(answers, field, tools))
 
-    def _write(self, answer: Answer, field: str, tools: ToolRules, holds_loose_tools: bool) -> str:
-        return _Writer(self._vocabulary, self._trials, holds_loose_tools).write(
-            answer, field, tools
-        )
+    def _write(self, answers: list[Answer], field: str, tools: ToolRules) -> str:
+        """Tries the answers in turn, within one budget."""
+        attempts = [(answer, True) for answer in answers]
+        if any(not tool.strict and _is_held(tool, tools) for tool in tools.tools):
+            # A tool that is not strict is never the cause of a refusal, not even by its size.
+            attempts.append((answers[-1], False))
+        budget = Budget()
+
+        def write(answer: Answer, holds_loose_tools: bool) -> str:
+            writer = _Writer(self._vocabulary, self._trials, budget, holds_loose_tools)
+            return writer.write(answer, field, tools)
+
+        budget.share = OPTIONAL_SHARE
+        for attempt in attempts[:-1]:
+            with contextlib.suppress(RequestError):
+                return write(*attempt)
+        budget.share = 1.0
+        return write(*attempts[-1])
 
 
 class _Writer:
     """Writes one grammar. `holds_loose_tools` is whether it reads tools that are not strict."""
 
-    def __init__(self, vocabulary: Vocabulary, trials: Trials, holds_loose_tools: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, trials: Trials, budget: Budget, holds_loose_tools: bool
+    ) -> None:
         self._vocabulary = vocabulary
         self._trials = trials
+        self._budget = budget
         self._holds_loose_tools = holds_loose_tools
-        self._budget = Budget()
-        self._rules = Rules(self._budget)
-        self._strings = Strings(self._rules, trials, self._budget)
+        self._rules = Rules(budget)
+        self._strings = Strings(self._rules, trials, budget)
 
     @functools.cached_property
     def _call_rules(self) -> CallRules:
@@ -109,8 +125,8 @@ class _Writer:
     def _answer(self, answer: Answer) -> str:
         if answer is None:
             return self._rules.terminal(Spelling.RAW.any_text())
-        if isinstance(answer, InputFormat):
-            return self._rules.embedded(client_grammar(answer, self._trials, self._budget))
+        if isinstance(answer, str):
+            return self._rules.terminal(client_terminal(answer, self._trials, self._budget))
         values = JsonRules(self._rules, self._strings, self._trials, self._budget)
         symbol = values.value((Subschema(answer),))
         values.finish()
@@ -120,22 +136,25 @@ class _Writer:
     def _calls(self, tools: ToolRules) -> str:
         # Of two tools with one name, the parser knows the last.
         by_name = {tool.name: tool for tool in tools.tools}
-        arguments = {
-            name: self._arguments(tool, tools.is_required) for name, tool in by_name.items()
-        }
+        arguments = {name: self._arguments(tool, tools) for name, tool in by_name.items()}
         call = self._call_rules.call(arguments)
         return call if tools.is_single else self._rules.repeat((call,), 1, None)
 
-    def _arguments(self, tool: Tool, is_forced: bool) -> str:
+    def _arguments(self, tool: Tool, tools: ToolRules) -> str:
         calls = self._call_rules
-        is_custom = tool.kind == "custom" or tool.input_format is not None
-        if tool.strict or (self._holds_loose_tools and (is_forced or is_custom)):
+        is_custom = tool.kind == "custom"
+        if _is_held(tool, tools) and (tool.strict or self._holds_loose_tools):
             try:
-                return calls.custom_input(tool.input_format) if is_custom else calls.arguments(tool)
+                return calls.custom_input(tool.input_regex) if is_custom else calls.arguments(tool)
             except Unsupported as error:
                 if tool.strict:
                     raise Unsupported(f"strict tool {tool.name!r:.64}: {error}") from None
-        return calls.custom_input(None) if is_custom else calls.free_arguments
+        return calls.custom_input() if is_custom else calls.free_arguments
+
+
+def _is_held(tool: Tool, tools: ToolRules) -> bool:
+    """Whether its calls follow its schema or its regex, if that can be enforced."""
+    return tool.strict or tools.is_required or bool(tool.input_regex)
 
 
 @contextlib.contextmanager
@@ -148,11 +167,12 @@ def _blaming(field: str) -> Iterator[None]:
         raise invalid(f"{field}: it nests too deeply", field) from None
 
 
-def _cache_key(answer: Answer, tools: ToolRules) -> bytes:
-    digest = hashlib.sha256(repr((type(answer), tools.is_required, tools.is_single)).encode())
-    digest.update(json.dumps(answer, default=repr).encode())
+def _cache_key(answers: list[Answer], field: str, tools: ToolRules) -> bytes:
+    """It has the fields, since a refusal names one."""
+    request = (answers, field, tools.field, tools.is_required, tools.is_single)
+    digest = hashlib.sha256(json.dumps(request).encode())
     for tool in tools.tools:
-        parameters = tool.parameters if tool.strict or tools.is_required else None
-        fields = (tool.name, tool.kind, tool.strict, tool.input_format, parameters)
-        digest.update(json.dumps(fields, default=repr).encode())
+        parameters = tool.parameters if _is_held(tool, tools) else None
+        fields = (tool.name, tool.kind, tool.strict, tool.input_regex, parameters)
+        digest.update(json.dumps(fields).encode())
     return digest.digest()

@@ -7,7 +7,7 @@ parser's reading of it fits.
 import functools
 
 from serving.grammar.budget import Budget, Unsupported
-from serving.grammar.client_grammars import client_grammar
+from serving.grammar.client_regex import client_terminal
 from serving.grammar.json_rules import JsonRules, json_text
 from serving.grammar.members import Notation
 from serving.grammar.patterns import Spelling
@@ -17,7 +17,7 @@ from serving.grammar.strings import Strings
 from serving.grammar.subschema import Node, Subschema
 from serving.grammar.trials import Trials
 from serving.text.arguments import ArgumentReader, parameter_names, read_json_value
-from serving.text.conversation import InputFormat, Json, Tool
+from serving.text.conversation import Json, Tool
 from serving.text.vocabulary import Vocabulary
 
 _KEY = r"/[^\s\x1c-\x1f](?:[^\n]*[^\s\x1c-\x1f])?/"  # The parser strips a key.
@@ -64,14 +64,16 @@ class CallRules:
         )
         return rules.sequence(self._opening, body, self._closing)
 
-    def custom_input(self, input_format: InputFormat | None) -> str:
+    def custom_input(self, regex: str = "") -> str:
         text = self._text
-        if input_format:
-            text = self._rules.embedded(client_grammar(input_format, self._trials, self._budget))
+        if regex:
+            text = self._rules.terminal(client_terminal(regex, self._trials, self._budget))
         return self._argument(self._rules.terminal(literal("input")), text)
 
     def arguments(self, tool: Tool) -> str:
         """Those that fit the tool's schema."""
+        if tool.name != tool.name.strip():
+            raise Unsupported("its name has space around it")  # Which the parser strips.
         parameters = tool.parameters
         if not parameters or parameters.get("properties") == {}:  # It takes no arguments.
             parameters = {"additionalProperties": False} | parameters

@@ -10,5 +10,5 @@ PARSER_LIMITS = LLParserLimits(
     step_max_items=200_000,
     verbose_errors=False,  # They would quote the output, which must stay out of logs.
 )
-# The gateway tries out each pattern and grammar that a client wrote under these.
+# The gateway tries out each pattern and regex that a client wrote under these.
 TRIAL_LIMITS = LLParserLimits(step_max_items=10_000, max_lexer_states=20_000, verbose_errors=False)

@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from serving.errors import invalid
 
@@ -17,14 +17,6 @@ type Json = dict[str, Any]
 # A short reference can repeat a long declaration, so their total is limited. No context holds
 # this many characters.
 MAX_DECLARED = 32 << 20
-
-
-@dataclass(frozen=True)
-class InputFormat:
-    """The grammar of a custom tool's free text."""
-
-    syntax: Literal["lark", "regex"]
-    definition: str
 
 
 @dataclass(frozen=True)
@@ -39,7 +31,7 @@ class Tool:
     kind: str = "function"
     namespace: str = ""
     strict: bool = False  # Whether every call must fit `parameters`.
-    input_format: InputFormat | None = None  # Of a custom tool's `input`.
+    input_regex: str = ""  # If it has one, what a custom tool's `input` must match.
 
     def declaration(self) -> Json:
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}

@@ -128,7 +128,9 @@ def add_decode_route(app: FastAPI, worker: DecodeApi, tokenizer: Tokenizer) -> N
         body = await bodies.parse(request, GenerateRequest)
         constraint = None
         if output_format := body.sampling_params.output_format():
-            constraint = await bodies.off_loop(constraints.make, output_format, body.input_ids)
+            constraint = await bodies.off_loop_with_grammar(
+                constraints.make, output_format, body.input_ids
+            )
         return await _respond(request, body, _decode_replies(worker, body, constraint))
 
 

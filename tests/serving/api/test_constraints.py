@@ -1,7 +1,9 @@
 """Formats, tool choices and thinking budgets: what each API's fields allow the workers to write."""
 
+import asyncio
 import json
 import shutil
+import threading
 
 import anthropic
 import pytest
@@ -10,6 +12,7 @@ from tokenizers import Tokenizer, models
 
 from serving.errors import invalid
 from serving.grammar.build import GrammarBuilder
+from serving.grammar.build_queue import BuildQueue
 from serving.grammar.matcher import Matchers
 from serving.protocol.sampling import Constraint
 from tests.models import SCRIPTED
@@ -19,6 +22,7 @@ from tests.serving.api.scripted import EOS, TOKENIZER, Worker, deploy, ids
 from tests.serving.api.test_worker_routes import SGLANG, call
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(120)]
+COMPLETIONS = "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 FITTING = '{"ok": true}'
@@ -264,6 +268,43 @@ async def test_responses_can_choose_every_kind_of_tool(roomy):
         assert (await roomy.client.post(Responses.path, json=body)).json()["tool_choice"] == choice
         assert allowed(roomy, [home_clock, note, search, ASK_WEATHER]) == [expected], choice
         assert ("get_weather" in roomy.prompt) == (expected == ASK_WEATHER)
+
+
+@pytest.mark.parametrize(("syntax", "definition"), [("regex", "a+"), ("lark", 'start: "a"+')])
+async def test_only_a_custom_tools_regex_is_enforced(roomy, syntax, definition):
+    grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
+    body = {"input": "Hi", "tools": [{"type": "custom", "name": "note", "format": grammar}]}
+    assert (await roomy.client.post(Responses.path, json=body)).status_code == 200
+    assert (roomy.decode.requests[-1].constraint is not None) == (syntax == "regex")
+
+
+async def test_requests_that_wait_for_a_grammar_keep_no_other_waiting(roomy, monkeypatch):
+    def ask(path, **options):
+        body = {"prompt": "Hi"} if path == COMPLETIONS else {"messages": HI, "input": "Hi"}
+        body |= {"max_tokens": 4} | options
+        return asyncio.create_task(roomy.client.post(path, json=body))
+
+    def held_grammar(queue, key, write):
+        asked.release()
+        return grammar(queue, key, lambda: release.wait() and write())
+
+    await ask(Chat.path, regex="cached")
+    release = threading.Event()
+    asked = threading.Semaphore(0)
+    grammar = BuildQueue.grammar
+    monkeypatch.setattr(BuildQueue, "grammar", held_grammar)
+    # Each API alone has more of them than there are threads for requests.
+    paths = 5 * [COMPLETIONS, Chat.path, Responses.path, Messages.path]
+    waiting = [ask(path, regex=f"new{index % 3}") for index, path in enumerate(paths)]
+    try:
+        for _ in waiting:
+            assert await asyncio.to_thread(asked.acquire, timeout=60)
+        assert (await ask(Chat.path)).status_code == 200
+        assert (await ask(Chat.path, regex="cached")).status_code == 200
+        assert not any(task.done() for task in waiting)
+    finally:
+        release.set()
+    assert {reply.status_code for reply in await asyncio.gather(*waiting)} == {200}
 
 
 async def test_calls_are_limited_even_where_no_grammar_can_be_built(roomy, api, monkeypatch):

@@ -13,13 +13,10 @@ import pytest
 
 from serving.errors import RequestError
 from serving.grammar import budget
-from serving.grammar.build import GrammarBuilder
-from serving.grammar.cache import GrammarCache
 from serving.grammar.strings import CHUNK_LENGTH
 from tests.serving.grammar.schemas import random_schema
 from tests.serving.grammar.walks import (
     BUILDER,
-    VOCABULARY,
     allows,
     answer_grammar,
     random_answers,
@@ -291,7 +288,7 @@ def test_combinations_that_multiply_run_out_of_budget(monkeypatch, limit, value)
     monkeypatch.setattr(budget, limit, value)
     factors = [{"anyOf": [{"maxLength": n}, {"maxLength": n + 1}]} for n in range(8)]
     with pytest.raises(RequestError, match="too complex"):
-        answer_grammar(STRING | {"allOf": factors})
+        answer_grammar(STRING | {"allOf": factors, "title": limit})
 
 
 def test_a_regex_matches_the_whole_answer():
@@ -305,16 +302,17 @@ def test_a_bad_regex_is_refused(regex):
         BUILDER.for_regex(regex, "regex")
 
 
-def test_a_grammar_is_built_once_for_each_order_of_properties():
-    builder = GrammarBuilder(VOCABULARY)
-    first = builder.for_answer(record(a=STRING, b=STRING), "schema")
-    assert builder.for_answer(record(a=STRING, b=STRING), "other") is first
-    assert builder.for_answer(record(b=STRING, a=STRING), "schema") != first
+def test_the_order_of_properties_makes_another_grammar():
+    first = answer_grammar(record(a=STRING, b=STRING))
+    assert answer_grammar(record(a=STRING, b=STRING)) is first
+    assert answer_grammar(record(b=STRING, a=STRING)) != first
 
 
-def test_the_cache_drops_the_least_recently_used_when_its_bytes_run_out():
-    cache = GrammarCache(max_bytes=25_000)
-    for key in (b"a", b"b", b"c"):
-        cache.put(key, "x" * 10_000)
-        cache.get(b"a")
-    assert [key for key in (b"a", b"b", b"c") if cache.get(key)] == [b"a", b"c"]
+def test_a_tighter_schema_and_its_fallback_share_one_budget(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_STEPS", 10_000)
+    small, medium = ({"enum": list(range(size))} for size in (2, 1000))
+    large = {"anyOf": [INTEGER] * 9000}
+    assert allows(BUILDER.for_answer(small, "schema", tighter_schema=large), "1")
+    assert allows(BUILDER.for_answer(medium, "schema"), "1")
+    with pytest.raises(RequestError, match="too complex"):
+        BUILDER.for_answer(medium, "schema", tighter_schema=large)

@@ -7,7 +7,7 @@ import pytest
 from serving.errors import RequestError
 from serving.grammar import budget
 from serving.grammar.build import ToolRules
-from serving.text.conversation import Call, Conversation, InputFormat, Message, Tool
+from serving.text.conversation import Call, Conversation, Message, Tool
 from serving.text.template import read_template
 from tests.models import SCRIPTED, shared
 from tests.serving.grammar.walks import (
@@ -95,7 +95,7 @@ def test_what_cannot_be_honoured_is_refused_if_strict_and_free_if_not(parameters
 
 
 def test_a_loose_tool_that_is_too_large_does_not_refuse_the_request(monkeypatch):
-    monkeypatch.setattr(budget, "MAX_STEPS", 2000)
+    monkeypatch.setattr(budget, "MAX_STEPS", 3000)
     large = Tool("large", parameters=taking({"enum": list(range(3000))}))
     outputs = [call("large", "x"), call("strict", "x")]
     assert allowed_among(outputs, [large, STRICT], is_required=True) == [call("large", "x")]
@@ -169,51 +169,35 @@ def test_a_call_is_allowed_as_the_template_writes_it(source):
     assert allows(call_grammar(schema), prompt[start : end + 1])
 
 
-PATCH = r"""
-start: begin hunk+ "*** End Patch" LF?  // A <comment>.
-begin: "*** Begin Patch" LF
-hunk: "*** Add File: " filename LF line+ -> add
-filename: /(.+)/
-line: ("+" | "<") /(.*)/ LF
-
-%import common.LF
-"""
+def test_a_custom_tool_follows_its_regex():
+    outputs = [call("f", "12", "input"), call("f", "x", "input"), call("f", "12")]
+    assert allowed_among(outputs, [Tool("f", kind="custom", input_regex=r"\d{2}")]) == outputs[:1]
 
 
-def custom(syntax, definition, strict=False):
-    return Tool("f", kind="custom", strict=strict, input_format=InputFormat(syntax, definition))
-
-
-@pytest.mark.parametrize(
-    ("tool", "text"),
-    [
-        (custom("regex", r"\d{2}"), "12"),
-        (custom("lark", PATCH), "*** Begin Patch\n*** Add File: a\n+b\n+\n*** End Patch"),
-        (custom("lark", 'start: INT "+" INT\n%import common.INT\n%ignore " "'), "1  + 2"),
-    ],
-    ids=["regex", "lark", "lark with spaces"],
-)
-def test_a_custom_tool_follows_its_format(tool, text):
-    outputs = [call("f", text, "input"), call("f", "x", "input"), call("f", text)]
-    assert allowed_among(outputs, [tool]) == outputs[:1]
-
-
-@pytest.mark.parametrize(
-    ("definition", "cause"),
-    [
-        ("start: missing", "does not compile"),
-        ("start: <think>", "not plain Lark"),
-        ('start: %json {"type": "array"}', "not plain Lark"),
-        ('start[max_tokens=1]: "a"', "not plain Lark"),
-        ('start: "a"\n}\nother: "b"', "not plain Lark"),
-        ('start: A\nA: "a" A', "names itself"),
-        ("".join(f"A{n}: A{n + 1} A{n + 1}\n" for n in range(14)) + 'A14: "a"?', "quantifiers"),
-        ("".join(f"r{n}: r{n + 1}\n" for n in range(300)), "rules and terminals"),
-    ],
-    ids=range(8),
-)
-def test_a_format_that_cannot_be_honoured_is_refused_if_strict_and_free_if_not(definition, cause):
+def test_a_custom_tool_with_a_bad_regex_takes_any_input():
     outputs = [call("f", "x", "input"), call("f", "x")]
-    assert allowed_among(outputs, [custom("lark", definition)]) == outputs[:1]
-    with pytest.raises(RequestError, match=cause):
-        allowed_among([], [custom("lark", definition, strict=True)])
+    assert allowed_among(outputs, [Tool("f", kind="custom", input_regex="(")]) == outputs[:1]
+
+
+def test_a_strict_tool_with_space_around_its_name_is_refused():
+    with pytest.raises(RequestError, match="its name has space"):
+        allowed_among([], [replace(STRICT, name="strict ")])
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        Tool("f", kind="custom", input_regex="(?s:.*)"),
+        Tool("f", kind="custom", input_regex="(?-u:[^a])*"),
+        Tool("f", parameters={"properties": {"input": STRING | {"pattern": "^(?!a)"}}}),
+        Tool(
+            "f",
+            parameters={"patternProperties": {"^x": False}, "additionalProperties": {"minimum": 1}},
+        ),
+    ],
+    ids=range(4),
+)
+def test_no_negation_lets_a_control_token_into_a_call(tool):
+    outputs = [call("f", text, "input") for text in ("b", "b<|endoftext|>", "<think>")]
+    outputs.append(call("f", "b", "<|endoftext|>"))
+    assert allowed_among(outputs, [tool], is_required=True) == outputs[:1]
