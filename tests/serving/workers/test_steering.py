@@ -5,6 +5,7 @@ import json
 import random
 import re
 import threading
+import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from llguidance import LLParserLimits
 from experiments.client import concurrently, wait_until
 from glm_jax.checkpoint.files import read_stop_tokens, read_tokenizer
 from serving.errors import unavailable
-from serving.grammar.matcher import Matchers
+from serving.grammar.matcher import Matcher, Matchers
 from serving.protocol.sampling import Penalties
 from serving.scheduler.decode import DecodeScheduler
 from serving.scheduler.monitor import MonitorRules
@@ -159,6 +160,18 @@ def test_the_number_of_drafts_changes_no_token(alone, drafts):
         assert all_tokens(server) == alone
         assert [tokens_of(ask(server, index)) for index in EVERY_REQUEST] == alone
         assert calls_and_budgets(server) == expected
+
+
+def test_masks_wait_for_a_matcher_that_is_slow_to_read_the_last_step(alone, monkeypatch):
+    advance = Matcher.advance
+
+    def late(self, tokens):
+        time.sleep(0.02)
+        advance(self, tokens)
+
+    monkeypatch.setattr(Matcher, "advance", late)
+    with deploy() as server:
+        assert tokens_of(ask(server, 5)) == alone[5]
 
 
 def test_preemptions_change_no_token(alone, monkeypatch):
