@@ -81,8 +81,8 @@ def cases() -> dict[str, Case]:
 
 def timed[T](action: Callable[[], T]) -> tuple[T, float]:
     """The result, and the milliseconds that it took."""
-    start = time.thread_time()
-    return action(), 1000 * (time.thread_time() - start)
+    start = time.process_time()
+    return action(), 1000 * (time.process_time() - start)
 
 
 def measure(case: Case, vocabulary: Vocabulary, tokenizer: LLTokenizer) -> str:

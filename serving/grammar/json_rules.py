@@ -20,7 +20,8 @@ from serving.grammar.trials import Trials
 
 MAX_INDENT = 64
 # Of one value's options and optional properties. Each mask goes through all that may come next.
-MAX_WIDTH = 1_000
+MAX_WIDTH = 500
+MAX_PARALLEL_OPTIONS = 12  # Arrays, or strings with patterns. They cost far more, all the way.
 MAX_LISTED_MULTIPLES = 1_000
 MAX_DIVISOR = 1_024  # The lexer has a state for each remainder.
 MAX_UNIQUE_ITEMS = 64  # The bits of a parameter in llguidance's rules.
@@ -71,6 +72,9 @@ class JsonRules:
             if width > MAX_WIDTH:
                 problem = f"has more than {MAX_WIDTH:,} options and optional properties"
                 raise node[0].refuse("anyOf, oneOf or properties", problem)
+        if sum(map(_runs_in_parallel, shapes)) > MAX_PARALLEL_OPTIONS:
+            problem = f"has more than {MAX_PARALLEL_OPTIONS} arrays and patterns as options"
+            raise node[0].refuse("anyOf or oneOf", problem)
         if constants:
             shapes.append(Constants(tuple(self._reader.distinct(constants).values())))
         return shapes
@@ -189,6 +193,11 @@ class JsonRules:
         ]
         symbol = self._rules.embedded("\n".join(["%lark {", *lines, "}"]))
         return symbol if least else self._rules.optional(symbol)
+
+
+def _runs_in_parallel(shape: Shape) -> bool:
+    """Whether, as an option, it stays possible long after its first characters."""
+    return isinstance(shape, Array) or (isinstance(shape, String) and bool(shape.patterns))
 
 
 def json_text(value: Any) -> str:

@@ -34,7 +34,12 @@ class Trials:
         self._walk_short = functools.lru_cache(maxsize=2048)(self._walk)
 
     def check_compiles(self, grammar: str) -> None:
-        _compile(self._tokenizer, grammar, PARSER_LIMITS)
+        try:
+            _compile(self._tokenizer, grammar, PARSER_LIMITS)
+        except (
+            Unsupported
+        ) as error:  # Its parts have been checked, so only its size can be at fault.
+            raise Unsupported(f"it is too large to enforce, and {error}") from None
 
     def has_texts(self, body: str, budget: Budget) -> bool:
         """Whether any text matches the body of a rule. Refuses one whose masks cost too much.

@@ -13,6 +13,7 @@ import pytest
 
 from serving.errors import RequestError
 from serving.grammar import budget
+from serving.grammar.json_rules import MAX_WIDTH
 from serving.grammar.strings import CHUNK_LENGTH
 from tests.serving.grammar.schemas import random_schema
 from tests.serving.grammar.walks import (
@@ -257,6 +258,7 @@ def chain(length):
         (record(a={"$ref": "#"}), "every value needs another through $ref"),
         (chain(1000), "nest too deeply"),
         ({"prefixItems": [True] * 201}, "prefixItems at # may have at most"),
+        ({"anyOf": [{"type": "array", "maxItems": n} for n in range(13)]}, "arrays and patterns"),
         ({"type": "text"}, "type at #"),
         ({"properties": []}, "properties at # must be an object"),
         ({"items": 1}, "#/items must be an object or a boolean"),
@@ -273,7 +275,7 @@ def chain(length):
         (with_pattern("a?" * 1000), "groups and quantifiers"),
         (with_pattern("(?i)" + "." * 100), "character classes"),
         (with_pattern("^(((.{0,30}){0,30}){0,30}){0,30}$"), "too complex"),
-        ({"properties": dict.fromkeys(map(str, range(1001)), True)}, "optional properties"),
+        ({"properties": dict.fromkeys(map(str, range(501)), True)}, "optional properties"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -316,3 +318,9 @@ def test_a_tighter_schema_and_its_fallback_share_one_budget(monkeypatch):
     assert allows(BUILDER.for_answer(medium, "schema"), "1")
     with pytest.raises(RequestError, match="too complex"):
         BUILDER.for_answer(medium, "schema", tighter_schema=large)
+
+
+def test_the_widest_object_stays_within_a_workers_limits():
+    schema = {"type": "object", "properties": {f"k{n}": dict(STRING) for n in range(MAX_WIDTH - 1)}}
+    assert allows(answer_grammar(schema), '{"k0": "a", "k1": "b", "k400": "c"}')
+    assert random_answers(schema, random.Random(0), 1)
