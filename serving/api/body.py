@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field
 
 from serving import validation
 from serving.api.formats import ApiFormatOptions
-from serving.constraints import make_constraint
 from serving.errors import invalid, too_long
+from serving.output_format import make_constraint
 from serving.protocol.limits import MAX_INT32, NUM_SEEDS, StopTokenIds
 from serving.routing.job import Caller, Job
 from serving.routing.model import ServedModel

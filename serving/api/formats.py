@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from serving.constraints import (
+from serving.output_format import (
     ANY_OBJECT,
     FormatOptions,
     OptionalSchema,

@@ -15,7 +15,7 @@ from serving.api.messages_tools import AnthropicTool
 from serving.api.tool_choice import ToolChoice, ToolName
 from serving.api.tools import read_arguments, tools_withdrawn
 from serving.api.turn import Thinking, TurnRequest
-from serving.constraints import OutputFormat
+from serving.output_format import OutputFormat
 from serving.text.conversation import (
     Call,
     Conversation,

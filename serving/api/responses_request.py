@@ -15,8 +15,8 @@ from serving.api.responses_items import InputItem, TextOptions, read_item
 from serving.api.responses_tools import ResponsesTool, tools_for_model
 from serving.api.tool_choice import OpenAIToolChoice, ToolChoice, read_openai_choice
 from serving.api.turn import TurnRequest
-from serving.constraints import OutputFormat
 from serving.errors import invalid
+from serving.output_format import OutputFormat
 from serving.text.conversation import (
     Conversation,
     Json,

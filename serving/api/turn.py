@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, model_validator
 
 from serving.api.body import NO_BUDGET, GenerationRequest
-from serving.api.steering import Turn
 from serving.api.tool_choice import ToolChoice
+from serving.api.turn_prompt import TurnPrompt
 from serving.errors import invalid
 from serving.routing.job import Caller, Job
 from serving.routing.model import ServedModel
@@ -105,7 +105,7 @@ class TurnRequest(GenerationRequest):
         """The prompt. Call it off the event loop."""
         return self.turn(model).encode()
 
-    def turn(self, model: ServedModel) -> Turn:
+    def turn(self, model: ServedModel) -> TurnPrompt:
         template = model.template
         if template is None:
             raise invalid(f"{model.name} has no chat template; use /v1/completions")
@@ -120,7 +120,7 @@ class TurnRequest(GenerationRequest):
             conversation = replace(conversation, tools=())
         options = self._template_options(template, conversation.options)
         conversation = replace(conversation, options=options)
-        return Turn(template, conversation, choice, self.output_format())
+        return TurnPrompt(template, conversation, choice, self.output_format())
 
     def _template_options(self, template: ChatTemplate, api_options: Json) -> Json:
         clear_thinking = self.thinking.clear_thinking or self.reasoning.context == "current_turn"

@@ -22,7 +22,7 @@ from kvstore.paged import NOWHERE
 from kvstore.pool import DevicePool
 from kvstore.pool_checks import Findings, PoolChecks, labels_to_add, pages_to_check
 from serving.executor import compiler_options
-from serving.executor.constraints import Constraints
+from serving.executor.matchers import RequestMatchers
 from serving.executor.parcels import ParcelExecutor
 from serving.executor.sampling import sampling_arrays, token_at
 from serving.executor.sizing import Sizes
@@ -70,7 +70,7 @@ class DecodeExecutor:
             pool.mesh, BY_RANK, requests_per_rank, model.config.vocab_size
         )
 
-        self.constraints = Constraints(matchers, set(local_ranks(pool.mesh).values()))
+        self.matchers = RequestMatchers(matchers, set(local_ranks(pool.mesh).values()))
         self._latest_step: Future[list[list[StepResult]]] | None = None
         self._reader = ThreadPoolExecutor(1, "decode-results")  # One thread keeps ends in order.
         self._parcels = ParcelExecutor(pool, importer, self._reader)
@@ -104,9 +104,9 @@ class DecodeExecutor:
         if isinstance(command, Check):
             return self._check(command)
         if isinstance(command, StartConstraint):
-            return self.constraints.start(command)
+            return self.matchers.start(command)
         if isinstance(command, DropConstraint):
-            self.constraints.drop(command.id)
+            self.matchers.drop(command.id)
             return None
         return self._parcels.run(command)
 
@@ -136,7 +136,7 @@ class DecodeExecutor:
         tables = self.steering.tables
         pool.arrays, drafts = programs.draft(pool.arrays, running, batch, tables)
         pool.arrays, verified = programs.verify(pool.arrays, running, batch, drafts)
-        matchers = self.constraints.matchers_in(step, rows_per_rank)
+        matchers = self.matchers.matchers_in(step, rows_per_rank)
         masks = self.steering.masks(
             num_rows * (1 + self.sizes.drafts), self._compute_masks(matchers, drafts)
         )
@@ -164,7 +164,7 @@ class DecodeExecutor:
             for shard in drafts.tokens.addressable_shards:
                 first_row = shard.index[0].start or 0
                 draft_tokens.update(enumerate(np.asarray(shard.data).tolist(), first_row))
-        return self.constraints.masks(matchers, draft_tokens)
+        return self.matchers.masks(matchers, draft_tokens)
 
     def _updated_page_table(self, rank: int, row: DecodeRow) -> np.ndarray:
         """All of the request's pages: those from earlier steps, and the row's."""

@@ -15,9 +15,9 @@ from tokenizers import Tokenizer
 
 from glm_jax.errors import SetupError
 from serving import bodies, http, streams
-from serving.constraints import FormatOptions, OutputFormat, make_constraint
 from serving.errors import invalid
 from serving.grammar.build import GrammarBuilder
+from serving.output_format import FormatOptions, OutputFormat, make_constraint
 from serving.protocol import limits
 from serving.protocol.messages import EngineOutput, EngineRequest
 from serving.protocol.sampling import Constraint, Token

@@ -81,7 +81,7 @@ def deploy(prefill=None, decode=None, has_damage=False, **options):
     with Deployment(prefill, decode, **options) as server:
         yield server
         wait_until(lambda: is_idle(server))
-        assert not len(decode.decode_executor.constraints)
+        assert not len(decode.decode_executor.matchers)
         assert has_damage or not server.checksum_failures()
 
 

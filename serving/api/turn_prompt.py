@@ -1,18 +1,18 @@
-"""Steers a conversation's next turn: by a hint in its prompt, and by a grammar."""
+"""The prompt and the grammar for a conversation's next turn."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from serving.api.tool_choice import ToolChoice
-from serving.constraints import OutputFormat
 from serving.errors import RequestError, invalid
 from serving.grammar.build import GrammarBuilder
+from serving.output_format import OutputFormat
 from serving.text.conversation import Conversation, Message, Part, Passage, Reference
 from serving.text.template import ChatTemplate
 from serving.text.vocabulary import Vocabulary
 
 
-class Turn:
+class TurnPrompt:
     """A conversation, and what is asked of its next turn. Use it off the event loop."""
 
     def __init__(

@@ -19,7 +19,7 @@ from serving.scheduler.commands import DecodeStep, FirstMask, StartConstraint
 COMPILING_THREADS = 4
 
 
-class Constraints:
+class RequestMatchers:
     def __init__(self, matchers: Matchers, local_ranks: Collection[int]) -> None:
         self._matchers = matchers
         self._local_ranks = local_ranks
