@@ -95,7 +95,7 @@ def run(output: Path, quick: bool) -> dict[str, Any]:
             options = SizeOptions(speculative_num_steps=drafts)
             config = EngineConfig(model, options=few_programs(options) if quick else options)
             # Random weights accept few drafts, and audits would pause the streams.
-            config = replace(config, monitor=MonitorRules(min_accept_length=0))
+            config = replace(config, monitor=MonitorRules(min_accept_length=1))
             with Deployment(*compile_runners(config)) as server:
                 results["by_drafts"][drafts] = summarize(speeds_by_round(server, model, quick))
                 results["compilations_after_ready"] += server.metric(
