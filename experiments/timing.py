@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,23 +65,17 @@ def time_request(client: Client, prompt: list[int], max_tokens: int) -> RequestT
 
 
 def decode_speed(
-    client: Client,
-    prompts: list[list[int]],
-    max_tokens: int,
-    timed_tokens: int,
-    options: Sequence[dict[str, Any]] = (),
+    client: Client, prompts: list[list[int]], max_tokens: int, timed_tokens: int
 ) -> float:
     """Tokens a second, over the time when all the streams are decoding.
 
     Once every stream has begun, each reads `timed_tokens` more tokens and then disconnects.
-    `options` has further fields for each stream's request.
     """
     times_by_stream: list[list[float]] = [[] for _ in prompts]  # When each token arrived.
 
     def follow(index: int) -> None:
         counted = 0
-        fields = options[index] if options else {}
-        for event in client.stream(prompts[index], max_tokens, logprobs=None, **fields):
+        for event in client.stream(prompts[index], max_tokens, logprobs=None):
             if "error" in event:
                 raise RuntimeError(event["error"]["message"])
             num_tokens = sum(len(choice["token_ids"]) for choice in event["choices"])

@@ -117,6 +117,6 @@ def test_a_hand_off_is_timed_with_and_without_layer_split(tmp_path):
 @pytest.mark.soak
 def test_the_cost_of_constraints_is_a_ratio_for_each_kind_of_batch(tmp_path):
     results = run("constraints", tmp_path, "--quick")
-    kinds = results["by_drafts"]["3"].values()
-    assert [kind["quartiles_over_baseline"][1] > 0 for kind in kinds] == [True] * 4
-    assert results["compilations_after_ready"] == 0
+    kinds = results["by_drafts"]["0"].values()
+    assert [kind["over_baseline"] > 0 for kind in kinds] == [True] * 4
+    assert not any(kind["compilations_after_ready"] for kind in kinds)
