@@ -132,7 +132,7 @@ def measure(model: str, drafts: int, logs: Path, quick: bool) -> dict[str, Any]:
     with contextlib.ExitStack() as servers:
         with contextlib.ExitStack() as running:
             for name, options in batches.items():
-                log = logs / f"constraints, {drafts} drafts, {name}.log"
+                log = logs / f"constraints-{drafts}-{len(loads)}.log"
                 process = Process(
                     "serving", log, cwd=checkouts.get(name), **server_flags | NO_MONITOR
                 )

@@ -234,6 +234,7 @@ def test_the_digest_is_the_same_on_any_mesh_and_under_either_naming(tmp_path):
     assert digest(load(GLM52)) == digest(load(other, mesh=make_mesh(2, 4)))
 
 
+@pytest.mark.slow
 def test_the_digest_changes_with_one_weight_one_scale_two_experts_swapped_or_the_config(tmp_path):
     def flipped(name):
         tensor = tensors[name].copy()

@@ -69,6 +69,7 @@ def test_templates_in_a_subfolder_follow_the_model_to_a_conversion_and_a_url(tmp
     assert {name: (folder / name).read_text() for name in files} == files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mesh", "dtype"), [((1, 1), None), ((2, 4), "float32")])
 def test_it_restores_the_same_arrays_on_any_mesh_and_in_either_dtype(converted, mesh, dtype):
     assert_same(*(load(model, dtype=dtype, mesh=make_mesh(*mesh)) for model in (converted, GLM52)))
@@ -107,6 +108,7 @@ def test_no_chunk_has_two_experts(converted):
     ).result().chunk_layout.read_chunk.shape == (1, 32, 96)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -267,6 +269,7 @@ def test_an_incomplete_copy_is_an_error_and_not_zeros(converted, damage, tmp_pat
     assert "cannot read tensor" in (message := refusal(folder)) and len(message) < 1000
 
 
+@pytest.mark.slow
 def test_memory_follows_the_batch_and_not_the_model(tmp_path, monkeypatch):
     source = write_variant(tmp_path / "m", moe_intermediate_size=2048)
     monkeypatch.setattr(converter, "BATCH_BYTES", 1 << 20)

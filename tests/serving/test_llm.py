@@ -232,6 +232,7 @@ def test_a_program_that_has_used_jax_can_start_it_on_one_host_only(config_of, mo
         LLM(GLM52, nnodes=2, node_rank=0, dist_init_addr=f"127.0.0.1:{free_port()}")
 
 
+@pytest.mark.slow
 def test_importing_it_defines_no_flag_that_the_callers_program_might_have():
     program = (
         "import serving.llm; from absl import flags; "

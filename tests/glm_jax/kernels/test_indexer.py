@@ -41,6 +41,7 @@ def test_exactly_the_best_positions_are_chosen_on_both_sides_of_k(kernels):
     check(kernels, [K + 1, 2 * K + 1, K, 1, 0], 3)
 
 
+@pytest.mark.slow
 @versions()
 def test_negative_scores_beat_the_future_and_equal_scores_go_to_the_lower_position(kernels):
     changes = [lambda weights: -np.abs(weights) - 1, np.zeros_like]

@@ -186,6 +186,7 @@ def test_a_layer_past_the_stack_reads_the_last_one(kernels):
     )
 
 
+@pytest.mark.slow
 @versions()
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_absorbing_takes_the_scales_of_blocks_that_straddle_heads(kernels, tokens):

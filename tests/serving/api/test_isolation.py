@@ -163,6 +163,7 @@ def quick_ticks(monkeypatch):
     monkeypatch.setattr(connections, "TICK", 0.01)
 
 
+@pytest.mark.slow
 async def test_a_client_that_never_reads_loses_its_stream_and_holds_up_no_drain(
     quick_ticks, roomy, monkeypatch
 ):

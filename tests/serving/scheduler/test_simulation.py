@@ -204,6 +204,7 @@ def test_it_finds_what_a_missing_check_lets_through(owner, check, complaint, mon
         search(Setup(change_at_rest=1, change_in_flight=0.02), seeds=range(10, 20))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafts", [0, 3])
 def test_without_faults_every_request_finishes_however_often_it_is_preempted_or_audited(drafts):
     setup = Setup(
@@ -234,6 +235,7 @@ def test_it_finds_race_1_without_the_generation_when_answers_are_lost():
         search(replace(SLOW_COPIES, receiver=NoGeneration, always_lose=(Closed,)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"receiver": NoAnswer}, {"always_lose": (Closed,)}], ids=["unasked", "lost"]
 )

@@ -103,6 +103,7 @@ def test_log_probabilities_at_fifty_prompt_lengths_compile_nothing_and_keep_noth
     assert arrays_after(range(1, 150, 3)) - before < 100_000
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_text_alone_and_in_a_batch(server):
     def sample(seed):
         return as_case(
@@ -205,6 +206,7 @@ def cached_under(server, salt):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("row", "found_by_prefill"), [(5, False), (20, True)])
 def test_a_page_that_overflows_leaves_both_workers_and_takes_no_other_keys_pages(
     row, found_by_prefill
@@ -233,6 +235,7 @@ def test_a_flush_of_one_namespace_leaves_the_others(server):
     assert [cached_under(server, salt) for salt in salts] == [0, 0, 64]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [0, 1, 140])
 def test_a_prompts_scores_come_in_blocks_that_add_up_to_the_whole_reply(server, start):
     body = {"input_ids": cases(GLM52)[300]["prompt"], "sampling_params": {"max_new_tokens": 0}}

@@ -47,6 +47,7 @@ def test_a_repeated_prompt_sends_decode_one_page():
         assert server.metric("kv_transfer_tokens_total", "decode") - 1100 <= PAGE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flushed", ["prefill", "decode"])
 def test_the_two_sides_may_have_different_prefixes_cached(flushed):
     case = CASES[1100]

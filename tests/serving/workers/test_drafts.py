@@ -202,6 +202,7 @@ def test_samples_follow_the_models_distribution():
     )
 
 
+@pytest.mark.slow
 def test_a_stop_or_a_length_limit_inside_a_step_cuts_exactly_there():
     with recording(decode := decode_runner()) as steps, deploy(decode=decode) as server:
         together(lambda n: server.complete(CASES[n]["prompt"], 32, seed=n), list(CASES))

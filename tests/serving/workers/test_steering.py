@@ -83,7 +83,7 @@ def alone():
     return [tokens_of(reply) for reply in replies]
 
 
-@pytest.mark.parametrize("count", [8, pytest.param(400, marks=soak)])
+@pytest.mark.parametrize("count", [pytest.param(12, marks=slow), pytest.param(400, marks=soak)])
 def test_every_finished_reply_and_call_fits_its_random_schema(count):
     def check(seed):
         rng = random.Random(seed)
@@ -190,6 +190,7 @@ def test_preemptions_change_no_token(alone, monkeypatch):
         assert server.metric("num_retracted_requests_total", "decode") > len(OPTIONS)
 
 
+@pytest.mark.slow
 def test_a_stream_that_the_gateway_resumes_has_the_same_tokens(alone, monkeypatch):
     accept_step = DecodeScheduler._accept_step
 
@@ -206,6 +207,7 @@ def test_a_stream_that_the_gateway_resumes_has_the_same_tokens(alone, monkeypatc
         assert server.metric("num_resumed_streams_total", "gateway") == len(OPTIONS)
 
 
+@pytest.mark.slow
 def test_audits_change_no_token(alone):
     decode = decode_runner()
     always = MonitorRules(window=4, min_accept_length=9, audits_per_minute=1000)
@@ -292,6 +294,7 @@ def test_thinking_is_free_until_its_budget_and_the_answer_comes_after_it():
     assert (both["finish_reason"], cut["finish_reason"]) == ("stop", "length")
 
 
+@pytest.mark.slow
 def test_a_grammar_that_proves_too_complex_midway_is_a_400_with_one_victim(alone, monkeypatch):
     limits = LLParserLimits(max_lexer_states=30)
     monkeypatch.setattr("serving.grammar.matcher.PARSER_LIMITS", limits)
@@ -302,6 +305,7 @@ def test_a_grammar_that_proves_too_complex_midway_is_a_400_with_one_victim(alone
     assert tokens_of(other) == alone[0]
 
 
+@pytest.mark.slow
 def test_streams_go_on_while_a_grammar_compiles(alone, monkeypatch):
     entered = threading.Event()
     release = threading.Event()
