@@ -100,7 +100,7 @@ def test_a_run_that_is_interrupted_ends_with_the_same_model(tmp_path, monkeypatc
     assert load(str(tmp_path / "whole" / "model")).mtp
 
 
-@slow
+@pytest.mark.soak
 def test_a_quick_training_run_leaves_nothing_for_a_real_one_to_resume(tmp_path):
     assert run("train_tiny", tmp_path, "--quick")[-1][0] == train_tiny.QUICK_STAGES[0].steps
     assert (tmp_path / "quick" / "model").exists() and not (tmp_path / "state").exists()

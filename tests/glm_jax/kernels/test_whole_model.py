@@ -75,14 +75,14 @@ def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens(ranks, t
     labels = (11, 12, 13, 14, 15)
     prompt = tuple(case["prompt"])
 
-    def executor(kind, role):
+    def executor(kind, role, *more):
         sizes = size(role, model.config, ranks, tp, options, machine)
         sizes = replace(sizes, buckets=sizes.buckets[-1:])
         pool = DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
-        return kind(model, pool, sizes, 384, None)
+        return kind(model, pool, sizes, 384, None, *more)
 
     prefill = executor(PrefillExecutor, "prefill")
-    decode = executor(DecodeExecutor, "decode")
+    decode = executor(DecodeExecutor, "decode", None)  # It needs no matchers.
     first_chunk = Chunk(prompt[:40], 0, pages[:3], Sampling(), prompt[40], labels=labels[:3])
     last_chunk = Chunk(prompt[40:], 40, pages, Sampling(), labels=labels)
     prefill.run(PrefillStep((first_chunk,), PageCopy())).result()

@@ -122,7 +122,7 @@ def test_colocated_on_two_hosts_the_reference_matches_cold_and_from_both_tiers(l
 @pytest.mark.parametrize(
     ("role", "lost", "number"),
     [
-        pytest.param("decode", 1, signal.SIGKILL, marks=slow),
+        pytest.param("decode", 1, signal.SIGKILL, marks=soak),
         pytest.param("prefill", 0, signal.SIGSTOP, marks=soak),
         pytest.param("prefill", 1, signal.SIGSTOP, marks=soak),
         pytest.param("decode", 0, signal.SIGKILL, marks=soak),

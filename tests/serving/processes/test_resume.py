@@ -14,7 +14,7 @@ def tokens_of(events):
     return [token for event in events for c in event["choices"] for token in c["token_ids"]]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_sampled_stream_is_the_same_after_a_kill_and_after_a_drains_deadline(launch):
     prefill = launch.worker("serving.prefill")
     decodes = [launch.worker("serving.decode", drain_timeout=0)]

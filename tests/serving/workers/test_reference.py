@@ -32,14 +32,13 @@ def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **o
     return pytest.param(*values, marks=marks, id="-".join(name))
 
 
-# Each setting compiles its own runners. CI has every kind of mesh, page and chunk once, and
-# the soak has more mixtures.
+# Each setting compiles its own runners, so CI has only a few, and the soak has the rest.
 @pytest.mark.parametrize(
     ("model", "prefill", "decode", "page", "chunk", "longest", "options"),
     [
         setting(GLM52, (1, 1), (1, 1), 16, 128),
         setting(GLM52, (8, 1), (1, 1), 16, 128, soak, longest=300),
-        setting(GLM52, (2, 1), (1, 1), 16, 32, slow, longest=300, layer_split=False),
+        setting(GLM52, (2, 1), (1, 1), 16, 32, soak, longest=300, layer_split=False),
         setting(GLM52, (1, 1), (1, 1), 1, 16, soak, longest=65),
         setting(GLM52, (1, 1), None, 16, 128, slow),
         setting(GLM52, (4, 1), None, 16, 64, soak, longest=300),
@@ -50,7 +49,7 @@ def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **o
         setting(GLM52, (2, 1), None, 16, 32, soak, layer_split=False),
         setting(ODD, (2, 3), None, 7, 23, soak),
         setting(GLM5, (4, 1), (2, 2), 64, 50, soak),
-        setting(ODD, (2, 3), (3, 1), 7, 23, slow),
+        setting(ODD, (2, 3), (3, 1), 7, 23, soak),
         setting(GLM5, (1, 1), (1, 1), 5, 13, soak),
         setting(GLM5, (1, 1), (1, 1), 64, 2048, soak),
         setting(GLM5, (8, 1), (1, 1), 16, 128, soak),
