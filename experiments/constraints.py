@@ -127,7 +127,7 @@ def measure(model: str, drafts: int, logs: Path, quick: bool) -> dict[str, Any]:
         checkouts["baseline"] = Path(BASELINE_DIR.value).expanduser()
     server_flags: Options = {"model_path": model, "port": 0, "speculative_num_steps": drafts}
 
-    loads = {}
+    loads: dict[str, Load] = {}
     speeds: dict[str, list[float]] = {name: [] for name in batches}
     with contextlib.ExitStack() as servers:
         with contextlib.ExitStack() as running:
