@@ -13,6 +13,8 @@ from experiments import random_checkpoint
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
 GLM5, GLM52, ODD = (str(REFERENCE / name) for name in ("glm5-mini", "glm52-mini-fp8", "odd"))
+FLASH = str(REFERENCE / "glm47-flash-mini")
+NVFP4 = str(REFERENCE / "glm52-mini-nvfp4")
 # No weights: a tokenizer and a template, for workers that follow a script.
 SCRIPTED = str(REFERENCE / "scripted")
 TOLERANCE = 1e-3
