@@ -1,7 +1,8 @@
-"""The APIs under templates that treat thinking as each release of GLM-5 does."""
+"""The APIs under templates that treat thinking as each release of GLM does."""
 
 import contextlib
 import itertools
+import json
 import shutil
 
 import pytest
@@ -30,7 +31,7 @@ async def release(name, folder):
         yield served
 
 
-@pytest.mark.parametrize("name", ["glm5", "glm51", "glm52", "glm53", "real"])
+@pytest.mark.parametrize("name", ["glm47", "glm5", "glm51", "glm52", "glm53", "real"])
 async def test_each_prompt_extends_the_last_prompt_and_its_output(name, tmp_path):
     async with release(name, tmp_path) as served:
         for kind, (thinking, reasoning) in itertools.product(
@@ -84,3 +85,30 @@ async def test_messages_has_no_thinking_block_unless_it_was_asked_for(name, outp
                 streamed = await stream.get_final_message()
             for reply in (streamed, await client.messages.create(**body)):
                 assert [(block.type, block.text) for block in reply.content] == [("text", "Hello")]
+
+
+@pytest.mark.parametrize("kind", APIS)
+async def test_a_turn_with_tools_has_glm_47_flashs_format(kind, tmp_path):
+    """The turn has no text, which Chat sends back as null and the template would print."""
+    async with release("glm47", tmp_path) as served:
+        api = kind(served.client.base_url)
+        served.decode.say(f"why</think>{CALL}{CALL}")
+        answer = await api.ask(HI, tools=[WEATHER], reasoning_effort="minimal")
+        assert (answer.reasoning, answer.text) == ("why", "")
+        assert answer.calls == 2 * [("get_weather", {"city": "Oslo"})]
+
+        history = HI + answer.history + api.results(answer.ids, ["sunny", ""]) + HI
+        declaration = json.dumps({"type": "function", "function": WEATHER})
+        start = f"[gMASK]<sop><|system|><tools>\n{declaration}\n</tools><|user|>Hi<|assistant|>"
+        rest = (
+            f"</think>{CALL}{CALL}<|observation|><tool_response>sunny</tool_response>"
+            "<tool_response></tool_response><|user|>Hi<|assistant|>"
+        )
+        await api.ask(history, tools=[WEATHER])
+        assert served.prompt == f"{start}<think>why{rest}<think>"
+
+        served.decode.say("Fine")
+        cleared = {"chat_template_kwargs": {"clear_thinking": True}}
+        answer = await api.ask(history, tools=[WEATHER], thinking=False, **cleared)
+        assert served.prompt == f"{start}{rest}</think>"
+        assert (answer.reasoning, answer.text) == ("", "Fine")
