@@ -18,6 +18,11 @@ from serving.engine.hosts import SILENCE_SECONDS
 from sharding.arithmetic import ceil_div
 from sharding.mesh import make_mesh
 
+# JAX takes 75% of a GPU by default, which on 80 GB leaves 60 GB of weights no room for a cache.
+# The rest is for what CUDA and its libraries allocate outside JAX's pool.
+GPU_MEMORY_FRACTION = 0.92
+GPU_MEMORY_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
 
 def join_hosts(values: flags.FlagValues) -> None:
     """Starts `jax.distributed`, if the mesh may span hosts."""
@@ -84,6 +89,7 @@ def start_devices(values: flags.FlagValues, *mesh_ranks: int | None) -> list[jax
     if values["compilation_cache_dir"].present or not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", values.compilation_cache_dir)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    _claim_gpu_memory()
 
     if jax.default_backend() != "cpu":
         return jax.devices()
@@ -93,6 +99,12 @@ def start_devices(values: flags.FlagValues, *mesh_ranks: int | None) -> list[jax
     # cached program has those of the run that compiled it.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     return jax.devices()
+
+
+def _claim_gpu_memory() -> None:
+    """JAX reads the variable as it opens the GPUs, and refuses to if both spellings are set."""
+    if not any(os.environ.get(name) for name in GPU_MEMORY_VARIABLES):
+        os.environ[GPU_MEMORY_VARIABLES[0]] = str(GPU_MEMORY_FRACTION)
 
 
 def mesh_on(devices: Sequence[jax.Device], ranks: int | None, tp_size: int) -> Mesh:

@@ -1,10 +1,12 @@
 """Every command parses its flags in one place, which refuses a bad value in one line."""
 
+import os
 import sys
 
 import pytest
 from absl import flags
 from absl.testing import flagsaver
+from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from glm_jax.errors import SetupError
 from serving import flags as common
@@ -78,3 +80,18 @@ def test_an_absurd_mesh_is_refused_before_its_devices_are_made():
     flags.FLAGS.mark_as_parsed()
     with pytest.raises(SetupError, match="ask for 100001 devices; the limit is 1024"):
         devices.start_devices(flags.FLAGS, 100000, None)
+
+
+@pytest.mark.parametrize(
+    ("environment", "fraction"),
+    [
+        ({}, 0.92),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, 0.5),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, 0.5),
+    ],
+)
+def test_a_server_takes_most_of_a_gpu_unless_told_otherwise(monkeypatch, environment, fraction):
+    monkeypatch.setattr(os, "environ", dict(environment))
+    flags.FLAGS.mark_as_parsed()
+    devices.start_devices(flags.FLAGS, None)
+    assert generate_pjrt_gpu_plugin_options()["memory_fraction"] == fraction
