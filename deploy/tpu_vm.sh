@@ -96,9 +96,9 @@ start_separate() {
   stop_container prefill 0 serving.gateway
   stop_container prefill all serving.prefill
   stop_container decode all serving.decode
-  run_on_every_host decode serving.decode "--tp_size=${DECODE_TP_SIZE:-1}" "$@"
+  run_on_every_host decode serving.decode ${DECODE_TP_SIZE:+"--tp_size=$DECODE_TP_SIZE"} "$@"
   local decode_leader=$leader
-  run_on_every_host prefill serving.prefill "--tp_size=${PREFILL_TP_SIZE:-1}" "$@"
+  run_on_every_host prefill serving.prefill ${PREFILL_TP_SIZE:+"--tp_size=$PREFILL_TP_SIZE"} "$@"
   run_container prefill 0 serving.gateway \
     "--prefill=http://$leader:30001" "--decode=http://$decode_leader:30002"
 }
@@ -107,7 +107,7 @@ start_separate() {
 start_colocated() {
   pull_image colocated
   stop_container colocated all serving
-  run_on_every_host colocated serving --colocate "--tp_size=${TP_SIZE:-1}" "$@"
+  run_on_every_host colocated serving --colocate ${TP_SIZE:+"--tp_size=$TP_SIZE"} "$@"
 }
 
 case ${1:-} in

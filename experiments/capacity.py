@@ -10,16 +10,15 @@ import jax
 from experiments.chips import Chip
 from experiments.random_checkpoint import SPECS
 from glm_jax.config import Config
-from glm_jax.errors import SetupError
 from glm_jax.kernels.choice import choose
 from glm_jax.kernels.xla import Kernels
+from serving.executor import mesh_choice
 from serving.executor.sizing import (
     AGENT_CONTEXT,
     Machine,
     SizeOptions,
     Sizes,
     TooSmall,
-    best_tp,
     size_roles,
 )
 from serving.protocol.messages import BOTH_ROLES, Role
@@ -47,7 +46,7 @@ class Slice:
 
     @property
     def hosts(self) -> int:
-        return ceil_div(self.chips, self.chip.chips_per_host)
+        return self.chip.hosts_of(self.chips)
 
     def choose_kernels(self, config: Config, page_size: int) -> Kernels:
         return _choose_kernels(self, config, page_size)
@@ -58,16 +57,18 @@ class Slice:
     def size_roles(
         self, roles: Sequence[Role], config: Config, tp: int, options: SizeOptions
     ) -> dict[Role, Sizes]:
-        local_devices = min(self.devices, self.chip.devices_per_host)
-        # A slice with only some of a host's chips gets that share of its memory.
-        host_share = local_devices / self.chip.devices_per_host
-        machine = Machine(
-            host_bytes=int(self.chip.host_bytes * host_share),
-            device_bytes=int(self.chip.hbm_bytes),
-            local_ranks=max(local_devices // tp, 1),
-            needs_packed_rows=self.choose_kernels(config, options.page_size).needs_packed_rows,
-        )
+        machine = self.machine(config, options.page_size).with_tp(tp)
         return size_roles(roles, config, self.devices // tp, tp, options, machine)
+
+    def machine(self, config: Config, page_size: int) -> Machine:
+        """As a server would find it, on a mesh with a tp of 1."""
+        local_chips = ceil_div(self.chips, self.hosts)
+        return Machine(
+            host_bytes=int(self.chip.host_bytes_per_chip * local_chips),
+            device_bytes=int(self.chip.hbm_bytes),
+            local_ranks=local_chips * self.chip.devices_per_chip,
+            needs_packed_rows=self.choose_kernels(config, page_size).needs_packed_rows,
+        )
 
 
 # Cached so that `choose` warns only once about a model that the kernels do not suit.
@@ -99,35 +100,8 @@ def contexts_by_tp(
 
     Raises `SetupError` if none fits.
     """
-    devices = tpu_slice.devices
-    if tp and devices % tp:
-        raise SetupError(f"tp size {tp} does not divide the slice's {devices} devices")
-    divisors = [divisor for divisor in range(1, devices + 1) if devices % divisor == 0]
-    candidates = [tp] if tp else divisors
-
-    contexts = {}
-    errors = []
-    for candidate in candidates:
-        try:
-            sizes = tpu_slice.size_roles(roles, config, candidate, options)
-        except SetupError as error:
-            errors.append(error)
-        else:
-            contexts[candidate] = sizes[roles[0]].context_length
-    if contexts:
-        return contexts
-
-    too_small = [error for error in errors if isinstance(error, TooSmall)]
-    if not too_small:
-        raise errors[0]
-    closest = min(too_small, key=lambda error: error.needed)
-    needed_gb = devices * closest.needed / 1e9
-    available_gb = devices * tpu_slice.chip.hbm_bytes / 1e9
-    raise TooSmall(
-        f"the slice is too small: {needed_gb:.0f} GB needed, {available_gb:.0f} GB there. "
-        f"At best, {closest}",
-        closest.needed,
-    )
+    machine = tpu_slice.machine(config, options.page_size)
+    return mesh_choice.contexts_by_tp(roles, config, tpu_slice.devices, options, machine, tp)
 
 
 def choose_tp(
@@ -138,7 +112,7 @@ def choose_tp(
     tp: int | None = None,
 ) -> int:
     """Checks `tp` if it is given, and otherwise picks the best one for a mesh with these roles."""
-    return best_tp(contexts_by_tp(roles, config, tpu_slice, options, tp))
+    return mesh_choice.best_tp(contexts_by_tp(roles, config, tpu_slice, options, tp))
 
 
 def plan_deployment(

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from experiments.cost.rates import V7X, Rates
+from sharding.arithmetic import ceil_div
 from sharding.mesh import DATA, TP
 
 GIB = 2**30
+CHIPS_PER_HOST = 4
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,12 @@ class Chip:
 
     # These are from Cloud TPU's documentation.
     ici_bandwidth: float  # Bytes sent, over all links.
-    host_bytes: float
-    chips_per_host: int = 4
+    host_bytes_per_chip: float
+    # The most chips that one host has. The hosts of a larger slice have `CHIPS_PER_HOST` each.
+    largest_host: int = CHIPS_PER_HOST
 
-    @property
-    def devices_per_host(self) -> int:
-        return self.chips_per_host * self.devices_per_chip
+    def hosts_of(self, chips: int) -> int:
+        return 1 if chips <= self.largest_host else ceil_div(chips, CHIPS_PER_HOST)
 
     @property
     def rates(self) -> Rates:
@@ -56,6 +58,17 @@ class Chip:
 
 
 CHIPS = {
+    "v5e": Chip(
+        device_kind="TPU v5 lite",
+        cores_per_device=1,
+        devices_per_chip=1,
+        hbm_bandwidth=0.82e12,
+        bf16_flops=197e12,
+        hbm_bytes=15.75 * GIB,
+        ici_bandwidth=200e9,
+        host_bytes_per_chip=48e9,
+        largest_host=8,
+    ),
     "v5p": Chip(
         device_kind="TPU v5p",
         cores_per_device=2,
@@ -64,7 +77,7 @@ CHIPS = {
         bf16_flops=459e12,
         hbm_bytes=95.74 * GIB,
         ici_bandwidth=600e9,
-        host_bytes=448e9,
+        host_bytes_per_chip=112e9,
     ),
     "v6e": Chip(
         device_kind="TPU v6 lite",
@@ -74,7 +87,8 @@ CHIPS = {
         bf16_flops=920e12,
         hbm_bytes=31.25 * GIB,
         ici_bandwidth=400e9,
-        host_bytes=720e9,
+        host_bytes_per_chip=180e9,
+        largest_host=8,
     ),
     "v7x": Chip(
         device_kind="TPU7x",
@@ -84,6 +98,6 @@ CHIPS = {
         bf16_flops=1155e12,
         hbm_bytes=94.74 * GIB,
         ici_bandwidth=300e9,
-        host_bytes=960e9,
+        host_bytes_per_chip=240e9,
     ),
 }

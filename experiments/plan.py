@@ -260,7 +260,7 @@ def requested_tp() -> int | None:
         raise SetupError(
             "a mesh covers its slice, so --cp_size and --dp_size follow from --chips and --tp_size"
         )
-    return FLAGS.tp_size if FLAGS["tp_size"].present else None
+    return FLAGS.tp_size
 
 
 def main(folder: Path) -> None:

@@ -106,14 +106,17 @@ def _divide_devices(config: EngineConfig) -> tuple[EngineConfig, tuple[Mesh, Mes
     if len(available) == 1:
         available = available * 2
         config = replace(config, memory_share=0.5)
+    tp_size = FLAGS.tp_size
     if FLAGS.cp_size:
-        for_prefill = FLAGS.cp_size * FLAGS.tp_size
+        for_prefill = FLAGS.cp_size * (tp_size or 1)
     elif FLAGS.dp_size:
-        for_prefill = max(len(available) - FLAGS.dp_size * FLAGS.tp_size, 0)
+        for_prefill = max(len(available) - FLAGS.dp_size * (tp_size or 1), 0)
     else:
         for_prefill = len(available) // 2
-    prefill_mesh = devices.mesh_on(available[:for_prefill], FLAGS.cp_size, FLAGS.tp_size)
-    decode_mesh = devices.mesh_on(available[for_prefill:], FLAGS.dp_size, FLAGS.tp_size)
+    prefill_devices = available[:for_prefill]
+    decode_devices = available[for_prefill:]
+    prefill_mesh = devices.mesh_on(prefill_devices, ["prefill"], config, FLAGS.cp_size, tp_size)
+    decode_mesh = devices.mesh_on(decode_devices, ["decode"], config, FLAGS.dp_size, tp_size)
     return config, (prefill_mesh, decode_mesh)
 
 

@@ -33,7 +33,6 @@ spec:
               - --host=0.0.0.0
               - --port=30000
               - --transfer_host=$(POD_IP)
-              - --tp_size=1
             envFrom:
               - configMapRef: {name: glm-settings}
             env:

@@ -15,6 +15,8 @@ from glm_jax.errors import SetupError, one_line
 from serving.engine.config import EngineConfig
 from serving.engine.flags import MOST_DEVICES, engine_config
 from serving.engine.hosts import SILENCE_SECONDS
+from serving.engine.machine import choose_tp
+from serving.protocol.messages import BOTH_ROLES, Role
 from sharding.arithmetic import ceil_div
 from sharding.mesh import make_mesh
 
@@ -75,7 +77,7 @@ def start_devices(values: flags.FlagValues, *mesh_ranks: int | None) -> list[jax
 
     It gives every accelerator. On a CPU it makes as many devices as the meshes need.
     """
-    needed = sum(ranks or 1 for ranks in mesh_ranks) * values.tp_size
+    needed = sum(ranks or 1 for ranks in mesh_ranks) * (values.tp_size or 1)
     if needed > MOST_DEVICES:
         raise SetupError(
             f"--cp_size, --dp_size and --tp_size ask for {needed} devices; "
@@ -107,7 +109,16 @@ def _claim_gpu_memory() -> None:
         os.environ[GPU_MEMORY_VARIABLES[0]] = str(GPU_MEMORY_FRACTION)
 
 
-def mesh_on(devices: Sequence[jax.Device], ranks: int | None, tp_size: int) -> Mesh:
+def mesh_on(
+    devices: Sequence[jax.Device],
+    roles: Sequence[Role],
+    config: EngineConfig,
+    ranks: int | None,
+    tp_size: int | None,
+) -> Mesh:
+    """With neither size given, it is the mesh that the planner picks for these roles."""
+    if not tp_size:
+        tp_size = 1 if ranks else choose_tp(config, devices, roles)
     ranks = ranks or max(len(devices) // tp_size, 1)
     if ranks * tp_size > len(devices):
         raise SetupError(
@@ -117,10 +128,12 @@ def mesh_on(devices: Sequence[jax.Device], ranks: int | None, tp_size: int) -> M
     return make_mesh(ranks, tp_size, devices)
 
 
-def mesh_over_hosts(values: flags.FlagValues, ranks: int | None) -> Mesh:
+def mesh_over_hosts(
+    values: flags.FlagValues, roles: Sequence[Role], config: EngineConfig, ranks: int | None
+) -> Mesh:
     """The one mesh of this process, which it shares with the same command on any other hosts."""
     join_hosts(values)
-    mesh = mesh_on(start_devices(values, ranks), ranks, values.tp_size)
+    mesh = mesh_on(start_devices(values, ranks), roles, config, ranks, values.tp_size)
     hosts = jax.process_count()
     if hosts > 1 and mesh.size != jax.device_count():
         shape = " x ".join(map(str, mesh.devices.shape))
@@ -139,7 +152,7 @@ def colocated_setup(model_path: str, values: flags.FlagValues) -> tuple[EngineCo
             "roles share one mesh; give only one of them, or make them equal"
         )
     config = engine_config(model_path, values)
-    mesh = mesh_over_hosts(values, values.cp_size or values.dp_size)
+    mesh = mesh_over_hosts(values, BOTH_ROLES, config, values.cp_size or values.dp_size)
     config = replace(config, node_rank=node_rank(values))
     if mesh.is_multi_process:
         config = replace(config, transfer_host=values.transfer_host or _leader_address(values))

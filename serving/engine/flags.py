@@ -173,7 +173,9 @@ def _define_monitor_flags(values: flags.FlagValues) -> None:
 def _define_mesh_flags(values: flags.FlagValues) -> None:
     _define_count(values, "cp_size", "Prefill's mesh is cp x tp. By default, all its accelerators.")
     _define_count(values, "dp_size", "Decode's mesh is dp x tp. By default, all its accelerators.")
-    _define_count(values, "tp_size", "Devices that share a request's heads.", default=1)
+    _define_count(
+        values, "tp_size", "Devices that share a request's heads. By default, as the planner picks."
+    )
     flags.DEFINE_bool(
         "colocate", False, "Run both roles on one mesh, with one copy of the weights.", values
     )

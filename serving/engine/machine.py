@@ -1,18 +1,23 @@
-"""What the hosts of a mesh have to work with."""
+"""What the hosts of a mesh have to work with, and what suits it."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 import psutil
 from jax.sharding import Mesh
 
+from glm_jax.checkpoint.load import read_config
 from glm_jax.errors import SetupError
+from glm_jax.hosts import failing_together
+from glm_jax.kernels.choice import choose
 from glm_jax.kernels.xla import Kernels
 from serving.engine.config import EngineConfig
 from serving.engine.hosts import exchange
-from serving.executor.sizing import Machine
+from serving.executor.mesh_choice import best_tp, contexts_by_tp
+from serving.executor.sizing import Machine, TooSmall
 from serving.protocol.messages import Role
-from sharding.mesh import local_ranks
+from sharding.mesh import local_ranks, make_mesh
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -41,6 +46,24 @@ def describe_machine(
         needs_packed_rows=kernels.needs_packed_rows,
         colocated_alternative=colocated_alternative,
     )
+
+
+def choose_tp(config: EngineConfig, devices: Sequence[jax.Device], roles: Sequence[Role]) -> int:
+    """The tp that the planner picks for a mesh over all of `devices`. All call it together."""
+    if len(devices) < 2:
+        return 1
+    mesh = make_mesh(len(devices), 1, devices)
+    with failing_together(mesh):
+        model_config = read_config(config.model_path, config.dtype)
+    page_size = config.options.page_size
+    kernels = choose(config.kernels, model_config, page_size, devices[0].platform)
+    machine = describe_machine(config, mesh, roles, kernels)
+    if machine.is_cpu:
+        return 1
+    try:
+        return best_tp(contexts_by_tp(roles, model_config, len(devices), config.options, machine))
+    except TooSmall as error:
+        return error.tp  # The engine will refuse this mesh, and say what would fit.
 
 
 def host_memory() -> int:

@@ -29,8 +29,9 @@ from serving.engine.machine import describe_machine
 from serving.executor.collective_transport import CollectiveTransport
 from serving.executor.decode import DecodeExecutor
 from serving.executor.last_page import check_last_page
+from serving.executor.mesh_choice import size_or_advise
 from serving.executor.prefill import PrefillExecutor
-from serving.executor.sizing import Sizes, size_roles
+from serving.executor.sizing import Sizes
 from serving.executor.socket_transport import SocketExporter, SocketImporter
 from serving.executor.storage import StorageExecutor
 from serving.executor.transport import Exporter, Importer
@@ -64,7 +65,7 @@ class ModelRunner:
         def fit(model_config: Config) -> dict[Role, Sizes]:
             """Raises `SetupError` if the model does not fit."""
             ranks, tp_size = mesh.devices.shape
-            return size_roles(roles, model_config, ranks, tp_size, config.options, machine)
+            return size_or_advise(roles, model_config, ranks, tp_size, config.options, machine)
 
         # Whatever can refuse to serve does so before any weight is downloaded.
         planned = fit(model_config)[roles[0]]

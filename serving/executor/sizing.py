@@ -8,7 +8,6 @@ A worker has only its own role's pool. A colocated mesh has both, and the rest o
 """
 
 import bisect
-import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +26,7 @@ from serving.executor.footprint import (
     storage_bytes,
     weight_bytes,
 )
-from serving.protocol.messages import BOTH_ROLES, Role
+from serving.protocol.messages import Role
 from sharding.arithmetic import ceil_div
 from sharding.layer_split import LayerSplit
 
@@ -62,11 +61,12 @@ HOST_TIER_LIMIT = 0.9
 
 
 class TooSmall(SetupError):
-    """A device has less memory than the `needed` bytes."""
+    """A device has less memory than the `needed` bytes, on a mesh with this `tp`."""
 
-    def __init__(self, message: str, needed: int) -> None:
+    def __init__(self, message: str, needed: int, tp: int) -> None:
         super().__init__(message)
         self.needed = needed
+        self.tp = tp
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,10 @@ class Machine:
     @property
     def is_cpu(self) -> bool:
         return self.device_bytes is None
+
+    def with_tp(self, tp: int) -> "Machine":
+        """The same devices on a mesh with `tp` of them in a rank. This one must have one."""
+        return replace(self, local_ranks=max(self.local_ranks // tp, 1))
 
     def memory_per_device(self, tp: int) -> int:
         return self.device_bytes or self.host_bytes // (self.local_ranks * tp)
@@ -266,9 +270,7 @@ def size_roles(
             f"a step, and a cache of {min(pages.values()) * page_size} tokens), "
             f"and a device has {memory / 1e9:.1f} GB"
         )
-        if len(roles) == 1:
-            message += _colocation_hint(config, tp, options, machine)
-        raise TooSmall(message, needed)
+        raise TooSmall(message, needed, tp)
 
     sizes = {}
     for role in roles:
@@ -510,39 +512,3 @@ def _check_storage_size(layout: PageLayout, options: SizeOptions) -> None:
             f"--hicache_storage_size {options.storage_bytes / 1e9:g} is too small: it is in GB, "
             f"and must hold more than two pages of {layout.page_bytes() / 1e9:g} GB"
         )
-
-
-def _colocation_hint(config: Config, tp: int, options: SizeOptions, machine: Machine) -> str:
-    """The end of `TooSmall`'s message: how --colocate would fit, or nothing if it would not."""
-    if machine.colocated_alternative is None:
-        return ""
-    devices, device_bytes = machine.colocated_alternative
-    contexts = {}
-    for shared_tp in range(1, devices + 1):
-        if devices % shared_tp:
-            continue
-        data = devices // shared_tp
-        if machine.is_cpu:
-            shared = replace(machine, host_bytes=devices * device_bytes, local_ranks=data)
-        else:
-            local_ranks = max(machine.local_ranks * tp // shared_tp, 1)
-            shared = replace(machine, device_bytes=device_bytes, local_ranks=local_ranks)
-        with contextlib.suppress(SetupError):
-            sizes = size_roles(BOTH_ROLES, config, data, shared_tp, options, shared)
-            contexts[shared_tp] = sizes["decode"].context_length
-    if not contexts:
-        return ""
-    shared_tp = best_tp(contexts)
-    return (
-        f". Both roles would fit on {devices} device(s) with `python -m serving --colocate` and "
-        f"--tp_size {shared_tp}, at a context of {contexts[shared_tp]} tokens"
-    )
-
-
-def best_tp(context_by_tp: Mapping[int, int]) -> int:
-    """The smallest tp that holds an agent's context, or else the one that holds the longest.
-
-    Smaller is better because the devices of a tp group all store the same cache.
-    """
-    wanted = min(max(context_by_tp.values()), AGENT_CONTEXT)
-    return min(tp for tp, context in context_by_tp.items() if context >= wanted)

@@ -20,7 +20,9 @@ def serve_worker(role: Role) -> None:
     # A worker's routes act on every caller's pages. If it has a key of its own, only that passes.
     worker_key = flags.worker_key()
     keys = [worker_key] if worker_key else flags.api_keys()
-    mesh = devices.mesh_over_hosts(FLAGS, FLAGS.cp_size if role == "prefill" else FLAGS.dp_size)
+    config = launch.engine_config()
+    ranks = FLAGS.cp_size if role == "prefill" else FLAGS.dp_size
+    mesh = devices.mesh_over_hosts(FLAGS, [role], config, ranks)
     node_rank = devices.node_rank(FLAGS)
     is_leader = node_rank == 0
 
@@ -31,7 +33,7 @@ def serve_worker(role: Role) -> None:
     listens_everywhere = ipaddress.ip_address(host).is_unspecified
     reachable_host = devices.own_address() if listens_everywhere else host
     config = replace(
-        launch.engine_config(),
+        config,
         node_rank=node_rank,
         transfer_host=FLAGS.transfer_host or reachable_host,
         colocated_devices=2 * mesh.size,

@@ -45,7 +45,7 @@ def bytes_on(device, tree):
 )
 def test_the_planners_bytes_are_the_engines(roles, layer_split, monkeypatch):
     """Eight CPU devices stand in for a v7x host with 20 MB a device. The engine sizes itself."""
-    chip = replace(CHIPS["v7x"], hbm_bytes=20e6, host_bytes=50e6)
+    chip = replace(CHIPS["v7x"], hbm_bytes=20e6, host_bytes_per_chip=12.5e6)
     machine = Machine(50 * 10**6, 20 * 10**6, local_ranks=4, needs_packed_rows=True)
     mesh = make_mesh(4, 2)
     options = SizeOptions(16, chunked_prefill_size=64, layer_split=layer_split)

@@ -58,7 +58,8 @@ def verify(kernels, config=MINI):
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_tpu_gets_pallas_unless_the_flag_or_the_widths_say_otherwise(chip, caplog):
     with jax.sharding.use_abstract_mesh(CHIPS[chip].mesh()):
-        assert choice.choose("auto", GLM, 64, "tpu").gather is gather.with_sparse_core
+        fastest = gather.with_xla if chip == "v5e" else gather.with_sparse_core
+        assert choice.choose("auto", GLM, 64, "tpu").gather is fastest
         assert choice.choose("xla_gather", GLM, 64, "tpu").gather is gather.with_xla
         assert choice.choose("xla", GLM, 64, "tpu") == XLA_ON_TPU
         assert choice.choose("auto", GLM, 64, "gpu") == XLA

@@ -4,6 +4,7 @@ import pytest
 
 from experiments.capacity import glm52_fp8
 from glm_jax.checkpoint.load import read_config
+from serving.executor.mesh_choice import size_or_advise
 from serving.executor.sizing import AGENT_CONTEXT, Machine, SizeOptions, TooSmall, size, size_roles
 from serving.protocol.messages import BOTH_ROLES
 from tests.models import GLM52
@@ -79,7 +80,7 @@ def test_a_context_that_only_one_role_could_hold_is_refused():
 def test_a_worker_that_does_not_fit_says_when_colocating_would(devices, would_fit):
     machine = replace(V7X, colocated_alternative=(devices, V7X.device_bytes))
     with pytest.raises(TooSmall) as caught:
-        size("decode", glm52_fp8(), devices // 2, 1, SizeOptions(), machine)
+        size_or_advise(["decode"], glm52_fp8(), devices // 2, 1, SizeOptions(), machine)
     message = str(caught.value)
     assert "\n" not in message
     assert ("on 16 device(s) with `python -m serving --colocate`" in message) == would_fit
