@@ -11,7 +11,7 @@ from glm_jax.batch import Batch
 from glm_jax.cache import Pools
 from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels.experts import Routes
-from glm_jax.kernels.linear import Index, Matrices
+from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.quantized import Quantized, Rows, compute_dtype, quantize
 from glm_jax.kernels.reference import ReferenceKernels
 from glm_jax.kernels.xla import Kernels

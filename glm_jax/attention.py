@@ -1,15 +1,18 @@
 """Latent attention (MLA), and the indexer that makes it sparse (DSA)."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from glm_jax.batch import Batch
 from glm_jax.config import Config
-from glm_jax.kernels.linear import Index
+from glm_jax.kernels.matrices import Index
 from glm_jax.kernels.numerics import rms_norm, rope
 from glm_jax.kernels.xla import Kernels
-from glm_jax.weights import MakeWeight, Precision, Stack, Weight
+from glm_jax.stack import Precision, Stack
+from glm_jax.weights import MakeWeight, Weight, with_layer
 from kvstore.paged import PagedCache
 from sharding.collectives import sum_over_tp
 from sharding.partition import Split
@@ -93,11 +96,13 @@ class Attention(nnx.Module):
 
         queries = self.q_b(query_latent, layer).reshape(num_tokens, -1, head_dim) * head_dim**-0.5
         query_nope, query_rope = jnp.split(queries, [config.qk_nope_head_dim], -1)
-        absorbed = self.kernels.to_latent(query_nope.astype(dtype), self.kv_b.arrays, layer)
+        to_latent = functools.partial(self.kernels.to_latent, query_nope.astype(dtype))
+        absorbed = with_layer(to_latent, self.kv_b, index=layer)
         queries = jnp.concatenate([absorbed, self._rotate(query_rope, batch).astype(dtype)], -1)
 
         latents = self.kernels.attend(queries, cache, topk_positions, batch, config.kv_lora_rank)
-        values = self.kernels.from_latent(latents, self.kv_b.arrays, layer, config.v_head_dim)
+        from_latent = functools.partial(self.kernels.from_latent, latents, width=config.v_head_dim)
+        values = with_layer(from_latent, self.kv_b, index=layer)
         return sum_over_tp(self.out(values.reshape(num_tokens, -1), layer))
 
     def _rotate(self, x: jax.Array, batch: Batch) -> jax.Array:
@@ -110,7 +115,7 @@ class Indexer(nnx.Module):
     KEY_NORM_EPS = 1e-6  # Fixed by the architecture: the config's eps does not apply.
 
     def __init__(self, config: Config, make: MakeWeight, kernels: Kernels) -> None:
-        def weight(name: str, shape: tuple[int, ...], precision: Precision = "fp8") -> Weight:
+        def weight(name: str, shape: tuple[int, ...], precision: Precision = "quantized") -> Weight:
             name = f"{PREFIX}indexer.{name}"
             return make(Stack(name, config.indexed_layers, shape, precision=precision))
 

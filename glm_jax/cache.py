@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from glm_jax.kernels.linear import Index
+from glm_jax.kernels.matrices import Index
 from glm_jax.kernels.xla import Kernels
 from kvstore.layout import PageLayout
 from kvstore.paged import NOWHERE, PagedCache, PageMapping, RowMapping

@@ -11,6 +11,7 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, Positiv
 from glm_jax.checkpoint.files import MODELOPT_CONFIG, read_json
 from glm_jax.config_spellings import standardize
 from glm_jax.errors import SetupError
+from glm_jax.quantization import UNQUANTIZED, Format, Quantization
 from kvstore.layout import PageLayout, Part
 
 LATENT = "latent"
@@ -73,14 +74,11 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
 
     # Of compute and cache.
     dtype: str = Field("bfloat16", validation_alias=AliasChoices("dtype", "torch_dtype"))
-    fp8_block: tuple[PositiveInt, PositiveInt] | None = Field(
-        None, validation_alias="weight_block_size"
-    )
+    quantization: Quantization = UNQUANTIZED
     # "dynamic" lets products with FP8 weights quantize their activations too.
     activation_scheme: str | None = None
-    # Set by the loader: the stacks that an FP8 checkpoint has only partly in FP8, or not at all.
-    # They are loaded as `dtype`.
-    expanded_stacks: tuple[str, ...] = ()
+    # Set by the loader, from the tensors' headers: by a stack's name, the format of each layer.
+    stored_formats: tuple[tuple[str, tuple[tuple[int, Format], ...]], ...] = ()
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -136,7 +134,7 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         if dtype:
             body["dtype"] = dtype
         if not body.get("quantization_config") and (folder / MODELOPT_CONFIG).exists():
-            _refuse_modelopt(folder / MODELOPT_CONFIG)
+            body["quantization_config"] = read_json(folder / MODELOPT_CONFIG)
         try:
             return cls.model_validate(body)
         except pydantic.ValidationError as error:
@@ -144,6 +142,7 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
             raise SetupError(f"{path}: {'; '.join(causes)}") from error
 
     def replace(self, **fields: Any) -> "Config":
+        assert fields.keys() <= Config.model_fields.keys(), fields
         return self.model_copy(update=fields)
 
     @property
@@ -213,13 +212,3 @@ def _describe(cause: Mapping[str, Any]) -> str:
     if cause["type"] == "missing":
         return f"{field} is null"  # An absent field would have taken its default.
     return f"{field} is {reprlib.repr(cause['input'])}: {cause['msg']}"
-
-
-def _refuse_modelopt(path: Path) -> None:
-    """ModelOpt can describe its quantization only in a file of its own, and not in config.json."""
-    settings = read_json(path).get("quantization")
-    if isinstance(settings, dict) and settings.get("quant_algo"):
-        raise SetupError(
-            f"{path}: quant_algo is {settings['quant_algo']!r}; "
-            "only 'fp8' and unquantized weights are served"
-        )

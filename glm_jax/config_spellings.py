@@ -4,6 +4,7 @@ from typing import Any
 
 from glm_jax.checkpoint.files import INDEX, SINGLE_FILE
 from glm_jax.errors import SetupError
+from glm_jax.quantization_settings import read_settings
 
 # What transformers assumes for a field that is left out: GLM-5's sizes, and its usual RoPE base.
 DEFAULTS = {
@@ -26,7 +27,6 @@ DEFAULTS = {
     "n_routed_experts": 256,
     "num_experts_per_tok": 8,
 }
-DEFAULT_FP8_BLOCK = (128, 128)
 INDEXER_LETTERS = {"full": "F", "shared": "S", "F": "F", "S": "S"}
 type Body = dict[str, Any]
 
@@ -91,21 +91,8 @@ def _indexer_schedule(body: Body) -> Body:
 
 
 def _quantization(body: Body) -> Body:
-    settings = _section(body, "quantization_config")
-    method = settings.get("quant_method")
-    scheme = {"activation_scheme": settings.get("activation_scheme")}
-    if method == "fp8":
-        return scheme | {"weight_block_size": settings.get("weight_block_size", DEFAULT_FP8_BLOCK)}
-    if method is None and (not settings or settings.get("weight_block_size")):
-        return scheme | {"weight_block_size": settings.get("weight_block_size")}
-
-    if method is None:
-        cause = f"quantization_config is {str(settings)[:200]}"
-    else:
-        cause = f"quantization_config.quant_method is {method!r}"
-        if "quant_algo" in settings:
-            cause += f", with quant_algo {settings['quant_algo']!r}"
-    raise SetupError(f"{cause}; only 'fp8' and unquantized weights are served")
+    settings = read_settings(_section(body, "quantization_config"))
+    return settings._asdict() | {"stored_formats": ()}
 
 
 def _section(body: Body, name: str) -> Body:

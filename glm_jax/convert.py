@@ -33,7 +33,7 @@ from glm_jax.checkpoint.files import (
 )
 from glm_jax.checkpoint.load import open_checkpoint
 from glm_jax.checkpoint.stacks import Checkpoint
-from glm_jax.checkpoint.tensor import DTYPES, StoredTensor, check_finite
+from glm_jax.checkpoint.tensor import DTYPES, NUMPY_TYPES, StoredTensor, check_finite
 from glm_jax.config import Config
 from glm_jax.errors import SetupError, one_line
 
@@ -133,7 +133,7 @@ def _stacked(name: str, experts: list[StoredTensor]) -> StoredTensor:
     shape = (len(experts), *experts[0].shape)
 
     def read(index: tuple[Any, ...]) -> np.ndarray:
-        whole = np.empty(shape, DTYPES[dtype])
+        whole = np.empty(shape, NUMPY_TYPES[dtype])
         for i, expert in enumerate(experts):  # One at a time: each holds a file open.
             whole[i] = expert.read(())
         return whole[index]

@@ -1,5 +1,7 @@
 """The dense MLP and the mixture of experts. Each returns a partial sum, to be added up over tp."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -7,10 +9,11 @@ from jax import lax
 
 from glm_jax.config import Config
 from glm_jax.kernels.experts import sort_routes
-from glm_jax.kernels.linear import Index
+from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.quantized import Rows, quantize
 from glm_jax.kernels.xla import Kernels
-from glm_jax.weights import MakeWeight, Stack, Weight
+from glm_jax.stack import Stack
+from glm_jax.weights import MakeWeight, Weight, with_layer
 from sharding.arithmetic import ceil_div
 from sharding.collectives import all_tokens_together, expert_rank, is_one_rank, sum_to_own_tokens
 from sharding.partition import Split
@@ -29,8 +32,8 @@ class Mlp(nnx.Module):
         self.down = make(Stack(prefix + "down_proj.weight", layers, (hidden, width), Split.IN))
 
     def __call__(self, x: jax.Array, index: Index) -> jax.Array:
-        hidden = self.gate.kernels.swiglu(x, self.gate.arrays, self.up.arrays, index)
-        return self.down(hidden, index)
+        swiglu = functools.partial(self.gate.kernels.swiglu, x)
+        return self.down(with_layer(swiglu, self.gate, self.up, index=index), index)
 
 
 class Experts(nnx.Module):
@@ -71,26 +74,36 @@ class Experts(nnx.Module):
         """
         experts, gates = self.route(x, index)
         x = x.astype(self.config.dtype)
-        matrices = [weight.arrays for weight in (self.gate, self.up, self.down)]
-        local_gate_values, _ = self.gate.arrays
-        num_local_experts = local_gate_values.shape[1]
-
         experts = jnp.where(is_token[:, None], experts, -1)
-        rows, experts, gates = all_tokens_together((self._to_send(x), experts, gates))
+        run_routed = functools.partial(self._routed, x, experts, gates)
+        routed = with_layer(run_routed, self.gate, self.up, self.down, index=index)
+        return routed if self.shared is None else routed + self.shared(x, index)
+
+    def _routed(
+        self,
+        x: jax.Array,
+        experts: jax.Array,
+        gates: jax.Array,
+        gate: Matrices,
+        up: Matrices,
+        down: Matrices,
+        index: Index,
+    ) -> jax.Array:
+        num_local_experts = gate.shape[1]
+        rows, experts, gates = all_tokens_together((self._to_send(x, gate, up), experts, gates))
         local_experts = experts - expert_rank() * num_local_experts
         routes = sort_routes(local_experts, gates, num_local_experts)
         tokens_per_expert = ceil_div(experts.size, self.config.n_routed_experts)
         partial = self.kernels.experts(
-            rows, routes, matrices, jnp.asarray(index), tokens_per_expert
+            rows, routes, [gate, up, down], jnp.asarray(index), tokens_per_expert
         )
-        routed = sum_to_own_tokens(partial).astype(jnp.float32)
-        return routed if self.shared is None else routed + self.shared(x, index)
+        return sum_to_own_tokens(partial).astype(jnp.float32)
 
-    def _to_send(self, x: jax.Array) -> Rows:
+    def _to_send(self, x: jax.Array, gate: Matrices, up: Matrices) -> Rows:
         """If the experts will quantize `x`, doing it first halves the bytes that ranks exchange."""
-        if is_one_rank() or not self.kernels.quantizes(x, self.gate.arrays, self.up.arrays):
+        if is_one_rank() or not self.kernels.quantizes(x, gate, up):
             return x
-        return quantize(x, self.gate.arrays)
+        return quantize(x, gate)
 
     def route(self, x: jax.Array, index: Index) -> tuple[jax.Array, jax.Array]:
         """Each token's experts and their gates, both [tokens, num_experts_per_tok].

@@ -19,9 +19,10 @@ from glm_jax.batch import Batch
 from glm_jax.cache import Cache, DirectCache, Pools
 from glm_jax.config import INDEX, LATENT, Config
 from glm_jax.feed_forward import PREFIX, Experts, Mlp
-from glm_jax.kernels.linear import Index
+from glm_jax.kernels.matrices import Index
 from glm_jax.kernels.xla import XLA, Kernels
-from glm_jax.weights import MakeWeight, Stack, Weight, abstract_weight, weights_of
+from glm_jax.stack import Stack
+from glm_jax.weights import MakeWeight, Weight, abstract_weight, weights_of
 from kvstore.layout import PageLayout
 from kvstore.paged import NOWHERE, PagedCache, row_mapping
 from sharding.collectives import broadcast, sum_over_tp
@@ -165,7 +166,7 @@ class Glm(nnx.Module):
     def __init__(self, config: Config, make_weight: MakeWeight, kernels: Kernels = XLA) -> None:
         def make(stack: Stack) -> Weight:
             weight = make_weight(stack)
-            return Weight(weight.stack, *weight.arrays, kernels)
+            return Weight(weight.stack, weight.by_substack, kernels)
 
         def vocabulary_table(name: str, split: Split) -> Weight:
             shape = (config.vocab_size, config.hidden_size)
@@ -207,7 +208,7 @@ class Glm(nnx.Module):
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """[tokens, hidden] in float32. Each tp rank holds a run of the vocabulary."""
-        table, _ = self.embedding.arrays
+        table = self.embedding.arrays.values
         owner, row = jnp.divmod(tokens.ravel(), table.shape[1])
         embeddings = table[0, row].astype(jnp.float32)
         is_owner = owner == lax.axis_index(TP)
@@ -285,6 +286,7 @@ def specs(model: Glm) -> Glm:
     """The model with each array's `PartitionSpec` in its place."""
 
     def specs_of(weight: Weight) -> Weight:
-        return jax.tree.map(lambda _: weight.stack.split.value, weight)
+        arrays = {substack: substack.specs for substack in weight.substacks}
+        return Weight(weight.stack, arrays, weight.kernels)
 
     return jax.tree.map(specs_of, model, is_leaf=lambda node: isinstance(node, Weight))

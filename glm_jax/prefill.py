@@ -30,7 +30,7 @@ from jax.stages import Traced, Wrapped
 from glm_jax.batch import Batch
 from glm_jax.cache import OwnerCache, Pools, ScratchCache
 from glm_jax.config import INDEX, LATENT, Config
-from glm_jax.kernels.linear import Index
+from glm_jax.kernels.matrices import Index
 from glm_jax.model import Activations, Glm, LayerInfo, describe_layer, specs
 from glm_jax.sampling import SamplingArrays, Scores, mask_unused, sample, score
 from glm_jax.scratch import Broadcast, CacheLayers, PageMover, PrefillPaging

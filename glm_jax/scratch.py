@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from glm_jax.cache import Pools, is_owner
-from glm_jax.kernels.linear import Index
+from glm_jax.kernels.matrices import Index
 from glm_jax.kernels.xla import Kernels
 from kvstore.paged import NOWHERE, PagedCache, PageMapping
 from sharding.arithmetic import ceil_div

@@ -1,113 +1,126 @@
 """Weights, each stacked over the layers that have it.
 
-A program picks a layer from a stack by a traced index, so one program serves every layer.
+A program picks a layer from a stack by a traced index, so one program serves every layer. If the
+layers have different formats, each format has a stack of its own, and the program a branch for it.
 """
 
+import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
-from jax.typing import DTypeLike
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from glm_jax.config import Config
-from glm_jax.kernels.linear import Index, Matrices, layer_of
+from glm_jax.errors import SetupError
+from glm_jax.kernels.matrices import Index, Matrices, matrices_like
 from glm_jax.kernels.xla import XLA, Kernels
-from kvstore.packed_rows import FP8
-from sharding.partition import Split
-
-# The lowest precision at which a released checkpoint stores a tensor. "compute" is `config.dtype`.
-type Precision = Literal["float32", "compute", "fp8"]
-
-
-@dataclass(frozen=True)
-class Stack:
-    """Describes the checkpoint's tensors that make up one array [layers, (experts,) *shape]."""
-
-    name: str  # The tensors' name, with {layer} and {expert} to fill in.
-    layers: tuple[int, ...]
-    shape: tuple[int, ...]  # Of one tensor.
-    split: Split = Split.NONE
-    precision: Precision = "fp8"
-    experts: int = 0  # 0 if the array has no axis of experts.
-
-    @property
-    def stacked_shape(self) -> tuple[int, ...]:
-        if self.experts:
-            return (len(self.layers), self.experts, *self.shape)
-        return (len(self.layers), *self.shape)
-
-    @property
-    def names(self) -> list[str]:
-        """Every tensor's name, in the array's order."""
-        return [
-            self.name.format(layer=layer, expert=expert)
-            for layer in self.layers
-            for expert in range(self.experts or 1)
-        ]
-
-    def on(self, mesh: Mesh | AbstractMesh) -> "Stack":
-        """The stack as `mesh` holds it. A vocabulary that it does not divide is split over tp."""
-        if self.split is Split.VOCABULARY and self.shape[0] % mesh.size:
-            return replace(self, split=Split.OUT)
-        return self
+from glm_jax.quantization import NVFP4, NVFP4_GROUP
+from glm_jax.stack import Stack, Substack, substacks_of
 
 
 class Weight(nnx.Module):
-    """A stack on the mesh: its values and, if they are FP8, a scale for each block."""
+    """A stack on the mesh, as the arrays of each of its substacks."""
 
     def __init__(
-        self, stack: Stack, value: jax.Array, scale: jax.Array | None, kernels: Kernels = XLA
+        self, stack: Stack, arrays: dict[Substack, Matrices], kernels: Kernels = XLA
     ) -> None:
         self.stack = stack
         self.kernels = kernels
-        self.value = nnx.Param(value)
-        self.scale = nnx.data(None if scale is None else nnx.Param(scale))
+        self.substacks = tuple(arrays)
+        self.params = nnx.List([nnx.Param(matrices) for matrices in arrays.values()])
+
+    @property
+    def by_substack(self) -> dict[Substack, Matrices]:
+        arrays = [param.get_value() for param in self.params]
+        return dict(zip(self.substacks, arrays, strict=True))
 
     @property
     def arrays(self) -> Matrices:
-        scale = None if self.scale is None else self.scale.get_value()
-        return self.value.get_value(), scale
+        """Only for a weight with one substack."""
+        (matrices,) = self.by_substack.values()
+        return matrices
+
+    def parts(self) -> list["Weight"]:
+        """Each substack as a weight of its own."""
+        return [
+            Weight(substack.stack, {substack: matrices}, self.kernels)
+            for substack, matrices in self.by_substack.items()
+        ]
 
     def at(self, index: Index, dtype: jnp.dtype) -> jax.Array:
-        """One layer's tensor, dequantized."""
-        return layer_of(self.arrays, index, dtype)
+        """One layer's tensor, of a weight that is never quantized."""
+        return self.arrays.values[index].astype(dtype)
 
     def __call__(self, x: jax.Array, index: Index = 0) -> jax.Array:
         """[tokens, in] -> [tokens, out], in float32."""
-        return self.kernels.project(x, self.arrays, index)
+        return with_layer(functools.partial(self.kernels.project, x), self, index=index)
 
 
 type MakeWeight = Callable[[Stack], Weight]
 
 
+def with_layer(compute: Callable[..., jax.Array], *weights: Weight, index: Index) -> jax.Array:
+    """`compute(*matrices, index)`, with the substack of each weight that has the layer.
+
+    `index` counts the layers of the whole stacks, and `compute` gets the one in the substacks.
+    It must not be traced if it means the MTP layer: a loop over the other layers then has no branch
+    for a format that only the MTP layer has.
+    """
+    substacks = weights[0].substacks
+    matrices = list(zip(*(weight.by_substack.values() for weight in weights), strict=True))
+    places = {
+        layer: (number, place)
+        for number, substack in enumerate(substacks)
+        for place, layer in enumerate(substack.stack.layers)
+    }
+    table = [places[layer] for layer in weights[0].stack.layers]
+    if isinstance(index, int):
+        number, place = table[index]
+        return compute(*matrices[number], place)
+
+    # The MTP layer is the last, and so is a substack that has no other.
+    branches = [
+        functools.partial(compute, *arrays)
+        for arrays, substack in zip(matrices, substacks, strict=True)
+        if not substack.is_mtp_only
+    ]
+    if len(branches) == 1:
+        return branches[0](index)
+    traced_number, traced_place = jnp.array(table).at[index].get(mode="clip")
+    return lax.switch(traced_number, branches, traced_place)
+
+
 def abstract_weight(stack: Stack, config: Config, mesh: Mesh | AbstractMesh) -> Weight:
     """The shapes, types and shardings of a weight on `mesh`, with nothing allocated."""
     stack = stack.on(mesh)
-    sharding = NamedSharding(mesh, stack.split.value)
-    shape = stack.stacked_shape
+    substacks = substacks_of(stack, config)
+    return Weight(stack, {part: _abstract_matrices(part, config, mesh) for part in substacks})
 
-    def abstract(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+
+def _abstract_matrices(substack: Substack, config: Config, mesh: Mesh | AbstractMesh) -> Matrices:
+    stack = substack.stack
+    shard_shape = NamedSharding(mesh, stack.split.value).shard_shape(stack.stacked_shape)
+    if substack.format == NVFP4 and shard_shape[-1] % NVFP4_GROUP:
+        raise SetupError(
+            f"this tp size leaves each device {shard_shape[-1]} columns of {stack.names[0]}, "
+            f"and NVFP4 needs a multiple of {NVFP4_GROUP}"
+        )
+
+    def on_mesh(shard: jax.ShapeDtypeStruct, spec: PartitionSpec) -> Any:
         """It stands in for a `jax.Array`, hence `Any`."""
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+        shape = list(shard.shape)
+        for i, axes in enumerate(spec):
+            shape[i] *= math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
+        return jax.ShapeDtypeStruct(tuple(shape), shard.dtype, sharding=NamedSharding(mesh, spec))
 
-    stored_in_fp8 = stack.precision == "fp8" and stack.name not in config.expanded_stacks
-    if config.fp8_block is None or not stored_in_fp8:
-        dtype = "float32" if stack.precision == "float32" else config.dtype
-        return Weight(stack, abstract(shape, dtype), None)
-
-    # A shard's edge or a matrix's edge may fall inside one of the checkpoint's blocks. So blocks
-    # are cut smaller, with their scale repeated, until they divide every shard evenly.
-    shard_rows, shard_columns = sharding.shard_shape(shape)[-2:]
-    block_rows = math.gcd(config.fp8_block[0], shard_rows)
-    block_columns = math.gcd(config.fp8_block[1], shard_columns)
-    scale_shape = (*shape[:-2], shape[-2] // block_rows, shape[-1] // block_columns)
-    return Weight(stack, abstract(shape, FP8), abstract(scale_shape, "float32"))
+    shards = matrices_like(substack.format, shard_shape, stack.dtype(config))
+    return jax.tree.map(on_mesh, shards, substack.specs)
 
 
-def weights_of(module: nnx.Module) -> list[Weight]:
+def weights_of(module: nnx.Module) -> Sequence[Weight]:
     return jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, Weight))

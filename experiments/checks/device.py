@@ -23,11 +23,13 @@ from glm_jax.cache import Pools
 from glm_jax.config import Config
 from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import trials
+from glm_jax.kernels.matrices import Matrices
 from glm_jax.kernels.reference import REFERENCE, reference_for
 from glm_jax.kernels.trials import Trial
 from glm_jax.kernels.xla import XLA, Kernels
 from glm_jax.model import Glm, abstract_model, specs
-from glm_jax.weights import Stack, Weight, abstract_weight
+from glm_jax.stack import Stack
+from glm_jax.weights import Weight, abstract_weight
 from kvstore.layout import PageLayout
 from sharding.mesh import EVERYWHERE, make_mesh, program
 
@@ -219,11 +221,16 @@ class Layers:
         return pools
 
     def _random_weight(self, stack: Stack) -> Weight:
-        if len(stack.shape) == 1:
-            return Weight(stack, jnp.ones(stack.stacked_shape), None)
-        like = abstract_weight(stack, self.config, self.mesh)
-        arrays = trials.random_matrices(self.rng, like, stack.stacked_shape[:-2])
-        return Weight(stack, *jax.device_put(arrays))
+        arrays = {}
+        for substack, like in abstract_weight(stack, self.config, self.mesh).by_substack.items():
+            shape = substack.stack.stacked_shape
+            if len(stack.shape) == 1:
+                arrays[substack] = Matrices(jnp.ones(shape))
+            else:
+                arrays[substack] = jax.device_put(
+                    trials.random_matrices(self.rng, like, shape[:-2])
+                )
+        return Weight(stack, arrays)
 
 
 def _median_relative_error(actual: jax.Array, expected: jax.Array) -> float:

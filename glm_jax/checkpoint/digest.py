@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from glm_jax.kernels.numerics import block_of
+from glm_jax.kernels.matrices import Matrices
 from glm_jax.model import Glm, specs
+from glm_jax.stack import Substack
 from glm_jax.weights import weights_of
 from sharding.mesh import DATA, EVERYWHERE, TP, program
 
@@ -28,16 +29,22 @@ def _checksums(model: Glm) -> jax.Array:
     sums = []
     # In the order of the checkpoint's names, so that the modules' structure does not matter.
     for weight in sorted(weights_of(model), key=lambda weight: weight.stack.name):
-        value, scale = weight.arrays
-        spec = weight.stack.split.value
-        sums.append(_checksum(value, spec, repeats=(1,) * value.ndim))
-        if scale is not None and model.config.fp8_block:
-            # On this mesh a scale may be repeated, for blocks smaller than the checkpoint's.
-            stored_rows, stored_columns = model.config.fp8_block
-            rows, columns = block_of(value, scale)
-            repeats = (1,) * (scale.ndim - 2) + (stored_rows // rows, stored_columns // columns)
-            sums.append(_checksum(scale, spec, repeats))
+        for substack, matrices in weight.by_substack.items():
+            sums += _substack_checksums(substack, matrices)
     return lax.all_gather(jnp.stack(sums), (DATA, TP))
+
+
+def _substack_checksums(substack: Substack, matrices: Matrices) -> list[jax.Array]:
+    sums = []
+    for array, spec in zip(matrices, substack.specs, strict=True):
+        if array is None:
+            continue
+        repeats = [1] * array.ndim
+        if array is matrices.block_scales and matrices.block and substack.format.block:
+            # On this mesh a scale may be repeated, for blocks smaller than the checkpoint's.
+            repeats[-2:] = np.floor_divide(substack.format.block, matrices.block).tolist()
+        sums.append(_checksum(array, spec, tuple(repeats)))
+    return sums
 
 
 def _checksum(shard: jax.Array, spec: PartitionSpec, repeats: tuple[int, ...]) -> jax.Array:

@@ -21,6 +21,7 @@ SINGLE_FILE = "model.safetensors"
 MODELOPT_CONFIG = "hf_quant_config.json"
 METADATA = [
     "config.json",
+    MODELOPT_CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -44,7 +45,7 @@ def metadata_folder(model_path: str) -> Path:
     if is_hub_id(model_path):
         from glm_jax.checkpoint import hub  # A local model should not pay for this import.
 
-        return hub.fetch_small_files(model_path, [*METADATA, INDEX, MODELOPT_CONFIG])
+        return hub.fetch_small_files(model_path, [*METADATA, INDEX])
     if model_path.startswith(SCHEMES):
         folder = _copy_metadata(model_path)
     else:

@@ -1,24 +1,24 @@
 """Puts a checkpoint on a mesh."""
 
-import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
 
 import jax
-import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from tqdm import tqdm
 
 from glm_jax.checkpoint.files import MANIFEST, is_hub_id, metadata_folder
+from glm_jax.checkpoint.matrix import Shard
 from glm_jax.checkpoint.shards import read_headers
-from glm_jax.checkpoint.stacks import Checkpoint, Shard
+from glm_jax.checkpoint.stacks import Checkpoint
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.hosts import failing_together, same_on_all_hosts
-from glm_jax.kernels.numerics import block_of
+from glm_jax.kernels.matrices import Matrices
 from glm_jax.model import Glm, abstract_model
-from glm_jax.weights import Stack, Weight, abstract_weight
+from glm_jax.stack import Stack, Substack
+from glm_jax.weights import Weight, abstract_weight, weights_of
 from sharding.mesh import make_mesh
 
 
@@ -77,38 +77,48 @@ def load(
 
 def _load_weights(checkpoint: Checkpoint, mesh: Mesh) -> Glm:
     config = checkpoint.config
-    total = sum(_local_bytes(array) for array in jax.tree.leaves(abstract_model(config, mesh)))
+    total = 0
+    for weight in weights_of(abstract_model(config, mesh)):
+        shard_bytes = sum(map(_shard_bytes, jax.tree.leaves(weight)))
+        total += len(_local_shards(weight.stack, mesh)) * shard_bytes
+
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True) as progress:
 
-        def place(abstract: jax.Array, read: Callable[..., np.ndarray]) -> jax.Array:
-            """Fills an abstract array one shard at a time, so the host never holds more."""
-            shards = []
-            for shard, devices in _local_shards(abstract).items():
-                data = read(shard, abstract.dtype)
-                copies = [jax.device_put(data, device) for device in devices]
-                shards += jax.block_until_ready(copies)
-                progress.update(data.nbytes)
-            sharding = abstract.sharding
-            return jax.make_array_from_single_device_arrays(abstract.shape, sharding, shards)
+        def place(substack: Substack, abstract: Matrices) -> Matrices:
+            """Fills abstract arrays one shard at a time, so the host never holds more."""
+            copies = []
+            for shard, devices in _local_shards(substack.stack, mesh).items():
+                arrays = checkpoint.read(substack, shard)
+                copies += jax.block_until_ready([_put(arrays, device) for device in devices])
+                progress.update(arrays.nbytes)
+                del arrays
+            return jax.tree.map(_join, abstract, *copies)
 
         def make(stack: Stack) -> Weight:
-            value, scale = abstract_weight(stack, config, mesh).arrays
-            read = functools.partial(checkpoint.read, stack)
+            abstract = abstract_weight(stack, config, mesh)
             with failing_together(mesh):
-                if scale is not None:
-                    read_scales = functools.partial(read, scale_block=block_of(value, scale))
-                    scale = place(scale, read_scales)
-                return Weight(stack.on(mesh), place(value, read), scale)
+                arrays = {part: place(part, like) for part, like in abstract.by_substack.items()}
+                return Weight(abstract.stack, arrays)
 
         return Glm(config, make)
 
 
-def _local_shards(array: jax.Array) -> dict[Shard, list[jax.Device]]:
+def _put(arrays: Matrices, device: jax.Device) -> Matrices:
+    return jax.tree.map(lambda array: jax.device_put(array, device), arrays)
+
+
+def _join(abstract: jax.Array, *shards: jax.Array) -> jax.Array:
+    return jax.make_array_from_single_device_arrays(abstract.shape, abstract.sharding, list(shards))
+
+
+def _local_shards(stack: Stack, mesh: Mesh) -> dict[Shard, list[jax.Device]]:
     """Each distinct shard of this process, with the devices that hold it."""
+    shape = stack.stacked_shape
+    sharding = NamedSharding(mesh, stack.split.value)
     holders: dict[Shard, list[jax.Device]] = {}
-    for device, index in array.sharding.addressable_devices_indices_map(array.shape).items():
+    for device, index in sharding.addressable_devices_indices_map(shape).items():
         assert index is not None
-        shard = tuple(_bounded(part, size) for part, size in zip(index, array.shape, strict=True))
+        shard = tuple(_bounded(part, size) for part, size in zip(index, shape, strict=True))
         holders.setdefault(shard, []).append(device)
     return holders
 
@@ -119,6 +129,5 @@ def _bounded(part: slice, size: int) -> slice:
     return slice(start, stop)
 
 
-def _local_bytes(array: jax.Array) -> int:
-    shard_bytes = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-    return len(_local_shards(array)) * shard_bytes
+def _shard_bytes(array: jax.Array) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize

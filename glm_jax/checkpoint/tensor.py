@@ -1,8 +1,9 @@
 """A tensor that is still in storage, whatever the format."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -27,16 +28,17 @@ class StoredTensor:
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
     read: Callable[[tuple[Any, ...]], np.ndarray]  # Takes a NumPy index, and reads only that part.
+    file: Path | None = None  # The safetensors shard that `read` needs.
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(NUMPY_TYPES[self.dtype]).itemsize
 
-    def check(self, shape: tuple[int, ...]) -> "StoredTensor":
+    def check(self, shape: tuple[int, ...], dtypes: Collection[str] = DTYPES) -> "StoredTensor":
         """Returns this tensor, or raises `SetupError` if its type or its shape is wrong."""
-        if self.dtype not in DTYPES:
+        if self.dtype not in dtypes:
             raise SetupError(
-                f"tensor {self.name} is {self.dtype}; only {', '.join(DTYPES)} can be read"
+                f"tensor {self.name} is {self.dtype}; only {', '.join(dtypes)} can be read"
             )
         if self.shape != shape:
             raise SetupError(
@@ -52,6 +54,22 @@ class StoredTensor:
             return self.read(index).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
 
         return replace(self, dtype="F32", read=read)
+
+    def as_divisor(self) -> "StoredTensor":
+        """The same tensor, whose reading raises `SetupError` if nothing can be divided by it."""
+
+        def read(index: tuple[Any, ...]) -> np.ndarray:
+            values = self.read(index)
+            check_finite(values, self.name)
+            if np.any(np.abs(values.astype(np.float32)) < np.finfo(np.float32).tiny):
+                raise SetupError(f"tensor {self.name} is 0, and the weights are divided by it")
+            return values
+
+        return replace(self, read=read)
+
+    def as_reciprocal(self) -> "StoredTensor":
+        read = self.as_divisor().read
+        return replace(self, dtype="F32", read=lambda index: 1 / read(index).astype(np.float32))
 
     def reshaped(self, shape: tuple[int, ...]) -> "StoredTensor":
         """Only for small tensors: reading any part of the result reads the whole tensor."""
@@ -71,6 +89,8 @@ def check_finite(values: np.ndarray, name: str) -> None:
     them, at the speed of memory: the signed maximum among the positive values, and the unsigned
     one among the negative.
     """
+    if values.dtype == np.uint8:  # Every code of NVFP4 is a number.
+        return
     signed = f"i{values.itemsize}"
     unsigned = f"u{values.itemsize}"
     largest = ml_dtypes.finfo(values.dtype).max

@@ -17,7 +17,7 @@ ONLY_IN_AN_MTP_LAYER = re.compile(r"model\.layers\.(\d+)\.(?:eh_proj|enorm|hnorm
 HARMLESS = re.compile(
     r"""
       \.rotary_emb\.(inv_freq|cos_cached|sin_cached)$   # Computed from the config.
-    | [._](input|activation)_scale$                     # For quantized activations. Ours are not.
+    | [._](input|input_global|activation)_scale$        # For quantized activations. Ours are not.
     | \.(q|k|v|kv|prob)_scale$                          # For an FP8 cache. Ours makes its own.
     | \._extra_state$                                   # A trainer's bookkeeping.
     | \.layers\.\d+\.(embed_tokens|shared_head\.head)\. # The MTP layer's copies of shared tables.

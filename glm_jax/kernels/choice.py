@@ -61,7 +61,7 @@ def choose(
 
 
 def asks_for_fp8_activations(config: Config) -> bool:
-    has_fp8_weights = config.fp8_block is not None
+    has_fp8_weights = config.quantization.fp8_block is not None
     is_dynamic = config.activation_scheme == "dynamic"
     return has_fp8_weights and is_dynamic and config.dtype == COMPUTE_DTYPE.name
 
@@ -73,7 +73,7 @@ def misfit(config: Config, page_size: int) -> str | None:
         config.moe_intermediate_size,
         config.index_head_dim,
         config.index_topk,
-        *(config.fp8_block or ()),
+        *(config.quantization.fp8_block or ()),
     ]
     if (
         config.kv_lora_rank % (4 * LANES)
@@ -129,25 +129,31 @@ def small_trials(model: Glm, layout: PageLayout, mesh: Mesh, drafts: int = 0) ->
 
     experts = model.decoder_layer.experts
     if experts:
-        weights = (experts.gate, experts.up, experts.down)
         rng = np.random.default_rng(0)
-        # Experts 0 and 1 are on this device, and the others are not.
-        choices = rng.integers(-1, 3, (2 * QUERY_TILE, config.num_experts_per_tok))
-        yield trials.mixture(config, weights, choices, 2)
-        choices = rng.integers(config.n_routed_experts, size=(MANY_TOKENS, choices.shape[1]))
-        yield trials.mixture(config, weights, choices, 2, from_other_ranks=True)
+        projections = (experts.gate, experts.up, experts.down)
+        for weights in zip(*(weight.parts() for weight in projections), strict=True):
+            # Experts 0 and 1 are on this device, and the others are not.
+            choices = rng.integers(-1, 3, (2 * QUERY_TILE, config.num_experts_per_tok))
+            yield trials.mixture(config, weights, choices, 2)
+            choices = rng.integers(config.n_routed_experts, size=(MANY_TOKENS, choices.shape[1]))
+            yield trials.mixture(config, weights, choices, 2, from_other_ranks=True)
     for mlp in (model.decoder_layer.mlp, experts.shared if experts else None):
         if mlp:
-            yield trials.swiglu(config, mlp.gate, mlp.up, QUERY_TILE)
+            for gate, up in zip(mlp.gate.parts(), mlp.up.parts(), strict=True):
+                yield trials.swiglu(config, gate, up, QUERY_TILE)
 
     kv_b = model.decoder_layer.attention.kv_b
-    yield trials.absorption(config, kv_b, QUERY_TILE)
+    for part_of_kv_b in kv_b.parts():
+        yield trials.absorption(config, part_of_kv_b, QUERY_TILE)
 
-    dense_fp8_by_shape = {}
+    quantized_by_kind = {}
     for weight in weights_of(model):
-        if weight.scale is not None and not weight.stack.experts and weight is not kv_b:
-            dense_fp8_by_shape[weight.stack.shape, weight.stack.split] = weight
-    for weight in dense_fp8_by_shape.values():
+        if weight.stack.experts or weight is kv_b:
+            continue
+        for substack, dense in zip(weight.substacks, weight.parts(), strict=True):
+            if not dense.arrays.is_plain:
+                quantized_by_kind[weight.stack.shape, weight.stack.split, substack.format] = dense
+    for weight in quantized_by_kind.values():
         yield trials.projection(config, weight, QUERY_TILE)
 
 

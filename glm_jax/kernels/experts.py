@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from glm_jax.kernels.linear import Index, Matrices
-from glm_jax.kernels.numerics import dequantize, einsum, swiglu
+from glm_jax.kernels.matrices import Index, Matrices
+from glm_jax.kernels.numerics import swiglu
 from sharding.arithmetic import ceil_div
 
 
@@ -90,8 +90,7 @@ def tiled(
         is_pair = pairs < first_pairs[tile + 1]
 
         def multiply(rows: jax.Array, matrix: Matrices) -> jax.Array:
-            value, scale = jax.tree.map(lambda array: array[layer, expert], matrix)
-            return einsum("ti,oi->to", rows, dequantize(value, scale, x.dtype))
+            return matrix.at(layer, expert).multiply(rows)
 
         return add_pairs(total, x, routes, pairs, is_pair, multiply, matrices)
 

@@ -2,26 +2,13 @@
 
 import jax
 
-from glm_jax.kernels.numerics import dequantize, einsum
-
-# Values [layers, (experts,) out, in] and, if they are FP8, their scales.
-type Matrices = tuple[jax.Array, jax.Array | None]
-type Index = jax.Array | int  # It may be traced.
-
-
-def is_fp8(matrices: Matrices) -> bool:
-    _, scale = matrices
-    return scale is not None
-
-
-def layer_of(matrices: Matrices, layer: Index, dtype: jax.numpy.dtype) -> jax.Array:
-    value, scale = matrices
-    return dequantize(value[layer], None if scale is None else scale[layer], dtype)
+from glm_jax.kernels.matrices import Index, Matrices
+from glm_jax.kernels.numerics import einsum
 
 
 def project(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
     """[tokens, in] -> [tokens, out], in float32."""
-    return einsum("ti,oi->to", x, layer_of(matrices, layer, x.dtype))
+    return matrices.at(layer).multiply(x)
 
 
 def to_latent(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
@@ -36,5 +23,5 @@ def from_latent(x: jax.Array, matrices: Matrices, layer: Index, width: int) -> j
 
 def by_head(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
     """The layer's matrix as [heads, rows, in], for the heads of `x`."""
-    matrix = layer_of(matrices, layer, x.dtype)
+    matrix = matrices.at(layer).dequantized(x.dtype)
     return matrix.reshape(x.shape[1], -1, matrix.shape[-1])

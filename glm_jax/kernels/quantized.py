@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from glm_jax.kernels.linear import Matrices
-from glm_jax.kernels.numerics import block_of, dequantize
+from glm_jax.kernels.matrices import Matrices
+from glm_jax.kernels.numerics import dequantize
 from kvstore.packed_rows import FP8
 
 COMPUTE_DTYPE = jnp.dtype("bfloat16")  # The only one whose activations are quantized.
@@ -41,9 +41,8 @@ def compute_dtype(x: Rows) -> jnp.dtype:
 
 def quantize(x: jax.Array, matrices: Matrices) -> Quantized:
     """`x` [tokens, in], in the blocks of the FP8 `matrices` that it will be multiplied by."""
-    value, scale = matrices
-    assert scale is not None
-    _, block_columns = block_of(value, scale)
+    assert matrices.block
+    _, block_columns = matrices.block
     values, scales = quantize_blocks(x.reshape(len(x), -1, block_columns))
     return Quantized(values.reshape(x.shape), scales[..., 0])
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from glm_jax.batch import Batch
 from glm_jax.kernels import experts, indexer, linear, sparse_mla
 from glm_jax.kernels.experts import Routes
-from glm_jax.kernels.linear import Index, Matrices
+from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.numerics import swiglu
 from glm_jax.kernels.quantized import Quantized, Rows, compute_dtype, quantize, shape_of
 from glm_jax.kernels.xla import Kernels

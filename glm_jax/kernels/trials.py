@@ -14,14 +14,13 @@ from jax.stages import Wrapped
 from glm_jax.batch import Batch
 from glm_jax.config import Config
 from glm_jax.kernels.experts import sort_routes
-from glm_jax.kernels.linear import Matrices
+from glm_jax.kernels.matrices import Matrices
 from glm_jax.kernels.quantized import quantize
 from glm_jax.kernels.reference import REFERENCE, reference_for
 from glm_jax.kernels.xla import Kernels
 from glm_jax.weights import Weight
 from kvstore.checksums import PageRows, word_tables
 from kvstore.layout import PageLayout, Part
-from kvstore.packed_rows import FP8
 from kvstore.paged import NOWHERE, PagedCache, PageMapping, RowMapping, row_mapping
 from sharding.arithmetic import ceil_div
 
@@ -247,14 +246,14 @@ def mixture(
     gates = _normal(rng, choices.shape, "float32")
     local_choices = choices[(choices >= 0) & (choices < num_experts)]
     expert_values = 3 * config.hidden_size * config.moe_intermediate_size
-    gate_values, _ = matrices[0]
+    expert_bytes = sum(matrix.at(LOCAL_LAYER, 0).nbytes for matrix in matrices)
     return Trial(
         "experts",
         run,
         (x, jnp.asarray(choices), gates, matrices),
         tolerance=TOLERANCE[config.dtype],
         flops=2 * len(local_choices) * expert_values,
-        bytes=len(np.unique(local_choices)) * expert_values * gate_values.itemsize,
+        bytes=len(np.unique(local_choices)) * expert_bytes,
     )
 
 
@@ -264,18 +263,18 @@ def projection(config: Config, weight: Weight, tokens: int) -> Trial:
     def run(kernels: Kernels, x: jax.Array, matrices: Matrices) -> jax.Array:
         return kernels.project(x, matrices, LOCAL_LAYER)
 
-    values, scales = _matrices(rng, weight)
-    matrix = values[LOCAL_LAYER]
+    matrices = _matrices(rng, weight)
+    matrix = matrices.at(LOCAL_LAYER)
     x = _normal(rng, (tokens, matrix.shape[-1]), config.dtype)
-    if scales is not None:
+    if matrices.is_block_fp8:
         # Near FP8's own values, no input rounds another way if a division differs in its last bit.
-        x = quantize(x, (values, scales)).in_float32().astype(x.dtype)
+        x = quantize(x, matrices).in_float32().astype(x.dtype)
     return Trial(
         weight.stack.name.split(".")[-2],
         run,
-        (x, (values, scales)),
+        (x, matrices),
         tolerance=TOLERANCE["float32"],
-        flops=2 * tokens * matrix.size,
+        flops=2 * tokens * math.prod(matrix.shape),
         bytes=matrix.nbytes,
     )
 
@@ -287,14 +286,14 @@ def swiglu(config: Config, gate: Weight, up: Weight, tokens: int) -> Trial:
         return kernels.swiglu(x, gate, up, LOCAL_LAYER)
 
     matrices = [_matrices(rng, weight) for weight in (gate, up)]
-    layer_values = [values[LOCAL_LAYER] for values, _ in matrices]
+    layers = [matrix.at(LOCAL_LAYER) for matrix in matrices]
     return Trial(
         "swiglu",
         run,
         (_normal(rng, (tokens, config.hidden_size), config.dtype), *matrices),
         tolerance=TOLERANCE[config.dtype],
-        flops=2 * tokens * sum(values.size for values in layer_values),
-        bytes=sum(values.nbytes for values in layer_values),
+        flops=2 * tokens * sum(math.prod(layer.shape) for layer in layers),
+        bytes=sum(layer.nbytes for layer in layers),
     )
 
 
@@ -306,16 +305,16 @@ def absorption(config: Config, weight: Weight, tokens: int) -> Trial:
         latent = kernels.to_latent(x, matrices, LOCAL_LAYER)
         return kernels.from_latent(latent, matrices, LOCAL_LAYER, config.v_head_dim)
 
-    values, scales = _matrices(rng, weight)
-    matrix = values[LOCAL_LAYER]
-    heads = len(matrix) // (config.qk_nope_head_dim + config.v_head_dim)
+    matrices = _matrices(rng, weight)
+    matrix = matrices.at(LOCAL_LAYER)
+    heads = matrix.shape[0] // (config.qk_nope_head_dim + config.v_head_dim)
     x = _normal(rng, (tokens, heads, config.qk_nope_head_dim), config.dtype)
     return Trial(
         "kv_b_proj",
         run,
-        (x, (values, scales)),
+        (x, matrices),
         tolerance=TOLERANCE[config.dtype],
-        flops=2 * tokens * matrix.size,
+        flops=2 * tokens * math.prod(matrix.shape),
         bytes=matrix.nbytes,
     )
 
@@ -326,29 +325,37 @@ def _normal(
     return jnp.asarray((rng.standard_normal(shape, np.float32) * scale).astype(dtype))
 
 
-def random_matrices(
-    rng: np.random.Generator, weight: Weight, stack: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Values and scales for a `stack` of matrices like one device's share of abstract `weight`."""
-    value, scale = weight.arrays
+def random_matrices(rng: np.random.Generator, like: Matrices, stack: tuple[int, ...]) -> Matrices:
+    """NumPy arrays for a `stack` of matrices like one device's share of the abstract `like`."""
 
-    def stacked_shard_shape(array: jax.Array) -> tuple[int, ...]:
-        return *stack, *array.sharding.shard_shape(array.shape)[-2:]
+    def stacked_shard(array: jax.Array) -> jax.ShapeDtypeStruct:
+        shape = (*stack, *array.sharding.shard_shape(array.shape)[-2:])
+        return jax.ShapeDtypeStruct(shape, array.dtype)
 
-    shape = stacked_shard_shape(value)
-    gain = shape[-1] ** -0.5
-    # Values are looked up by random bytes, because drawing this many one by one takes seconds.
+    def from_palette(palette: np.ndarray, array: jax.ShapeDtypeStruct) -> np.ndarray:
+        """Looked up by random bytes, because drawing this many one by one takes seconds."""
+        random_bytes = np.frombuffer(rng.bytes(array.size), np.uint8)
+        return palette.astype(array.dtype)[random_bytes].reshape(array.shape)
+
+    def scales(array: jax.ShapeDtypeStruct | None) -> np.ndarray | None:
+        if array is None:
+            return None
+        return (rng.uniform(0.5, 1.5, array.shape) * gain / 64).astype(np.float32)
+
+    shard = jax.tree.map(stacked_shard, like)
+    gain = shard.shape[-1] ** -0.5
+    if shard.is_nvfp4:
+        codes = from_palette(np.arange(256), shard.values)
+        block_scales = from_palette(rng.uniform(4, 36, 256), shard.block_scales)
+        return Matrices(codes, block_scales, scales(shard.row_scales))
     half = rng.standard_normal(128)
-    palette = np.concatenate([half, -half]) * (64 if value.dtype == FP8 else gain)
-    random_bytes = np.frombuffer(rng.bytes(math.prod(shape)), np.uint8)
-    values = palette.astype(value.dtype)[random_bytes].reshape(shape)
-    if scale is None:
-        return values, None
-    scales = rng.uniform(0.5, 1.5, stacked_shard_shape(scale)) * gain / 64
-    return values, scales.astype(np.float32)
+    palette = np.concatenate([half, -half]) * (gain if shard.is_plain else 64)
+    values = from_palette(palette, shard.values)
+    return Matrices(values, scales(shard.block_scales), scales(shard.row_scales))
 
 
 def _matrices(rng: np.random.Generator, weight: Weight, *experts: int) -> Matrices:
-    values, scales = random_matrices(rng, weight, (LOCAL_LAYER + 1, *experts))
-    values[:LOCAL_LAYER] = np.nan
-    return jax.device_put((values, scales))
+    matrices = random_matrices(rng, weight.arrays, (LOCAL_LAYER + 1, *experts))
+    floats = matrices.block_scales if matrices.is_nvfp4 else matrices.values
+    floats[:LOCAL_LAYER] = np.nan
+    return jax.device_put(matrices)

@@ -12,7 +12,7 @@ import jax
 from glm_jax.batch import Batch
 from glm_jax.kernels import experts, indexer, linear, numerics, page_writes, sparse_mla
 from glm_jax.kernels.experts import Routes
-from glm_jax.kernels.linear import Index, Matrices, is_fp8
+from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.quantized import COMPUTE_DTYPE, Quantized, Rows, compute_dtype
 from kvstore.checksums import PageRows, WordTables, sum_pages
 from kvstore.paged import PagedCache, PageMapping
@@ -36,7 +36,9 @@ class Kernels:
 
     def quantizes(self, x: Rows, *matrices: Matrices) -> bool:
         """Whether `x` is quantized for its products with `matrices`, however many rows it has."""
-        is_possible = compute_dtype(x) == COMPUTE_DTYPE and all(map(is_fp8, matrices))
+        is_possible = compute_dtype(x) == COMPUTE_DTYPE and all(
+            matrix.is_block_fp8 for matrix in matrices
+        )
         return self.fp8_activations and is_possible
 
     def select(

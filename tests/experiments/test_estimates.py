@@ -11,6 +11,7 @@ from experiments.cost.cases import CASES, estimate_case
 from experiments.cost.speeds import latency_mesh
 from experiments.cost.steps import StepEstimator
 from experiments.tracing import SlicePrograms
+from glm_jax.quantization import UNQUANTIZED
 from serving.executor.footprint import weight_bytes
 from serving.executor.sizing import SizeOptions
 from tests.models import ROOT
@@ -94,7 +95,7 @@ def test_a_case_that_the_mesh_cannot_hold_has_no_estimate():
     [
         (GLM52, Slice(CHIPS["v7x"], 8, kernels="xla")),
         (GLM52, Slice(CHIPS["v7x"], 8, kernels="xla_gather", fp8_activations=False)),
-        (GLM52.replace(fp8_block=None), Slice(CHIPS["v7x"], 16)),
+        (GLM52.replace(quantization=UNQUANTIZED), Slice(CHIPS["v7x"], 16)),
         (GLM52, Slice(CHIPS["v5p"], 16)),
     ],
     ids=["xla", "xla_gather", "bf16", "v5p"],

@@ -16,6 +16,7 @@ from glm_jax.checkpoint.load import read_config
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.kernels.xla import XLA_ON_TPU
+from glm_jax.quantization import UNQUANTIZED
 from serving.engine import runner as runner_module
 from serving.engine.config import EngineConfig
 from serving.engine.runner import ModelRunner
@@ -91,7 +92,7 @@ def table_rows(page, start):
 
 
 def with_weights(config, weights):
-    return config if weights == "FP8" else config.replace(fp8_block=None)
+    return config if weights == "FP8" else config.replace(quantization=UNQUANTIZED)
 
 
 def with_commas(*counts):

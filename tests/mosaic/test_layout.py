@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from experiments.capacity import Slice, glm52_fp8
 from experiments.chips import CHIPS
 from experiments.lower_tpu import lower
+from glm_jax.quantization import UNQUANTIZED
 from serving.executor.sizing import SizeOptions
 from serving.protocol.messages import BOTH_ROLES
 from tests.glm_jax.kernels import test_lowering
@@ -51,7 +52,7 @@ def verdicts(program_texts, chip):
 )
 def test_every_kernel_of_prefill_and_decode_is_laid_out(chip, fp8_weights, cache):
     """No kernel reads both weights and cache, so two cases cover both forms of each."""
-    config = glm52_fp8() if fp8_weights else glm52_fp8().replace(fp8_block=None)
+    config = glm52_fp8() if fp8_weights else glm52_fp8().replace(quantization=UNQUANTIZED)
     options = SizeOptions(context_length=131_072, kv_cache_dtype=cache)
     lowered = lower(BOTH_ROLES, config, Slice(CHIPS[chip], SLICE_CHIPS[chip]), options)
     texts = [text for role in lowered.values() for text in role.texts.values()]

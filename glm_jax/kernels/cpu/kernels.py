@@ -16,7 +16,7 @@ from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import experts, indexer, linear
 from glm_jax.kernels.cpu import mla, streamed
 from glm_jax.kernels.experts import Routes
-from glm_jax.kernels.linear import Index, Matrices, is_fp8
+from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.quantized import Quantized, Rows
 from glm_jax.kernels.xla import Kernels
 from kvstore.paged import PagedCache
@@ -124,9 +124,9 @@ class CpuKernels(Kernels):
     def _widen(self, x: jax.Array, rows: int, matrices: Matrices) -> jax.Array:
         """`x` in float32 where that is faster: for many rows, without bfloat16 instructions.
 
-        The matrix is converted to the type of `x`. An FP8 matrix would then be rounded differently
-        for many rows than for a few, so with one `x` stays as it is.
+        The matrix is converted to the type of `x`. FP8 by block would then be rounded differently
+        for many rows than for a few, so with it `x` stays as it is.
         """
-        if self.native_bf16 or rows < MANY_ROWS or is_fp8(matrices):
+        if self.native_bf16 or rows < MANY_ROWS or matrices.is_block_fp8:
             return x
         return x.astype(jnp.float32)

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from glm_jax.kernels.experts import Routes, add_pairs
-from glm_jax.kernels.linear import Index, Matrices, by_head, layer_of
-from glm_jax.kernels.numerics import dequantize
+from glm_jax.kernels.linear import by_head
+from glm_jax.kernels.matrices import Index, Matrices
 from sharding.arithmetic import ceil_div
 
 # By default XLA gives a sum to a library or cuts it into a tree. Either way it first writes all the
@@ -41,7 +41,8 @@ def score(queries: jax.Array, weights: jax.Array, keys: jax.Array) -> jax.Array:
 
 def project(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
     # With the tokens innermost, a row of the matrix is read from memory once.
-    return dot(x, layer_of(matrices, layer, x.dtype)[:, None]).T
+    matrix = matrices.at(layer)
+    return matrix.scale_rows(dot(x, matrix.expand(x.dtype)[:, None]).T)
 
 
 def to_latent(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
@@ -70,8 +71,8 @@ def experts(x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: I
             return array.at[layer, pair_experts].get(mode="clip")
 
         def multiply(rows: jax.Array, matrix: Matrices) -> jax.Array:
-            value, scale = jax.tree.map(gather, matrix)
-            return dot(rows[:, None], dequantize(value, scale, x.dtype))
+            matrix = jax.tree.map(gather, matrix)
+            return matrix.scale_rows(dot(rows[:, None], matrix.expand(x.dtype)))
 
         return add_pairs(total, x, routes, pairs, pairs < num_local_pairs, multiply, matrices)
 

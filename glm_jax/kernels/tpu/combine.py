@@ -21,7 +21,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from glm_jax.kernels.linear import Index
+from glm_jax.kernels.matrices import Index
 from glm_jax.kernels.tpu.core import Core, Ref, dot, iota, pad_to
 from glm_jax.kernels.work import Work, matmul_flops, size_in_bytes
 from kvstore.packed_rows import LANES, SUBLANES

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from glm_jax.kernels.experts import Routes, Tiles, with_headroom
-from glm_jax.kernels.linear import Index, Matrices
+from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.quantized import Rows, compute_dtype, shape_of
 from glm_jax.kernels.tpu import grouped
 from glm_jax.kernels.tpu.combine import combine
@@ -35,8 +35,7 @@ def experts(
     `in_fp8` says whether to quantize the input of gate and up, and that of down.
     """
     gate, up, down = matrices
-    gate_values, _ = gate
-    _, num_experts, *widths = gate_values.shape
+    _, num_experts, *widths = gate.shape
     num_tokens, _ = shape_of(x)
     wanted_rows = min(with_headroom(tokens_per_expert), num_tokens)
     tiles = Tiles.cut(routes, grouped.tile_rows(x, wanted_rows, max(widths)))

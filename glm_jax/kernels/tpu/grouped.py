@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from glm_jax.kernels.linear import Index, Matrices
-from glm_jax.kernels.numerics import block_of
+from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.quantized import Rows, compute_dtype, shape_of
 from glm_jax.kernels.tpu.core import Core, Operand, Ref
 from glm_jax.kernels.tpu.products import PANEL, ExpandedProduct, Fp8Product, TileShape, for_slices
@@ -75,10 +74,9 @@ def multiply(
     Two `matrices` are an MLP's gate and up, and give the SwiGLU of their products. Only the live
     chunks of the result are written. With `in_fp8`, `x` is quantized unless it already is.
     """
-    first_value, _ = matrices[0]
-    num_layers, *_, out_width, in_width = first_value.shape
+    num_layers, *_, out_width, in_width = matrices[0].shape
     num_rows, _ = shape_of(x)
-    blocks = [None if scale is None else block_of(value, scale) for value, scale in matrices]
+    blocks = [matrix.block for matrix in matrices]
     shape = TileShape(
         rows=num_rows // len(groups.experts),
         in_width=in_width,
@@ -124,7 +122,7 @@ def multiply(
     row_arrays = jax.tree.leaves((x, gates))
     inputs = [rows_operand(array) for array in row_arrays]
     for matrix in matrices:
-        inputs += matrix_operands(*matrix)
+        inputs += matrix_operands(matrix.values, matrix.block_scales)
     input_structure = jax.tree.structure((x, gates, matrices))
 
     def kernel(_layer: Ref, _experts: Ref, chunks: Ref, _live_tiles: Ref, *refs: Ref) -> None:
@@ -147,7 +145,7 @@ def multiply(
 
     output = jax.ShapeDtypeStruct((num_rows, out_width), out_dtype)
     out_spec = spec((shape.rows, shape.out_width), lambda point: (point.x_tile, point.weight_tile))
-    weight_bytes = sum(out_width * in_width * value.itemsize for value, _ in matrices)
+    weight_bytes = sum(out_width * in_width * matrix.values.itemsize for matrix in matrices)
     tile_work = Work(
         hbm_bytes=weight_bytes + size_in_bytes(*row_arrays, output) / len(groups.experts)
     )

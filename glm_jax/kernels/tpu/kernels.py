@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from glm_jax.batch import Batch
 from glm_jax.kernels import page_writes
 from glm_jax.kernels.experts import Routes
-from glm_jax.kernels.linear import Index, Matrices, is_fp8
+from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.quantized import Quantized, Rows
 from glm_jax.kernels.tpu import (
     attention,
@@ -102,7 +102,7 @@ class PallasKernels(Kernels):
         layer: Index,
         tokens_per_expert: int,
     ) -> jax.Array:
-        if not any(map(is_fp8, matrices)):
+        if all(matrix.is_plain for matrix in matrices):
             assert not isinstance(x, Quantized)
             return megablox.experts(self.core, x, routes, matrices, layer, tokens_per_expert)
         gate, up, down = matrices
@@ -110,21 +110,21 @@ class PallasKernels(Kernels):
         return experts.experts(self.core, x, routes, matrices, layer, tokens_per_expert, in_fp8)
 
     def project(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
-        if not is_fp8(matrices):
+        if matrices.is_plain:
             return super().project(x, matrices, layer)
         return matmul.project(self.core, x, matrices, layer, self.quantizes(x, matrices))
 
     def swiglu(self, x: jax.Array, gate: Matrices, up: Matrices, layer: Index) -> jax.Array:
-        if not is_fp8(gate) and not is_fp8(up):
+        if gate.is_plain and up.is_plain:
             return super().swiglu(x, gate, up, layer)
         return matmul.swiglu(self.core, x, gate, up, layer, self.quantizes(x, gate, up))
 
     def to_latent(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
-        if not is_fp8(matrices):
+        if matrices.is_plain:
             return super().to_latent(x, matrices, layer)
         return matmul.per_head(self.core, x, matrices, layer, slice(x.shape[2]), transposed=False)
 
     def from_latent(self, x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:
-        if not is_fp8(matrices):
+        if matrices.is_plain:
             return super().from_latent(x, matrices, layer, width)
         return matmul.per_head(self.core, x, matrices, layer, slice(-width, None), transposed=True)

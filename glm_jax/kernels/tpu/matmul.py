@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from glm_jax.kernels.linear import Index, Matrices
+from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.numerics import block_of
 from glm_jax.kernels.tpu import grouped
 from glm_jax.kernels.tpu.core import Core, Operand, Ref, dot, pad_to
@@ -67,7 +67,7 @@ def per_head(
 
     Only those rows are fetched, and they are expanded to the dtype of `x`, which the result has.
     """
-    value, scale = matrices
+    value, scale, _ = matrices
     assert scale is not None
     tokens, heads, _ = x.shape
     num_layers, all_rows, width = value.shape

@@ -11,7 +11,7 @@ from jax.experimental.pallas.ops.tpu.megablox import gmm
 from jax.typing import DTypeLike
 
 from glm_jax.kernels.experts import Routes
-from glm_jax.kernels.linear import Index, Matrices
+from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.numerics import swiglu
 from glm_jax.kernels.tpu.core import Core
 from glm_jax.kernels.tpu.experts import sum_pairs, sum_rounds
@@ -42,7 +42,7 @@ def experts(
         def multiply(rows: jax.Array, matrix: Matrices, out_dtype: DTypeLike) -> jax.Array:
             # Slicing this layer out of the stack would copy it. So every layer's experts are
             # passed as groups, and the other layers' groups are empty.
-            value = matrix[0]
+            value = matrix.values
             num_layers, _, out_width, in_width = value.shape
             all_experts = value.reshape(-1, out_width, in_width)
             sizes = jnp.zeros((num_layers, num_experts), jnp.int32).at[layer].set(expert_sizes)

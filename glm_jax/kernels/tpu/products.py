@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from glm_jax.kernels.linear import Index
+from glm_jax.kernels.matrices import Index
 from glm_jax.kernels.quantized import Quantized, Rows, quantize_blocks
 from glm_jax.kernels.tpu.core import Ref, dot, iota
 from glm_jax.kernels.work import MATMUL_ROWS, Work
@@ -26,7 +26,9 @@ PANEL = 256  # Columns of a result that are computed at once: the width of the m
 # next one's product. Unrolling all of them would only lengthen the lowering.
 UNROLL = 8
 
-type WeightRefs = tuple[Ref, Ref | None]  # A tile, and its whole matrix's scales, flattened.
+type WeightRefs = tuple[
+    Ref, Ref | None, Ref | None
+]  # A tile, and its whole matrix's scales, flattened.
 type PanelProducts = Callable[[pl.Slice, pl.Slice], list[jax.Array]]
 
 
@@ -77,7 +79,7 @@ class ExpandedProduct:
     ) -> PanelProducts:
         buffers = iter(scratch)
         tiles = []
-        for (tile, scales), block in zip(weights, self._shape.blocks, strict=True):
+        for (tile, scales, _), block in zip(weights, self._shape.blocks, strict=True):
             if block is None:
                 tiles.append(tile)
             else:
@@ -149,7 +151,7 @@ class Fp8Product:
                 values = x_values[rows, inputs]
                 row_scales = _widen(x_scales[block, rows, :], shape.panel)
                 new_totals = []
-                for total, (tile, scales) in zip(totals, weights, strict=True):
+                for total, (tile, scales, _) in zip(totals, weights, strict=True):
                     product = dot(values, tile[columns, inputs], transposed=True)
                     column_scales = self._column_scales(scales, first_row + columns.start, block)
                     new_totals.append(total + product * row_scales * column_scales)

@@ -11,6 +11,7 @@ from experiments.chips import CHIPS
 from experiments.cost.graph import equations
 from glm_jax.kernels.choice import choose
 from glm_jax.model import abstract_model, specs
+from glm_jax.quantization import UNQUANTIZED
 from kvstore.packed_rows import FP8
 from sharding.mesh import BY_RANK, program
 from tests.glm_jax.kernels.versions import GLM, slow
@@ -69,7 +70,7 @@ def test_a_single_rank_neither_gathers_nor_packs():
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, pytest.param({"fp8_block": None}, marks=slow)], ids=["fp8", "bf16"]
+    "changes", [{}, pytest.param({"quantization": UNQUANTIZED}, marks=slow)], ids=["fp8", "bf16"]
 )
 def test_the_experts_sum_is_never_float32_and_never_scattered(changes):
     found = traced(**changes)

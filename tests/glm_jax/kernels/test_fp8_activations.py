@@ -9,9 +9,11 @@ import pytest
 from experiments.chips import CHIPS
 from glm_jax.checkpoint.load import load
 from glm_jax.kernels import choice, trials
+from glm_jax.kernels.matrices import Matrices
 from glm_jax.kernels.reference import reference_for
 from glm_jax.kernels.trials import LOCAL_LAYER
 from glm_jax.model import specs
+from glm_jax.quantization import UNQUANTIZED
 from kvstore.packed_rows import FP8
 from sharding.mesh import BY_RANK, make_mesh, program
 from tests.glm_jax.kernels.test_matmuls import NARROW, ROUTINGS, expand, layer_of, mixture
@@ -130,7 +132,7 @@ def test_the_start_up_check_tells_quantized_products_from_others():
 
 def test_float32_rows_and_weights_that_are_not_fp8_are_never_quantized():
     x, matrices = trials.projection(NARROW, layer_of(NARROW).attention.out, 1).arguments
-    plain = (matrices[0][LOCAL_LAYER].astype(x.dtype), None)
+    plain = Matrices(matrices.values[LOCAL_LAYER].astype(x.dtype))
     assert FP8_PALLAS.quantizes(x, matrices)
     assert not FP8_PALLAS.quantizes(x.astype(np.float32), matrices)
     assert not FP8_PALLAS.quantizes(x, matrices, plain)
@@ -144,7 +146,7 @@ def test_float32_rows_and_weights_that_are_not_fp8_are_never_quantized():
         ("v7x", {"activation_scheme": None}, True, False),
         ("v7x", {"activation_scheme": "static"}, True, False),
         ("v7x", {"dtype": "float32"}, True, False),
-        ("v7x", {"fp8_block": None}, True, False),
+        ("v7x", {"quantization": UNQUANTIZED}, True, False),
         ("v6e", {}, True, False),
         ("v5p", {}, True, False),
     ],

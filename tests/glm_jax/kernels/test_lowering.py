@@ -16,6 +16,7 @@ from glm_jax.errors import SetupError
 from glm_jax.kernels.choice import choose
 from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model, describe_layer, specs
+from glm_jax.quantization import UNQUANTIZED
 from kvstore.paged import row_mapping
 from sharding.arithmetic import ceil_div
 from sharding.mesh import EVERYWHERE, program
@@ -106,7 +107,7 @@ def test_every_kernel_lowers_and_fits_the_chip(chip, tile_queries, options):
     "chip", ["v7x", pytest.param("v6e", marks=slow), pytest.param("v5p", marks=slow)]
 )
 def test_experts_that_are_not_fp8_run_on_jaxs_grouped_matmul(chip):
-    jaxpr, lowered_text = trace_layer(chip, 16, config=GLM.replace(fp8_block=None))
+    jaxpr, lowered_text = trace_layer(chip, 16, config=GLM.replace(quantization=UNQUANTIZED))
     calls = [
         equation
         for equation in equations(jaxpr)

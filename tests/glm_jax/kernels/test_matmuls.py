@@ -1,5 +1,7 @@
 """Experts and dense products, on plain and on block-scaled FP8 weights."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from glm_jax.kernels import trials
 from glm_jax.kernels.tpu.combine import combine
 from glm_jax.kernels.trials import LOCAL_LAYER
 from glm_jax.model import abstract_model
+from glm_jax.quantization import UNQUANTIZED
 from kvstore.paged import NOWHERE
 from sharding.mesh import DATA, TP
 from tests.glm_jax.kernels.versions import (
@@ -44,7 +47,7 @@ def layer_of(config):
 
 
 def expand(matrices, dtype):
-    values, scales = matrices
+    values, scales, _ = matrices
     matrix = np.asarray(values)[LOCAL_LAYER].astype(np.float32)
     if scales is not None:
         scale = np.asarray(scales)[LOCAL_LAYER]
@@ -76,7 +79,9 @@ def mixture(config, choices, num_experts, **options):
 
 @versions()
 @pytest.mark.parametrize(
-    "config", [NARROW.replace(dtype="float32"), NARROW.replace(fp8_block=None)], ids=["fp8", "bf16"]
+    "config",
+    [NARROW.replace(dtype="float32"), NARROW.replace(quantization=UNQUANTIZED)],
+    ids=["fp8", "bf16"],
 )
 def test_no_routing_drops_a_token(kernels, config):
     trial = mixture(config, ROUTINGS["even"], LOCAL_EXPERTS)
@@ -88,7 +93,9 @@ def test_no_routing_drops_a_token(kernels, config):
 
 
 @pytest.mark.parametrize(
-    "config", [NARROW.replace(dtype="float32"), NARROW.replace(fp8_block=None)], ids=["fp8", "bf16"]
+    "config",
+    [NARROW.replace(dtype="float32"), NARROW.replace(quantization=UNQUANTIZED)],
+    ids=["fp8", "bf16"],
 )
 def test_no_routing_drops_a_token_where_a_cpu_takes_each_pair_alone(config):
     test_no_routing_drops_a_token(CPU, config.replace(n_routed_experts=64))
@@ -96,7 +103,7 @@ def test_no_routing_drops_a_token_where_a_cpu_takes_each_pair_alone(config):
 
 @versions()
 def test_more_pairs_than_twice_the_expected_load_drop_none(kernels):
-    config = NARROW.replace(fp8_block=None, n_routed_experts=64)
+    config = NARROW.replace(quantization=UNQUANTIZED, n_routed_experts=64)
     choices = np.tile([0, 1], (100, 1))
     trial = mixture(config, choices, 2)
     assert_close(run(trial, kernels), mixed(*trial.arguments), trial.tolerance)
@@ -136,8 +143,8 @@ def test_a_row_that_is_not_finite_reaches_its_own_token_and_no_other(num_tokens)
 @versions()
 @pytest.mark.parametrize("expanded", ["gate", "down"])
 def test_experts_that_are_only_partly_fp8(kernels, expanded):
-    name = getattr(layer_of(NARROW).experts, expanded).stack.name
-    trial = mixture(NARROW.replace(expanded_stacks=(name,)), ROUTINGS["even"], 2)
+    quantization = replace(NARROW.quantization, ignore=(f"*.{expanded}_proj",))
+    trial = mixture(NARROW.replace(quantization=quantization), ROUTINGS["even"], 2)
     assert_close(run(trial, kernels), mixed(*trial.arguments), trial.tolerance)
 
 
@@ -153,7 +160,9 @@ def test_a_dense_mlps_gate_and_up(kernels):
 
 @slow
 @versions(two_cores=TWO_CORES)
-@pytest.mark.parametrize("config", [GLM, GLM.replace(fp8_block=None)], ids=["fp8", "bf16"])
+@pytest.mark.parametrize(
+    "config", [GLM, GLM.replace(quantization=UNQUANTIZED)], ids=["fp8", "bf16"]
+)
 def test_an_expert_of_full_size(kernels, config):
     trial = mixture(config, np.array([[0], [1], [0]]), 1)
     assert_close(run(trial, kernels), mixed(*trial.arguments), trial.tolerance)
