@@ -72,7 +72,8 @@ class Substack:
         if self.format.block:
             return Matrices(spec, spec)
         unsplit = (None,) * (len(self.stack.stacked_shape) - len(spec))
-        *leading, rows, columns = (*spec, *unsplit)
+        axes = [*spec, *unsplit]
+        *leading, rows, columns = axes
         row_scales = PartitionSpec(*leading, None, rows)
         if self.format == NVFP4:
             transposed = PartitionSpec(*leading, columns, rows)
