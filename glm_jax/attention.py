@@ -81,10 +81,10 @@ class Attention(nnx.Module):
         query_latent: jax.Array,
         layer: Index,
         cache: PagedCache,
-        topk_positions: jax.Array,
+        topk_positions: jax.Array | None,
         batch: Batch,
     ) -> jax.Array:
-        """Attends to the cache's rows at `topk_positions`: [tokens, hidden], in float32.
+        """Attends to the rows at `topk_positions`, or else to all: float32 [tokens, hidden].
 
         The key projection is absorbed into the queries and the value projection is applied to
         the result, so a cached row is never expanded into keys and values.
@@ -100,7 +100,11 @@ class Attention(nnx.Module):
         absorbed = with_layer(to_latent, self.kv_b, index=layer)
         queries = jnp.concatenate([absorbed, self._rotate(query_rope, batch).astype(dtype)], -1)
 
-        latents = self.kernels.attend(queries, cache, topk_positions, batch, config.kv_lora_rank)
+        latent_dim = config.kv_lora_rank
+        if topk_positions is None:
+            latents = self.kernels.attend_densely(queries, cache, batch, latent_dim)
+        else:
+            latents = self.kernels.attend(queries, cache, topk_positions, batch, latent_dim)
         from_latent = functools.partial(self.kernels.from_latent, latents, width=config.v_head_dim)
         values = with_layer(from_latent, self.kv_b, index=layer)
         return sum_over_tp(self.out(values.reshape(num_tokens, -1), layer))

@@ -6,7 +6,7 @@
 | `ScratchCache` | prefill's layers         | every rank's scratch copy of the one current layer  |
 | `OwnerCache`   | prefill's MTP rows       | the pool of the rank that owns the layer            |
 
-The cache has two parts, latent rows and index keys, and each part numbers its own layers.
+The cache's parts are latent rows and, with an indexer, index keys. Each numbers its own layers.
 """
 
 import abc

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from glm_jax.architectures import check_model_type
 from glm_jax.checkpoint.files import MODELOPT_CONFIG, read_json
 from glm_jax.config_spellings import standardize
 from glm_jax.errors import SetupError
@@ -45,9 +46,10 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     rope_theta: PositiveFloat
     rope_interleave: bool = True
 
-    index_topk: PositiveInt
-    index_n_heads: PositiveInt
-    index_head_dim: PositiveInt
+    # These three are 0 in an architecture that has no indexer.
+    index_topk: PositiveInt = 0
+    index_n_heads: PositiveInt = 0
+    index_head_dim: PositiveInt = 0
     indexer_rope_interleave: bool = True
     indexer_types: tuple[Literal["full", "shared"], ...] | None = None
     index_topk_pattern: Annotated[str, Field(pattern="^[FS]+$")] | None = None
@@ -56,7 +58,7 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     index_share_for_mtp_iteration: bool = False
 
     intermediate_size: PositiveInt
-    first_k_dense_replace: NonNegativeInt = 3
+    first_k_dense_replace: NonNegativeInt
     moe_layer_freq: Literal[1] = 1
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...] | None = None
     moe_intermediate_size: PositiveInt
@@ -68,7 +70,7 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     n_group: PositiveInt = 1
     topk_group: PositiveInt = 1
     norm_topk_prob: bool = True
-    routed_scaling_factor: float = 2.5
+    routed_scaling_factor: float
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
 
@@ -98,9 +100,9 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
                 raise ValueError(
                     f"{name} has {len(kinds)} entries for {self.num_hidden_layers} layers"
                 )
-        if 0 not in self.indexed_layers:
+        if self.is_sparse and 0 not in self.indexed_layers:
             raise ValueError("layer 0 has no indexer, and no earlier layer to share one with")
-        if self.index_head_dim < self.qk_rope_head_dim:
+        if self.is_sparse and self.index_head_dim < self.qk_rope_head_dim:
             raise ValueError(
                 f"index_head_dim {self.index_head_dim} is smaller than "
                 f"qk_rope_head_dim {self.qk_rope_head_dim}"
@@ -125,12 +127,7 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
             raise SetupError(f"dtype is {dtype!r}; it must be {' or '.join(DTYPES)}")
         path = folder / "config.json"
         body = read_json(path)
-        kind = body.get("model_type")
-        if kind != "glm_moe_dsa":
-            note = " (GLM-5.3-Flash, which is another architecture)" if kind == "glm5_next" else ""
-            raise SetupError(
-                f"{path} has model_type {kind!r}{note}; only GLM-5's 'glm_moe_dsa' is served"
-            )
+        check_model_type(body, path)
         if dtype:
             body["dtype"] = dtype
         if not body.get("quantization_config") and (folder / MODELOPT_CONFIG).exists():
@@ -156,8 +153,15 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         return (*range(self.num_hidden_layers), *self.mtp_layers)
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether an indexer picks the rows that a query reads. If not, it reads all of them."""
+        return self.index_topk > 0
+
+    @property
     def indexed_layers(self) -> tuple[int, ...]:
         """The layers that have an indexer. The others reuse the nearest earlier one's choice."""
+        if not self.is_sparse:
+            return ()
         indexed = [i for i in range(self.num_hidden_layers) if self._has_indexer(i)]
         return (*indexed, *self.mtp_layers)
 
@@ -186,7 +190,8 @@ class Config(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         latent_width = self.kv_lora_rank + self.qk_rope_head_dim
         latent = Part(LATENT, len(self.layers), latent_width, packed=packed or fp8, fp8=fp8)
         index = Part(INDEX, len(self.indexed_layers), self.index_head_dim)
-        return PageLayout((latent, index), page_size, self.dtype, whole_lanes=packed)
+        parts = (latent, index) if self.is_sparse else (latent,)
+        return PageLayout(parts, page_size, self.dtype, whole_lanes=packed)
 
     def check_mesh(self, data: int, tp: int) -> None:
         widths = {"num_attention_heads": self.num_attention_heads, "vocab_size": self.vocab_size}

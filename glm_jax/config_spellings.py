@@ -2,38 +2,18 @@
 
 from typing import Any
 
+from glm_jax.architectures import complete
 from glm_jax.checkpoint.files import INDEX, SINGLE_FILE
 from glm_jax.errors import SetupError
 from glm_jax.quantization_settings import read_settings
 
-# What transformers assumes for a field that is left out: GLM-5's sizes, and its usual RoPE base.
-DEFAULTS = {
-    "vocab_size": 154880,
-    "hidden_size": 6144,
-    "num_hidden_layers": 78,
-    "max_position_embeddings": 202752,
-    "num_attention_heads": 64,
-    "q_lora_rank": 2048,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 192,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 256,
-    "rope_theta": 10000,
-    "index_topk": 2048,
-    "index_n_heads": 32,
-    "index_head_dim": 128,
-    "intermediate_size": 12288,
-    "moe_intermediate_size": 2048,
-    "n_routed_experts": 256,
-    "num_experts_per_tok": 8,
-}
 INDEXER_LETTERS = {"full": "F", "shared": "S", "F": "F", "S": "S"}
 type Body = dict[str, Any]
 
 
 def standardize(body: Body) -> Body:
     """The fields of `Config`. Raises `SetupError` for a setting that would otherwise be ignored."""
-    body = {name: value for name, value in (DEFAULTS | body).items() if value is not None}
+    body = complete(body)
     _refuse_unsupported(body)
     return body | _rope(body) | _indexer_schedule(body) | _quantization(body)
 
@@ -50,7 +30,7 @@ def _refuse_unsupported(body: Body) -> None:
         raise SetupError("per_layer_config is set; layers cannot have settings of their own")
     for kind in ("sliding_attention", "chunked_attention", "linear_attention"):
         if kind in str(body.get("layer_types")):
-            raise SetupError(f"layer_types has {kind!r}; only indexed attention is served")
+            raise SetupError(f"layer_types has {kind!r}; only full or indexed attention is served")
 
 
 def _rope(body: Body) -> Body:
@@ -66,6 +46,11 @@ def _rope(body: Body) -> Body:
     if rope.get(type_field, "default") != "default":
         raise SetupError(
             f"{section}.{type_field} is {rope[type_field]!r}; only 'default' is served"
+        )
+    factor = rope.get("partial_rotary_factor", body.get("partial_rotary_factor", 1))
+    if factor not in (1, None):
+        raise SetupError(
+            f"partial_rotary_factor is {factor!r}; RoPE must rotate all of qk_rope_head_dim"
         )
 
     theta = rope.get("rope_theta", body.get("rope_theta"))

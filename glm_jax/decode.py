@@ -102,7 +102,7 @@ class _DraftCarry(NamedTuple):
     drafts: Drafts
     tokens: jax.Array  # [rows]: the latest token
     states: jax.Array  # [rows, hidden]: what it was sampled from
-    topk_positions: jax.Array  # [rows, index_topk]
+    topk_positions: jax.Array | None  # As in `Activations`.
 
 
 class DecodePrograms:
@@ -236,7 +236,7 @@ class DecodePrograms:
             )
             return _DraftCarry(cache.pools, drafts, tokens, states, output.topk_positions)
 
-        no_positions = jnp.zeros((len(last.tokens), config.index_topk), jnp.int32)
+        no_positions = model.no_positions(len(last.tokens))
         carry = _DraftCarry(pools, self._no_drafts(last), last.tokens, last.states, no_positions)
         carry = lax.fori_loop(0, self._num_drafts, draft_one, carry)
         return carry.pools, carry.drafts

@@ -1,4 +1,6 @@
-"""GLM-5. Every method runs on one device's shards, inside a `sharding.mesh.program`.
+"""GLM-5, and GLM-4.7-Flash, which is the same model with no indexer.
+
+Every method runs on one device's shards, inside a `sharding.mesh.program`.
 
 Weights are stacked over layers, so there is one `DecoderLayer` module for all of them, and a
 `LayerInfo` says which layer a call means. Its numbers may be traced: one compiled loop body then
@@ -52,7 +54,8 @@ class Activations(NamedTuple):
     """What one decoder layer passes to the next."""
 
     hidden: jax.Array  # [tokens, hidden]: the residual stream, in float32
-    topk_positions: jax.Array  # [tokens, index_topk]: what the latest indexer chose
+    # [tokens, index_topk]: what the latest indexer chose. None in a model that has no indexer.
+    topk_positions: jax.Array | None
 
 
 class DecoderLayer(nnx.Module):
@@ -65,7 +68,7 @@ class DecoderLayer(nnx.Module):
         self.dtype = config.dtype
         self.attention_norm = norm("input_layernorm")
         self.attention = Attention(config, make, kernels)
-        self.indexer = Indexer(config, make, kernels)
+        self.indexer = nnx.data(Indexer(config, make, kernels) if config.is_sparse else None)
         self.feed_forward_norm = norm("post_attention_layernorm")
         mlp = None
         if config.dense_layers:
@@ -95,14 +98,15 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[PagedCache, PagedCache | None]:
         """Caches the normed input `x`, and returns the layer's latent rows and index keys."""
         latents = cache.write(LATENT, layer.number, self.attention.rows(x, layer.number, batch))
-        if layer.has_indexer is False:
+        indexer = self.indexer
+        if indexer is None or layer.has_indexer is False:
             return latents, None
         # A write inside a branch would copy the pool. So a traced layer writes even if it has no
         # indexer: its index is then NOWHERE, and the write is dropped.
         keys = _branch(
             layer.has_indexer,
-            lambda: self.indexer.rows(x, layer.indexer_index, batch),
-            lambda: jnp.zeros((len(x), self.indexer.config.index_head_dim), x.dtype),
+            lambda: indexer.rows(x, layer.indexer_index, batch),
+            lambda: jnp.zeros((len(x), indexer.config.index_head_dim), x.dtype),
         )
         return latents, cache.write(INDEX, layer.indexer_index, keys)
 
@@ -111,16 +115,17 @@ class DecoderLayer(nnx.Module):
         x: jax.Array,
         query: jax.Array,
         index_keys: PagedCache | None,
-        previous: jax.Array,
+        previous: jax.Array | None,
         layer: LayerInfo,
         batch: Batch,
-    ) -> jax.Array:
+    ) -> jax.Array | None:
         """The positions to attend to. A layer with no indexer reuses the `previous` choice."""
-        if index_keys is None:
+        indexer = self.indexer
+        if indexer is None or index_keys is None:
             return previous
         return _branch(
             layer.has_indexer,
-            lambda: self.indexer(x, query, layer.indexer_index, index_keys, batch),
+            lambda: indexer(x, query, layer.indexer_index, index_keys, batch),
             lambda: previous,
         )
 
@@ -190,7 +195,8 @@ class Glm(nnx.Module):
         `pools` hold every layer of this rank's requests, as on decode. Prefill runs the same
         steps as separate programs: see `glm_jax.prefill`.
         """
-        mapping = row_mapping(batch.tables, batch.positions, page_size=pools[INDEX].shape[2])
+        page_size = layout.page_size if layout else pools[LATENT].shape[2]
+        mapping = row_mapping(batch.tables, batch.positions, page_size)
 
         def run_layer(
             number: jax.Array, carry: tuple[Activations, Pools]
@@ -215,9 +221,15 @@ class Glm(nnx.Module):
         return broadcast(embeddings, is_owner[:, None], TP)
 
     def first_activations(self, tokens: jax.Array) -> Activations:
-        """The input of layer 0, which always has an indexer and so ignores the positions."""
+        """The input of layer 0."""
         hidden = self.embed(tokens)
-        return Activations(hidden, jnp.zeros((len(hidden), self.config.index_topk), jnp.int32))
+        return Activations(hidden, self.no_positions(len(hidden)))
+
+    def no_positions(self, num_tokens: int) -> jax.Array | None:
+        """`topk_positions` before any indexer has run. The first one ignores them."""
+        if not self.config.is_sparse:
+            return None
+        return jnp.zeros((num_tokens, self.config.index_topk), jnp.int32)
 
     def logits(self, final_states: jax.Array, same_on_all_ranks: bool = False) -> jax.Array:
         """[tokens, hidden] -> [tokens, vocab_size]. All devices must call it together."""
@@ -268,9 +280,9 @@ def _describe_traced_layer(config: Config, number: jax.Array) -> LayerInfo:
     return jax.tree.map(look_up, *layers)
 
 
-def _branch(
-    condition: bool | jax.Array, if_true: Callable[[], jax.Array], if_false: Callable[[], jax.Array]
-) -> jax.Array:
+def _branch[Result](
+    condition: bool | jax.Array, if_true: Callable[[], Result], if_false: Callable[[], Result]
+) -> Result:
     """`lax.cond`, except that a plain bool traces only the side that it takes."""
     if isinstance(condition, bool):
         return if_true() if condition else if_false()

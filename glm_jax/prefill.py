@@ -123,8 +123,6 @@ _SPLIT: Any = BY_RANK
 _WHOLE: Any = EVERYWHERE
 _INPUT_SPECS = PrefillInputs(batch=_SPLIT, paging=_WHOLE, sampling=_WHOLE)
 
-FIRST_LAYERS: CacheLayers = {LATENT: 0, INDEX: 0}  # What `begin` fetches.
-
 
 class PrefillPrograms:
     """A step is:
@@ -154,6 +152,7 @@ class PrefillPrograms:
         """
         self.config = model.config
         self.num_layers = model.config.num_hidden_layers
+        self.first_layers: CacheLayers = {part.name: 0 for part in layout.parts}
         whole_broadcasts = [Broadcast(pages, is_looped=False) for pages in broadcast_buckets]
         self.broadcasts = whole_broadcasts or [SMALL_BLOCKS]
         self._first_broadcast = LARGE_BLOCKS if whole_broadcasts else SMALL_BLOCKS
@@ -211,7 +210,7 @@ class PrefillPrograms:
         inputs: PrefillInputs,
         broadcast: Broadcast | None = None,
     ) -> PrefillState:
-        """Embeds the tokens, and reads `FIRST_LAYERS` of `pools`. Consumes `scratch`.
+        """Embeds the tokens, and reads `first_layers` of `pools`. Consumes `scratch`.
 
         `inputs` are on the host. The step's `broadcast` is by default the smallest that serves.
         """
@@ -302,7 +301,7 @@ class PrefillPrograms:
     ) -> tuple[Pools, Activations]:
         model: Glm = jax.tree.unflatten(self._structure, weights)
         mover = PageMover(inputs.paging, self._split, self._kernels)
-        scratch = mover.fetch(pools, scratch, FIRST_LAYERS, self._first_broadcast)
+        scratch = mover.fetch(pools, scratch, self.first_layers, self._first_broadcast)
         return scratch, model.first_activations(inputs.batch.tokens)
 
     def _compute_function(self, example: LayerInfo) -> Wrapped:
@@ -394,8 +393,10 @@ class PrefillPrograms:
 
 def _last_layers(config: Config) -> dict[str, int]:
     """Each part's last layer before the MTP layer's."""
-    num_indexed = len(config.indexed_layers) - len(config.mtp_layers)
-    return {LATENT: config.num_hidden_layers - 1, INDEX: num_indexed - 1}
+    last = {LATENT: config.num_hidden_layers - 1}
+    if config.is_sparse:
+        last[INDEX] = len(config.indexed_layers) - len(config.mtp_layers) - 1
+    return last
 
 
 def _layer_call(config: Config, number: int) -> LayerCall:
@@ -404,7 +405,7 @@ def _layer_call(config: Config, number: int) -> LayerCall:
     used = {LATENT: number}
     if layer.has_indexer:
         used[INDEX] = int(layer.indexer_index)
-    else:
+    elif config.is_sparse:
         kind += "_shared_index"
 
     last = _last_layers(config)

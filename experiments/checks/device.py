@@ -23,6 +23,7 @@ from glm_jax.cache import Pools
 from glm_jax.config import Config
 from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import trials
+from glm_jax.kernels.dense_trials import context_unit, dense_attention
 from glm_jax.kernels.matrices import Matrices
 from glm_jax.kernels.reference import REFERENCE, reference_for
 from glm_jax.kernels.trials import Trial
@@ -46,7 +47,7 @@ class Scale:
 
     tiles: int
     queries: tuple[int, ...]  # In a tile: as in decode, in decode with drafts, and in prefill.
-    contexts: tuple[float, ...]  # In units of index_topk.
+    contexts: tuple[float, ...]  # In units of `context_unit`.
     layers: int
     experts: int  # On the device.
     seconds: float  # The least that each timing lasts.
@@ -86,17 +87,16 @@ def check(
 def _trials(model: Glm, layout: PageLayout, scale: Scale) -> Iterator[tuple[str, Trial]]:
     """Each kernel's inputs at each size, with a label for the size."""
     config = model.config
-    num_pages = int(max(scale.contexts) * config.index_topk) // layout.page_size
+    num_pages = int(max(scale.contexts) * context_unit(config)) // layout.page_size
     for part in layout.parts:
         trial = trials.page_summing(layout, part, scale.layers, max(num_pages, 2))
         yield f"{num_pages} {part.name} pages", trial
     for queries in scale.queries:
         for multiple in scale.contexts:
-            context = int(multiple * config.index_topk)
+            context = int(multiple * context_unit(config))
             label = f"{scale.tiles} x {queries} queries at {context}"
-            lengths = [context] * scale.tiles
-            yield label, trials.selection(config, layout, lengths, queries)
-            yield label, trials.attention(config, layout, lengths, queries)
+            for trial in _attention_trials(config, layout, scale.tiles, queries, context):
+                yield label, trial
         tokens = scale.tiles * queries
         yield (
             f"{tokens} tokens",
@@ -112,6 +112,19 @@ def _trials(model: Glm, layout: PageLayout, scale: Scale) -> Iterator[tuple[str,
             weights = (experts.gate, experts.up, experts.down)
             label = f"{len(choices)} tokens of all ranks"
             yield label, trials.mixture(config, weights, choices, scale.experts)
+
+
+def _attention_trials(
+    config: Config, layout: PageLayout, tiles: int, queries: int, context: int
+) -> Iterator[Trial]:
+    lengths = [context] * tiles
+    if config.is_sparse:
+        yield trials.selection(config, layout, lengths, queries)
+        yield trials.attention(config, layout, lengths, queries)
+    elif queries == QUERY_TILE:  # As in prefill, the tiles are one request's and share its rows.
+        yield dense_attention(config, layout, [context], queries, tiles_per_request=tiles)
+    else:
+        yield dense_attention(config, layout, lengths, queries)
 
 
 def _versions(kernels: Kernels, trial: Trial) -> dict[str, Kernels]:
@@ -168,13 +181,13 @@ class Layers:
             n_group=1,
             indexer_types=None,
             mlp_layer_types=None,
-            index_topk_pattern="F" * scale.layers,  # Every layer has an indexer.
+            index_topk_pattern="F" * scale.layers,  # Every layer has an indexer, if any has.
         )
         parts = tuple(replace(part, layers=scale.layers) for part in layout.parts)
         self.layout = replace(layout, parts=parts)
         self.scale = scale
         self.mesh = mesh
-        self.context = int(max(scale.contexts) * self.config.index_topk)
+        self.context = int(max(scale.contexts) * context_unit(config))
         self.rng = np.random.default_rng(0)
         # Quantizing would magnify rounding until it hid a fault. The kernels' own checks cover it.
         self.model = Glm(self.config, self._random_weight, replace(kernels, fp8_activations=False))

@@ -19,6 +19,7 @@ from glm_jax.checksums import checksum_programs
 from glm_jax.config import Config
 from glm_jax.decode import DecodePrograms
 from glm_jax.forward import QUERY_TILE
+from glm_jax.kernels.dense_trials import context_unit
 from glm_jax.kernels.xla import Kernels
 from glm_jax.model import abstract_model
 from glm_jax.prefill import PrefillPrograms
@@ -79,7 +80,7 @@ class PoolPrograms:
         self._mesh = mesh
         self._ranks = mesh.shape[DATA]
         self._model = abstract_model(config, mesh, kernels)
-        context = min(8 * config.index_topk, config.max_position_embeddings)
+        context = min(8 * context_unit(config), config.max_position_embeddings)
         options = SizeOptions(
             page_size=layout.page_size,
             context_length=context,

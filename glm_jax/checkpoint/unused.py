@@ -46,7 +46,8 @@ def judge_unused(names: Collection[str], config: Config, where: str) -> None:
         if not layer:
             return bool(AROUND_THE_LAYERS.search(name))
         number = int(layer[1])
-        if ".indexer." in name and number in config.layers and number not in config.indexed_layers:
+        shares_index = config.is_sparse and number not in config.indexed_layers
+        if ".indexer." in name and number in config.layers and shares_index:
             # The config switches this indexer off, which is how people try index sharing.
             # transformers does not use its tensors either.
             return False

@@ -13,6 +13,7 @@ from glm_jax.errors import SetupError
 from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import trials
 from glm_jax.kernels.cpu.kernels import CpuKernels, has_bf16
+from glm_jax.kernels.dense_trials import context_unit, dense_attention
 from glm_jax.kernels.quantized import COMPUTE_DTYPE
 from glm_jax.kernels.trials import Trial
 from glm_jax.kernels.xla import XLA, XLA_ON_TPU, Kernels
@@ -117,11 +118,7 @@ def verify(
 def small_trials(model: Glm, layout: PageLayout, mesh: Mesh, drafts: int = 0) -> Iterator[Trial]:
     """A trial of every kernel, at the widths of one device's share of `model`."""
     config = model.config
-    k = config.index_topk
-    lengths = (k // 2, k + 1, 9 * k + 3)  # So that both masked and gathered attention run.
-    for tile_queries in sorted({1, 1 + drafts, QUERY_TILE}):
-        yield trials.selection(config, layout, lengths, tile_queries)
-        yield trials.attention(config, layout, lengths, tile_queries, mesh.shape[TP])
+    yield from _attention_trials(config, layout, mesh.shape[TP], drafts)
 
     for part in layout.parts:
         yield trials.page_writing(layout, part)
@@ -155,6 +152,19 @@ def small_trials(model: Glm, layout: PageLayout, mesh: Mesh, drafts: int = 0) ->
                 quantized_by_kind[weight.stack.shape, weight.stack.split, substack.format] = dense
     for weight in quantized_by_kind.values():
         yield trials.projection(config, weight, QUERY_TILE)
+
+
+def _attention_trials(config: Config, layout: PageLayout, tp: int, drafts: int) -> Iterator[Trial]:
+    unit = context_unit(config)
+    lengths = (unit // 2, unit + 1, 9 * unit + 3)  # So that both masked and gathered attention run.
+    for tile_queries in sorted({1, 1 + drafts, QUERY_TILE}):
+        if config.is_sparse:
+            yield trials.selection(config, layout, lengths, tile_queries)
+            yield trials.attention(config, layout, lengths, tile_queries, tp)
+        else:
+            # With three tiles each, prefill's requests both fill groups of tiles and share them.
+            tiles_per_request = 3 if tile_queries == QUERY_TILE else 1
+            yield dense_attention(config, layout, lengths, tile_queries, tp, tiles_per_request)
 
 
 def _problem(kernels: Kernels, trial: Trial) -> str | None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from glm_jax.batch import Batch
-from glm_jax.kernels import experts, indexer, linear, sparse_mla
+from glm_jax.kernels import dense_mla, experts, indexer, linear, sparse_mla
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.numerics import swiglu
@@ -43,6 +43,16 @@ class ReferenceKernels(Kernels):
             return sparse_mla.reference(queries, rows, chosen, latent_dim).astype(queries.dtype)
 
         return batch.map_tiles(one_tile, queries, chosen)
+
+    def attend_densely(
+        self, queries: jax.Array, latent: PagedCache, batch: Batch, latent_dim: int
+    ) -> jax.Array:
+        def one_tile(tile: jax.Array, queries: jax.Array) -> jax.Array:
+            rows = _in_order(latent, batch, tile)
+            mixed = dense_mla.reference(queries, rows, batch.positions[tile], latent_dim)
+            return mixed.astype(queries.dtype)
+
+        return batch.map_tiles(one_tile, queries)
 
     def experts(
         self,

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import jax
 
 from glm_jax.batch import Batch
-from glm_jax.kernels import experts, indexer, linear, numerics, page_writes, sparse_mla
+from glm_jax.kernels import dense_mla, experts, indexer, linear, numerics, page_writes, sparse_mla
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.quantized import COMPUTE_DTYPE, Quantized, Rows, compute_dtype
@@ -23,7 +23,7 @@ class Kernels:
     """The operations. Each is described at the function that its method calls.
 
     `select` is the indexer's top-k, and `attend` is MLA over the positions `chosen` by it.
-    `latent_dim` is the config's `kv_lora_rank`.
+    `attend_densely` is MLA over all positions. `latent_dim` is the config's `kv_lora_rank`.
     """
 
     name: ClassVar[str] = "xla"
@@ -55,6 +55,11 @@ class Kernels:
         latent_dim: int,
     ) -> jax.Array:
         return sparse_mla.attend(queries, latent, chosen, batch, latent_dim)
+
+    def attend_densely(
+        self, queries: jax.Array, latent: PagedCache, batch: Batch, latent_dim: int
+    ) -> jax.Array:
+        return dense_mla.attend(queries, latent, batch, latent_dim)
 
     def write_rows(self, cache: PagedCache, mapping: PageMapping, rows: jax.Array) -> PagedCache:
         """A prefill step's `rows`, encoded if the cache is packed. Layer NOWHERE drops them."""

@@ -8,6 +8,7 @@ from jax.sharding import AbstractMesh
 
 from glm_jax.config import Config
 from glm_jax.forward import QUERY_TILE
+from glm_jax.kernels import dense_mla
 from glm_jax.model import abstract_model
 from glm_jax.prefill import STEP_REQUESTS
 from glm_jax.steering import table_shapes
@@ -57,6 +58,7 @@ def step_bytes(
         tokens = step * (1 + drafts)
         rank_tokens = ceil_div(tokens, data)
         page_tables = rank_tokens
+        tile_queries = 1 + drafts
         sampled_tokens = rank_tokens
         # The penalty tables have a row for each request, which is read out for each of its tokens.
         table_rows = ceil_div(step, data) + rank_tokens
@@ -64,6 +66,7 @@ def step_bytes(
         tokens = step
         rank_tokens = ceil_div(tokens, data)
         page_tables = ceil_div(rank_tokens, QUERY_TILE)
+        tile_queries = QUERY_TILE
         sampled_tokens = page_tables * data + QUERY_TILE
         table_rows = STEP_REQUESTS
 
@@ -78,4 +81,10 @@ def step_bytes(
     tables = table_shapes(table_rows, config.vocab_size)
     table_bytes = sum(table.size * table.dtype.itemsize for table in tables)
     # Every value is counted as a float32, and four times over to allow for intermediates.
-    return values * 4 * 4 + table_bytes
+    total = values * 4 * 4 + table_bytes
+    if not config.is_sparse:
+        num_tiles = ceil_div(rank_tokens, tile_queries)
+        tile_heads = tile_queries * config.num_attention_heads // tp
+        row_width = config.kv_lora_rank + config.qk_rope_head_dim
+        total += dense_mla.trip_bytes(num_tiles, tile_heads, row_width)
+    return total

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from glm_jax.batch import Batch
 from glm_jax.config import LATENT, Config
 from glm_jax.errors import SetupError
-from glm_jax.kernels import sparse_mla
+from glm_jax.kernels import dense_mla, sparse_mla
 from glm_jax.kernels.trials import TOLERANCE
 from glm_jax.kernels.xla import Kernels
 from kvstore.layout import PageLayout, Part
@@ -149,21 +149,29 @@ class Probe:
         k = self._config.index_topk
         latent_dim = self._config.kv_lora_rank
         page_size = cache.page_size
-        offsets = page_size - 1 - jnp.arange(k)
-        chosen = jnp.maximum(offsets, -1)[None]  # The pool's very last row comes first.
 
         def batch_on(pool: PagedCache) -> Batch:
             tables = jnp.tile(_last_page(pool), (1, ceil_div(k, page_size) + 1))
             return Batch(jnp.zeros((1, 1), jnp.int32), jnp.full((1, 1), page_size - 1), tables)
 
-        reference = sparse_mla.attend(queries, expected, chosen, batch_on(expected), latent_dim)
+        batch = batch_on(cache)
+        results = {}
+        if self._config.is_sparse:
+            offsets = page_size - 1 - jnp.arange(k)
+            chosen = jnp.maximum(offsets, -1)[None]  # The pool's very last row comes first.
+            reference = sparse_mla.attend(queries, expected, chosen, batch_on(expected), latent_dim)
+            for name, kernels in _forms_of_attention(self._kernels).items():
+                results[name] = kernels.attend(queries, cache, chosen, batch, latent_dim)
+        else:
+            reference = dense_mla.attend(queries, expected, batch_on(expected), latent_dim)
+            results["attention"] = self._kernels.attend_densely(queries, cache, batch, latent_dim)
+
         reference = reference.astype(jnp.float32)
         allowed = TOLERANCE[self._layout.dtype] * jnp.abs(reference).max()
-        verdicts = {}
-        for name, kernels in _forms_of_attention(self._kernels).items():
-            mixed = kernels.attend(queries, cache, chosen, batch_on(cache), latent_dim)
-            verdicts[f"{name} read wrong rows"] = (jnp.abs(mixed - reference) <= allowed).all()
-        return verdicts
+        return {
+            f"{name} read wrong rows": (jnp.abs(mixed - reference) <= allowed).all()
+            for name, mixed in results.items()
+        }
 
 
 def _forms_of_attention(kernels: Kernels) -> dict[str, Kernels]:

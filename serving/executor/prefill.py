@@ -12,7 +12,6 @@ import numpy as np
 from glm_jax.checksums import checksum_programs
 from glm_jax.model import Glm
 from glm_jax.prefill import (
-    FIRST_LAYERS,
     STEP_REQUESTS,
     PrefillOutputs,
     PrefillPrograms,
@@ -89,7 +88,7 @@ class PrefillExecutor:
         self._in_progress: StepInProgress | None = None
         self._reader = ThreadPoolExecutor(1, "prefill-results")  # One thread keeps ends in order.
         # The layers of the pool that `begin` reads, and that each layer's program does.
-        self._begin_reads = self._with_parts(FIRST_LAYERS)
+        self._begin_reads = self._with_parts(self.programs.first_layers)
         self._layer_reads = [
             self._with_parts(self.programs.layer_call(number).indices.next_layers)
             for number in range(self.programs.num_layers)

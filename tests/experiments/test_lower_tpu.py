@@ -214,6 +214,23 @@ def test_the_command_lowers_both_roles_and_their_hand_off_for_one_slice_of_8_v7x
     assert sum("tf.aliasing_output" in argument for argument in commit_arguments) == 4
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize(("chip", "chips", "context"), [("v6e", 4, 131_072), ("v5e", 8, 32_768)])
+def test_the_command_lowers_glm47_flash_for_one_host_with_dense_attention(
+    chip, chips, context, tmp_path
+):
+    summary = run_command(
+        tmp_path, "GLM-4.7-Flash", chip=chip, chips=chips, context_length=context, colocate=True
+    )
+    programs = summary["prefill"]["programs"] | summary["decode"]["programs"]
+    for name in ("prefill_layer_dense", "prefill_layer_experts", "decode_draft", "decode_verify"):
+        assert programs[name]["kernels"]["dense_mla"]["calls"] == 1
+        assert 'kernel_name = "dense_mla"' in (tmp_path / f"{name}.mlir").read_text()
+        assert not programs[name]["kernels"].keys() & {"indexer", "topk", "sparse_mla"}
+    assert summary["decode"]["context_length"] == context
+    assert summary["decode"]["total_bytes_per_device"] <= CHIPS[chip].hbm_bytes
+
+
 @slow
 @pytest.mark.parametrize("role", ["decode", "prefill"])
 def test_without_pallas_the_programs_lower_with_pools_in_whole_lanes(role):

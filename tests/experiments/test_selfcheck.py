@@ -17,7 +17,7 @@ from glm_jax.kernels.xla import XLA
 from tests.experiments.commands import run
 from tests.glm_jax.kernels.test_choice import MINI, Faulty
 from tests.glm_jax.kernels.versions import PALLAS, slow
-from tests.models import GLM5, GLM52
+from tests.models import FLASH, GLM5, GLM52
 from tests.serving.workers.harness import deploy, is_idle, wait_until
 
 
@@ -63,6 +63,14 @@ def test_the_command_passes_here(flags, tmp_path):
     assert results["rates"]["assumed"]["hbm_bytes_per_second"] == V7X.hbm_bytes_per_second
     assert results["rates"]["measured"]["hbm_bytes_per_second"] > 0
     assert results["rates"]["measured"]["link_bytes_per_second"] is None  # It has one device.
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("flags", [[], ["--kv_cache_dtype=fp8", "--kernels=xla"]], ids=str)
+def test_the_command_passes_for_a_model_with_no_indexer(flags, tmp_path):
+    checks = run("selfcheck", tmp_path, "--quick", f"--model_path={FLASH}", *flags)["checks"]
+    passed = {check["name"].split(",")[0] for check in checks if check["verdict"] == "passed"}
+    assert passed >= {"dense_mla", "2 layers", "no copy of the pool"}
 
 
 @slow

@@ -12,13 +12,13 @@ from glm_jax.model import abstract_model
 from glm_jax.weights import weights_of
 from sharding.arithmetic import ceil_div
 from sharding.mesh import DATA, TP
-from tests.models import GLM5, shared
+from tests.models import FLASH, GLM5, shared
 
 
 @pytest.fixture
 def read(tmp_path):
-    def changed(encoding="utf-8", **changes):
-        original = json.loads(Path(GLM5, "config.json").read_text())
+    def changed(encoding="utf-8", model=GLM5, **changes):
+        original = json.loads(Path(model, "config.json").read_text())
         body = original | {"num_hidden_layers": 8} | changes
         (tmp_path / "config.json").write_text(json.dumps(body), encoding)
         return Config.read(tmp_path)
@@ -30,7 +30,7 @@ def stored_sizes(weight, block):
     """The bytes of each tensor that a release has for one of the weight's names."""
     stack = weight.stack
     count = math.prod(weight.stack.shape)
-    if weight.arrays[1] is not None:
+    if not weight.arrays.is_plain:
         blocks = ceil_div(stack.shape[0], block[0]) * ceil_div(stack.shape[1], block[1])
         return [count, 4 * blocks]
     value_bytes = 4 if stack.name.endswith("correction_bias") else 2
@@ -53,14 +53,14 @@ def test_the_real_configs_give_the_published_counts(
         return weights_of(abstract_model(config, AbstractMesh((16, 1), (DATA, TP))))
 
     def count(config):
-        return sum(weight.arrays[0].size for weight in weights(config))
+        return sum(weight.arrays.values.size for weight in weights(config))
 
     config = Config.read(shared(f"glm5/{release}"))
     assert count(config) == parameters
     assert count(config.replace(num_nextn_predict_layers=0)) == without_mtp
     sizes = []
     for weight in weights(config):
-        sizes += stored_sizes(weight, config.fp8_block) * len(set(weight.stack.names))
+        sizes += stored_sizes(weight, config.quantization.fp8_block) * len(set(weight.stack.names))
     assert len(sizes) == tensors
     assert sum(sizes) == size
 
@@ -118,7 +118,6 @@ def test_older_spellings_and_windows_encodings_give_the_same_config(read):
         ({"n_routed_experts": 256, "num_experts": 16}, "n_routed_experts", 16),
         ({"num_experts": 16, "num_local_experts": 32}, "n_routed_experts", 32),
         ({"rope_scaling": {"rope_type": "default", "rope_theta": 5e5}}, "rope_theta", 5e5),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8_block", (128, 128)),
         (
             {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}},
             "activation_scheme",
@@ -143,6 +142,16 @@ def test_fields_that_are_left_out_have_transformers_defaults(tmp_path):
     assert Config.read(tmp_path) == released.replace(rope_theta=10000, activation_scheme=None)
 
 
+def test_glm47_flash_has_defaults_of_its_own(tmp_path):
+    body = {"model_type": "glm4_moe_lite", "routed_scaling_factor": None}
+    (tmp_path / "config.json").write_text(json.dumps(body))
+    config = Config.read(tmp_path)
+    assert (config.indexed_layers, config.dense_layers) == ((), (0,))
+    assert config.routed_scaling_factor == 1.8
+    released = Config.read(shared("glm5/GLM-4.7-Flash"))
+    assert config == released.replace(rope_theta=10000, num_nextn_predict_layers=0)
+
+
 def test_float16_is_computed_in_bfloat16_unless_a_dtype_is_asked_for(read, tmp_path):
     assert read(dtype="float16").dtype == "bfloat16"
     assert Config.read(tmp_path, "float32").dtype == "float32"
@@ -154,6 +163,16 @@ def test_float16_is_computed_in_bfloat16_unless_a_dtype_is_asked_for(read, tmp_p
     ("changes", "cause"),
     [
         ({"model_type": "glm5_next"}, "GLM-5.3-Flash"),
+        ({"model_type": "glm_loop"}, "model_type 'glm_loop' .GLM-5.4"),
+        ({"model_type": ["glm_moe_dsa"]}, "model_type .'glm_moe_dsa'."),
+        ({"index_topk": None}, "index_topk is null"),
+        ({"index_topk": 0}, "index_topk is 0"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+        ({"model": FLASH, "q_lora_rank": None}, "q_lora_rank is null"),
+        ({"model": FLASH, "index_topk": 64}, "index_topk is 64, but glm4_moe_lite has no indexer"),
+        ({"model": FLASH, "head_dim": 4}, "head_dim is 4; it must equal qk_rope_head_dim"),
+        ({"model": FLASH, "num_key_value_heads": 2}, "num_key_value_heads is 2"),
         ({"model_type": "llama"}, "model_type 'llama'"),
         ({"model_type": None}, "model_type None"),
         ({"kv_lora_rank": None}, "kv_lora_rank is null"),
@@ -169,10 +188,6 @@ def test_float16_is_computed_in_bfloat16_unless_a_dtype_is_asked_for(read, tmp_p
         (
             {"quantization_config": {"quant_method": "awq"}},
             "quantization_config.quant_method is 'awq'",
-        ),
-        (
-            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
-            "'modelopt'.*'NVFP4'",
         ),
         ({"quantization_config": {"load_in_4bit": True}}, "load_in_4bit"),
         ({"quantization_config": "fp8"}, "quantization_config is 'fp8'"),

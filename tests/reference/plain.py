@@ -1,4 +1,4 @@
-"""GLM-5 and its MTP layer in NumPy's float64, with no cache and none of the engine's code.
+"""The model and its MTP layer in NumPy's float64, with no cache and none of the engine's code.
 
 transformers has no later draft steps to compare with, so this is their reference. It is checked
 against expected.json.
@@ -70,6 +70,8 @@ class Plain:
         latent = self._norm(self._linear(x, at + "q_a_proj"), at + "q_a_layernorm")
         if at + "indexer.wk.weight" in self.w:
             allowed = self._choose(at + "indexer.", x, latent)
+        elif allowed is None:
+            allowed = np.tri(len(h), dtype=bool)
         if last_row_reads is not None:
             allowed[-1] = np.isin(np.arange(len(h)), last_row_reads)
         q = self._linear(latent, at + "q_b_proj").reshape(len(h), heads, -1)
@@ -121,9 +123,8 @@ class Plain:
         )
 
     def _rotate(self, x):
-        speeds = self.c["rope_parameters"]["rope_theta"] ** (
-            -np.arange(0, x.shape[-1], 2) / x.shape[-1]
-        )
+        theta = self.c.get("rope_parameters", self.c)["rope_theta"]
+        speeds = theta ** (-np.arange(0, x.shape[-1], 2) / x.shape[-1])
         turns = np.exp(1j * np.arange(len(x)).reshape(-1, *[1] * (x.ndim - 1)) * speeds)
         return (np.ascontiguousarray(x).view(complex) * turns).view(float)
 

@@ -13,7 +13,7 @@ from jax import lax
 
 from glm_jax.batch import Batch
 from glm_jax.forward import QUERY_TILE
-from glm_jax.kernels import experts, indexer, linear
+from glm_jax.kernels import dense_mla, experts, indexer, linear
 from glm_jax.kernels.cpu import mla, streamed
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.matrices import Index, Matrices
@@ -27,6 +27,7 @@ MANY_ROWS = 32  # From this many, converting a matrix to float32 pays: see `_wid
 CACHED_VALUES = 1 << 19  # About what a core's own cache holds.
 # Up to this many times `index_topk` of context, a full tile reads all rows faster than it gathers.
 MASKED_CONTEXT = 3
+DENSE_TRIP = dense_mla.Trip(blocks=1, block_rows=512)  # Its scores stay in a core's own cache.
 CPUINFO = Path("/proc/cpuinfo")
 
 
@@ -90,6 +91,13 @@ class CpuKernels(Kernels):
         joined_batch = batch._replace(positions=batch.positions.reshape(num_tiles // joined, -1))
         live = ceil_div(batch.live_tiles, joined)
         return joined_batch.map_tiles(joined_tiles, queries, chosen, live=live)
+
+    def attend_densely(
+        self, queries: jax.Array, latent: PagedCache, batch: Batch, latent_dim: int
+    ) -> jax.Array:
+        widened = queries if self.native_bf16 else queries.astype(jnp.float32)
+        mixed = dense_mla.attend(widened, latent, batch, latent_dim, DENSE_TRIP)
+        return mixed.astype(queries.dtype)
 
     def experts(
         self,

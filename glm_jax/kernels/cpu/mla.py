@@ -5,13 +5,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from glm_jax.kernels.numerics import MASKED, einsum
+from glm_jax.kernels.online_softmax import OnlineSoftmax
 from kvstore.paged import PagedCache
 
 GROUP = 8  # Queries that `batched` takes at once.
 BLOCK = 256  # Rows that `masked` takes at once.
-
-# The online softmax so far: the largest score, the sum of the weights, and the weighted values.
-type _Softmax = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def batched(
@@ -63,24 +61,16 @@ def masked(
     allowed = jnp.zeros((num_queries, limit + BLOCK), bool)
     allowed = allowed.at[jnp.arange(num_queries)[:, None], chosen].set(True)
 
-    def one_block(i: jax.Array, softmax: _Softmax) -> _Softmax:
-        old_max, total, mixed = softmax
+    def one_block(i: jax.Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
         # A row past the last may hold NaN, and 0 * NaN is NaN.
         rows = latent.rows(table, jnp.minimum(i * BLOCK + jnp.arange(BLOCK), last))
         mask = lax.dynamic_slice_in_dim(allowed, i * BLOCK, BLOCK, 1)[:, None]
         scores = jnp.where(mask, einsum("qhw,kw->qhk", queries, rows), MASKED)
-        new_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
-        weights = jnp.exp(scores - new_max)
-        rescale = jnp.exp(old_max - new_max)
-        added = einsum("qhk,kr->qhr", weights.astype(rows.dtype), rows[:, :latent_dim])
-        total = total * rescale + weights.sum(-1, keepdims=True)
-        return new_max, total, mixed * rescale + added
 
-    initial = (
-        jnp.full((num_queries, heads, 1), MASKED),
-        jnp.zeros((num_queries, heads, 1)),
-        jnp.zeros((num_queries, heads, latent_dim)),
-    )
-    _, total, mixed = lax.fori_loop(0, last // BLOCK + 1, one_block, initial)
-    # The largest score has weight 1, so the total is below 1 only in a tile of padding.
-    return (mixed / jnp.maximum(total, 1)).astype(queries.dtype)
+        def mix(weights: jax.Array) -> jax.Array:
+            return einsum("qhk,kr->qhr", weights.astype(rows.dtype), rows[:, :latent_dim])
+
+        return softmax.add(scores, mix)
+
+    empty = OnlineSoftmax.empty((num_queries, heads), latent_dim)
+    return lax.fori_loop(0, last // BLOCK + 1, one_block, empty).result().astype(queries.dtype)

@@ -14,6 +14,7 @@ from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.quantized import Quantized, Rows
 from glm_jax.kernels.tpu import (
     attention,
+    dense_mla,
     experts,
     gather,
     indexer,
@@ -75,6 +76,11 @@ class PallasKernels(Kernels):
         return attention.attend(
             self.core, self.gather, self.masked_limit, queries, latent, chosen, batch, latent_dim
         )
+
+    def attend_densely(
+        self, queries: jax.Array, latent: PagedCache, batch: Batch, latent_dim: int
+    ) -> jax.Array:
+        return dense_mla.attend(self.core, queries, latent, batch, latent_dim)
 
     def write_rows(self, cache: PagedCache, mapping: PageMapping, rows: jax.Array) -> PagedCache:
         return page_writes.write_whole_pages(cache, mapping, rows, self.copy_pages)

@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.kernels.numerics import MASKED, einsum
 from glm_jax.kernels.tpu import pages
-from glm_jax.kernels.tpu.core import Core, Ref, dot, iota, one_at_a_time
-from glm_jax.kernels.work import Work, matmul_flops, size_in_bytes
+from glm_jax.kernels.tpu.core import Core, Ref, one_at_a_time
+from glm_jax.kernels.tpu.streamed_mla import StreamedMla
+from glm_jax.kernels.work import Work, size_in_bytes
 from kvstore.packed_rows import LANES
 from kvstore.paged import PagedCache
 
@@ -33,8 +33,7 @@ def attend(
     num_tiles = len(tables)
     tile_queries = tokens // num_tiles
     tile_heads = tile_queries * heads
-    packing = latent.packing
-    assert packing is not None
+    mla = StreamedMla(latent, tile_heads, latent_dim, BLOCK)
 
     def kernel(
         local_layer: Ref,
@@ -46,33 +45,13 @@ def attend(
         out: Ref,
         *scratch: Ref,
     ) -> None:
-        # An online softmax keeps the largest score, the sum of weights and the weighted values.
-        buffers, arrived, max_score, total, mixed = scratch
+        def keep_chosen(block: jax.Array, scores: jax.Array) -> jax.Array:
+            scores = scores.reshape(tile_queries, heads, BLOCK)
+            return jnp.where(mask[block] > 0, scores, MASKED).reshape(-1, BLOCK)
+
         length = lengths[pl.program_id(0)]
-        max_score[...] = jnp.full(max_score.shape, MASKED)
-        total[...] = jnp.zeros(total.shape)
-        mixed[...] = jnp.zeros(mixed.shape)
-
-        def visit(block: jax.Array, contents: Ref) -> None:
-            # Rows past the end may hold NaN, and 0 * NaN is NaN.
-            is_live = block * BLOCK + iota((BLOCK, width), 0) < length
-            rows = jnp.where(is_live, packing.rows_of_pages(contents), 0)
-            scores = dot(queries[...], rows, transposed=True).reshape(tile_queries, heads, BLOCK)
-            scores = jnp.where(mask[block] > 0, scores, MASKED).reshape(-1, BLOCK)
-            old_max = max_score[...]
-            new_max = jnp.maximum(old_max, scores.max(1, keepdims=True))
-            max_score[...] = new_max
-            weights = jnp.exp(scores - new_max)
-            rescale = jnp.exp(old_max - new_max)
-            total[...] = rescale * total[...] + weights.sum(1, keepdims=True)
-            mixed[...] = rescale * mixed[...] + dot(
-                weights.astype(rows.dtype), rows[:, :latent_dim]
-            )
-
-        layer = local_layer[0]
-        pages.stream(pool, table, buffers, arrived, layer, pl.cdiv(length, latent.page_size), visit)
-        # The largest score has weight 1, so the total is below 1 only if no block was visited.
-        out[...] = (mixed[...] / jnp.maximum(total[...], 1)).astype(out.dtype)
+        mixed = mla.attend(queries, pool, table, scratch, local_layer[0], length, keep_chosen)
+        out[...] = mixed.astype(out.dtype)
 
     # [tiles, blocks, queries, 1, BLOCK]
     mask = _mask(chosen, limit).reshape(num_tiles, tile_queries, -1, 1, BLOCK).swapaxes(1, 2)
@@ -81,13 +60,7 @@ def attend(
         one_at_a_time(mask),
         *pages.operands(latent, tables),
     ]
-    softmax_scratch = [pltpu.VMEM((tile_heads, size), jnp.float32) for size in (1, 1, latent_dim)]
     result = jax.ShapeDtypeStruct((num_tiles, tile_heads, latent_dim), queries.dtype)
-    work_per_row = Work(
-        hbm_bytes=pages.page_bytes(latent) / latent.page_size,
-        matmul_flops=matmul_flops(tile_heads, width + latent_dim, 1, queries.dtype),
-        vector_values=width + 2 * tile_heads,
-    )
     mixed = core.call(
         "sparse_mla_masked",
         kernel,
@@ -95,10 +68,10 @@ def attend(
         scalars=[latent.local_layer, lengths],
         inputs=inputs,
         output=one_at_a_time(result),
-        scratch=pages.scratch(latent, BLOCK) + softmax_scratch,
-        temporary_bytes=4 * (2 * BLOCK * width + tile_heads * (2 * BLOCK + latent_dim)),
+        scratch=mla.scratch,
+        temporary_bytes=mla.temporary_bytes,
         work=Work(hbm_bytes=size_in_bytes(queries, mask, tables, result)),
-        work_per_scalar={1: work_per_row},
+        work_per_scalar={1: mla.work_per_row},
     )
     return mixed.reshape(tokens, heads, latent_dim)
 

@@ -17,11 +17,12 @@ from serving.engine.config import EngineConfig
 from serving.engine.runner import ModelRunner
 from sharding.mesh import make_mesh
 from tests.glm_jax.kernels.versions import FP8_PALLAS, GLM, slow
-from tests.models import GLM52, ROOT
+from tests.models import FLASH, GLM52, ROOT
 from tests.ports import free_port
 from tests.serving.workers.harness import together
 
 MINI = Config.read(Path(GLM52))
+MINI_FLASH = Config.read(Path(FLASH))
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Faulty(Kernels):
             rank,
         )
         return mixed.at[0, 0, 0].set(np.nan) if self.fault == "nan" else mixed
+
+    def attend_densely(self, queries, latent, batch, rank):
+        """It skips each token's own row."""
+        earlier = batch._replace(positions=batch.positions - 1)
+        return super().attend_densely(queries, latent, earlier, rank)
 
 
 def verify(kernels, config=MINI):
@@ -87,6 +93,12 @@ def test_a_kernel_that_disagrees_is_refused(fault):
         SetupError, match=r"sparse_mla kernel differs from its reference.*--kernels=xla"
     ):
         verify(Faulty(fault))
+
+
+@slow
+def test_dense_attention_that_disagrees_is_refused():
+    with pytest.raises(SetupError, match="dense_mla kernel differs from its reference"):
+        verify(Faulty(), MINI_FLASH)
 
 
 @slow

@@ -4,6 +4,7 @@ On two devices the kernels run beside the collectives, LayerSplit's unlooped bro
 """
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,9 +20,10 @@ from serving.executor.prefill import PrefillExecutor
 from serving.executor.sizing import Machine, SizeOptions, size
 from serving.protocol.sampling import Sampling
 from serving.scheduler.commands import Check, Chunk, DecodeRow, DecodeStart, DecodeStep, PrefillStep
+from sharding.arithmetic import ceil_div
 from sharding.mesh import BY_RANK, make_mesh, put
 from tests.glm_jax.kernels.versions import PALLAS
-from tests.models import GLM52, TOLERANCE, cases
+from tests.models import FLASH, GLM52, TOLERANCE, cases
 
 
 @pytest.fixture
@@ -55,20 +57,23 @@ def with_every_layer_on_each_rank(pool):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "tp"),
+    ("path", "ranks", "tp"),
     [
-        pytest.param(2, 1, marks=pytest.mark.soak),
-        pytest.param(1, 1, marks=pytest.mark.slow),
-        pytest.param(1, 2, marks=pytest.mark.soak),
+        pytest.param(GLM52, 2, 1, marks=pytest.mark.soak),
+        pytest.param(GLM52, 1, 1, marks=pytest.mark.slow),
+        pytest.param(GLM52, 1, 2, marks=pytest.mark.soak),
+        pytest.param(FLASH, 1, 1, marks=pytest.mark.soak),
+        pytest.param(FLASH, 2, 1, marks=pytest.mark.soak),
     ],
+    ids=lambda value: Path(str(value)).name,
 )
-def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens(ranks, tp, request):
+def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens(path, ranks, tp, request):
     if ranks * tp > 1:
         request.getfixturevalue("independent_devices")
-    case = cases(GLM52)[65]
+    *_, case = cases(path, longest=65).values()
     mesh = make_mesh(ranks, tp)
     kernels = replace(PALLAS, masked_limit=48)  # So both kinds of attention run.
-    model = load(GLM52, dtype="float32", mesh=mesh).using(kernels)
+    model = load(path, dtype="float32", mesh=mesh).using(kernels)
     options = SizeOptions(16, 128, 128, 48, 1, 0, speculative_num_steps=2)
     machine = Machine(1 << 34, device_bytes=1 << 34, needs_packed_rows=True)
     pages = (5, 1, 7, 0, 3)
@@ -79,26 +84,29 @@ def test_prefill_in_two_chunks_and_then_decode_give_the_expected_tokens(ranks, t
         sizes = size(role, model.config, ranks, tp, options, machine)
         sizes = replace(sizes, buckets=sizes.buckets[-1:])
         pool = DevicePool(sizes.layout, sizes.split, mesh, sizes.pages)
-        return kind(model, pool, sizes, 384, None, *more)
+        return kind(model, pool, sizes, model.config.vocab_size, None, *more)
 
     prefill = executor(PrefillExecutor, "prefill")
     decode = executor(DecodeExecutor, "decode", None)  # It needs no matchers.
     first_chunk = Chunk(prompt[:40], 0, pages[:3], Sampling(), prompt[40], labels=labels[:3])
-    last_chunk = Chunk(prompt[40:], 40, pages, Sampling(), labels=labels)
+    prompt_pages = ceil_div(len(prompt), 16)
+    last_chunk = Chunk(
+        prompt[40:], 40, pages[:prompt_pages], Sampling(), labels=labels[:prompt_pages]
+    )
     prefill.run(PrefillStep((first_chunk,), PageCopy())).result()
     (tokens,), damaged = prefill.run(PrefillStep((last_chunk,), PageCopy())).result()
     assert not damaged
     decode.pool.arrays = with_every_layer_on_each_rank(prefill.pool)
-    start = DecodeStart(tokens[0].id, 65, tokens[0].state)
+    start = DecodeStart(tokens[0].id, len(prompt), tokens[0].state)
     idle_ranks = ((),) * (ranks - 1)
     drafts = {}
     while len(tokens) < 3:
-        row = DecodeRow(0, 80, Sampling(), pages, 0, start)
+        row = DecodeRow(0, 80, Sampling(), pages, 0, start, ticket=labels[0])
         *_, (step,) = decode.run(DecodeStep((*idle_ranks, (row,)))).result()
         drafts[len(tokens) - 1] = step.drafts[0]
         tokens = [*tokens, *step.tokens]
         start = None
-    written = LabelledPages(pages, labels, num_rows=64 + len(tokens))
+    written = LabelledPages(pages, labels, num_rows=len(prompt) - 1 + len(tokens))
     check = Check(relabels=((),) * ranks, pages=(*idle_ranks, (written,)))
     assert decode.run(check).result() == [{}] * ranks
     for found, expected in (

@@ -25,6 +25,7 @@ VERSIONS = {"reference": REFERENCE, "xla": XLA, "cpu": CPU, "pallas": PALLAS}
 slow = pytest.mark.slow
 
 GLM = Config.read(ROOT / "experiments" / "specs" / "glm-5-fp8")
+FLASH = Config.model_validate({"model_type": "glm4_moe_lite", "num_nextn_predict_layers": 1})
 
 
 def versions(**others):

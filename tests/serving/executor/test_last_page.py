@@ -16,7 +16,7 @@ from serving.engine.runner import ModelRunner
 from serving.executor import last_page
 from sharding.layer_split import LayerSplit
 from sharding.mesh import DATA, EVERYWHERE, abstract_on, make_mesh
-from tests.glm_jax.kernels.test_choice import MINI
+from tests.glm_jax.kernels.test_choice import MINI, MINI_FLASH
 from tests.glm_jax.kernels.versions import GLM, PALLAS, slow
 from tests.models import GLM52
 
@@ -51,6 +51,10 @@ class Wrapping(Kernels):
         batch = batch._replace(tables=self.wrapped("attend", batch.tables))
         return super().attend(queries, latent, chosen, batch, latent_dim)
 
+    def attend_densely(self, queries, latent, batch, latent_dim):
+        batch = batch._replace(tables=self.wrapped("attend", batch.tables))
+        return super().attend_densely(queries, latent, batch, latent_dim)
+
 
 def check(kernels, is_prefill, config=MINI, ranks=2, fp8=False):
     layout = config.page_layout(16, fp8, kernels.needs_packed_rows)
@@ -74,6 +78,12 @@ def test_sound_kernels_pass():
 def test_an_address_that_wraps_on_one_device_is_found(operations, message):
     with pytest.raises(SetupError, match=message):
         check(Wrapping(operations), is_prefill=True)
+
+
+@slow
+def test_dense_attention_is_checked_too():
+    with pytest.raises(SetupError, match="device, attention read wrong rows"):
+        check(Wrapping(("attend",)), is_prefill=False, config=MINI_FLASH)
 
 
 @slow

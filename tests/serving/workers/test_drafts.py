@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from experiments.deployment import recording
 from glm_jax.errors import SetupError
 from serving.scheduler.decode import DecodeScheduler
-from tests.models import GLM5, GLM52, ODD, TOLERANCE, assert_matches, cases, random_prompt
+from tests.models import FLASH, GLM5, GLM52, ODD, TOLERANCE, assert_matches, cases, random_prompt
 from tests.reference.plain import Plain
 from tests.serving.workers.harness import (
     PAGE,
@@ -40,17 +41,17 @@ def assert_plain_drafts(model, prompt, reply, steps):
         )
 
 
-@pytest.mark.parametrize("model", [GLM5, GLM52], ids=["glm5-mini", "glm52-mini-fp8"])
+@pytest.mark.parametrize("model", [GLM5, GLM52, FLASH], ids=lambda path: Path(path).name)
 def test_the_plain_reference_agrees_with_transformers(model):
-    case = cases(model)[65]
+    case = cases(model)[63]
     plain = Plain(model)
     tokens = case["prompt"] + case["tokens"]
     states = plain.states(tokens)
     np.testing.assert_allclose(
-        plain.logprobs(states[64:-1]).max(1), case["logprobs"], rtol=0, atol=TOLERANCE
+        plain.logprobs(states[62:-1]).max(1), case["logprobs"], rtol=0, atol=TOLERANCE
     )
     guesses, logprobs = zip(
-        *(plain.drafts(tokens[: n + 1], states[:n], 1)[0] for n in range(65, 97)), strict=True
+        *(plain.drafts(tokens[: n + 1], states[:n], 1)[0] for n in range(63, 95)), strict=True
     )
     assert list(guesses) == case["drafts"]
     np.testing.assert_allclose(logprobs, case["draft_logprobs"], rtol=0, atol=TOLERANCE)

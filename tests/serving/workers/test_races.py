@@ -121,11 +121,12 @@ def test_checksums_alone_turn_a_late_write_into_a_retry():
     assert_matches(response, CASE)
 
 
-def race_2(load_type, slow_part, has_damage=False):
+def race_2(load_type, slow_part, has_damage=False, prefill=None, case=CASE):
     """A hit on the host tier, in slots that another prompt has just left. One part loads slowly."""
-    prefill = limited(prefill_runner(), pages=21)
+    prefill = limited(prefill or prefill_runner(), pages=21)
+    reusable = (len(case["prompt"]) - 1) // PAGE * PAGE
     with deploy(prefill, has_damage=has_damage) as server, pytest.MonkeyPatch.context() as patch:
-        server.complete(CASE["prompt"], 1)
+        server.complete(case["prompt"], 1)
         server.complete(random_prompt(0, 21 * PAGE - 1), 1)
         server.on_loop(server.decode.scheduler.flush)
         host_pool = prefill.prefill_executor.host_pool
@@ -144,9 +145,9 @@ def race_2(load_type, slow_part, has_damage=False):
             lambda f, *a: Held(*a) if a[0].name == slow_part else submit(f, *a),
         )
         patch.setattr(prefill.prefill_executor, "load_type", load_type)
-        response = server.complete(CASE["prompt"], 32)
-        assert server.metric("load_back_tokens_total", "prefill") == 288
-        assert cached_tokens(response) == (0 if has_damage else 288)
+        response = server.complete(case["prompt"], 32)
+        assert server.metric("load_back_tokens_total", "prefill") == reusable
+        assert cached_tokens(response) == (0 if has_damage else reusable)
         return response
 
 

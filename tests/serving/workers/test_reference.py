@@ -1,12 +1,15 @@
 """What transformers computes for the reference checkpoints, through the HTTP API."""
 
+import functools
+import itertools
 import math
 
 import numpy as np
 import pytest
 
 from experiments.deployment import recording
-from tests.models import GLM5, GLM52, ODD, cases
+from glm_jax.convert import convert
+from tests.models import FLASH, GLM5, GLM52, NVFP4, ODD, cases
 from tests.serving.workers.harness import (
     assert_drafts_match,
     check_reference,
@@ -22,19 +25,42 @@ slow = pytest.mark.slow
 soak = pytest.mark.soak
 
 
-def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **options):
+def setting(
+    model, prefill, decode, page, chunk, marks=(), longest=math.inf, is_converted=False, **options
+):
     """`prefill` and `decode` are mesh shapes. With no `decode`, both roles share the first mesh."""
     meshes = ["{}x{}".format(*prefill), "{}x{}".format(*decode) if decode else "colocated"]
     name = [model.rpartition("/")[2], *meshes, f"page{page}", f"chunk{chunk}"]
     if options:
         name.append("replicated")
-    values = (model, prefill, decode, page, chunk, longest, options)
+    if is_converted:
+        name.append("converted")
+    values = (model, is_converted, prefill, decode, page, chunk, longest, options)
     return pytest.param(*values, marks=marks, id="-".join(name))
+
+
+def every_way_to_serve(model, in_ci):
+    """One device or four, separate or colocated, and from the original or the converted files."""
+    for way in itertools.product([(1, 1), (2, 2)], [False, True], [False, True]):
+        mesh, is_colocated, is_converted = way
+        decode = None if is_colocated else mesh
+        marks = slow if way == in_ci else soak
+        yield setting(model, mesh, decode, 16, 32, marks, is_converted=is_converted)
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    @functools.cache
+    def folder_of(model):
+        convert(model, folder := str(tmp_path_factory.mktemp("converted")))
+        return folder
+
+    return folder_of
 
 
 # Each setting compiles its own runners, so CI has only a few, and the soak has the rest.
 @pytest.mark.parametrize(
-    ("model", "prefill", "decode", "page", "chunk", "longest", "options"),
+    ("model", "is_converted", "prefill", "decode", "page", "chunk", "longest", "options"),
     [
         setting(GLM52, (1, 1), (1, 1), 16, 128),
         setting(GLM52, (8, 1), (1, 1), 16, 128, soak, longest=300),
@@ -57,11 +83,16 @@ def setting(model, prefill, decode, page, chunk, marks=(), longest=math.inf, **o
         setting(GLM52, (2, 4), (4, 1), 16, 32, soak),
         *(setting(GLM52, (cp, 1), (1, 1), 16, 16 * cp, soak) for cp in (2, 4)),
         *(setting(GLM52, (cp, 1), (1, 1), 16, 16 * cp, soak, layer_split=False) for cp in (4, 8)),
+        *every_way_to_serve(FLASH, in_ci=((2, 2), True, False)),
+        *every_way_to_serve(NVFP4, in_ci=((1, 1), False, True)),
+        setting(FLASH, (4, 1), None, 64, 256, soak),
+        setting(FLASH, (8, 1), (4, 2), 7, 128, soak),
     ],
 )
 def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(
-    model, prefill, decode, page, chunk, longest, options
+    model, is_converted, prefill, decode, page, chunk, longest, options, converted
 ):
+    path = converted(model) if is_converted else model
     # Every size of batch is one more program. The runners that other tests share have them all.
     decode_mesh = decode or prefill
     is_shared = (model, decode_mesh, page) == (GLM52, (1, 1), 16)
@@ -69,11 +100,11 @@ def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(
     options = options | {"page_size": page, "chunked_prefill_size": chunk}
     if decode:
         runners = (
-            prefill_runner(model, prefill, **options),
-            decode_runner(model, decode, page_size=page, **batch),
+            prefill_runner(path, prefill, **options),
+            decode_runner(path, decode, page_size=page, **batch),
         )
     else:
-        runners = (colocated_runner(model, prefill, **options, **batch),) * 2
+        runners = (colocated_runner(path, prefill, **options, **batch),) * 2
     reusable = [(length - 1) // page * page for length in cases(model, longest)]
 
     def check(batched):
@@ -102,8 +133,12 @@ def test_every_expected_token_and_draft_alone_batched_and_from_both_tiers(
 
 @pytest.mark.parametrize(
     "model",
-    [pytest.param(GLM5, marks=soak), pytest.param(GLM52, marks=slow)],
-    ids=["glm5-mini", "glm52-mini-fp8"],
+    [
+        pytest.param(GLM5, marks=soak),
+        pytest.param(GLM52, marks=slow),
+        pytest.param(FLASH, marks=soak),
+    ],
+    ids=["glm5-mini", "glm52-mini-fp8", "glm47-flash-mini"],
 )
 def test_bfloat16_is_within_twice_the_error_of_transformers(model):
     def errors(case):
