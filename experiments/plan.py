@@ -1,4 +1,4 @@
-"""Plans a deployment on TPU slices, from the model's config alone.
+"""Plans a deployment on TPU slices, from the model's config and its tensors' headers.
 
     python -m experiments.plan --model_path zai-org/GLM-5.2-FP8 --chip v7x --chips 8 --colocate
 
@@ -19,7 +19,7 @@ from experiments.capacity import DATA_AXIS_FLAGS, RolePlan, Slice, agent_context
 from experiments.chips import CHIPS
 from experiments.cost import speeds
 from experiments.tracing import SlicePrograms
-from glm_jax.checkpoint.load import read_config
+from glm_jax.checkpoint.load import inspect_config
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from serving.engine import flags as engine_flags
@@ -266,7 +266,7 @@ def requested_tp() -> int | None:
 def main(folder: Path) -> None:
     engine = requested_engine()
     tp = requested_tp()
-    config = read_config(engine.model_path, engine.dtype)
+    config = inspect_config(engine.model_path, engine.dtype)
     tpu_slice = requested_slice(engine)
     plan: dict[str, Any] = {"model_path": engine.model_path, "chip": FLAGS.chip}
     plan |= make_plan(config, tpu_slice, engine.options, tp, FLAGS.colocate)

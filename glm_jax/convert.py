@@ -31,7 +31,7 @@ from glm_jax.checkpoint.files import (
     metadata_folder,
     read_tokenizer,
 )
-from glm_jax.checkpoint.load import open_checkpoint
+from glm_jax.checkpoint.load import download, open_checkpoint
 from glm_jax.checkpoint.stacks import Checkpoint
 from glm_jax.checkpoint.tensor import DTYPES, NUMPY_TYPES, StoredTensor, check_finite
 from glm_jax.config import Config
@@ -52,6 +52,7 @@ def convert(model_path: str, output_dir: str) -> None:
         if output.exists() and any(output.iterdir()) and not (output / UNFINISHED).exists():
             raise SetupError(f"{output_dir} is not empty; choose a new folder")
         checkpoint = open_checkpoint(model_path, folder, config)
+        download(model_path, folder, checkpoint.tensors.values())
         arrays = _stack_experts(_tensors_to_keep(checkpoint))
         output.mkdir(parents=True, exist_ok=True)
         (output / UNFINISHED).write_text(

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -42,12 +44,24 @@ class MockHub(ThreadingHTTPServer):
         self.commit = "c0" * 20
         self.claimed_sizes = {}
         self.requests = []
-        self.downloads = []
+        self.downloads = []  # Of whole files.
+        self.partial_downloads = []
+        self.honours_ranges = True
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     @property
     def shard_downloads(self):
         return sorted(name for name in self.downloads if name.endswith(".safetensors"))
+
+    def environment(self, home):
+        """For a client in another process, whose cache is under `home`."""
+        inherited = {name: value for name, value in os.environ.items() if "HF_" not in name}
+        return inherited | {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+        }
 
     def serve(self, folder):
         self.files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
@@ -78,10 +92,19 @@ class _Handler(BaseHTTPRequestHandler):
             path.startswith(f"/{MODEL_ID}/resolve/")
             and (name := path.rpartition("/")[2]) in hub.files
         ):
-            hub.downloads += [name] * (self.command == "GET")
-            self._reply(hub.files[name])
+            self._send_file(name)
         else:
             self._reply(b"", 404)
+
+    def _send_file(self, name):
+        hub = self.server
+        byte_range = re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", ""))
+        if self.command == "GET":
+            (hub.partial_downloads if byte_range else hub.downloads).append(name)
+        if byte_range and hub.honours_ranges:
+            self._reply(hub.files[name][: int(byte_range[1]) + 1], 206)
+        else:
+            self._reply(hub.files[name])
 
     do_HEAD = do_GET
 

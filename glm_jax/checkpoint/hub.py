@@ -1,18 +1,33 @@
-"""Downloads from the Hugging Face Hub, into its usual cache."""
+"""Downloads from the Hugging Face Hub, into its usual cache.
+
+A host needs every shard's header, but only the shards that its own devices read. So the headers
+are fetched by themselves, and kept beside the model's snapshots with the list of its shards. A
+commit never changes, so neither is ever stale.
+"""
 
 import glob
+import json
 import shutil
+import tempfile
 import threading
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub import HfApi, hf_hub_url, snapshot_download
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
-from glm_jax.checkpoint.shards import local_files, shard_names
+from glm_jax.checkpoint.files import read_json
+from glm_jax.checkpoint.safetensors import read_header, read_header_with
+from glm_jax.checkpoint.shards import has_all_shards, join_headers, local_files, shard_names
+from glm_jax.checkpoint.tensor import StoredTensor
 from glm_jax.errors import SetupError, one_line
 
-LISTING_TIMEOUT = 30  # Seconds.
+TIMEOUT = 30  # Seconds.
+HEADERS_AT_ONCE = 8
+# Most headers are shorter, and then take one request. The Hub limits the rate of requests.
+FIRST_REQUEST_BYTES = 1 << 17
 # One download at a time. A second worker in this process would otherwise count the first one's
 # download twice: as still needed, and as disk already in use.
 _DOWNLOADING = threading.Lock()
@@ -24,48 +39,121 @@ def fetch_small_files(model_id: str, names: Sequence[str]) -> Path:
         return Path(snapshot_download(model_id, allow_patterns=list(names)))
 
 
-def fetch_shards(model_id: str, folder: Path) -> None:
-    """Downloads the shards that a snapshot lacks, if the Hub has them all and they fit on disk."""
-    # The weights must come from the config's commit, after which the cache names the folder.
-    revision = folder.name
-    failure = f"the weights of {model_id} could not be fetched from the Hub"
-    with _DOWNLOADING:
-        try:
-            with _errors(failure):
-                info = HfApi().model_info(
-                    model_id, revision=revision, files_metadata=True, timeout=LISTING_TIMEOUT
-                )
-        except SetupError:
-            if _missing_shards(folder, local_files(folder)):
-                raise
-            return  # A full cache needs no network.
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-        missing = _missing_shards(folder, sizes)
-        if not missing:
-            return
-        absent = [name for name in missing if name not in sizes]
-        if absent:
-            raise SetupError(f"shard {absent[0]} is missing from {model_id}")
+class HubShards:
+    """The shards of the commit whose small files are in `folder`, whether downloaded yet or not."""
 
-        patterns = [glob.escape(name) for name in missing]
-        with _errors(failure):
+    def __init__(self, model_id: str, folder: Path) -> None:
+        self._model_id = model_id
+        self._folder = folder
+        self._commit = folder.name  # The cache names a snapshot's folder after it.
+        self._kept = folder.parents[1] / "glm-jax" / self._commit
+        self._failure = f"the weights of {model_id} could not be fetched from the Hub"
+        self._sizes = self._list()
+
+    def read_headers(self) -> dict[str, StoredTensor]:
+        """Every tensor. One can be read only after `download` has been given its file."""
+        shards = shard_names(self._folder, self._sizes)
+        for shard in shards:
+            if shard not in self._sizes:
+                raise SetupError(f"shard {shard} is missing from {self._model_id}")
+        with ThreadPoolExecutor(HEADERS_AT_ONCE) as threads:
+            headers = dict(zip(shards, threads.map(self._read_header, shards), strict=True))
+        return join_headers(headers, self._folder, self._sizes)
+
+    def download(self, files: Collection[Path]) -> None:
+        """Downloads those of the snapshot's `files` that it lacks, if they fit on the disk."""
+        with _DOWNLOADING:
+            missing = [file.relative_to(self._folder) for file in files if not file.exists()]
+            if not missing:
+                return
+            patterns = sorted(glob.escape(shard.as_posix()) for shard in missing)
+            self._check_disk(patterns)
+            with _errors(self._failure):
+                snapshot_download(self._model_id, revision=self._commit, allow_patterns=patterns)
+
+    def _check_disk(self, patterns: list[str]) -> None:
+        with _errors(self._failure):
             # A shard that another commit's snapshot has is only linked, and takes no more disk.
             files = snapshot_download(
-                model_id, revision=revision, allow_patterns=patterns, dry_run=True
+                self._model_id, revision=self._commit, allow_patterns=patterns, dry_run=True
             )
-        needed = sum(sizes[file.filename] for file in files if file.will_download)
-        free = shutil.disk_usage(folder).free
+        needed = sum(self._sizes[file.filename] for file in files if file.will_download)
+        free = shutil.disk_usage(self._folder).free
         if needed > free:
             raise SetupError(
-                f"{model_id} needs {needed / 1e9:.1f} GB of disk, and {folder.parents[2]} "
-                f"has {free / 1e9:.1f} GB free; set HF_HOME to a folder on a larger disk"
+                f"{self._model_id} needs {needed / 1e9:.1f} GB of disk, and "
+                f"{self._folder.parents[2]} has {free / 1e9:.1f} GB free; "
+                "set HF_HOME to a folder on a larger disk"
             )
-        with _errors(failure):
-            snapshot_download(model_id, revision=revision, allow_patterns=patterns)
+
+    def _list(self) -> dict[str, int]:
+        """The size of each of the commit's safetensors files."""
+        listing = self._kept / "shards.json"
+        with suppress(SetupError):
+            return read_json(listing)
+        try:
+            with _errors(self._failure):
+                info = HfApi().model_info(
+                    self._model_id, revision=self._commit, files_metadata=True, timeout=TIMEOUT
+                )
+        except SetupError:
+            # A cache that another program has filled needs no network either.
+            if not has_all_shards(self._folder):
+                raise
+            shards = shard_names(self._folder, local_files(self._folder))
+            return {shard: (self._folder / shard).stat().st_size for shard in shards}
+        sizes = {
+            file.rfilename: file.size or 0
+            for file in info.siblings or []
+            if file.rfilename.endswith(".safetensors")
+        }
+        _keep(listing, json.dumps(sizes).encode())
+        return sizes
+
+    def _read_header(self, shard: str) -> dict[str, StoredTensor]:
+        path = self._folder / shard
+        if path.exists():
+            return read_header(path)
+        copy = self._kept / f"{shard}.start"
+        kept = copy.read_bytes() if copy.exists() else b""
+        start = kept
+
+        def first_bytes(count: int) -> bytes:
+            nonlocal start
+            if len(start) < count:
+                start = self._fetch_start(shard, max(count, FIRST_REQUEST_BYTES))
+            return start[:count]
+
+        tensors = read_header_with(first_bytes, path, self._sizes[shard])
+        if start != kept:
+            _keep(copy, start)
+        return tensors
+
+    def _fetch_start(self, shard: str, count: int) -> bytes:
+        """A shard's first `count` bytes. A mirror may ignore the range, and send all of it."""
+        url = hf_hub_url(self._model_id, shard, revision=self._commit)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+        start = bytearray()
+        with (
+            _errors(self._failure),
+            http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT) as response,
+        ):
+            hf_raise_for_status(response)
+            for chunk in response.iter_bytes():
+                start += chunk
+                if len(start) > count:
+                    break
+        return bytes(start[:count])
 
 
-def _missing_shards(folder: Path, available: Collection[str]) -> list[str]:
-    return [name for name in shard_names(folder, available) if not (folder / name).exists()]
+def _keep(path: Path, contents: bytes) -> None:
+    """Any number of workers may write it at once. A cache that is read-only goes without it."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            staged = Path(staging, path.name)
+            staged.write_bytes(contents)
+            staged.replace(path)
 
 
 @contextmanager

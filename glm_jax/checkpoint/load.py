@@ -1,7 +1,7 @@
 """Puts a checkpoint on a mesh."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from glm_jax.checkpoint.files import MANIFEST, is_hub_id, metadata_folder
 from glm_jax.checkpoint.matrix import Shard
-from glm_jax.checkpoint.shards import read_headers
+from glm_jax.checkpoint.shards import has_all_shards, read_headers
 from glm_jax.checkpoint.stacks import Checkpoint
+from glm_jax.checkpoint.tensor import StoredTensor
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.hosts import failing_together, same_on_all_hosts
@@ -26,53 +27,89 @@ def read_config(model_path: str, dtype: str | None = None) -> Config:
     return Config.read(metadata_folder(model_path), dtype)
 
 
-def open_checkpoint(model_path: str, folder: Path, config: Config) -> Checkpoint:
-    """Downloads a Hub model's weights, and reads only their headers.
+def inspect_config(model_path: str, dtype: str | None = None) -> Config:
+    """The config as a load would settle it, if the tensors' headers are to be had.
 
-    `folder` is the model's `metadata_folder`.
+    For a folder without its weights, the formats are those that its settings forecast.
     """
+    folder = metadata_folder(model_path)
+    config = Config.read(folder, dtype)
+    if is_hub_id(model_path) or (folder / MANIFEST).exists() or has_all_shards(folder):
+        return open_checkpoint(model_path, folder, config).config
+    return config
+
+
+def open_checkpoint(model_path: str, folder: Path, config: Config) -> Checkpoint:
+    """Reads only the tensors' headers. `folder` is the model's `metadata_folder`."""
     # The imports are here so that each format pays only for the library that it needs.
     if (folder / MANIFEST).exists():
         from glm_jax.checkpoint.converted import read_arrays
 
         return Checkpoint(read_arrays(model_path, folder), config, model_path)
     if is_hub_id(model_path):
-        from glm_jax.checkpoint.hub import fetch_shards
+        from glm_jax.checkpoint.hub import HubShards
 
-        fetch_shards(model_path, folder)
+        return Checkpoint(HubShards(model_path, folder).read_headers(), config, model_path)
     return Checkpoint(read_headers(folder), config, model_path)
 
 
-def load(
-    model_path: str,
-    *,
-    dtype: str | None = None,
-    mesh: Mesh | None = None,
-    check: Callable[[Config], object] = lambda _: None,
-) -> Glm:
+def download(model_path: str, folder: Path, tensors: Iterable[StoredTensor]) -> None:
+    """Makes these tensors readable. Only those of a model on the Hub need it."""
+    if is_hub_id(model_path):
+        from glm_jax.checkpoint.hub import HubShards
+
+        HubShards(model_path, folder).download({tensor.file for tensor in tensors if tensor.file})
+
+
+def load(model_path: str, *, dtype: str | None = None, mesh: Mesh | None = None) -> Glm:
     """Loads a model from a folder, a bucket or the Hub onto `mesh`, by default one device.
 
-    Bad input raises `SetupError`. `check` can refuse the model by raising. It is called twice: with
-    the config before any weight is downloaded, and with what the tensors' headers add to the config
-    before any weight is allocated.
-
-    If the mesh spans hosts, all must call this together, and all raise if one does.
+    Bad input raises `SetupError`. If the mesh spans hosts, all must call this together, and all
+    raise if one does.
     """
-    mesh = mesh or make_mesh()
-    with failing_together(mesh):
-        folder = metadata_folder(model_path)
-        config = Config.read(folder, dtype)
-        config.check_mesh(*mesh.devices.shape)
-        check(config)
-        checkpoint = open_checkpoint(model_path, folder, config)
-        config = checkpoint.config
-        check(config)
-    if not same_on_all_hosts(config.model_dump_json(), mesh):
-        raise SetupError(
-            f"the hosts have different copies of {model_path}: "
-            "in the config, or in which tensors exist"
-        )
-    return _load_weights(checkpoint, mesh)
+    return Loader(model_path, dtype, mesh or make_mesh()).load()
+
+
+class Loader:
+    """`load` in two steps, so that a caller can refuse the model before any weight is downloaded.
+
+    Making one reads the config and the tensors' headers.
+    """
+
+    def __init__(self, model_path: str, dtype: str | None, mesh: Mesh) -> None:
+        self._model_path = model_path
+        self._mesh = mesh
+        with failing_together(mesh):
+            self.folder = metadata_folder(model_path)
+            config = Config.read(self.folder, dtype)
+            config.check_mesh(*mesh.devices.shape)
+            self._checkpoint = open_checkpoint(model_path, self.folder, config)
+        self.config = self._checkpoint.config
+        self._check_hosts_agree()
+
+    def load(self) -> Glm:
+        """From the Hub, it downloads only the shards that this host's devices read."""
+        tensors = []
+        for weight in weights_of(abstract_model(self.config, self._mesh)):
+            for shard in _local_shards(weight.stack, self._mesh):
+                tensors += self._checkpoint.tensors_of(weight.stack, shard)
+        with failing_together(self._mesh):
+            download(self._model_path, self.folder, tensors)
+        return _load_weights(self._checkpoint, self._mesh)
+
+    def _check_hosts_agree(self) -> None:
+        # The Hub's cache names a snapshot's folder after its commit.
+        commit = self.folder.name if is_hub_id(self._model_path) else ""
+        if not same_on_all_hosts(commit, self._mesh):
+            raise SetupError(
+                f"the hosts have different commits of {self._model_path}; "
+                "start again, with all of them able to reach the Hub"
+            )
+        if not same_on_all_hosts(self.config.model_dump_json(), self._mesh):
+            raise SetupError(
+                f"the hosts have different copies of {self._model_path}: "
+                "in the config, or in which tensors exist"
+            )
 
 
 def _load_weights(checkpoint: Checkpoint, mesh: Mesh) -> Glm:

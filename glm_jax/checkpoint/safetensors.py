@@ -4,6 +4,7 @@ The `safetensors` package is not used, because it cannot give FP8 to NumPy.
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +13,39 @@ import numpy as np
 from glm_jax.checkpoint.tensor import NUMPY_TYPES, StoredTensor
 from glm_jax.errors import SetupError
 
+LENGTH_BYTES = 8
+LARGEST_HEADER = 100_000_000  # The format's own limit.
+
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
-    """A file is the header's length in 8 bytes, the header as JSON, and then the tensors' data."""
-    try:
-        file_size = path.stat().st_size
+    def first_bytes(count: int) -> bytes:
         with path.open("rb") as file:
-            header_size = int.from_bytes(file.read(8), "little")
-            data_start = 8 + header_size
-            if data_start > file_size:
-                raise SetupError(
-                    f"{path} is truncated or not a safetensors file: it has only {file_size} bytes"
-                )
-            header = file.read(header_size)
+            return file.read(count)
+
+    try:
+        return read_header_with(first_bytes, path, path.stat().st_size)
     except FileNotFoundError:
         raise SetupError(f"shard {path} is missing") from None
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_header_with(
+    first_bytes: Callable[[int], bytes], path: Path, file_size: int
+) -> dict[str, StoredTensor]:
+    """The tensors of a file that need not be at `path` until one of them is read.
+
+    A file is the header's length in 8 bytes, the header as JSON, and then the tensors' data.
+    """
+    header_size = int.from_bytes(first_bytes(LENGTH_BYTES), "little")
+    data_start = LENGTH_BYTES + header_size
+    if data_start > file_size:
+        raise SetupError(
+            f"{path} is truncated or not a safetensors file: it has only {file_size} bytes"
+        )
+    if header_size > LARGEST_HEADER:
+        raise SetupError(f"{path} is not a safetensors file: its header has {header_size} bytes")
+    header = first_bytes(data_start)[LENGTH_BYTES:]
 
     try:
         tensors, data_end = _parse_header(header, path, data_start)
@@ -64,4 +81,4 @@ def _mapped(name: str, dtype: str, shape: tuple[int, ...], path: Path, offset: i
         """A view of the file: only the bytes that are then copied out of it get read."""
         return np.memmap(path, NUMPY_TYPES[dtype], "r", offset, shape)[index]
 
-    return StoredTensor(name, dtype, shape, read)
+    return StoredTensor(name, dtype, shape, read, path)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 
 from glm_jax.checkpoint.files import INDEX, SINGLE_FILE, read_json
@@ -27,16 +27,27 @@ def local_files(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("*.safetensors")}
 
 
-def read_headers(folder: Path) -> dict[str, StoredTensor]:
-    """Every tensor, from the shard that the index names for it.
+def has_all_shards(folder: Path) -> bool:
+    return all((folder / shard).exists() for shard in shard_names(folder, local_files(folder)))
 
-    A tensor that the index leaves out is used if only one shard has it.
-    """
+
+def read_headers(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor of a folder that has all of its shards."""
     available = local_files(folder)
     if not (folder / INDEX).exists() and SINGLE_FILE not in available:
         raise SetupError(f"{folder} has neither {INDEX} nor {SINGLE_FILE}")
     headers = {shard: read_header(folder / shard) for shard in shard_names(folder, available)}
-    unread = available - headers.keys()
+    return join_headers(headers, folder, available)
+
+
+def join_headers(
+    headers: Mapping[str, dict[str, StoredTensor]], folder: Path, available: Collection[str]
+) -> dict[str, StoredTensor]:
+    """Every tensor, from the shard that the index names for it. `headers` has each shard's.
+
+    A tensor that the index leaves out is used if only one shard has it.
+    """
+    unread = set(available) - headers.keys()
     if unread:
         logger.warning(
             "Not reading files that are no shards of %s: %s", folder, list_briefly(unread)
@@ -52,9 +63,9 @@ def read_headers(folder: Path) -> dict[str, StoredTensor]:
 
 
 def _choose_copies(
-    headers: dict[str, dict[str, StoredTensor]], weight_map: dict[str, str], folder: Path
+    headers: Mapping[str, dict[str, StoredTensor]], weight_map: dict[str, str], folder: Path
 ) -> dict[str, StoredTensor]:
-    """One copy of each tensor. `headers` has each shard's tensors."""
+    """One copy of each tensor."""
     holders = defaultdict[str, list[str]](list)
     for shard, header in headers.items():
         for name in header:

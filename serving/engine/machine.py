@@ -7,7 +7,7 @@ import jax
 import psutil
 from jax.sharding import Mesh
 
-from glm_jax.checkpoint.load import read_config
+from glm_jax.checkpoint.load import inspect_config
 from glm_jax.errors import SetupError
 from glm_jax.hosts import failing_together
 from glm_jax.kernels.choice import choose
@@ -54,7 +54,7 @@ def choose_tp(config: EngineConfig, devices: Sequence[jax.Device], roles: Sequen
         return 1
     mesh = make_mesh(len(devices), 1, devices)
     with failing_together(mesh):
-        model_config = read_config(config.model_path, config.dtype)
+        model_config = inspect_config(config.model_path, config.dtype)
     page_size = config.options.page_size
     kernels = choose(config.kernels, model_config, page_size, devices[0].platform)
     machine = describe_machine(config, mesh, roles, kernels)

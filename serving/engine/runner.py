@@ -9,14 +9,8 @@ import jax
 from jax.sharding import Mesh
 
 from glm_jax.checkpoint.digest import digest
-from glm_jax.checkpoint.files import (
-    metadata_folder,
-    read_stop_tokens,
-    read_tokenizer,
-    tokenizer_digest,
-)
-from glm_jax.checkpoint.load import load
-from glm_jax.config import Config
+from glm_jax.checkpoint.files import read_stop_tokens, read_tokenizer, tokenizer_digest
+from glm_jax.checkpoint.load import Loader
 from glm_jax.errors import SetupError
 from glm_jax.hosts import failing_together
 from glm_jax.kernels.choice import choose, verify
@@ -53,32 +47,26 @@ class ModelRunner:
         self.config = config
         self.mesh = mesh
         self.roles = tuple(roles)
-        with failing_together(mesh):
-            folder = metadata_folder(config.model_path)
-            model_config = Config.read(folder, config.dtype)
+        loader = Loader(config.model_path, config.dtype, mesh)
+        model_config = loader.config
         platform = mesh.devices.flat[0].platform
         kernels = choose(
             config.kernels, model_config, config.options.page_size, platform, config.fp8_activations
         )
         machine = describe_machine(config, mesh, roles, kernels)
 
-        def fit(model_config: Config) -> dict[Role, Sizes]:
-            """Raises `SetupError` if the model does not fit."""
-            ranks, tp_size = mesh.devices.shape
-            return size_or_advise(roles, model_config, ranks, tp_size, config.options, machine)
-
         # Whatever can refuse to serve does so before any weight is downloaded.
-        planned = fit(model_config)[roles[0]]
+        ranks, tp_size = mesh.devices.shape
+        self.sizes = size_or_advise(roles, model_config, ranks, tp_size, config.options, machine)
+        planned = self.sizes[roles[0]]
         verify(kernels, model_config, planned.layout, mesh, planned.drafts)
         with failing_together(mesh):
-            tokenizer = read_tokenizer(folder)
-            self.eos_tokens = read_stop_tokens(folder)
+            tokenizer = read_tokenizer(loader.folder)
+            self.eos_tokens = read_stop_tokens(loader.folder)
         self.tokenizer = tokenizer
         self._tokenizer_digest = tokenizer_digest(tokenizer)
 
-        model = load(config.model_path, dtype=config.dtype, mesh=mesh, check=fit)
-        self.model = model.using(kernels)
-        self.sizes = fit(self.model.config)
+        self.model = loader.load().using(kernels)
         self._vocab_size = min(tokenizer.get_vocab_size(), self.model.config.vocab_size)
         self._fingerprint = self._compute_fingerprint()
         self.limits = {role: self._limits(self.sizes[role]) for role in roles}

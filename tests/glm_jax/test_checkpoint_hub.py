@@ -1,13 +1,26 @@
+import re
+import shutil
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from glm_jax.checkpoint import hub as hub_module
+from glm_jax.checkpoint.digest import digest
 from glm_jax.checkpoint.files import INDEX, metadata_folder
-from glm_jax.checkpoint.load import load
+from glm_jax.checkpoint.load import inspect_config, load
 from sharding.mesh import make_mesh
-from tests.glm_jax.checkpoints import assert_same, copy_of, refusal, tensors_of, with_mtp_apart
+from tests.glm_jax.checkpoints import (
+    assert_same,
+    copy_of,
+    refusal,
+    sharded_copy_of,
+    tensors_of,
+    with_mtp_apart,
+)
+from tests.glm_jax.two_hosts import load_on_two_hosts
 from tests.mock_hub import MODEL_ID
-from tests.models import GLM5
+from tests.models import GLM5, GLM52, NVFP4
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 
@@ -96,6 +109,126 @@ def test_an_index_whose_shards_were_replaced_by_one_file_is_passed_over(hub, tmp
 
 
 def test_a_method_that_only_modelopts_file_names_is_refused_before_it_downloads(hub):
-    hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "NVFP4"}}'
-    assert "quant_algo is 'NVFP4'" in refusal(MODEL_ID)
+    hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'
+    assert "W4A8_AWQ" in refusal(MODEL_ID)
     assert not hub.shard_downloads
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_the_headers_settle_the_formats_with_no_download_and_then_with_no_hub(
+    hub, monkeypatch, honours_ranges
+):
+    monkeypatch.setattr(hub_module, "FIRST_REQUEST_BYTES", 100)  # Less than any header.
+    hub.serve(NVFP4)
+    hub.honours_ranges = honours_ranges
+    expected = inspect_config(NVFP4)
+    assert expected.stored_formats
+    assert inspect_config(MODEL_ID) == expected
+    assert not hub.shard_downloads
+    hub.stop()
+    assert inspect_config(MODEL_ID) == expected
+
+
+def test_a_missing_tensor_is_found_before_any_download(hub, tmp_path):
+    tensors = tensors_of(GLM5)
+    del tensors["model.norm.weight"]
+    hub.serve(copy_of(GLM5, tmp_path / "m", tensors))
+    assert "model.norm.weight is missing" in refusal(MODEL_ID)
+    assert not hub.shard_downloads
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-1], "is truncated: it has"),
+        (lambda data: b"not a shard", "not a safetensors file"),
+        (lambda data: data[:8] + b"?" + data[9:], "damaged safetensors header"),
+    ],
+)
+def test_a_damaged_shard_is_found_before_any_download(hub, damage, cause):
+    hub.files[SHARDS[1]] = damage(hub.files[SHARDS[1]])
+    assert re.search(f"{SHARDS[1]} .*{cause}", refusal(MODEL_ID))
+    assert not hub.shard_downloads
+
+
+def test_a_large_file_that_is_no_shard_is_not_fetched_as_a_header(hub):
+    hub.files[SHARDS[1]] = (10**10).to_bytes(8, "little")
+    hub.claimed_sizes = {SHARDS[1]: 10**11}
+    assert "its header has 10000000000 bytes" in refusal(MODEL_ID)
+    assert hub.partial_downloads.count(SHARDS[1]) == 1
+
+
+def test_a_cache_that_another_program_filled_needs_no_hub(hub, tmp_path):
+    first = load(MODEL_ID)
+    (kept,) = tmp_path.glob("hub/*/glm-jax")
+    shutil.rmtree(kept)
+    hub.stop()
+    assert_same(load(MODEL_ID), first)
+
+
+def sharded_by(shard_of, model, folder, **more_tensors):
+    tensors = tensors_of(model) | more_tensors
+    weight_map = {name: f"{shard_of(name)}.safetensors" for name in tensors}
+    shards = defaultdict(dict)
+    for name, shard in weight_map.items():
+        shards[shard][name] = tensors[name]
+    return sharded_copy_of(model, folder, shards, weight_map)
+
+
+def test_a_shard_that_no_device_reads_takes_no_download_and_no_disk(hub, tmp_path):
+    unused = {"model.layers.0.self_attn.rotary_emb.inv_freq": tensors_of(GLM5)["model.norm.weight"]}
+    hub.serve(
+        sharded_by(lambda name: "b" if name in unused else "a", GLM5, tmp_path / "m", **unused)
+    )
+    hub.claimed_sizes = {"b.safetensors": 10**15}
+    assert_same(load(MODEL_ID), load(GLM5))
+    assert hub.shard_downloads == ["a.safetensors"]
+    hub.stop()
+    assert_same(load(MODEL_ID), load(GLM5))
+
+
+def by_host(name):
+    """Of two hosts, each has four experts. Their scales are in a shard of their own."""
+    expert = re.search(r"\.experts\.(\d+)", name)
+    if not expert:
+        return "common"
+    return f"{'scales' if 'scale' in name else 'values'}-{int(expert[1]) // 4}"
+
+
+@pytest.fixture
+def homes(hub, tmp_path):
+    """The Hugging Face folders of two hosts, for a model whose shards follow `by_host`."""
+    hub.serve(sharded_by(by_host, GLM52, tmp_path / "m"))
+    return [tmp_path / "host-0", tmp_path / "host-1"]
+
+
+@pytest.mark.slow
+def test_each_host_downloads_only_what_it_reads_and_another_mesh_fetches_the_rest(
+    hub, homes, monkeypatch
+):
+    expected = digest(load(GLM52))
+    reports = load_on_two_hosts(MODEL_ID, environments=[hub.environment(home) for home in homes])
+    assert [report["digest"] for (report,) in reports] == [expected, expected]
+    for rank, home in enumerate(homes):
+        shards = {path.stem for path in home.glob("hub/*/snapshots/*/*.safetensors")}
+        assert shards == {"common", f"scales-{rank}", f"values-{rank}"}
+
+    hub.downloads.clear()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(homes[0] / "hub"))
+    assert digest(load(MODEL_ID)) == expected
+    assert hub.shard_downloads == ["scales-1.safetensors", "values-1.safetensors"]
+
+
+@pytest.mark.soak
+def test_two_hosts_start_again_without_the_hub_but_never_on_different_commits(hub, homes):
+    online = [hub.environment(home) for home in homes]
+    offline = [environment | {"HF_HUB_OFFLINE": "1"} for environment in online]
+    reports = load_on_two_hosts(MODEL_ID, environments=online)
+    assert all("digest" in report for (report,) in reports)
+    hub.requests.clear()
+    assert load_on_two_hosts(MODEL_ID, environments=offline) == reports
+    assert not hub.requests
+
+    hub.commit = "c1" * 20
+    for (report,) in load_on_two_hosts(MODEL_ID, environments=[offline[0], online[1]]):
+        assert "the hosts have different commits" in report["error"]

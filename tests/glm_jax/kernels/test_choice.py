@@ -80,7 +80,7 @@ def test_a_tpu_gets_pallas_unless_the_flag_or_the_widths_say_otherwise(chip, cap
 
 def test_a_worker_whose_kernel_does_not_compile_refuses_before_it_loads_weights(monkeypatch):
     monkeypatch.setattr("serving.engine.runner.choose", lambda *_: Faulty("compile"))
-    monkeypatch.delattr("serving.engine.runner.load")
+    monkeypatch.delattr("serving.engine.runner.Loader.load")
     with pytest.raises(
         SetupError, match=r"indexer kernel failed to compile.*shape cast.*--kernels=xla"
     ):
