@@ -105,11 +105,10 @@ def _count_kernels(trace: Jaxpr, module_text: str) -> dict[str, Counter[str]]:
         params = equation.params
         if "compiler_params" not in params:
             continue
-        # JAX's own megablox kernel has no name, and the module calls it "kernel".
-        name = params.get("name")
-        if (name or "kernel") not in in_module:
+        name = params.get("name", "")
+        if name not in in_module:
             continue
-        counts = kernels[name or "megablox"]
+        counts = kernels[name]
         counts["calls"] += 1
         for memory in ("vmem_bytes", "smem_bytes"):
             counts[memory] = max(counts[memory], int((params["metadata"] or {}).get(memory, 0)))

@@ -13,10 +13,10 @@ from jax.extend.core import ClosedJaxpr
 
 from experiments.cost import timeline
 from experiments.cost.fusion import operations_of
-from experiments.cost.graph import Block, Node, block_of, equations
+from experiments.cost.graph import Block, Node, block_of
 from experiments.cost.rates import Rates
 from experiments.cost.values import Evaluator, Lazy, Run, StandIn, unknown
-from glm_jax.kernels.work import KernelWork, Work, matmul_flops
+from glm_jax.kernels.work import KernelWork, Work
 
 SHARED_HBM = "waiting for HBM"  # What units that work at once lose by sharing it.
 
@@ -127,28 +127,8 @@ def _first_shard(argument: Any, shape: tuple[int, ...]) -> Lazy:
 
 
 def _kernel_work(node: Node, run: Run) -> Work:
-    metadata = node.params["metadata"] or {}
-    if "work" not in metadata:
-        return _work_of_blocks(node, run)
-    stated = KernelWork.from_metadata(metadata)
+    stated = KernelWork.from_metadata(node.params["metadata"])
     work = stated.fixed
     for place, unit in stated.per_scalar.items():
         work += unit * float(run.value(node.scalars[place]).sum())
     return work
-
-
-def _work_of_blocks(node: Node, run: Run) -> Work:
-    """For JAX's own kernels: at every point of the grid, each block moves and one product runs."""
-    mapping = node.params["grid_mapping"]
-    fixed_points = math.prod(size for size in mapping.grid if isinstance(size, int))
-    traced_sizes = node.inputs[: mapping.num_dynamic_grid_bounds]
-    points = fixed_points * math.prod(int(run.value(size)) for size in traced_sizes)
-
-    blocks = [block.block_aval for block in mapping.block_mappings]
-    block_bytes = sum(block.size * block.dtype.itemsize for block in blocks)
-    body = equations(node.params["jaxpr"])
-    product: Any = next(equation for equation in body if equation.primitive.name == "dot_general")
-    left = product.invars[0].aval
-    rows, columns = product.outvars[0].aval.shape
-    flops = matmul_flops(rows, left.size // rows, columns, left.dtype)
-    return Work(block_bytes, flops) * points

@@ -81,7 +81,7 @@ class _Fusion:
         fused: Sequence[Array] = ()
         if node.is_kernel:
             unit = CORE if node.kind == "pallas_call" else SPARSE_CORE
-            operation = Operation(node.params.get("name") or "megablox", node, [unit])
+            operation = Operation(node.params["name"], node, [unit])
         elif node.blocks:
             operation = Operation(node.kind, node, [CORE, LINK] if self._sends(node) else [CORE])
         elif node.kind in COLLECTIVES:

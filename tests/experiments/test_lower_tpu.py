@@ -148,7 +148,7 @@ def test_every_product_in_the_module_gives_float32_and_the_routers_is_at_full_pr
             if equation.primitive.name == "dot_general":
                 assert equation.outvars[0].aval.dtype == np.float32
                 kernels_with_products.add(call.params["name"])
-    assert kernels_with_products >= {"fp8_per_head", "sparse_mla", "sparse_mla_masked"}
+    assert kernels_with_products >= {"packed_per_head", "sparse_mla", "sparse_mla_masked"}
 
 
 @roles

@@ -21,14 +21,12 @@ from tests.mosaic import lay_out
 from tests.mosaic.extract import kernels_in
 
 PYTHON = os.environ.get("MOSAIC_PYTHON")
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        not PYTHON, reason="needs MOSAIC_PYTHON, a Python with jax and jaxlib 0.8.1"
-    ),
-]
+needs_mosaic = pytest.mark.skipif(
+    not PYTHON, reason="needs MOSAIC_PYTHON, a Python with jax and jaxlib 0.8.1"
+)
+pytestmark = [pytest.mark.slow, needs_mosaic]
 
-GENERATIONS = {"v5p": 5, "v6e": 6, "v7x": 7}
+GENERATIONS = {"v5e": 5, "v5p": 5, "v6e": 6, "v7x": 7}
 SLICE_CHIPS = {"v5p": 32, "v6e": 128, "v7x": 16}  # Each holds the weights in bfloat16 too.
 SPARSE_CORE_KERNELS = {"sparse_mla_gather"}
 
@@ -46,7 +44,7 @@ def verdicts(program_texts, chip):
     return list(zip([name for name, _ in kernels], json.loads(finished.stdout), strict=True))
 
 
-@pytest.mark.parametrize("chip", GENERATIONS)
+@pytest.mark.parametrize("chip", SLICE_CHIPS)
 @pytest.mark.parametrize(
     ("fp8_weights", "cache"), [(True, "auto"), (False, "fp8")], ids=["fp8 weights", "fp8 cache"]
 )
@@ -63,7 +61,7 @@ def test_every_kernel_of_prefill_and_decode_is_laid_out(chip, fp8_weights, cache
     assert {name for name, _ in results} == names - SPARSE_CORE_KERNELS != set()
 
 
-@pytest.mark.parametrize("chip", GENERATIONS)
+@pytest.mark.parametrize("chip", SLICE_CHIPS)
 def test_a_kernel_that_lowers_but_has_no_layout_is_rejected(chip):
     def kernel(values, result):
         result[...] = values[...].reshape(3, 100, 10)

@@ -19,6 +19,7 @@ from sharding.arithmetic import round_up
 
 # For an array that the kernel copies from or to by itself.
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
+PANEL = 256  # Columns of a result that are computed at once: the width of the matrix unit.
 VMEM_SHARE = 0.9  # The rest is left to the compiler.
 
 type Ref = Any  # Inside a kernel, a buffer or a semaphore. Pallas has no static type for them.

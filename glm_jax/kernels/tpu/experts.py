@@ -1,7 +1,7 @@
 """A device's experts: gather each one's tokens into tiles, multiply them, and sum by token."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -55,37 +55,15 @@ def experts(
             grouped.multiply, core, layer=layer, groups=groups, out_dtype=compute_dtype(x)
         )
 
-        def mlp(rows: Rows, gates: jax.Array) -> jax.Array:
-            hidden = multiply("experts_swiglu", rows, (gate, up), in_fp8=in_fp8[0])
-            return multiply("experts", hidden, (down,), in_fp8=in_fp8[1], gates=gates)
-
-        return sum_pairs(core, x, routes, pairs.ravel(), is_pair.ravel(), mlp)
+        tokens = routes.tokens.at[pairs.ravel()].get(mode="clip")
+        gates = routes.gates.at[pairs.ravel()].get(mode="clip")
+        rows = jax.tree.map(lambda array: array.at[tokens].get(mode="promise_in_bounds"), x)
+        hidden = multiply("experts_swiglu", rows, (gate, up), in_fp8=in_fp8[0])
+        results = multiply("experts", hidden, (down,), in_fp8=in_fp8[1], gates=gates[:, None])
+        return combine(core, results, jnp.where(is_pair.ravel(), tokens, NOWHERE), num_tokens)
 
     if round_tiles == tiles.most:
         return one_round(0)
-    return sum_rounds(one_round, ceil_div(tiles.total, round_tiles))
-
-
-def sum_rounds(one_round: Callable[[Index], jax.Array], num_rounds: jax.Array) -> jax.Array:
-    """The first round is outside the loop, so that it need not be added to an array of zeros."""
+    # The first round is outside the loop, so that it need not be added to an array of zeros.
+    num_rounds = ceil_div(tiles.total, round_tiles)
     return lax.fori_loop(1, num_rounds, lambda i, total: total + one_round(i), one_round(0))
-
-
-def sum_pairs(
-    core: Core,
-    x: Rows,
-    routes: Routes,
-    pairs: jax.Array,
-    is_pair: jax.Array,
-    mlp: Callable[..., jax.Array],
-) -> jax.Array:
-    """Runs `mlp(rows, gates [pairs, 1])` on `pairs`, and sums its results by token.
-
-    `is_pair` is false for padding, whose results `mlp` need not write.
-    """
-    num_tokens, _ = shape_of(x)
-    tokens = routes.tokens.at[pairs].get(mode="clip")
-    gates = routes.gates.at[pairs].get(mode="clip")
-    rows = jax.tree.map(lambda array: array.at[tokens].get(mode="promise_in_bounds"), x)
-    results = mlp(rows, gates[:, None])
-    return combine(core, results, jnp.where(is_pair, tokens, NOWHERE), num_tokens)

@@ -16,8 +16,10 @@ from jax.experimental.pallas import tpu as pltpu
 
 from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.quantized import Rows, compute_dtype, shape_of
-from glm_jax.kernels.tpu.core import Core, Operand, Ref
-from glm_jax.kernels.tpu.products import PANEL, ExpandedProduct, Fp8Product, TileShape, for_slices
+from glm_jax.kernels.tpu.core import PANEL, Core, Operand, Ref
+from glm_jax.kernels.tpu.expansion import expansion_of
+from glm_jax.kernels.tpu.loops import for_slices
+from glm_jax.kernels.tpu.products import ExpandedProduct, Fp8Product, TileShape
 from glm_jax.kernels.work import MATMUL_ROWS, Work, matmul_flops, size_in_bytes
 from kvstore.packed_rows import LANES, SUBLANES
 from sharding.arithmetic import round_up
@@ -74,7 +76,7 @@ def multiply(
     Two `matrices` are an MLP's gate and up, and give the SwiGLU of their products. Only the live
     chunks of the result are written. With `in_fp8`, `x` is quantized unless it already is.
     """
-    num_layers, *_, out_width, in_width = matrices[0].shape
+    *_, out_width, in_width = matrices[0].shape
     num_rows, _ = shape_of(x)
     blocks = [matrix.block for matrix in matrices]
     shape = TileShape(
@@ -83,7 +85,12 @@ def multiply(
         out_width=_weight_tile_rows(out_width, in_width, blocks),
         blocks=blocks,
     )
-    product = Fp8Product(shape, x) if in_fp8 else ExpandedProduct(shape, compute_dtype(x))
+    product: Fp8Product | ExpandedProduct
+    if in_fp8:
+        product = Fp8Product(shape, x)
+    else:
+        expansions = [expansion_of(core, matrix) for matrix in matrices]
+        product = ExpandedProduct(shape, compute_dtype(x), expansions)
     num_weight_tiles = out_width // shape.out_width
     num_cores = math.gcd(core.info.num_cores, num_weight_tiles)
 
@@ -96,33 +103,42 @@ def multiply(
             core_index: jax.Array, x_tile: jax.Array, turn: jax.Array, *scalars: Ref
         ) -> tuple[Index, ...]:
             layer, experts, *_ = scalars
-            # A layer with no indexer asks for layer NOWHERE, and drops the result.
-            clamped_layer = jnp.minimum(layer[0], num_layers - 1)
             weight_tile = turn * num_cores + core_index
-            return index_of(_GridPoint(x_tile, weight_tile, clamped_layer, experts[x_tile]))
+            return index_of(_GridPoint(x_tile, weight_tile, layer[0], experts[x_tile]))
 
         return pl.BlockSpec(block_shape, index_map, memory_space=memory_space)
 
     def rows_operand(rows: jax.Array) -> Operand:
         return rows, spec((shape.rows, rows.shape[1]), lambda point: (point.x_tile, 0))
 
-    def matrix_operands(value: jax.Array, scale: jax.Array | None) -> list[Operand]:
-        by_expert = value.reshape(num_layers, -1, out_width, in_width)
-        value_spec = spec(
-            (None, None, shape.out_width, in_width),
-            lambda point: (point.layer, point.expert, point.weight_tile, 0),
-        )
-        if scale is None:
-            return [(by_expert, value_spec)]
-        flat_scales = scale[layer].reshape(by_expert.shape[1], 1, -1)
-        scale_shape = (None, *flat_scales.shape[1:])
-        scale_spec = spec(scale_shape, lambda point: (point.expert, 0, 0), pltpu.SMEM)
-        return [(by_expert, value_spec), (flat_scales, scale_spec)]
+    def weights_operand(stack: jax.Array, is_transposed: bool) -> Operand:
+        num_layers, *_, rows, columns = stack.shape
+        tile = (rows, shape.out_width) if is_transposed else (shape.out_width, columns)
+
+        def index_of(point: _GridPoint) -> tuple[Index, ...]:
+            # A layer with no indexer asks for layer NOWHERE, and drops the result.
+            clamped_layer = jnp.minimum(point.layer, num_layers - 1)
+            place = (0, point.weight_tile) if is_transposed else (point.weight_tile, 0)
+            return clamped_layer, point.expert, *place
+
+        return stack.reshape(num_layers, -1, rows, columns), spec((None, None, *tile), index_of)
+
+    def block_scales_operand(stack: jax.Array) -> Operand:
+        flat_scales = stack[layer].reshape(-1, 1, math.prod(stack.shape[-2:]))
+        block_shape = (None, *flat_scales.shape[1:])
+        return flat_scales, spec(block_shape, lambda point: (point.expert, 0, 0), pltpu.SMEM)
+
+    def matrix_operands(matrix: Matrices) -> list[Operand]:
+        values, *scales = jax.tree.leaves(matrix)
+        operands = [weights_operand(values, matrix.is_nvfp4)]
+        if matrix.is_block_fp8:
+            return [*operands, block_scales_operand(matrix.block_scales)]
+        return operands + [weights_operand(array, is_transposed=True) for array in scales]
 
     row_arrays = jax.tree.leaves((x, gates))
     inputs = [rows_operand(array) for array in row_arrays]
     for matrix in matrices:
-        inputs += matrix_operands(matrix.values, matrix.block_scales)
+        inputs += matrix_operands(matrix)
     input_structure = jax.tree.structure((x, gates, matrices))
 
     def kernel(_layer: Ref, _experts: Ref, chunks: Ref, _live_tiles: Ref, *refs: Ref) -> None:
@@ -137,7 +153,10 @@ def multiply(
         def _(rows: pl.Slice) -> None:
             @for_slices(shape.out_width, shape.panel)
             def _(columns: pl.Slice) -> None:
-                products = prepared(rows, columns)
+                products = [
+                    each if tile.row_scales is None else each * tile.row_scales[:, columns]
+                    for each, tile in zip(prepared(rows, columns), weights, strict=True)
+                ]
                 result = _swiglu(*products) if len(products) == 2 else products[0]
                 if gates is not None:
                     result *= gates[rows, :]
@@ -145,7 +164,7 @@ def multiply(
 
     output = jax.ShapeDtypeStruct((num_rows, out_width), out_dtype)
     out_spec = spec((shape.rows, shape.out_width), lambda point: (point.x_tile, point.weight_tile))
-    weight_bytes = sum(out_width * in_width * matrix.values.itemsize for matrix in matrices)
+    weight_bytes = sum(map(_bytes_of_one, matrices))
     tile_work = Work(
         hbm_bytes=weight_bytes + size_in_bytes(*row_arrays, output) / len(groups.experts)
     )
@@ -169,6 +188,10 @@ def multiply(
             3: tile_work + product.work_per_tile(out_width),
         },
     )
+
+
+def _bytes_of_one(matrices: Matrices) -> int:
+    return matrices.nbytes // math.prod(matrices.shape[:-2])
 
 
 def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:

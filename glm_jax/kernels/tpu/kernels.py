@@ -11,7 +11,7 @@ from glm_jax.batch import Batch
 from glm_jax.kernels import page_writes
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.matrices import Index, Matrices
-from glm_jax.kernels.quantized import Quantized, Rows
+from glm_jax.kernels.quantized import Rows
 from glm_jax.kernels.tpu import (
     attention,
     dense_mla,
@@ -19,9 +19,9 @@ from glm_jax.kernels.tpu import (
     gather,
     indexer,
     matmul,
-    megablox,
     page_copy,
     page_sums,
+    per_head,
 )
 from glm_jax.kernels.tpu.core import Core
 from glm_jax.kernels.xla import Kernels
@@ -32,7 +32,7 @@ from kvstore.paged import PagedCache, PageMapping
 
 @dataclass(frozen=True)
 class PallasKernels(Kernels):
-    """Dense weights that are not FP8 stay with XLA, whose matmul reads them in place."""
+    """Plain dense weights stay with XLA, whose matmul reads them in place."""
 
     name: ClassVar[str] = "pallas"
     needs_packed_rows: ClassVar[bool] = True
@@ -108,9 +108,6 @@ class PallasKernels(Kernels):
         layer: Index,
         tokens_per_expert: int,
     ) -> jax.Array:
-        if all(matrix.is_plain for matrix in matrices):
-            assert not isinstance(x, Quantized)
-            return megablox.experts(self.core, x, routes, matrices, layer, tokens_per_expert)
         gate, up, down = matrices
         in_fp8 = (self.quantizes(x, gate, up), self.quantizes(x, down))
         return experts.experts(self.core, x, routes, matrices, layer, tokens_per_expert, in_fp8)
@@ -128,9 +125,11 @@ class PallasKernels(Kernels):
     def to_latent(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
         if matrices.is_plain:
             return super().to_latent(x, matrices, layer)
-        return matmul.per_head(self.core, x, matrices, layer, slice(x.shape[2]), transposed=False)
+        return per_head.multiply(self.core, x, matrices, layer, slice(x.shape[2]), transposed=False)
 
     def from_latent(self, x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:
         if matrices.is_plain:
             return super().from_latent(x, matrices, layer, width)
-        return matmul.per_head(self.core, x, matrices, layer, slice(-width, None), transposed=True)
+        return per_head.multiply(
+            self.core, x, matrices, layer, slice(-width, None), transposed=True
+        )

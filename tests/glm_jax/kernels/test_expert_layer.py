@@ -86,7 +86,7 @@ def test_the_experts_sum_is_never_float32_and_never_scattered(changes):
 
 
 def test_v7x_multiplies_fp8_by_fp8():
-    kernels = ("experts_swiglu", "experts", "fp8_swiglu", "fp8_matmul")
+    kernels = ("experts_swiglu", "experts", "packed_swiglu", "packed_matmul")
     assert operand_types(traced()) == {name: {jnp.dtype(FP8)} for name in kernels}
 
 

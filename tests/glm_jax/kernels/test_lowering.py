@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
+from jax.extend.core import jaxprs_in_params
 
 from experiments.chips import CHIPS
 from experiments.cost.graph import equations
@@ -16,7 +17,7 @@ from glm_jax.errors import SetupError
 from glm_jax.kernels.choice import choose
 from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model, describe_layer, specs
-from glm_jax.quantization import UNQUANTIZED
+from glm_jax.quantization import FP8_BY_ROW, NVFP4, UNQUANTIZED, Quantization
 from kvstore.paged import row_mapping
 from sharding.arithmetic import ceil_div
 from sharding.mesh import EVERYWHERE, program
@@ -24,8 +25,13 @@ from tests.glm_jax.kernels.versions import GLM, slow
 
 KERNELS = {
     "indexer", "topk", "sparse_mla_masked", "sparse_mla_pages", "sparse_mla_gather", "sparse_mla",
-    "experts_swiglu", "experts", "experts_combine", "fp8_swiglu", "fp8_matmul", "fp8_per_head",
+    "experts_swiglu", "experts", "experts_combine",
+    "packed_swiglu", "packed_matmul", "packed_per_head",
 }  # fmt: skip
+
+
+def glm_in(format):
+    return GLM.replace(quantization=Quantization.everywhere(format))
 
 
 def trace_layer(
@@ -85,6 +91,8 @@ def argument_bytes(call):
         pytest.param("v7x", 16, {"config": GLM.replace(activation_scheme=None)}, marks=slow),
         pytest.param("v6e", 1, {"fp8": True, "tp": 16}, marks=slow),
         pytest.param("v5p", 16, {"context": 1 << 20, "page_size": 512}, marks=slow),
+        pytest.param("v7x", 16, {"config": glm_in(NVFP4).replace(dtype="float32")}, marks=slow),
+        pytest.param("v6e", 6, {"config": glm_in(FP8_BY_ROW), "tp": 4}, marks=slow),
     ],
 )
 def test_every_kernel_lowers_and_fits_the_chip(chip, tile_queries, options):
@@ -104,20 +112,20 @@ def test_every_kernel_lowers_and_fits_the_chip(chip, tile_queries, options):
 
 
 @pytest.mark.parametrize(
-    "chip", ["v7x", pytest.param("v6e", marks=slow), pytest.param("v5p", marks=slow)]
+    "config",
+    [GLM.replace(quantization=UNQUANTIZED), pytest.param(glm_in(NVFP4), marks=slow)],
+    ids=["bf16", "nvfp4"],
 )
-def test_experts_that_are_not_fp8_run_on_jaxs_grouped_matmul(chip):
-    jaxpr, lowered_text = trace_layer(chip, 16, config=GLM.replace(quantization=UNQUANTIZED))
-    calls = [
-        equation
+def test_nothing_but_a_kernel_reads_a_whole_stack_of_experts(config):
+    jaxpr, _ = trace_layer("v7x", 16, config=config)
+    stack = (len(GLM.expert_layers), 16)
+    readers = {
+        equation.params.get("name", equation.primitive.name)
         for equation in equations(jaxpr)
-        if equation.primitive.name == "jit" and equation.params["name"] == "gmm"
-    ]
-    assert 'kernel_name = "kernel"' in lowered_text()
-    # Gate, up and down, for the first slab and in the loop over any others.
-    assert [call.outvars[0].aval.dtype for call in calls] == ["float32", "float32", "bfloat16"] * 2
-    for call in calls:  # It reads the whole stack where it lies.
-        assert call.invars[1].aval.shape[0] == len(GLM.expert_layers) * 16
+        if any(operand.aval.shape[:2] == stack for operand in equation.invars)
+        and (equation.primitive.name == "pallas_call" or not any(jaxprs_in_params(equation.params)))
+    }
+    assert readers == {"experts_swiglu", "experts"}
 
 
 @pytest.mark.parametrize(
@@ -137,7 +145,7 @@ def test_the_two_products_with_kv_b_together_fetch_it_once():
     jaxpr, _ = trace_layer("v7x", 16)
     fetched = []
     for equation in equations(jaxpr):
-        if equation.params.get("name") == "fp8_per_head":
+        if equation.params.get("name") == "packed_per_head":
             mapping = equation.params["grid_mapping"]
             blocks = [block.block_aval for block in mapping.block_mappings]
             weights = sum(block.size for block in blocks if block.dtype.itemsize == 1)

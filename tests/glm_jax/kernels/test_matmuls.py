@@ -46,15 +46,27 @@ def layer_of(config):
     return abstract_model(config, AbstractMesh((1, 1), (DATA, TP))).decoder_layer
 
 
+def nvfp4_values(codes, scales):
+    """[..., in, out]"""
+    *stack, _, out_width = codes.shape
+    in_order = np.stack([codes & 15, codes >> 4], -2).reshape(*stack, -1, out_width)
+    values = in_order.view(jnp.float4_e2m1fn).astype(np.float32)
+    return values * scales.astype(np.float32).repeat(16, -2)
+
+
 def expand(matrices, dtype):
-    values, scales, _ = matrices
-    matrix = np.asarray(values)[LOCAL_LAYER].astype(np.float32)
-    if scales is not None:
-        scale = np.asarray(scales)[LOCAL_LAYER]
+    """The weights, rounded to `dtype` before their rows' scales multiply them."""
+    values, scales, row_scales = jax.tree.map(np.asarray, matrices.at(LOCAL_LAYER))
+    if matrices.is_nvfp4:
+        matrix = nvfp4_values(values, scales).swapaxes(-1, -2)
+    else:
+        matrix = values.astype(np.float32)
+    if matrices.is_block_fp8:
         for axis in (-2, -1):
-            scale = scale.repeat(matrix.shape[axis] // scale.shape[axis], axis)
-        matrix = matrix * scale
-    return matrix.astype(dtype).astype(np.float64)
+            scales = scales.repeat(matrix.shape[axis] // scales.shape[axis], axis)
+        matrix = matrix * scales
+    rounded = matrix.astype(dtype).astype(np.float64)
+    return rounded if row_scales is None else rounded * row_scales.swapaxes(-1, -2)
 
 
 def mixed(x, choices, gates, matrices):
