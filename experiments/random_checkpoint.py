@@ -3,8 +3,11 @@
     python -m experiments.random_checkpoint --spec SPEC.json --output_dir DIR
 
 A spec has "seed", "shards" and "config", and perhaps a default "temperature". Its config overrides
-BASE. The weights are chosen so that mistakes show: no norm weight is 1, no bias is 0, the routing
-bias sits on a large offset as in the real model, and the MTP layer guesses right often enough to
+BASE, and a field that it sets to null is left out. Without `index_topk` there is no indexer. With
+`quant_algo` NVFP4 the routed experts are packed as ModelOpt packs them, except the MTP layer's.
+
+The weights are chosen so that mistakes show: no norm weight is 1, no bias is 0, the routing bias
+sits on a large offset as in the real model, and the MTP layer guesses right often enough to
 exercise both accepting and rejecting.
 
 The order of the random draws decides the weights, which the reference outputs depend on.
@@ -21,6 +24,7 @@ import numpy as np
 from absl import app, flags
 from safetensors.numpy import save_file
 
+from glm_jax.quantization import NVFP4_GROUP
 from sharding.arithmetic import ceil_div
 
 type Json = dict[str, Any]
@@ -68,6 +72,7 @@ BASE = {
 }
 UNQUANTISED = ("embed_tokens", "lm_head", "mlp.gate.weight", "weights_proj", "eh_proj")
 FP8_MAX = 448
+FP4_MAX = 6
 
 
 def byte_tokenizer(size: int) -> Json:
@@ -131,7 +136,7 @@ class _RandomWeights:
         yield f"{prefix}.input_layernorm.weight", self._norm(self._hidden)
         yield f"{prefix}.post_attention_layernorm.weight", self._norm(self._hidden)
         yield from self._attention(f"{prefix}.self_attn")
-        if is_mtp or indexer_types[layer] == "full":
+        if "index_topk" in config and (is_mtp or indexer_types[layer] == "full"):
             yield from self._indexer(f"{prefix}.self_attn.indexer")
         if layer < config["first_k_dense_replace"]:
             yield from self._mlp(f"{prefix}.mlp", config["intermediate_size"], self._residual_gain)
@@ -220,6 +225,28 @@ def stored(name: str, weight: np.ndarray, block: list[int] | None) -> dict[str, 
     return {name: quantised, f"{name}_scale_inv": scales}
 
 
+def as_nvfp4(name: str, weight: np.ndarray) -> dict[str, np.ndarray]:
+    """The tensors that ModelOpt stores for a matrix."""
+    groups = weight.reshape(len(weight), -1, NVFP4_GROUP)
+    global_scale = np.abs(weight).max() / np.float32(FP4_MAX * FP8_MAX)
+    smallest = ml_dtypes.finfo(ml_dtypes.float8_e4m3fn).smallest_subnormal  # For a group of zeros.
+    scales = np.maximum(np.abs(groups).max(-1) / FP4_MAX / global_scale, np.float32(smallest))
+    scales = scales.astype(ml_dtypes.float8_e4m3fn)
+    values = groups / (scales.astype(np.float32) * global_scale)[..., None]
+    codes = values.clip(-FP4_MAX, FP4_MAX).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+    codes = codes.reshape(weight.shape)
+    return {
+        name: codes[:, 0::2] | codes[:, 1::2] << 4,
+        f"{name}_scale": scales,
+        f"{name}_scale_2": np.array(global_scale, np.float32),
+        name.replace(".weight", ".input_scale"): np.array(0.002, np.float32),
+    }
+
+
+def config_of(spec: Json) -> Json:
+    return {name: value for name, value in (BASE | spec["config"]).items() if value is not None}
+
+
 def spec_of(name: str, **config: Any) -> Json:
     """One of `SPECS`, with changes to its config."""
     spec = json.loads((SPECS / f"{name}.json").read_bytes())
@@ -227,7 +254,7 @@ def spec_of(name: str, **config: Any) -> Json:
 
 
 def write(spec: Json, folder: Path) -> None:
-    config = BASE | spec["config"]
+    config = config_of(spec)
     tensors = weights(config, np.random.default_rng(spec["seed"]))
     save(spec, tensors, byte_tokenizer(config["vocab_size"]), folder)
 
@@ -235,17 +262,22 @@ def write(spec: Json, folder: Path) -> None:
 def save(spec: Json, tensors: Tensors, tokenizer: Json, folder: Path) -> None:
     """Writes a whole checkpoint from float32 tensors."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = BASE | spec["config"]
+    config = config_of(spec)
     stop_tokens = [added["id"] for added in tokenizer["added_tokens"] if added["content"] in STOPS]
     config |= {
         "eos_token_id": stop_tokens,
         "pad_token_id": stop_tokens[0],
         "num_key_value_heads": config["num_attention_heads"],
     }
-    block = config.get("quantization_config", {}).get("weight_block_size")
+    quantization = config.get("quantization_config", {})
+    is_nvfp4 = quantization.get("quant_algo") == "NVFP4"
+    mtp_prefix = f"model.layers.{config['num_hidden_layers']}."
     stored_tensors: dict[str, np.ndarray] = {}
     for name, weight in tensors:
-        stored_tensors |= stored(name, weight, block)
+        if is_nvfp4 and ".mlp.experts." in name and not name.startswith(mtp_prefix):
+            stored_tensors |= as_nvfp4(name, weight)
+        else:
+            stored_tensors |= stored(name, weight, quantization.get("weight_block_size"))
     index = _save_shards(stored_tensors, spec["shards"], folder)
     json_files = {
         "config.json": config,

@@ -12,12 +12,13 @@ from safetensors.numpy import save_file
 
 from glm_jax.checkpoint.files import INDEX
 from glm_jax.checkpoint.load import load
-from glm_jax.checkpoint.tensor import DTYPES
+from glm_jax.checkpoint.tensor import NUMPY_TYPES
 from glm_jax.errors import SetupError
 from glm_jax.weights import weights_of
 from tests.models import GLM5
 
 SCALE = "_scale_inv"
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
 def tensors_of(model):
@@ -25,7 +26,7 @@ def tensors_of(model):
     tensors = {}
     for shard in Path(model).glob("*.safetensors"):
         for name, tensor in safetensors.deserialize(shard.read_bytes()):
-            values = np.frombuffer(tensor["data"], DTYPES[tensor["dtype"]])
+            values = np.frombuffer(tensor["data"], NUMPY_TYPES[tensor["dtype"]])
             tensors[name] = values.reshape(tensor["shape"]).copy()
     return tensors
 
@@ -71,21 +72,49 @@ def expand(value, scale, block):
     return np.asarray(value, np.float32) * spread[..., : value.shape[-2], : value.shape[-1]]
 
 
+def dequantized(tensors, name, block):
+    """The float32 matrix that the tensors stand for, in any layout."""
+    scale = tensors.get(name + SCALE, tensors.get(f"{name}_scale"))
+    if scale is None:
+        return np.asarray(tensors[name], np.float32)
+    scale = scale.astype(np.float32)
+    stored = tensors.get(name, tensors.get(f"{name}_packed"))
+    if stored.dtype != np.uint8:
+        is_by_row = scale.size == 1 or scale.shape == (len(stored), 1)
+        return stored.astype(np.float32) * scale if is_by_row else expand(stored, scale, block)
+    codes = np.stack([stored % 16, stored // 16], -1).reshape(len(stored), -1)
+    values = E2M1[codes] * scale.repeat(16, 1)
+    if name in tensors:
+        return values * tensors[f"{name}_scale_2"]
+    return values * (1 / tensors[f"{name}_global_scale"])
+
+
 def assert_holds(model, tensors):
     """Every weight is exactly its tensor, which has its per-expert name in `tensors`."""
-    block = model.config.fp8_block
+    block = model.config.quantization.fp8_block
     for weight in weights_of(model):
-        stack = weight.stack
-        value, scale = weight.arrays
-        expected = np.stack(
-            [expand(tensors[name], tensors.get(name + SCALE), block) for name in stack.names]
-        )
-        if scale is None:
-            actual = np.asarray(value)
-            expected = expected.astype(value.dtype)
-        else:
-            actual = expand(value, scale, np.floor_divide(value.shape[-2:], scale.shape[-2:]))
-        np.testing.assert_array_equal(actual, expected.reshape(stack.stacked_shape), stack.name)
+        for substack, matrices in weight.by_substack.items():
+            stack = substack.stack
+            expected = np.stack([dequantized(tensors, name, block) for name in stack.names])
+            actual = jax.device_get(matrices)
+            if actual.is_plain:
+                actual = actual.values
+            elif actual.block:
+                actual = expand(actual.values, actual.block_scales, actual.block)
+            else:
+                actual = np.asarray(_dequantize(actual))
+            expected = expected.astype(actual.dtype).reshape(stack.stacked_shape)
+            np.testing.assert_array_equal(actual, expected, stack.name)
+
+
+@jax.jit
+def _dequantize(matrices):
+    return matrices.dequantized(np.float32)
+
+
+def formats_of(weight):
+    """The layers that a device holds in each format."""
+    return [(substack.format.kind, substack.stack.layers) for substack in weight.substacks]
 
 
 def assert_same(model, other):
@@ -118,7 +147,9 @@ def fused(tensors, experts=8):
 def unquantized(tensors, name, block=(16, 16)):
     """With one FP8 tensor in bfloat16."""
     result = dict(tensors)
-    result[name] = expand(tensors[name], result.pop(name + SCALE), block).astype(DTYPES["BF16"])
+    result[name] = expand(tensors[name], result.pop(name + SCALE), block).astype(
+        NUMPY_TYPES["BF16"]
+    )
     return result
 
 

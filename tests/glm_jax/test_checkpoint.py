@@ -20,6 +20,7 @@ from tests.glm_jax.checkpoints import (
     SCALE,
     assert_holds,
     copy_of,
+    formats_of,
     fused,
     refusal,
     tensors_of,
@@ -68,20 +69,20 @@ def test_shards_that_cut_fp8_blocks_each_get_their_own_scales(tmp_path):
     )
     loaded = load(model, mesh=make_mesh(1, 4))
     assert_holds(loaded, tensors_of(model))
-    for value, scale in (weight.arrays for weight in weights_of(loaded)):
+    for value, scale, _ in (weight.arrays for weight in weights_of(loaded)):
         if scale is not None:
             value_shard = value.sharding.shard_shape(value.shape)
             scale_shard = scale.sharding.shard_shape(scale.shape)
             assert not np.any(np.mod(value_shard, scale_shard))
 
 
-def test_a_stack_that_is_only_partly_fp8_is_expanded_and_the_others_are_not(tmp_path):
+def test_one_expert_that_is_not_fp8_expands_only_that_matrix_of_its_layer(tmp_path):
     tensors = unquantized(tensors_of(GLM52), EXPERT)
     loaded = load(copy_of(GLM52, tmp_path / "m", tensors))
     assert_holds(loaded, tensors)
     experts = loaded.decoder_layer.experts
-    assert experts.up.arrays[0].dtype == "bfloat16"
-    assert experts.gate.arrays[0].dtype == FP8
+    assert formats_of(experts.up) == [("fp8_block", (1, 3, 4, 5, 6)), ("plain", (2,))]
+    assert formats_of(experts.gate) == [("fp8_block", (1, 3, 4, 5, 6)), ("fp8_block", (2,))]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_the_host_holds_one_shard_at_a_time(tmp_path, monkeypatch):
 
 def test_a_check_sees_what_the_headers_say_before_anything_is_allocated(tmp_path, monkeypatch):
     def check(config):
-        if config.expanded_stacks:
+        if config.stored_formats:
             raise SetupError("too large")
 
     monkeypatch.setattr(jax, "device_put", None)

@@ -11,7 +11,6 @@ from tests.glm_jax.checkpoints import (
     assert_holds,
     assert_same,
     copy_of,
-    expand,
     fused,
     refusal,
     tensors_of,
@@ -147,9 +146,9 @@ def test_transformers_other_names_for_scales_load(spelling, tmp_path):
 
 def test_a_scale_under_an_unknown_name_is_named(tmp_path):
     tensors = tensors_of(GLM52)
-    tensors[f"{OUTPUT}.weight_scale"] = tensors.pop(f"{OUTPUT}.weight{SCALE}")
+    tensors[f"{OUTPUT}.weight_factor"] = tensors.pop(f"{OUTPUT}.weight{SCALE}")
     model = copy_of(GLM52, tmp_path / "m", tensors)
-    assert f"has '{OUTPUT}.weight_scale' instead" in refusal(model)
+    assert f"has '{OUTPUT}.weight_factor' instead" in refusal(model)
 
 
 def test_scales_stored_as_exponents_load_and_convert(tmp_path):
@@ -164,15 +163,15 @@ def test_scales_stored_as_exponents_load_and_convert(tmp_path):
 
 def test_one_scale_for_each_whole_matrix_loads_and_converts(tmp_path):
     stored = tensors_of(GLM52)
-    expected = dict(stored)
-    for name in [name for name in stored if name + SCALE in stored]:
-        stored[name + SCALE] = np.array(expected.pop(name + SCALE).max())
-        expected[name] = expand(stored[name], None, None) * stored[name + SCALE]
+    for name in [name for name in stored if name.endswith(SCALE)]:
+        stored[name] = np.array(stored[name].max())
     settings = {"quant_method": "fp8", "weight_block_size": None}
     source = copy_of(GLM52, tmp_path / "m", stored, quantization_config=settings)
     convert(source, str(tmp_path / "out"))
-    assert_holds(load(source), expected)
-    assert_holds(load(str(tmp_path / "out")), expected)
+    model = load(source)
+    assert_holds(model, stored)
+    assert model.decoder_layer.experts.up.arrays.values.dtype == ml_dtypes.float8_e4m3fn
+    assert_same(load(str(tmp_path / "out")), model)
 
 
 @pytest.mark.parametrize(
