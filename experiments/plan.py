@@ -6,6 +6,7 @@ With --colocate both roles share one slice of --chips chips. Without it each rol
 It takes the workers' own flags, such as --context_length, --tp_size and --hicache_ratio.
 """
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,7 @@ if TYPE_CHECKING:  # matplotlib is slow to import.
 def make_plan(
     config: Config, tpu_slice: Slice, options: SizeOptions, tp: int | None, colocate: bool
 ) -> dict[str, Any]:
-    """The contents of plan.json, apart from the estimates and the model's and chip's names.
+    """The contents of plan.json, apart from the estimates and what the command line gave.
 
     If separate slices hold no agent's context and colocating their chips would hold a longer one,
     the plan's "advice" says so. If they do not fit at all, the `SetupError` says so.
@@ -117,14 +118,13 @@ def describe(plan: dict[str, Any]) -> str:
         f"{plan['devices']} devices on {plan['hosts']} host(s)"
     ]
     if plan["colocate"]:
-        decode = plan["decode"]
-        lines.append(f"\npython -m serving --colocate {_mesh_flags('decode', decode)}")
+        lines.append(f"\npython -m serving --colocate {_flags_of('decode', plan)}")
         lines += _describe_mesh([plan[role] for role in BOTH_ROLES])
     for role in BOTH_ROLES:
         if plan["colocate"]:
             lines.append(f"\n{role}:")
         else:
-            lines.append(f"\n{role}: {_mesh_flags(role, plan[role])}")
+            lines.append(f"\n{role}: {_flags_of(role, plan)}")
             lines += _describe_mesh([plan[role]])
         lines += _describe_cache(role, plan[role])
         lines += _describe_estimates(role, plan[role])
@@ -141,6 +141,11 @@ def describe(plan: dict[str, Any]) -> str:
         "None of this was measured on a TPU."
     )
     return "\n".join(lines)
+
+
+def _flags_of(role: Role, plan: dict[str, Any]) -> str:
+    """Those with which a server comes to the planned sizes."""
+    return " ".join([_mesh_flags(role, plan[role]), *map(shlex.quote, plan.get("flags", ()))])
 
 
 def _mesh_flags(role: Role, role_plan: RolePlan) -> str:
@@ -263,12 +268,22 @@ def requested_tp() -> int | None:
     return FLAGS.tp_size
 
 
+def given_flags(values: flags.FlagValues) -> list[str]:
+    """The engine's flags that were given, apart from the mesh's, which the plan states itself."""
+    return [
+        flag.serialize()
+        for flag in values.get_flags_for_module(engine_flags)
+        if flag.present and flag.name not in ("colocate", "tp_size")
+    ]
+
+
 def main(folder: Path) -> None:
     engine = requested_engine()
     tp = requested_tp()
     config = inspect_config(engine.model_path, engine.dtype)
     tpu_slice = requested_slice(engine)
     plan: dict[str, Any] = {"model_path": engine.model_path, "chip": FLAGS.chip}
+    plan["flags"] = [f"--model_path={engine.model_path}", *given_flags(FLAGS)]
     plan |= make_plan(config, tpu_slice, engine.options, tp, FLAGS.colocate)
     add_estimates(plan, config, tpu_slice, engine.options)
     print(describe(plan))

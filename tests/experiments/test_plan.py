@@ -10,20 +10,17 @@ import pytest
 from experiments.capacity import Slice, agent_contexts, glm52_fp8, plan_deployment, plan_role
 from experiments.chips import CHIPS
 from experiments.layer_split import full_size
-from experiments.plan import describe, make_plan, plot
+from experiments.plan import describe, given_flags, make_plan, plot
 from experiments.random_checkpoint import SPECS
-from glm_jax.checkpoint.load import read_config
+from glm_jax.checkpoint.load import inspect_config, read_config
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
-from glm_jax.kernels.xla import XLA_ON_TPU
 from glm_jax.quantization import UNQUANTIZED
-from serving.engine import runner as runner_module
-from serving.engine.config import EngineConfig
-from serving.engine.runner import ModelRunner
-from serving.executor.sizing import AGENT_CONTEXT, Machine, SizeOptions, size
+from serving.engine import devices, machine
+from serving.engine.flags import engine_config, flags_from_keywords
+from serving.executor.sizing import AGENT_CONTEXT, Machine, SizeOptions, size, size_roles
 from serving.protocol.messages import BOTH_ROLES
-from sharding.mesh import make_mesh
-from tests.models import GLM52, ROOT, shared
+from tests.models import ROOT, shared
 
 DEPLOYMENT = "docs/deployment.md"
 
@@ -31,47 +28,6 @@ DEPLOYMENT = "docs/deployment.md"
 @pytest.fixture
 def glm52():
     return glm52_fp8()
-
-
-def bytes_on(device, tree):
-    shards = [shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards]
-    return sum(shard.data.nbytes for shard in shards if shard.device == device)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("roles", "layer_split"),
-    [(["prefill"], True), (["prefill"], False), (["decode"], True), (BOTH_ROLES, True)],
-    ids=["prefill", "prefill without LayerSplit", "decode", "colocated"],
-)
-def test_the_planners_bytes_are_the_engines(roles, layer_split, monkeypatch):
-    """Eight CPU devices stand in for a v7x host with 20 MB a device. The engine sizes itself."""
-    chip = replace(CHIPS["v7x"], hbm_bytes=20e6, host_bytes_per_chip=12.5e6)
-    machine = Machine(50 * 10**6, 20 * 10**6, local_ranks=4, needs_packed_rows=True)
-    mesh = make_mesh(4, 2)
-    options = SizeOptions(16, chunked_prefill_size=64, layer_split=layer_split)
-    monkeypatch.setattr(runner_module, "describe_machine", lambda *_: machine)
-    monkeypatch.setattr(runner_module, "choose", lambda *_: XLA_ON_TPU)
-    monkeypatch.setattr(ModelRunner, "_warm_up", lambda _: None)
-    runner = ModelRunner(EngineConfig(GLM52, options=options), mesh, roles)
-    colocate = len(roles) > 1
-    plans = plan_deployment(read_config(GLM52), Slice(chip, 4), options, tp=2, colocate=colocate)
-
-    pools = {role: runner.pools[role].arrays for role in roles}
-    prefill = runner.prefill_executor
-    scratch = prefill.scratch if prefill else None
-    sizes = runner.sizes[roles[0]]
-    set_aside = sizes.working_bytes + sizes.transit_pages * sizes.layout.page_bytes(sizes.split)
-    if colocate:
-        set_aside += 48 * sizes.layout.page_bytes()  # For the collective.
-    for device in mesh.devices.flat:
-        held = bytes_on(device, [runner.model, pools, scratch])
-        for role in roles:
-            assert bytes_on(device, runner.model) == plans[role]["weight_bytes_per_device"]
-            assert bytes_on(device, pools[role]) == plans[role]["cache_bytes_per_device"]
-            assert held + set_aside == plans[role]["total_bytes_per_device"]
-    host_bytes = prefill.host_pool.nbytes if prefill else 0
-    assert host_bytes == sum(plans[role]["host_bytes_per_host"] for role in roles)
 
 
 def documented_rows(page, start):
@@ -166,6 +122,64 @@ def test_both_roles_fit_on_8_v7x_chips_at_an_agents_context(glm52):
     assert "It decodes 16 context(s) of 131,072 tokens at once" in printed
 
 
+@table_rows(DEPLOYMENT, "GLM-[^ ]+")
+def test_the_table_of_deployments_on_one_host_is_the_planners(row):
+    model, chip, chips, cache, *figures = row
+    config = inspect_config(str(shared(f"glm5/{model}")))
+    options = SizeOptions(kv_cache_dtype="fp8" if cache == "FP8" else "auto")
+    plan = make_plan(config, Slice(CHIPS[chip], int(chips)), options, tp=None, colocate=True)
+    decode = plan["decode"]
+    assert plan["hosts"] == 1
+    assert figures == [
+        mesh_of(decode),
+        f"{decode['weight_bytes_per_device'] / 1e9:.1f} GB",
+        *with_commas(decode["context_length"], plan["agent_contexts"]),
+    ]
+
+
+@table_rows("docs/first-run.md", "one GPU of 80 GB")
+def test_first_runs_contexts_on_a_gpu_are_the_engines(row):
+    config = inspect_config(str(shared("glm5/GLM-4.7-Flash")))
+    h100 = Machine(128 * 10**9, int(81559 * 2**20 * devices.GPU_MEMORY_FRACTION))
+    for cache, documented in zip(("auto", "fp8"), row[-2:], strict=True):
+        sizes = size_roles(BOTH_ROLES, config, 1, 1, SizeOptions(kv_cache_dtype=cache), h100)
+        assert documented == f"{sizes['decode'].context_length:,}"
+
+
+@pytest.mark.parametrize(
+    ("model", "chip", "chips", "context"),
+    [
+        ("GLM-5.2-NVFP4", "v7x", 4, 131_072),
+        ("GLM-4.7-Flash", "v6e", 4, 131_072),
+        ("GLM-4.7-Flash", "v5e", 8, 32_768),
+    ],
+)
+def test_one_host_fits_and_its_server_finds_the_plan(model, chip, chips, context, monkeypatch):
+    model_path = str(shared(f"glm5/{model}"))
+    config = inspect_config(model_path)
+    tpu_slice = Slice(CHIPS[chip], chips)
+    requested = flags_from_keywords({"context_length": context, "hicache_ratio": 1})
+    options = engine_config(model_path, requested).options
+    plan = make_plan(config, tpu_slice, options, tp=None, colocate=True)
+    assert plan["decode"]["context_length"] == context
+    assert plan["decode"]["total_bytes_per_device"] <= tpu_slice.chip.hbm_bytes
+
+    printed = describe(plan | {"chip": chip, "flags": given_flags(requested)})
+    (command,) = re.findall("python -m serving --colocate (.*)", printed)
+    printed_flags = flags_from_keywords(dict(re.findall(r"--(\w+)[ =](\w\S*)", command)))
+    host = tpu_slice.machine(config, options.page_size)
+    monkeypatch.setattr(devices, "start_devices", lambda *_: jax.devices()[: tpu_slice.devices])
+    monkeypatch.setattr(machine, "describe_machine", lambda *_: host)
+    for values in (printed_flags, requested):
+        engine, mesh = devices.colocated_setup(model_path, values)
+        ranks, tp = mesh.devices.shape
+        sizes = size_roles(BOTH_ROLES, config, ranks, tp, engine.options, host.with_tp(tp))
+        for role in BOTH_ROLES:
+            assert f"{ranks} x {tp}" == mesh_of(plan[role])
+            assert sizes[role].pool_bytes == plan[role]["cache_bytes_per_device"]
+            assert sizes[role].host_bytes == plan[role]["host_bytes_per_host"]
+
+
 @pytest.mark.parametrize(
     ("chips", "colocate", "advised"), [(4, False, True), (2, False, False), (4, True, False)]
 )
@@ -235,11 +249,11 @@ def test_a_planned_worker_starts_in_the_memory_that_the_runtime_gives(chip, chip
     config = Config.read(SPECS / "glm-5-fp8")
     options = SizeOptions(context_length=AGENT_CONTEXT)
     tpu_slice = Slice(CHIPS[chip], chips)
-    machine = Machine(720 * 10**9, int(gib * 2**30), needs_packed_rows=True)
+    worker = Machine(720 * 10**9, int(gib * 2**30), needs_packed_rows=True)
     for role in BOTH_ROLES:
         plan = plan_role(role, config, tpu_slice, options)
         sizes = size(
-            role, config, tpu_slice.devices // plan["tp_size"], plan["tp_size"], options, machine
+            role, config, tpu_slice.devices // plan["tp_size"], plan["tp_size"], options, worker
         )
         assert sizes.pool_bytes == plan["cache_bytes_per_device"]
 
