@@ -104,7 +104,13 @@ def test_every_edge_of_a_page_or_a_block(kernels, lengths, tile_queries, options
     check(kernels, lengths, tile_queries, **options)
 
 
-@slow
+@pytest.mark.soak
+@pytest.mark.parametrize("kernels", [XLA, CPU, PALLAS], ids=lambda kernels: kernels.name)
+def test_a_long_context_beside_a_short_one(kernels):
+    check(kernels, [140_000, 3], 2, dtype="bfloat16", page_size=512, tp=4)
+
+
+@pytest.mark.soak
 def test_memory_does_not_grow_with_the_context_and_is_within_what_is_planned():
     tiles = 32
     heads = FLASH.num_attention_heads

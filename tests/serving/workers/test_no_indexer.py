@@ -36,6 +36,7 @@ from tests.serving.workers.test_storage import deploy_on
 slow = pytest.mark.slow
 CASE = cases(FLASH)[130]
 CACHED = 128
+TRIPS = MonitorRules(window=16, min_accept_length=9)
 
 
 def runner(**options):
@@ -93,7 +94,7 @@ def test_checksums_catch_a_page_that_changed():
 @slow
 def test_the_audit_catches_a_page_that_was_computed_wrongly():
     both = runner()
-    both.config = replace(both.config, monitor=MonitorRules(window=16, min_accept_length=9))
+    both.config = replace(both.config, monitor=TRIPS)
     with with_a_stale_page(both, computed_wrongly=True), deploy(both) as server:
         assert_matches(server.complete(CASE["prompt"], 32, seed=0), CASE)
         assert verdicts(server) == {"corrupt": 1, "healthy": 1}
@@ -123,6 +124,16 @@ def test_a_reply_fits_its_schema():
     with deploy(runner()) as server:
         response = server.complete(CASE["prompt"], 64, json_schema=schema, ignore_eos=False)
     jsonschema.validate(json.loads(response.json()["choices"][0]["text"]), schema)
+
+
+@pytest.mark.soak
+def test_rounding_in_bfloat16_with_an_fp8_cache_is_no_corruption():
+    both = runner(dtype="bfloat16", kv_cache_dtype="fp8")
+    both.config = replace(both.config, monitor=TRIPS)
+    with deploy(both) as server:
+        for case in cases(FLASH).values():
+            server.complete(case["prompt"], 32).raise_for_status()
+        assert verdicts(server).keys() == {"healthy"}
 
 
 @pytest.mark.soak
