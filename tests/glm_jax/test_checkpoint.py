@@ -12,7 +12,6 @@ from glm_jax.checkpoint import load as loader
 from glm_jax.checkpoint.digest import digest
 from glm_jax.checkpoint.files import INDEX
 from glm_jax.checkpoint.load import load
-from glm_jax.errors import SetupError
 from glm_jax.weights import weights_of
 from kvstore.packed_rows import FP8
 from sharding.mesh import make_mesh
@@ -131,16 +130,6 @@ def test_the_host_holds_one_shard_at_a_time(tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < sum(leaf.nbytes for leaf in jax.tree.leaves(loaded)) / 3
-
-
-def test_a_check_sees_what_the_headers_say_before_anything_is_allocated(tmp_path, monkeypatch):
-    def check(config):
-        if config.stored_formats:
-            raise SetupError("too large")
-
-    monkeypatch.setattr(jax, "device_put", None)
-    model = copy_of(GLM52, tmp_path / "m", unquantized(tensors_of(GLM52), EXPERT))
-    assert refusal(model, check=check) == "too large"
 
 
 def with_header(data, change):

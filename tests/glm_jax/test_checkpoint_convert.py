@@ -1,6 +1,4 @@
-import json
 import shutil
-import socket
 import subprocess
 import sys
 import tracemalloc
@@ -33,6 +31,7 @@ from tests.glm_jax.checkpoints import (
     with_last_value,
     with_mtp_apart,
 )
+from tests.glm_jax.two_hosts import load_on_two_hosts
 from tests.mock_hub import MODEL_ID
 from tests.models import GLM5, GLM52, REFERENCE, ROOT, assert_matches, cases, write_variant
 from tests.serving.workers.harness import decode_runner, deploy, prefill_runner
@@ -172,26 +171,6 @@ def test_two_workers_in_one_process_restore_from_a_url_at_once(converted):
         models = list(threads.map(lambda mesh: load(Path(converted).as_uri(), mesh=mesh), meshes))
     for model in models:
         assert_holds(model, tensors_of(GLM52))
-
-
-def load_on_two_hosts(*models):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        command = [
-            sys.executable,
-            "-m",
-            "tests.glm_jax.load_on_one_host",
-            str(free.getsockname()[1]),
-        ]
-
-    def host(rank):
-        done = subprocess.run(
-            [*command, str(rank), *models], cwd=ROOT, capture_output=True, timeout=240
-        )
-        assert done.returncode == 0, done.stderr.decode()
-        return json.loads(done.stdout.splitlines()[-1])
-
-    with ThreadPoolExecutor(2) as threads:
-        return list(threads.map(host, range(2)))
 
 
 @pytest.mark.slow
