@@ -23,7 +23,7 @@ PER_SCALAR = "work_per_scalar_"
 class Work:
     hbm_bytes: float = 0  # Read or written.
     matmul_flops: float = 0  # With padding: see `matmul_flops`.
-    expanded_weights: float = 0  # FP8 values that a product must wait to have converted.
+    expanded_weights: float = 0  # Those that a product must wait for, at FP8's cost each.
     vector_values: float = 0  # Values that the vector unit handles beside the products.
     scattered_rows: float = 0  # One for each index of an XLA scatter.
     gathered_lines: float = 0  # One for each index of a gather.

@@ -107,7 +107,7 @@ class _Runs:
         for i in range(self._run):  # Mosaic must know a slice's offset within a tile.
             lanes = pl.Slice(i * heads.rows + heads.start, width)
             expand = functools.partial(
-                self._expansion.expand_lanes, Matrices(*refs), lanes, out, pl.Slice(0, width)
+                self._expansion.expand_panel, Matrices(*refs), lanes, out, pl.Slice(0, width)
             )
             pl.when(place % self._run == i)(expand)
 
@@ -163,6 +163,7 @@ def multiply(
     work = Work(
         hbm_bytes=size_in_bytes(*head_arrays, output) + reader.fetched_bytes,
         matmul_flops=num_heads * matmul_flops(tokens, stop - start, width, x.dtype),
+        expanded_weights=expansion.cost * num_heads * (stop - start) * width,
     )
     products = core.call(
         "packed_per_head",
@@ -173,7 +174,7 @@ def multiply(
         output=heads_operand(output),
         scratch=[expansion.scratch(stop - start, width, x.dtype)],
         temporary_bytes=4 * tokens * width,
-        work=work + expansion.work(num_heads * (stop - start) * width),
+        work=work,
     )
     return products.swapaxes(0, 1)
 

@@ -5,9 +5,11 @@ Each has the scratch that it needs, `prepare`, and the work that it adds to the 
 `weights` hold references to tiles, as `Expansion.expand` takes them.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +20,13 @@ from jax.experimental.pallas import tpu as pltpu
 from glm_jax.kernels.matrices import Matrices
 from glm_jax.kernels.quantized import Quantized, Rows, quantize_blocks
 from glm_jax.kernels.tpu.core import PANEL, Ref, dot, iota
-from glm_jax.kernels.tpu.expansion import Expansion
+from glm_jax.kernels.tpu.expansion import Expansion, Piecewise, num_pieces
 from glm_jax.kernels.tpu.loops import fold_blocks, for_slices, slice_at
 from glm_jax.kernels.work import MATMUL_ROWS, Work
 from kvstore.packed_rows import FP8, LANES
 from sharding.arithmetic import ceil_div
 
+type PanelProduct = Callable[[pl.Slice, pl.Slice], jax.Array]
 type PanelProducts = Callable[[pl.Slice, pl.Slice], list[jax.Array]]
 
 
@@ -46,7 +49,11 @@ class TileShape:
 
 
 class ExpandedProduct:
-    """In the compute dtype. A packed tile is first expanded to it, in VMEM."""
+    """In the compute dtype, to which packed weights are expanded.
+
+    A tile that several chunks of rows may use is expanded once, into VMEM. With only one chunk, a
+    format that allows it is streamed: expanded on its way to the matrix unit.
+    """
 
     def __init__(
         self, shape: TileShape, dtype: jnp.dtype, expansions: Sequence[Expansion | None]
@@ -54,17 +61,26 @@ class ExpandedProduct:
         self._shape = shape
         self._dtype = dtype
         self._expansions = expansions
-        self._needed = [expansion for expansion in expansions if expansion]
+        packed = [expansion for expansion in expansions if expansion]
+        self._streamed = [expansion for expansion in packed if self._is_streamed(expansion)]
+        self._stored = [expansion for expansion in packed if not self._is_streamed(expansion)]
+
+    def _is_streamed(self, expansion: Expansion) -> TypeGuard[Piecewise]:
+        return isinstance(expansion, Piecewise) and self._shape.rows == self._shape.chunk
 
     def scratch(self) -> list[pl.MemoryRef]:
         shape = self._shape
-        return [each.scratch(shape.out_width, shape.in_width, self._dtype) for each in self._needed]
+        return [each.scratch(shape.out_width, shape.in_width, self._dtype) for each in self._stored]
 
     def work_per_tile(self, out_width: int) -> Work:
-        return sum((each.work(out_width * self._shape.in_width) for each in self._needed), Work())
+        cost = sum(expansion.cost for expansion in self._stored)
+        return Work(expanded_weights=cost * out_width * self._shape.in_width)
 
     def work_per_chunk(self, out_width: int) -> Work:
-        return Work()
+        shape = self._shape
+        sums = shape.chunk * num_pieces(shape.in_width)
+        per_column = sum(expansion.cost * shape.in_width + sums for expansion in self._streamed)
+        return Work(vector_values=per_column * out_width)
 
     def prepare(
         self,
@@ -76,23 +92,18 @@ class ExpandedProduct:
         is_new_x: jax.Array,
     ) -> PanelProducts:
         buffers = iter(scratch)
-        tiles = []
-        for tile, expansion in zip(weights, self._expansions, strict=True):
+
+        def product_with(tile: Matrices, expansion: Expansion | None) -> PanelProduct:
             if expansion is None:
-                tiles.append((tile.values, False))
-            else:
-                buffer = next(buffers)
-                expansion.expand(tile, first_row, buffer)
-                tiles.append((buffer, expansion.is_transposed))
+                return functools.partial(_panel_product, x, tile.values, False)
+            if self._is_streamed(expansion):
+                return functools.partial(expansion.multiply, x, tile)
+            buffer = next(buffers)
+            expansion.expand(tile, first_row, buffer)
+            return functools.partial(_panel_product, x, buffer, expansion.is_transposed)
 
-        def products(rows: pl.Slice, columns: pl.Slice) -> list[jax.Array]:
-            def product(tile: Ref, is_transposed: bool) -> jax.Array:
-                panel = tile[:, columns] if is_transposed else tile[columns, :]
-                return dot(x[rows, :], panel, transposed=not is_transposed)
-
-            return [product(*tile) for tile in tiles]
-
-        return products
+        products = list(map(product_with, weights, self._expansions))
+        return lambda rows, columns: [product(rows, columns) for product in products]
 
 
 class Fp8Product:
@@ -178,6 +189,13 @@ class Fp8Product:
             scale = scales[0, first_scale + i * self._num_blocks]
             result = jnp.where(columns >= i * self._block_rows, scale, result)
         return result
+
+
+def _panel_product(
+    x: Ref, tile: Ref, is_transposed: bool, rows: pl.Slice, columns: pl.Slice
+) -> jax.Array:
+    inputs = x[rows, :]
+    return dot(inputs, tile[:, columns] if is_transposed else tile[columns, :], not is_transposed)
 
 
 def _column(matrix: jax.Array, i: jax.Array) -> jax.Array:

@@ -75,9 +75,11 @@ def test_every_pair_of_codes_times_every_scale_is_exact(has_float4):
         # Several tiles for each core, and several steps and panels in each.
         pytest.param(TWO_CORES, all_in(NVFP4, hidden_size=4096), "q_a", 17, marks=slow),
         pytest.param(TWO_CORES, all_in(FP8_BY_ROW, hidden_size=4096), "q_a", 17, marks=slow),
+        # With more than one chunk of tokens, a tile is expanded into VMEM.
         pytest.param(PALLAS, all_in(NVFP4, dtype="float32"), "out", 140, marks=slow),
+        pytest.param(PALLAS, all_in(NVFP4, hidden_size=1024), "q_a", 140, marks=slow),
         pytest.param(PALLAS, all_in(NVFP4, hidden_size=96, q_lora_rank=32), "q_a", 1, marks=slow),
-        pytest.param(PALLAS, all_in(FP8_BY_ROW, dtype="float32"), "out", 530, marks=soak),
+        pytest.param(PALLAS, all_in(FP8_BY_ROW, hidden_size=1024), "q_a", 140, marks=slow),
     ],
 )
 def test_a_dense_product(kernels, config, name, tokens):
