@@ -22,7 +22,7 @@ from glm_jax.batch import Batch
 from glm_jax.cache import Pools
 from glm_jax.config import Config
 from glm_jax.forward import QUERY_TILE
-from glm_jax.kernels import trials
+from glm_jax.kernels import trials, weight_trials
 from glm_jax.kernels.dense_trials import context_unit, dense_attention
 from glm_jax.kernels.matrices import Matrices
 from glm_jax.kernels.reference import REFERENCE, reference_for
@@ -98,20 +98,23 @@ def _trials(model: Glm, layout: PageLayout, scale: Scale) -> Iterator[tuple[str,
             for trial in _attention_trials(config, layout, scale.tiles, queries, context):
                 yield label, trial
         tokens = scale.tiles * queries
-        yield (
-            f"{tokens} tokens",
-            trials.projection(config, model.decoder_layer.attention.q_a, tokens),
-        )
-        yield (
-            f"{tokens} tokens",
-            trials.absorption(config, model.decoder_layer.attention.kv_b, tokens),
-        )
+        attention = model.decoder_layer.attention
+        for q_a in attention.q_a.parts():
+            yield f"{tokens} tokens{_kinds(q_a)}", weight_trials.projection(config, q_a, tokens)
+        for kv_b in attention.kv_b.parts():
+            yield f"{tokens} tokens{_kinds(kv_b)}", weight_trials.absorption(config, kv_b, tokens)
         if experts := model.decoder_layer.experts:
             shape = (tokens * RANKS, config.num_experts_per_tok)
             choices = np.random.default_rng(0).integers(config.n_routed_experts, size=shape)
-            weights = (experts.gate, experts.up, experts.down)
-            label = f"{len(choices)} tokens of all ranks"
-            yield label, trials.mixture(config, weights, choices, scale.experts)
+            for weights in weight_trials.by_format(experts.gate, experts.up, experts.down):
+                label = f"{len(choices)} tokens of all ranks{_kinds(*weights)}"
+                yield label, weight_trials.mixture(config, weights, choices, scale.experts)
+
+
+def _kinds(*weights: Weight) -> str:
+    """The end of a label, which tells one format's trial from another's."""
+    kinds = {substack.format.kind for weight in weights for substack in weight.substacks}
+    return f", {' and '.join(sorted(kinds))} weights"
 
 
 def _attention_trials(
@@ -241,7 +244,7 @@ class Layers:
                 arrays[substack] = Matrices(jnp.ones(shape))
             else:
                 arrays[substack] = jax.device_put(
-                    trials.random_matrices(self.rng, like, shape[:-2])
+                    weight_trials.random_matrices(self.rng, like, shape[:-2])
                 )
         return Weight(stack, arrays)
 

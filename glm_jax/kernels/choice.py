@@ -11,14 +11,13 @@ from jax.sharding import Mesh
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from glm_jax.forward import QUERY_TILE
-from glm_jax.kernels import trials
+from glm_jax.kernels import trials, weight_trials
 from glm_jax.kernels.cpu.kernels import CpuKernels, has_bf16
 from glm_jax.kernels.dense_trials import context_unit, dense_attention
 from glm_jax.kernels.quantized import COMPUTE_DTYPE
 from glm_jax.kernels.trials import Trial
 from glm_jax.kernels.xla import XLA, XLA_ON_TPU, Kernels
 from glm_jax.model import Glm, abstract_model
-from glm_jax.weights import weights_of
 from kvstore.layout import PageLayout
 from kvstore.packed_rows import LANES, SUBLANES
 from sharding.mesh import TP, local_ranks
@@ -27,7 +26,6 @@ CHOICES = ("auto", "xla_gather", "xla")
 TILE_ROWS = 2 * SUBLANES  # Of bfloat16, in a TPU's memory.
 # Each is whole tiles of bfloat16, and divides every kernel's block.
 PAGE_SIZES = (16, 32, 64, 128, 256, 512)
-MANY_TOKENS = 4096  # An expert's fill several chunks of rows, and their sums several tiles.
 
 
 def choose(
@@ -124,34 +122,7 @@ def small_trials(model: Glm, layout: PageLayout, mesh: Mesh, drafts: int = 0) ->
         yield trials.page_writing(layout, part)
         yield trials.page_summing(layout, part)
 
-    experts = model.decoder_layer.experts
-    if experts:
-        rng = np.random.default_rng(0)
-        projections = (experts.gate, experts.up, experts.down)
-        for weights in zip(*(weight.parts() for weight in projections), strict=True):
-            # Experts 0 and 1 are on this device, and the others are not.
-            choices = rng.integers(-1, 3, (2 * QUERY_TILE, config.num_experts_per_tok))
-            yield trials.mixture(config, weights, choices, 2)
-            choices = rng.integers(config.n_routed_experts, size=(MANY_TOKENS, choices.shape[1]))
-            yield trials.mixture(config, weights, choices, 2, from_other_ranks=True)
-    for mlp in (model.decoder_layer.mlp, experts.shared if experts else None):
-        if mlp:
-            for gate, up in zip(mlp.gate.parts(), mlp.up.parts(), strict=True):
-                yield trials.swiglu(config, gate, up, QUERY_TILE)
-
-    kv_b = model.decoder_layer.attention.kv_b
-    for part_of_kv_b in kv_b.parts():
-        yield trials.absorption(config, part_of_kv_b, QUERY_TILE)
-
-    quantized_by_kind = {}
-    for weight in weights_of(model):
-        if weight.stack.experts or weight is kv_b:
-            continue
-        for substack, dense in zip(weight.substacks, weight.parts(), strict=True):
-            if not dense.arrays.is_plain:
-                quantized_by_kind[weight.stack.shape, weight.stack.split, substack.format] = dense
-    for weight in quantized_by_kind.values():
-        yield trials.projection(config, weight, QUERY_TILE)
+    yield from weight_trials.of_model(model)
 
 
 def _attention_trials(config: Config, layout: PageLayout, tp: int, drafts: int) -> Iterator[Trial]:

@@ -1,4 +1,7 @@
-"""Random inputs at a model's widths, for comparing an operation's versions with its reference."""
+"""Random inputs at a model's widths, for comparing an operation's versions with its reference.
+
+These are the operations on the cache. `weight_trials` has the products with weights.
+"""
 
 import functools
 import math
@@ -13,12 +16,8 @@ from jax.stages import Wrapped
 
 from glm_jax.batch import Batch
 from glm_jax.config import Config
-from glm_jax.kernels.experts import sort_routes
-from glm_jax.kernels.matrices import Matrices
-from glm_jax.kernels.quantized import quantize
 from glm_jax.kernels.reference import REFERENCE, reference_for
 from glm_jax.kernels.xla import Kernels
-from glm_jax.weights import Weight
 from kvstore.checksums import PageRows, word_tables
 from kvstore.layout import PageLayout, Part
 from kvstore.paged import NOWHERE, PagedCache, PageMapping, RowMapping, row_mapping
@@ -143,8 +142,8 @@ def attention(
     chosen = np.full((batch.positions.size, k), -1, np.int32)
     for token, position in enumerate(batch.positions.ravel().tolist()):
         chosen[token, : position + 1] = rng.permutation(position + 1)[:k]
-    queries = _normal(rng, (len(chosen), heads, part.width), config.dtype, 3 * part.width**-0.5)
-    rows = _normal(rng, (len(lengths), max(lengths), part.width), config.dtype)
+    queries = normal(rng, (len(chosen), heads, part.width), config.dtype, 3 * part.width**-0.5)
+    rows = normal(rng, (len(lengths), max(lengths), part.width), config.dtype)
     rows_read = sum(min(length, tile_queries * k) for length in lengths)
     return Trial(
         "sparse_mla",
@@ -182,8 +181,8 @@ def page_writing(layout: PageLayout, part: Part) -> Trial:
         cache = kernels.write_rows(cache, mapping, rows)
         return jnp.stack([cache.rows(table, jnp.arange(context)) for table in batch.tables])
 
-    cache = stored(layout, part, batch, _normal(rng, (2, context, part.width), layout.dtype))
-    rows = _normal(rng, (len(positions), part.width), layout.dtype)
+    cache = stored(layout, part, batch, normal(rng, (2, context, part.width), layout.dtype))
+    rows = normal(rng, (len(positions), part.width), layout.dtype)
     return Trial(
         "copy_pages",
         run,
@@ -214,148 +213,7 @@ def page_summing(layout: PageLayout, part: Part, num_layers: int = 9, num_pages:
     return Trial("sum_pages", run, (jnp.asarray(array), pages), 0, flops=0, bytes=num_bytes)
 
 
-def mixture(
-    config: Config,
-    weights: Sequence[Weight],
-    choices: np.ndarray,
-    num_experts: int,
-    from_other_ranks: bool = False,
-) -> Trial:
-    """`weights` give the shapes of gate, up and down, and `choices` [tokens, k] the routing.
-
-    The device has only experts 0 to `num_experts` - 1. Tokens `from_other_ranks` arrive already
-    quantized, if the kernels quantize them.
-    """
-    rng = np.random.default_rng(3)
-    tokens_per_expert = ceil_div(choices.size, config.n_routed_experts)
-
-    def run(
-        kernels: Kernels,
-        x: jax.Array,
-        choices: jax.Array,
-        gates: jax.Array,
-        matrices: list[Matrices],
-    ) -> jax.Array:
-        routes = sort_routes(choices, gates, num_experts)
-        gate, up, _ = matrices
-        rows = quantize(x, gate) if from_other_ranks and kernels.quantizes(x, gate, up) else x
-        return kernels.experts(rows, routes, matrices, LOCAL_LAYER, tokens_per_expert)
-
-    matrices = [_matrices(rng, weight, num_experts) for weight in weights]
-    x = _normal(rng, (len(choices), config.hidden_size), config.dtype)
-    gates = _normal(rng, choices.shape, "float32")
-    local_choices = choices[(choices >= 0) & (choices < num_experts)]
-    expert_values = 3 * config.hidden_size * config.moe_intermediate_size
-    expert_bytes = sum(matrix.at(LOCAL_LAYER, 0).nbytes for matrix in matrices)
-    return Trial(
-        "experts",
-        run,
-        (x, jnp.asarray(choices), gates, matrices),
-        tolerance=TOLERANCE[config.dtype],
-        flops=2 * len(local_choices) * expert_values,
-        bytes=len(np.unique(local_choices)) * expert_bytes,
-    )
-
-
-def projection(config: Config, weight: Weight, tokens: int) -> Trial:
-    rng = np.random.default_rng(4)
-
-    def run(kernels: Kernels, x: jax.Array, matrices: Matrices) -> jax.Array:
-        return kernels.project(x, matrices, LOCAL_LAYER)
-
-    matrices = _matrices(rng, weight)
-    matrix = matrices.at(LOCAL_LAYER)
-    x = _normal(rng, (tokens, matrix.shape[-1]), config.dtype)
-    if matrices.is_block_fp8:
-        # Near FP8's own values, no input rounds another way if a division differs in its last bit.
-        x = quantize(x, matrices).in_float32().astype(x.dtype)
-    return Trial(
-        weight.stack.name.split(".")[-2],
-        run,
-        (x, matrices),
-        tolerance=TOLERANCE["float32"],
-        flops=2 * tokens * math.prod(matrix.shape),
-        bytes=matrix.nbytes,
-    )
-
-
-def swiglu(config: Config, gate: Weight, up: Weight, tokens: int) -> Trial:
-    rng = np.random.default_rng(7)
-
-    def run(kernels: Kernels, x: jax.Array, gate: Matrices, up: Matrices) -> jax.Array:
-        return kernels.swiglu(x, gate, up, LOCAL_LAYER)
-
-    matrices = [_matrices(rng, weight) for weight in (gate, up)]
-    layers = [matrix.at(LOCAL_LAYER) for matrix in matrices]
-    return Trial(
-        "swiglu",
-        run,
-        (_normal(rng, (tokens, config.hidden_size), config.dtype), *matrices),
-        tolerance=TOLERANCE[config.dtype],
-        flops=2 * tokens * sum(math.prod(layer.shape) for layer in layers),
-        bytes=sum(layer.nbytes for layer in layers),
-    )
-
-
-def absorption(config: Config, weight: Weight, tokens: int) -> Trial:
-    """Queries into the latent space, and out through the values' rows. `weight` is kv_b_proj."""
-    rng = np.random.default_rng(5)
-
-    def run(kernels: Kernels, x: jax.Array, matrices: Matrices) -> jax.Array:
-        latent = kernels.to_latent(x, matrices, LOCAL_LAYER)
-        return kernels.from_latent(latent, matrices, LOCAL_LAYER, config.v_head_dim)
-
-    matrices = _matrices(rng, weight)
-    matrix = matrices.at(LOCAL_LAYER)
-    heads = matrix.shape[0] // (config.qk_nope_head_dim + config.v_head_dim)
-    x = _normal(rng, (tokens, heads, config.qk_nope_head_dim), config.dtype)
-    return Trial(
-        "kv_b_proj",
-        run,
-        (x, matrices),
-        tolerance=TOLERANCE[config.dtype],
-        flops=2 * tokens * math.prod(matrix.shape),
-        bytes=matrix.nbytes,
-    )
-
-
-def _normal(
+def normal(
     rng: np.random.Generator, shape: tuple[int, ...], dtype: str, scale: float = 1
 ) -> jax.Array:
     return jnp.asarray((rng.standard_normal(shape, np.float32) * scale).astype(dtype))
-
-
-def random_matrices(rng: np.random.Generator, like: Matrices, stack: tuple[int, ...]) -> Matrices:
-    """NumPy arrays for a `stack` of matrices like one device's share of the abstract `like`."""
-
-    def stacked_shard(array: jax.Array) -> jax.ShapeDtypeStruct:
-        shape = (*stack, *array.sharding.shard_shape(array.shape)[-2:])
-        return jax.ShapeDtypeStruct(shape, array.dtype)
-
-    def from_palette(palette: np.ndarray, array: jax.ShapeDtypeStruct) -> np.ndarray:
-        """Looked up by random bytes, because drawing this many one by one takes seconds."""
-        random_bytes = np.frombuffer(rng.bytes(array.size), np.uint8)
-        return palette.astype(array.dtype)[random_bytes].reshape(array.shape)
-
-    def scales(array: jax.ShapeDtypeStruct | None) -> np.ndarray | None:
-        if array is None:
-            return None
-        return (rng.uniform(0.5, 1.5, array.shape) * gain / 64).astype(np.float32)
-
-    shard = jax.tree.map(stacked_shard, like)
-    gain = shard.shape[-1] ** -0.5
-    if shard.is_nvfp4:
-        codes = from_palette(np.arange(256), shard.values)
-        block_scales = from_palette(rng.uniform(4, 36, 256), shard.block_scales)
-        return Matrices(codes, block_scales, scales(shard.row_scales))
-    half = rng.standard_normal(128)
-    palette = np.concatenate([half, -half]) * (gain if shard.is_plain else 64)
-    values = from_palette(palette, shard.values)
-    return Matrices(values, scales(shard.block_scales), scales(shard.row_scales))
-
-
-def _matrices(rng: np.random.Generator, weight: Weight, *experts: int) -> Matrices:
-    matrices = random_matrices(rng, weight.arrays, (LOCAL_LAYER + 1, *experts))
-    floats = matrices.block_scales if matrices.is_nvfp4 else matrices.values
-    floats[:LOCAL_LAYER] = np.nan
-    return jax.device_put(matrices)

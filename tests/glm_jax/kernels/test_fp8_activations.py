@@ -8,7 +8,7 @@ import pytest
 
 from experiments.chips import CHIPS
 from glm_jax.checkpoint.load import load
-from glm_jax.kernels import choice, trials
+from glm_jax.kernels import choice, trials, weight_trials
 from glm_jax.kernels.matrices import Matrices
 from glm_jax.kernels.reference import reference_for
 from glm_jax.kernels.trials import LOCAL_LAYER
@@ -47,7 +47,7 @@ def mixed(x, choices, gates, matrices):
 
 def projection(config, name, tokens):
     """A trial, and inputs that differ widely in size between blocks. One block is all zeros."""
-    trial = trials.projection(config, getattr(layer_of(config).attention, name), tokens)
+    trial = weight_trials.projection(config, getattr(layer_of(config).attention, name), tokens)
     x, matrices = trial.arguments
     rng = np.random.default_rng(0)
     sizes = 10 ** rng.uniform(-2, 2, (tokens, x.shape[1] // 128))
@@ -124,14 +124,14 @@ def test_tokens_that_two_ranks_exchange_quantized_get_what_one_rank_gives_them()
 
 @slow
 def test_the_start_up_check_tells_quantized_products_from_others():
-    trial = trials.projection(NARROW, layer_of(NARROW).attention.out, 16)
+    trial = weight_trials.projection(NARROW, layer_of(NARROW).attention.out, 16)
     assert choice._problem(FP8_PALLAS, trial) is None
     unquantized = trial.program(replace(FP8_PALLAS, fp8_activations=False))(*trial.arguments)
     assert trial.error(unquantized, FP8_PALLAS) > trial.tolerance
 
 
 def test_float32_rows_and_weights_that_are_not_fp8_are_never_quantized():
-    x, matrices = trials.projection(NARROW, layer_of(NARROW).attention.out, 1).arguments
+    x, matrices = weight_trials.projection(NARROW, layer_of(NARROW).attention.out, 1).arguments
     plain = Matrices(matrices.values[LOCAL_LAYER].astype(x.dtype))
     assert FP8_PALLAS.quantizes(x, matrices)
     assert not FP8_PALLAS.quantizes(x.astype(np.float32), matrices)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractMesh
 
-from glm_jax.kernels import trials
+from glm_jax.kernels import weight_trials
 from glm_jax.kernels.tpu.combine import combine
 from glm_jax.kernels.trials import LOCAL_LAYER
 from glm_jax.model import abstract_model
@@ -84,7 +84,7 @@ def mixed(x, choices, gates, matrices):
 
 def mixture(config, choices, num_experts, **options):
     experts = layer_of(config).experts
-    return trials.mixture(
+    return weight_trials.mixture(
         config, (experts.gate, experts.up, experts.down), choices, num_experts, **options
     )
 
@@ -164,7 +164,7 @@ def test_experts_that_are_only_partly_fp8(kernels, expanded):
 @versions()
 def test_a_dense_mlps_gate_and_up(kernels):
     shared = layer_of(NARROW).experts.shared
-    trial = trials.swiglu(NARROW, shared.gate, shared.up, 5)
+    trial = weight_trials.swiglu(NARROW, shared.gate, shared.up, 5)
     x, *matrices = trial.arguments
     gate, up = (np.asarray(x, np.float64) @ expand(matrix, x.dtype).T for matrix in matrices)
     assert_close(run(trial, kernels), gate / (1 + np.exp(-gate)) * up, trial.tolerance)
@@ -191,7 +191,7 @@ def test_an_expert_of_full_size(kernels, config):
     ],
 )
 def test_a_dense_fp8_product(kernels, config, name, tokens):
-    trial = trials.projection(config, getattr(layer_of(config).attention, name), tokens)
+    trial = weight_trials.projection(config, getattr(layer_of(config).attention, name), tokens)
     x, matrices = trial.arguments
     expected = np.asarray(x, np.float64) @ expand(matrices, x.dtype).T
     assert_close(run(trial, kernels), expected, trial.tolerance)
@@ -200,7 +200,7 @@ def test_a_dense_fp8_product(kernels, config, name, tokens):
 @versions()
 def test_a_layer_past_the_stack_reads_the_last_one(kernels):
     """Decode computes index keys in the layers that have no indexer too, for the layer NOWHERE."""
-    trial = trials.projection(NARROW, layer_of(NARROW).indexer.key, 1)
+    trial = weight_trials.projection(NARROW, layer_of(NARROW).indexer.key, 1)
     project = jax.jit(kernels.project, compiler_options=dict(kernels.compiler_options))
     np.testing.assert_array_equal(
         project(*trial.arguments, NOWHERE), project(*trial.arguments, LOCAL_LAYER)
@@ -212,7 +212,7 @@ def test_a_layer_past_the_stack_reads_the_last_one(kernels):
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_absorbing_takes_the_scales_of_blocks_that_straddle_heads(kernels, tokens):
     config = NARROW.replace(dtype="float32", num_attention_heads=4)
-    trial = trials.absorption(config, layer_of(config).attention.kv_b, tokens)
+    trial = weight_trials.absorption(config, layer_of(config).attention.kv_b, tokens)
     x, matrices = trial.arguments
     keys, values = np.split(expand(matrices, x.dtype).reshape(4, 448, 512), [192], 1)
     expected = np.einsum("thd,hdr,hvr->thv", x, keys, values, optimize=True)

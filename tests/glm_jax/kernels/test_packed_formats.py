@@ -4,19 +4,25 @@ PALLAS is a v7x, which converts float4 itself. TWO_CORES is a v5p, which does no
 """
 
 import functools
+from collections import defaultdict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
+from jax.sharding import AbstractMesh
 
-from glm_jax.kernels import trials
+from glm_jax.kernels import weight_trials
+from glm_jax.kernels.matrices import Matrices
 from glm_jax.kernels.tpu import nvfp4
 from glm_jax.kernels.trials import LOCAL_LAYER
+from glm_jax.kernels.work import MATMUL_ROWS
+from glm_jax.model import abstract_model
 from glm_jax.quantization import FP8_BY_ROW, NVFP4, PLAIN, Quantization, Scheme, fp8_by_block
 from kvstore.packed_rows import FP8
 from kvstore.paged import NOWHERE
+from sharding.mesh import DATA, TP
 from tests.glm_jax.kernels.test_matmuls import (
     NARROW,
     ROUTINGS,
@@ -83,7 +89,7 @@ def test_every_pair_of_codes_times_every_scale_is_exact(has_float4):
     ],
 )
 def test_a_dense_product(kernels, config, name, tokens):
-    trial = trials.projection(config, getattr(layer_of(config).attention, name), tokens)
+    trial = weight_trials.projection(config, getattr(layer_of(config).attention, name), tokens)
     x, matrices = trial.arguments
     expected = np.asarray(x, np.float64) @ expand(matrices, x.dtype).T
     assert_close(run(trial, kernels), expected, trial.tolerance)
@@ -93,7 +99,7 @@ def test_a_dense_product(kernels, config, name, tokens):
 @pytest.mark.parametrize("rows", [128, 96], ids=["in place", "sliced"])
 def test_a_layer_past_the_stack_reads_the_last_one(rows):
     config = all_in(NVFP4, q_lora_rank=rows)
-    trial = trials.projection(config, layer_of(config).attention.q_a, 1)
+    trial = weight_trials.projection(config, layer_of(config).attention.q_a, 1)
     project = functools.partial(jax.jit(PALLAS.project), *trial.arguments)
     np.testing.assert_array_equal(project(jnp.int32(NOWHERE)), project(jnp.int32(LOCAL_LAYER)))
 
@@ -106,7 +112,7 @@ def test_a_gate_and_an_up_of_different_formats(gate, up):
     """Neither is multiplied in FP8, which takes two matrices that are FP8 by block."""
     config = mlps_in(gate, up, PLAIN)
     shared = layer_of(config).experts.shared
-    trial = trials.swiglu(config, shared.gate, shared.up, 5)
+    trial = weight_trials.swiglu(config, shared.gate, shared.up, 5)
     x, *matrices = trial.arguments
     gate, up = (np.asarray(x, np.float64) @ expand(matrix, x.dtype).T for matrix in matrices)
     assert_close(run(trial, FP8_PALLAS), gate / (1 + np.exp(-gate)) * up, trial.tolerance)
@@ -140,8 +146,29 @@ def test_each_expert_has_its_own_values_and_scales(kernels, config):
 )
 def test_absorbing_finds_each_heads_rows(kernels, format, heads, tokens, dtype):
     config = all_in(format, dtype=dtype, num_attention_heads=heads)
-    trial = trials.absorption(config, layer_of(config).attention.kv_b, tokens)
+    trial = weight_trials.absorption(config, layer_of(config).attention.kv_b, tokens)
     x, matrices = trial.arguments
     keys, values = np.split(expand(matrices, x.dtype).reshape(heads, 448, 512), [192], 1)
     expected = np.einsum("thd,hdr,hvr->thv", np.asarray(x, np.float64), keys, values, optimize=True)
     assert_close(run(trial, kernels), expected, trial.tolerance)
+
+
+@slow
+def test_the_start_up_check_tries_every_format_that_some_layer_has(monkeypatch):
+    monkeypatch.setattr(weight_trials, "MANY_TOKENS", 8)
+    quantization = Quantization(
+        (Scheme(NVFP4), Scheme(FP8_BY_ROW, ("model.layers.4.*",))),
+        ignore=(f"model.layers.{NARROW.num_hidden_layers}.mlp.*",),
+    )
+    config = NARROW.replace(quantization=quantization, q_lora_rank=128, intermediate_size=128)
+    tried = defaultdict(set)
+    for trial in weight_trials.of_model(abstract_model(config, AbstractMesh((1, 1), (DATA, TP)))):
+        x, *_, last = jax.tree.leaves(trial.arguments, lambda node: isinstance(node, Matrices))
+        tried[trial.name].add((last.values.dtype.name, len(x) > MATMUL_ROWS))
+
+    few_tokens = {("uint8", False), ("float8_e4m3fn", False)}
+    any_tokens = few_tokens | {("uint8", True), ("float8_e4m3fn", True)}
+    assert tried["experts"] == few_tokens | {("bfloat16", False)}
+    assert tried["swiglu"] == any_tokens | {("bfloat16", False)}
+    assert tried["kv_b_proj"] == few_tokens
+    assert tried["o_proj"] == tried["down_proj"] == any_tokens
