@@ -43,6 +43,13 @@ def _runner(roles, model, shape, dtype, options):
     return ModelRunner(config, make_mesh(*shape, devices), roles)
 
 
+def forget_runners():
+    """JAX's own caches keep a program's mappings even after its runner has gone."""
+    _runner.cache_clear()
+    jax.clear_caches()
+    gc.collect()
+
+
 def runner(roles, model=GLM52, mesh=(1, 1), dtype="float32", page_size=PAGE, **options):
     """A copy that a test may change. It shares its pools and programs with the others."""
     defaults = {"max_total_tokens": 2048}

@@ -17,6 +17,7 @@ from tests.serving.workers.harness import (
     decode_runner,
     deploy,
     evict_device_tiers,
+    forget_runners,
     prefill_runner,
     together,
 )
@@ -46,6 +47,14 @@ def every_way_to_serve(model, in_ci):
         decode = None if is_colocated else mesh
         marks = slow if way == in_ci else soak
         yield setting(model, mesh, decode, 16, 32, marks, is_converted=is_converted)
+
+
+@pytest.fixture(autouse=True)
+def room_for_more_programs(request):
+    """The soak's settings together would take more memory mappings than a process may have."""
+    yield
+    if request.node.get_closest_marker("soak"):
+        forget_runners()
 
 
 @pytest.fixture(scope="module")
