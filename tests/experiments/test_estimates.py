@@ -1,4 +1,4 @@
-"""The estimates for GLM-5.2-FP8 on 8 v7x chips. Nothing here is timed."""
+"""The documented estimates, most for GLM-5.2-FP8 on 8 v7x chips. Nothing here is timed."""
 
 import functools
 import re
@@ -11,10 +11,13 @@ from experiments.cost.cases import CASES, estimate_case
 from experiments.cost.speeds import latency_mesh
 from experiments.cost.steps import StepEstimator
 from experiments.tracing import SlicePrograms
+from glm_jax.checkpoint.load import inspect_config
 from glm_jax.quantization import UNQUANTIZED
 from serving.executor.footprint import weight_bytes
 from serving.executor.sizing import SizeOptions
-from tests.models import ROOT
+from serving.protocol.messages import BOTH_ROLES
+from tests.experiments.test_plan import table_rows
+from tests.models import ROOT, shared
 
 GLM52 = glm52_fp8()
 V7X = Slice(CHIPS["v7x"], 8)
@@ -55,6 +58,22 @@ def test_each_estimate_meets_its_goal_and_is_the_documented_one(name):
 
 
 @soak
+@table_rows("docs/estimates.md", "GLM-[^ ]+")
+def test_the_estimates_on_one_host_are_the_documented_ones(row):
+    model, chip, chips, *figures = row
+    config = inspect_config(str(shared(f"glm5/{model}")))
+    tpu_slice = Slice(CHIPS[chip], int(chips))
+    for case, documented in zip(CASES.values(), figures, strict=True):
+        found = estimate_case(case, BOTH_ROLES, config, tpu_slice, SizeOptions()).estimate
+        if documented == "does not fit":
+            assert found is None
+            continue
+        milliseconds = [float(text.replace(",", "")) for text in re.findall(r"[\d,.]+", documented)]
+        counted = [found.seconds * 1e3, found.total.seconds * 1e3]
+        assert counted == pytest.approx(milliseconds, rel=0.01)
+
+
+@soak
 def test_the_mesh_for_latency_splits_every_matrix_over_all_devices():
     mesh = latency_mesh(["decode"], GLM52, V7X, SizeOptions())
     assert mesh.tp == LATENCY_TP
@@ -64,7 +83,7 @@ def test_the_mesh_for_latency_splits_every_matrix_over_all_devices():
 @slow
 def test_the_kernels_of_a_full_step_state_that_they_read_every_weight_about_once():
     costs = estimate("B").by_operation
-    products = [name for name in costs if name.startswith(("experts", "fp8_", "xla matmul"))]
+    products = [name for name in costs if name.startswith(("experts", "packed_", "xla matmul"))]
     read = sum(costs[name].work.hbm_bytes for name in products)
     embedding = 2 * GLM52.vocab_size * GLM52.hidden_size  # It is only looked up in.
     assert 1 < read / (weight_bytes(GLM52, 16, 1) - embedding) < 1.15

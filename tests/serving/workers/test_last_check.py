@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from serving.scheduler.commands import DecodeStep
+from serving.scheduler.decode import STEPS_AT_ONCE
 from tests.models import GLM52, cases
 from tests.serving.workers.harness import decode_runner, deploy
 from tests.serving.workers.test_operations import before_each
@@ -30,7 +31,8 @@ def test_a_stream_that_is_ended_early_is_told_of_damage(ending, is_damaged):
     steps = None
 
     def before_step():
-        if steps is None or next(steps) != 1:
+        # This is the first step that must wait for another's tokens to be sent.
+        if steps is None or next(steps) != STEPS_AT_ONCE:
             return
         if is_damaged:
             flip_lowest_bits(decode)
