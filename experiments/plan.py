@@ -20,7 +20,7 @@ from experiments.capacity import DATA_AXIS_FLAGS, RolePlan, Slice, agent_context
 from experiments.chips import CHIPS
 from experiments.cost import speeds
 from experiments.tracing import SlicePrograms
-from glm_jax.checkpoint.load import inspect_config
+from glm_jax.checkpoint.load import inspect_config, read_config
 from glm_jax.config import Config
 from glm_jax.errors import SetupError
 from serving.engine import flags as engine_flags
@@ -277,10 +277,20 @@ def given_flags(values: flags.FlagValues) -> list[str]:
     ]
 
 
+def planned_config(model_path: str, dtype: str | None) -> Config:
+    """A plan needs no weights, so it does without headers that cannot be read."""
+    config = read_config(model_path, dtype)
+    try:
+        return inspect_config(model_path, dtype)
+    except SetupError as error:
+        print(f"Planning from the config alone: {error}\n")
+        return config
+
+
 def main(folder: Path) -> None:
     engine = requested_engine()
     tp = requested_tp()
-    config = inspect_config(engine.model_path, engine.dtype)
+    config = planned_config(engine.model_path, engine.dtype)
     tpu_slice = requested_slice(engine)
     plan: dict[str, Any] = {"model_path": engine.model_path, "chip": FLAGS.chip}
     plan["flags"] = [f"--model_path={engine.model_path}", *given_flags(FLAGS)]

@@ -4,10 +4,11 @@ The settings give a forecast, for checks and plans that come before any weight i
 the tensors' headers are read, they decide.
 """
 
+import fnmatch
+import functools
+import itertools
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Literal
 
 NVFP4_GROUP = 16  # Columns that share a scale.
@@ -45,10 +46,6 @@ class Quantization:
     schemes: tuple[Scheme, ...] = ()
     ignore: tuple[str, ...] = ()
 
-    @classmethod
-    def everywhere(cls, format: Format) -> "Quantization":
-        return cls((Scheme(format),))
-
     def format_of(self, module: str) -> Format:
         """A scheme that names the module comes before one for every matrix."""
         if _matches(module, self.ignore):
@@ -68,15 +65,25 @@ class Quantization:
 UNQUANTIZED = Quantization()
 
 
-def _matches(module: str, patterns: Iterable[str]) -> bool:
+def _matches(module: str, patterns: tuple[str, ...]) -> bool:
     """A pattern is a regular expression after "re:", a glob, or a module or one of its parents."""
+    names, expressions = _sorted_out(patterns)
+    parents = itertools.accumulate(module.split("."), "{}.{}".format)
+    if not names.isdisjoint([EVERY_MATRIX, *parents]):
+        return True
+    return any(expression.match(module) for expression in expressions)
+
+
+@functools.cache
+def _sorted_out(patterns: tuple[str, ...]) -> tuple[set[str], list[re.Pattern[str]]]:
+    """The plain names and the others. Settings may name each of 60,000 experts' matrices."""
+    names = set()
+    expressions = []
     for pattern in patterns:
         if pattern.startswith(REGEX):
-            is_match = bool(re.match(pattern.removeprefix(REGEX), module))
+            expressions.append(re.compile(pattern.removeprefix(REGEX)))
         elif "*" in pattern:
-            is_match = fnmatchcase(module, pattern)
+            expressions.append(re.compile(fnmatch.translate(pattern)))
         else:
-            is_match = pattern in (module, EVERY_MATRIX) or module.startswith(f"{pattern}.")
-        if is_match:
-            return True
-    return False
+            names.add(pattern)
+    return names, expressions

@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections import defaultdict
 from typing import Any, NamedTuple, NoReturn
 
 from glm_jax.errors import SetupError
@@ -19,8 +20,14 @@ from glm_jax.quantization import (
 )
 
 DEFAULT_FP8_BLOCK = (128, 128)
-MODELOPT_METHODS = ("modelopt", "modelopt_fp4")
-MODELOPT_NVFP4 = ("NVFP4", "W4A16_NVFP4")  # They differ only in their activations.
+MODELOPT_METHODS = ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed")
+# By `quant_algo`. Those of one format differ only in their activations, or in how many scales.
+MODELOPT_FORMATS = {
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
+    "FP8": FP8_BY_ROW,
+    "FP8_PER_CHANNEL_PER_TOKEN": FP8_BY_ROW,
+}
 type Section = dict[str, Any]
 
 
@@ -57,12 +64,33 @@ def _modelopt(section: Section) -> Settings:
     algorithm = section.get("quant_algo")
     if algorithm is None and not section.get("config_groups"):
         return Settings()  # Only the cache was quantized.
-    if algorithm not in MODELOPT_NVFP4:
-        _refuse(f"ModelOpt's quant_algo is {algorithm!r}")
-    if section.get("group_size", NVFP4_GROUP) != NVFP4_GROUP:
-        _refuse(f"ModelOpt's group_size is {section['group_size']!r}, and NVFP4's {NVFP4_GROUP}")
+    if algorithm == "MIXED_PRECISION":
+        schemes = _modelopt_mixture(_object(section, "quantized_layers"))
+    else:
+        schemes = (Scheme(_modelopt_format(section, "ModelOpt's")),)
     ignore = _patterns(section, "ignore") + _patterns(section, "exclude_modules")
-    return Settings(Quantization((Scheme(NVFP4),), ignore))
+    return Settings(Quantization(schemes, ignore))
+
+
+def _modelopt_mixture(modules: Section) -> tuple[Scheme, ...]:
+    """`modules` has the settings of each one that is quantized."""
+    if not modules:
+        _refuse("ModelOpt's quant_algo is 'MIXED_PRECISION', with no quantized_layers")
+    targets = defaultdict[Format, list[str]](list)
+    for name in modules:
+        format = _modelopt_format(_object(modules, name), f"for {name!r}, ModelOpt's")
+        targets[format].append(name)
+    return tuple(Scheme(format, tuple(names)) for format, names in targets.items())
+
+
+def _modelopt_format(section: Section, whose: str) -> Format:
+    algorithm = section.get("quant_algo")
+    format = MODELOPT_FORMATS.get(str(algorithm))
+    if format is None:
+        _refuse(f"{whose} quant_algo is {algorithm!r}")
+    if format == NVFP4 and section.get("group_size", NVFP4_GROUP) != NVFP4_GROUP:
+        _refuse(f"{whose} group_size is {section['group_size']!r}, and NVFP4's {NVFP4_GROUP}")
+    return format
 
 
 def _compressed_tensors(section: Section) -> Settings:
@@ -147,6 +175,6 @@ def _object(section: Section, name: str) -> Section:
 
 def _refuse(cause: str) -> NoReturn:
     raise SetupError(
-        f"{cause}; only unquantized weights, FP8 ('fp8' or compressed-tensors) "
-        "and NVFP4 (ModelOpt or compressed-tensors) are served"
+        f"{cause}; only unquantized weights, FP8 and NVFP4 are served, "
+        "as transformers, ModelOpt or compressed-tensors stores them"
     )

@@ -47,6 +47,7 @@ class MockHub(ThreadingHTTPServer):
         self.downloads = []  # Of whole files.
         self.partial_downloads = []
         self.honours_ranges = True
+        self.ranges_to_break_off = 0
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     @property
@@ -84,7 +85,7 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             self._reply(json.dumps(entries).encode())
         elif path.startswith(f"/api/models/{MODEL_ID}"):
-            siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
+            siblings = [{"rfilename": name} for name in sizes]
             self._reply(
                 json.dumps({"id": MODEL_ID, "sha": hub.commit, "siblings": siblings}).encode()
             )
@@ -101,14 +102,17 @@ class _Handler(BaseHTTPRequestHandler):
         byte_range = re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", ""))
         if self.command == "GET":
             (hub.partial_downloads if byte_range else hub.downloads).append(name)
-        if byte_range and hub.honours_ranges:
+        if byte_range and hub.ranges_to_break_off:
+            hub.ranges_to_break_off -= 1
+            self._reply(hub.files[name], most_bytes=500)
+        elif byte_range and hub.honours_ranges:
             self._reply(hub.files[name][: int(byte_range[1]) + 1], 206)
         else:
             self._reply(hub.files[name])
 
     do_HEAD = do_GET
 
-    def _reply(self, body, status=200):
+    def _reply(self, body, status=200, most_bytes=None):
         self.send_response(status)
         headers = {
             "Content-Length": len(body),
@@ -120,7 +124,7 @@ class _Handler(BaseHTTPRequestHandler):
         ).items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        self.wfile.write(body[:most_bytes] * (self.command == "GET"))
 
     def log_message(self, *_):
         pass

@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +55,17 @@ def metadata_folder(model_path: str) -> Path:
             raise SetupError(
                 f"model path {model_path!r} is not a folder, a gs:// URL or a Hub id (owner/name)"
             )
+        refuse_gguf([path.name for path in folder.glob("*")], model_path)
     _check_conversion(model_path, folder)
     return folder
+
+
+def refuse_gguf(files: Collection[str], model_path: str) -> None:
+    """GGUF has no settings beside its weights by which it could be refused."""
+    has_gguf = any(name.endswith(".gguf") for name in files)
+    has_weights = any(name.endswith(".safetensors") or name == MANIFEST for name in files)
+    if has_gguf and not has_weights:
+        raise SetupError(f"{model_path} is in GGUF, and only safetensors checkpoints are served")
 
 
 def _check_conversion(model_path: str, folder: Path) -> None:

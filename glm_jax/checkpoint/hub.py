@@ -15,10 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, hf_hub_url, snapshot_download
+from huggingface_hub import HfApi, RepoFile, hf_hub_url, snapshot_download
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
-from glm_jax.checkpoint.files import read_json
+from glm_jax.checkpoint.files import read_json, refuse_gguf
 from glm_jax.checkpoint.safetensors import read_header, read_header_with
 from glm_jax.checkpoint.shards import has_all_shards, join_headers, local_files, shard_names
 from glm_jax.checkpoint.tensor import StoredTensor
@@ -26,8 +26,9 @@ from glm_jax.errors import SetupError, one_line
 
 TIMEOUT = 30  # Seconds.
 HEADERS_AT_ONCE = 8
-# Most headers are shorter, and then take one request. The Hub limits the rate of requests.
-FIRST_REQUEST_BYTES = 1 << 17
+HEADER_TRIES = 3
+# It holds the header of 7,000 tensors, so one request is enough. The Hub limits their rate.
+FIRST_REQUEST_BYTES = 1 << 20
 # One download at a time. A second worker in this process would otherwise count the first one's
 # download twice: as still needed, and as disk already in use.
 _DOWNLOADING = threading.Lock()
@@ -36,7 +37,17 @@ _DOWNLOADING = threading.Lock()
 def fetch_small_files(model_id: str, names: Sequence[str]) -> Path:
     """The snapshot's folder, with those of `names` that the model has."""
     with _errors(f"{model_id} is not a folder, and could not be fetched from the Hub"):
-        return Path(snapshot_download(model_id, allow_patterns=list(names)))
+        folder = Path(snapshot_download(model_id, allow_patterns=list(names)))
+    if not (folder / "config.json").exists():
+        with _errors(f"{model_id} has no config.json, and its files could not be listed"):
+            files = _file_sizes(model_id, commit=folder.name)
+        refuse_gguf(files, model_id)
+    return folder
+
+
+def _file_sizes(model_id: str, commit: str) -> dict[str, int]:
+    entries = HfApi().list_repo_tree(model_id, revision=commit, recursive=True)
+    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 
 class HubShards:
@@ -93,20 +104,15 @@ class HubShards:
             return read_json(listing)
         try:
             with _errors(self._failure):
-                info = HfApi().model_info(
-                    self._model_id, revision=self._commit, files_metadata=True, timeout=TIMEOUT
-                )
+                files = _file_sizes(self._model_id, self._commit)
         except SetupError:
             # A cache that another program has filled needs no network either.
             if not has_all_shards(self._folder):
                 raise
             shards = shard_names(self._folder, local_files(self._folder))
             return {shard: (self._folder / shard).stat().st_size for shard in shards}
-        sizes = {
-            file.rfilename: file.size or 0
-            for file in info.siblings or []
-            if file.rfilename.endswith(".safetensors")
-        }
+        refuse_gguf(files, self._model_id)
+        sizes = {name: size for name, size in files.items() if name.endswith(".safetensors")}
         _keep(listing, json.dumps(sizes).encode())
         return sizes
 
@@ -130,20 +136,30 @@ class HubShards:
         return tensors
 
     def _fetch_start(self, shard: str, count: int) -> bytes:
-        """A shard's first `count` bytes. A mirror may ignore the range, and send all of it."""
+        """A shard's first `count` bytes."""
         url = hf_hub_url(self._model_id, shard, revision=self._commit)
         headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
-        start = bytearray()
-        with (
-            _errors(self._failure),
-            http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT) as response,
-        ):
-            hf_raise_for_status(response)
-            for chunk in response.iter_bytes():
-                start += chunk
-                if len(start) > count:
-                    break
-        return bytes(start[:count])
+        tries_left = HEADER_TRIES
+        with _errors(self._failure):
+            while True:
+                with http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT) as response:
+                    hf_raise_for_status(response)
+                    try:
+                        return _at_most(count, response.iter_bytes())
+                    except Exception:  # The client retries a request, but not a body that breaks.
+                        tries_left -= 1
+                        if not tries_left:
+                            raise
+
+
+def _at_most(count: int, chunks: Iterator[bytes]) -> bytes:
+    """A mirror may ignore the range, and send the whole shard."""
+    start = bytearray()
+    for chunk in chunks:
+        start += chunk
+        if len(start) > count:
+            break
+    return bytes(start[:count])
 
 
 def _keep(path: Path, contents: bytes) -> None:

@@ -18,7 +18,9 @@ HARMLESS = re.compile(
     r"""
       \.rotary_emb\.(inv_freq|cos_cached|sin_cached)$   # Computed from the config.
     | [._](input|input_global|activation)_scale$        # For quantized activations. Ours are not.
-    | \.(q|k|v|kv|prob)_scale$                          # For an FP8 cache. Ours makes its own.
+    | \.input_zero_point$                               # The same.
+    | \.(q|k|v|kv|prob)_(global_)?scale$                # For a quantized cache. Ours has its own.
+    | \.(q|k|v)_zero_point$                             # The same.
     | \._extra_state$                                   # A trainer's bookkeeping.
     | \.layers\.\d+\.(embed_tokens|shared_head\.head)\. # The MTP layer's copies of shared tables.
     """,

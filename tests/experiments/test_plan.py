@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from experiments.capacity import Slice, agent_contexts, glm52_fp8, plan_deployment, plan_role
 from experiments.chips import CHIPS
 from experiments.layer_split import full_size
-from experiments.plan import describe, given_flags, make_plan, plot
+from experiments.plan import describe, given_flags, make_plan, planned_config, plot
 from experiments.random_checkpoint import SPECS
 from glm_jax.checkpoint.load import inspect_config, read_config
 from glm_jax.config import Config
@@ -20,7 +21,8 @@ from serving.engine import devices, machine
 from serving.engine.flags import engine_config, flags_from_keywords
 from serving.executor.sizing import AGENT_CONTEXT, Machine, SizeOptions, size, size_roles
 from serving.protocol.messages import BOTH_ROLES
-from tests.models import ROOT, shared
+from tests.glm_jax.checkpoints import copy_of
+from tests.models import NVFP4, ROOT, shared
 
 DEPLOYMENT = "docs/deployment.md"
 
@@ -345,3 +347,13 @@ def test_a_plan_of_separate_slices_is_printed_and_plotted_for_each_role(glm52):
     assert "--tp_size 16 has the longest" in printed
     memory_axes = plot(plan).axes[0]
     assert [label.get_text() for label in memory_axes.get_xticklabels()] == list(BOTH_ROLES)
+
+
+def test_a_plan_does_without_headers_that_it_cannot_read(tmp_path, capsys):
+    """A clone without Git LFS has such pointers in place of its shards."""
+    model = copy_of(NVFP4, tmp_path / "m")
+    (shard,) = Path(model).glob("*.safetensors")
+    shard.unlink()
+    shard.write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert planned_config(model, None) == read_config(NVFP4)
+    assert "Planning from the config alone" in capsys.readouterr().out

@@ -130,6 +130,29 @@ def test_a_plain_mtp_layer_leaves_the_other_layers_packed_as_the_config_foretell
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
 
 
+def test_modelopts_mixture_of_fp8_and_nvfp4_arrives_as_its_settings_foretell(tmp_path):
+    """As in NVIDIA's GLM-5.3: the dense MLPs have one scale for each matrix."""
+    tensors = tensors_of(NVFP4)
+    modules = {f"model.layers.{layer}.mlp.experts": {"quant_algo": "NVFP4"} for layer in (1, 2)}
+    for projection in ("gate_proj", "up_proj", "down_proj"):
+        module = f"model.layers.0.mlp.{projection}"
+        modules[module] = {"quant_algo": "FP8"}
+        weight = tensors[f"{module}.weight"].astype(np.float32)
+        scale = np.array(np.abs(weight).max() / 448, np.float32)
+        tensors[f"{module}.weight"] = (weight / scale).astype(FP8)
+        tensors[f"{module}.weight_scale"] = scale
+        tensors[f"{module}.input_scale"] = np.array(1, np.float32)
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    settings["quantized_layers"] = modules
+    source = copy_of(NVFP4, tmp_path / "m", tensors, quantization_config=settings)
+
+    loaded = load(source)
+    assert_holds(loaded, tensors)
+    for model in (loaded, abstract_model(Config.read(Path(source)), make_mesh())):
+        assert formats_of(model.decoder_layer.mlp.up) == [("fp8_row", (0,))]
+        assert formats_of(model.decoder_layer.experts.up) == [("nvfp4", (1, 2)), ("plain", (3,))]
+
+
 @pytest.mark.slow
 def test_the_loop_over_layers_has_no_branch_for_the_mtp_layers_format():
     def branches(model):

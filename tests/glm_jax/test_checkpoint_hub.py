@@ -129,6 +129,23 @@ def test_the_headers_settle_the_formats_with_no_download_and_then_with_no_hub(
     assert inspect_config(MODEL_ID) == expected
 
 
+def test_a_header_that_breaks_off_is_fetched_again_but_not_for_ever(hub):
+    hub.serve(NVFP4)
+    hub.ranges_to_break_off = 5
+    assert "could not be fetched" in refusal(MODEL_ID)
+    assert hub.ranges_to_break_off == 2
+    assert inspect_config(MODEL_ID) == inspect_config(NVFP4)
+
+
+@pytest.mark.parametrize("others", [[], ["config.json"]])
+def test_gguf_is_refused_by_name(hub, others, tmp_path):
+    hub.files = {name: hub.files[name] for name in others} | {"model-Q4_K_M.gguf": b"GGUF"}
+    assert f"{MODEL_ID} is in GGUF" in refusal(MODEL_ID)
+    for name, contents in hub.files.items():
+        (tmp_path / name).write_bytes(contents)
+    assert "is in GGUF" in refusal(str(tmp_path))
+
+
 def test_a_missing_tensor_is_found_before_any_download(hub, tmp_path):
     tensors = tensors_of(GLM5)
     del tensors["model.norm.weight"]

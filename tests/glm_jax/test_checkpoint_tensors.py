@@ -90,7 +90,10 @@ def test_experts_that_are_stored_both_fused_and_apart_are_refused(tmp_path):
         "model.layers.5.eh_proj.weight",
         "model.layers.0.self_attn.rotary_emb.inv_freq",
         "model.layers.0.self_attn.k_scale",
+        "model.layers.0.self_attn.k_global_scale",
+        "model.layers.0.self_attn.k_zero_point",
         f"{OUTPUT}.input_scale",
+        f"{OUTPUT}.input_zero_point",
     ],
 )
 def test_a_harmless_unused_tensor_is_named_in_the_log(name, tmp_path, caplog):

@@ -18,6 +18,11 @@ EXPERT = "model.layers.12.mlp.experts.0.up_proj"
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 
+def mixed(modules):
+    layers = {module: {"quant_algo": algorithm} for module, algorithm in modules.items()}
+    return MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
 def test_the_real_nvfp4_config_gives_the_published_size():
     config = Config.read(shared("glm5/GLM-5.2-NVFP4"))
     model = abstract_model(config, AbstractMesh((1, 1), (DATA, TP)))
@@ -39,6 +44,10 @@ def test_the_real_nvfp4_config_gives_the_published_size():
         (MODELOPT | {"ignore": ["model.layers.1.*", "model.layers.1"]}, NVFP4),
         ({"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["*.experts*"]}}, PLAIN),
         ({"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, PLAIN),
+        (MODELOPT | {"quant_algo": "FP8"}, FP8_BY_ROW),
+        (mixed({"model.layers.1": "FP8", "model.layers.12.mlp.experts": "NVFP4"}), NVFP4),
+        (mixed({EXPERT: "FP8", "model.layers.1": "NVFP4"}), FP8_BY_ROW),
+        (mixed({"model.layers.1": "NVFP4"}), PLAIN),
         ({"quant_method": "fp8"}, fp8_by_block(128, 128)),
         ({"quant_method": "fp8", "modules_to_not_convert": ["model.layers.12"]}, PLAIN),
         (compressed_tensors(FP4), NVFP4),
@@ -75,6 +84,8 @@ def test_activations_are_quantized_only_by_block_and_only_if_asked(weights, sche
         ({"group_size": 64, "bits": 4}, "'bits': 4"),
         (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "quant_algo is 'NVFP4_AWQ'"),
         ({"quantization": {"quant_algo": "W4A16_AWQ"}}, "quant_algo is 'W4A16_AWQ'"),
+        (mixed({"lm_head": "FP8", EXPERT: "MXFP8"}), "up_proj', ModelOpt's quant_algo is 'MXFP8'"),
+        (mixed({}), "'MIXED_PRECISION', with no quantized_layers"),
         (MODELOPT | {"group_size": 32}, "group_size is 32"),
         (MODELOPT | {"ignore": "lm_head"}, "ignore is 'lm_head'"),
         (compressed_tensors(FP4 | {"type": "int"}, format="pack-quantized"), "int4 .*pack-quant"),

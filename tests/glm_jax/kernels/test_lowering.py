@@ -17,7 +17,7 @@ from glm_jax.errors import SetupError
 from glm_jax.kernels.choice import choose
 from glm_jax.kernels.xla import XLA
 from glm_jax.model import abstract_model, describe_layer, specs
-from glm_jax.quantization import FP8_BY_ROW, NVFP4, UNQUANTIZED, Quantization
+from glm_jax.quantization import FP8_BY_ROW, NVFP4, UNQUANTIZED, Quantization, Scheme
 from kvstore.paged import row_mapping
 from sharding.arithmetic import ceil_div
 from sharding.mesh import EVERYWHERE, program
@@ -31,7 +31,7 @@ KERNELS = {
 
 
 def glm_in(format):
-    return GLM.replace(quantization=Quantization.everywhere(format))
+    return GLM.replace(quantization=Quantization((Scheme(format),)))
 
 
 def trace_layer(

@@ -48,7 +48,7 @@ FP8_BY_BLOCK = fp8_by_block(128, 128)
 
 
 def all_in(format, config=NARROW, **changes):
-    return config.replace(quantization=Quantization.everywhere(format), **changes)
+    return config.replace(quantization=Quantization((Scheme(format),)), **changes)
 
 
 def mlps_in(gate, up, down):
