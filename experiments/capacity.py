@@ -63,11 +63,13 @@ class Slice:
     def machine(self, config: Config, page_size: int) -> Machine:
         """As a server would find it, on a mesh with a tp of 1."""
         local_chips = ceil_div(self.chips, self.hosts)
+        kernels = self.choose_kernels(config, page_size)
         return Machine(
             host_bytes=int(self.chip.host_bytes_per_chip * local_chips),
             device_bytes=int(self.chip.hbm_bytes),
             local_ranks=local_chips * self.chip.devices_per_chip,
-            needs_packed_rows=self.choose_kernels(config, page_size).needs_packed_rows,
+            needs_packed_rows=kernels.needs_packed_rows,
+            streams_rows=kernels.streams_rows,
         )
 
 

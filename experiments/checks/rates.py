@@ -16,6 +16,7 @@ from experiments.checks.timer import timed
 from experiments.chips import CHIPS
 from experiments.cost.rates import Rates
 from glm_jax.errors import one_line
+from glm_jax.kernels.matrices import Matrices
 from glm_jax.kernels.numerics import einsum
 from glm_jax.kernels.tpu.gather import Runs, with_xla
 from glm_jax.kernels.xla import Kernels
@@ -146,7 +147,7 @@ def _expansion_rate(kernels: Kernels, workload: Workload) -> float:
     """From the time that a product with FP8 weights takes beyond its multiplications."""
     width = workload.matrix_width
     blocks = width // SCALE_BLOCK
-    matrices = (jnp.ones((1, width, width), FP8), jnp.ones((1, blocks, blocks), jnp.float32))
+    matrices = Matrices(jnp.ones((1, width, width), FP8), jnp.ones((1, blocks, blocks)))
     x = jnp.ones((EXPANSION_ROWS, width), jnp.bfloat16)
     expanding = replace(kernels, fp8_activations=False)
     project = jax.jit(expanding.project, compiler_options=dict(kernels.compiler_options))

@@ -107,10 +107,10 @@ def verify(
         if failed_hosts.any() and not problem:
             problem = f"a kernel failed its check on host {failed_hosts.argmax()}"
     if problem:
-        raise SetupError(
-            f"{problem}. Refusing to serve; --kernels=xla_gather runs without the SparseCore, "
-            "and --kernels=xla without any TPU kernel"
-        )
+        advice = "--kernels=xla runs without any TPU kernel"
+        if config.is_sparse:
+            advice += ", and --kernels=xla_gather without the SparseCore"
+        raise SetupError(f"{problem}. Refusing to serve; {advice}")
 
 
 def small_trials(model: Glm, layout: PageLayout, mesh: Mesh, drafts: int = 0) -> Iterator[Trial]:

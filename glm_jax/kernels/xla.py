@@ -29,6 +29,8 @@ class Kernels:
     name: ClassVar[str] = "xla"
     # Whether pages must have a TPU's layout: see `Config.page_layout`.
     needs_packed_rows: ClassVar[bool] = False
+    # Whether `attend_densely` keeps its blocks on the chip, and not in the device's memory.
+    streams_rows: ClassVar[bool] = False
     compiler_options: ClassVar[Mapping[str, Any]] = {}  # For the programs that run them.
 
     # See `quantized`. Only the Pallas versions and the references can have it on.

@@ -15,7 +15,7 @@ from glm_jax.errors import SetupError, one_line
 from serving.engine.config import EngineConfig
 from serving.engine.flags import MOST_DEVICES, engine_config
 from serving.engine.hosts import SILENCE_SECONDS
-from serving.engine.machine import choose_tp
+from serving.engine.machine import check_same_flags, choose_tp
 from serving.protocol.messages import BOTH_ROLES, Role
 from sharding.arithmetic import ceil_div
 from sharding.mesh import make_mesh
@@ -133,7 +133,10 @@ def mesh_over_hosts(
 ) -> Mesh:
     """The one mesh of this process, which it shares with the same command on any other hosts."""
     join_hosts(values)
-    mesh = mesh_on(start_devices(values, ranks), roles, config, ranks, values.tp_size)
+    devices = start_devices(values, ranks)
+    # Only a host that was given no size would enter the collectives that choose one.
+    check_same_flags(f"{ranks} ranks and --tp_size {values.tp_size}")
+    mesh = mesh_on(devices, roles, config, ranks, values.tp_size)
     hosts = jax.process_count()
     if hosts > 1 and mesh.size != jax.device_count():
         shape = " x ".join(map(str, mesh.devices.shape))

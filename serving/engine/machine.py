@@ -27,7 +27,8 @@ def describe_machine(
     config: EngineConfig, mesh: Mesh, roles: Sequence[Role], kernels: Kernels
 ) -> Machine:
     """The least that any host has, so that all choose the same sizes. All call it together."""
-    _check_same_flags(config, mesh, roles)
+    rounding = (config.dtype, config.kernels, config.fp8_activations)
+    check_same_flags(repr((tuple(roles), *rounding, config.options, mesh.shape)))
     ranks = local_ranks(mesh)
     host_bytes = min(exchange(host_memory()))
     device = next(iter(ranks))
@@ -44,6 +45,7 @@ def describe_machine(
         device_bytes=device_bytes,
         local_ranks=len(set(ranks.values())),
         needs_packed_rows=kernels.needs_packed_rows,
+        streams_rows=kernels.streams_rows,
         colocated_alternative=colocated_alternative,
     )
 
@@ -94,9 +96,8 @@ def _memory_cgroups() -> set[Path]:
     return groups
 
 
-def _check_same_flags(config: EngineConfig, mesh: Mesh, roles: Sequence[Role]) -> None:
-    rounding = (config.dtype, config.kernels, config.fp8_activations)
-    flags = repr((tuple(roles), *rounding, config.options, mesh.shape))
+def check_same_flags(flags: str) -> None:
+    """All hosts call it together."""
     for other_flags in exchange(flags):
         if other_flags != flags:
             raise SetupError(

@@ -58,7 +58,6 @@ def step_bytes(
         tokens = step * (1 + drafts)
         rank_tokens = ceil_div(tokens, data)
         page_tables = rank_tokens
-        tile_queries = 1 + drafts
         sampled_tokens = rank_tokens
         # The penalty tables have a row for each request, which is read out for each of its tokens.
         table_rows = ceil_div(step, data) + rank_tokens
@@ -66,7 +65,6 @@ def step_bytes(
         tokens = step
         rank_tokens = ceil_div(tokens, data)
         page_tables = ceil_div(rank_tokens, QUERY_TILE)
-        tile_queries = QUERY_TILE
         sampled_tokens = page_tables * data + QUERY_TILE
         table_rows = STEP_REQUESTS
 
@@ -81,10 +79,19 @@ def step_bytes(
     tables = table_shapes(table_rows, config.vocab_size)
     table_bytes = sum(table.size * table.dtype.itemsize for table in tables)
     # Every value is counted as a float32, and four times over to allow for intermediates.
-    total = values * 4 * 4 + table_bytes
-    if not config.is_sparse:
-        num_tiles = ceil_div(rank_tokens, tile_queries)
-        tile_heads = tile_queries * config.num_attention_heads // tp
-        row_width = config.kv_lora_rank + config.qk_rope_head_dim
-        total += dense_mla.trip_bytes(num_tiles, tile_heads, row_width)
-    return total
+    return values * 4 * 4 + table_bytes
+
+
+def dense_attention_bytes(
+    role: Role, config: Config, data: int, tp: int, step: int, drafts: int
+) -> int:
+    """What XLA's dense attention adds to `step_bytes`."""
+    if role == "decode":
+        tile_queries = 1 + drafts
+        num_tiles = ceil_div(step, data)
+    else:
+        tile_queries = QUERY_TILE
+        num_tiles = ceil_div(step, data * QUERY_TILE)
+    tile_heads = tile_queries * config.num_attention_heads // tp
+    row_width = config.kv_lora_rank + config.qk_rope_head_dim
+    return dense_mla.trip_bytes(num_tiles, tile_heads, row_width)

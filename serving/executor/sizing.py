@@ -21,6 +21,7 @@ from kvstore.storage.objects import is_location
 from kvstore.storage.pages import pages_within
 from serving.executor.footprint import (
     broadcast_bytes,
+    dense_attention_bytes,
     socket_bytes,
     step_bytes,
     storage_bytes,
@@ -115,6 +116,7 @@ class Machine:
     local_ranks: int = 1
     # Whether the chosen kernels read the cache as `PackedRows`.
     needs_packed_rows: bool = False
+    streams_rows: bool = False  # As in `Kernels`.
     # The devices, and the bytes on each, that the same command would have with --colocate.
     # A role that does not fit says so if both roles would fit there.
     colocated_alternative: tuple[int, int] | None = None
@@ -232,6 +234,9 @@ def size_roles(
     activations = sum(
         step_bytes(role, config, data, tp, steps[role], context_pages, drafts) for role in roles
     )
+    if not (config.is_sparse or machine.streams_rows):
+        for role in roles:
+            activations += dense_attention_bytes(role, config, data, tp, steps[role], drafts)
     transit_pages, parcel_bytes = _parcel_budget(layout, splits, memory)
     if len(roles) == 1:
         activations += socket_bytes(roles[0], layout, transit_pages)

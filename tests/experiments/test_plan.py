@@ -142,7 +142,8 @@ def test_the_table_of_deployments_on_one_host_is_the_planners(row):
 @table_rows("docs/first-run.md", "one GPU of 80 GB")
 def test_first_runs_contexts_on_a_gpu_are_the_engines(row):
     config = inspect_config(str(shared("glm5/GLM-4.7-Flash")))
-    h100 = Machine(128 * 10**9, int(81559 * 2**20 * devices.GPU_MEMORY_FRACTION))
+    cuda_mebibytes = 81_079  # Less than nvidia-smi shows.
+    h100 = Machine(128 * 10**9, int(cuda_mebibytes * 2**20 * devices.GPU_MEMORY_FRACTION))
     for cache, documented in zip(("auto", "fp8"), row[-2:], strict=True):
         sizes = size_roles(BOTH_ROLES, config, 1, 1, SizeOptions(kv_cache_dtype=cache), h100)
         assert documented == f"{sizes['decode'].context_length:,}"

@@ -80,8 +80,9 @@ def test_a_kernel_that_fails_is_named_and_the_other_checks_still_run():
 
 
 @slow
-def test_every_rate_is_measured_on_several_devices():
+def test_every_rate_is_measured_on_several_devices(caplog):
     measured = rates.as_json(rates.measure_rates(XLA, rates.QUICK))
+    assert "could not be measured" not in caplog.text
     del measured["expanded_weights_per_second"]  # A difference of two times, which noise can hide.
     assert all(rate > 0 for rate in measured.values())
 

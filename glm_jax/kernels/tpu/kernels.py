@@ -36,6 +36,7 @@ class PallasKernels(Kernels):
 
     name: ClassVar[str] = "pallas"
     needs_packed_rows: ClassVar[bool] = True
+    streams_rows: ClassVar[bool] = True
 
     core: Core
     gather: gather.Gather

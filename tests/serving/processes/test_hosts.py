@@ -159,3 +159,10 @@ def test_hosts_with_different_flags_refuse_to_start(launch, second):
     for host in two_hosts(launch, ["serving.decode"], second=second, dp_size=2):
         assert host.popen.wait(PATIENCE) != 0
         assert "different flags" in host.output
+
+
+@pytest.mark.soak
+def test_so_do_hosts_of_which_only_one_is_given_the_mesh(launch):
+    for host in two_hosts(launch, ["serving.decode"], second={"tp_size": 1}):
+        assert host.popen.wait(PATIENCE) != 0
+        assert "different flags" in host.output
