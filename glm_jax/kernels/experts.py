@@ -73,7 +73,12 @@ def gates_by_expert(routes: Routes, num_tokens: int) -> jax.Array:
 
 
 def tiled(
-    x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: Index, tokens_per_expert: int
+    x: jax.Array,
+    routes: Routes,
+    matrices: Sequence[Matrices],
+    layer: Index,
+    tokens_per_expert: int,
+    take: Callable[[Matrices, Index, Index], Matrices] = Matrices.at,
 ) -> jax.Array:
     """A loop over tiles, each of one expert's tokens: [tokens, hidden] -> the same in float32.
 
@@ -90,7 +95,7 @@ def tiled(
         is_pair = pairs < first_pairs[tile + 1]
 
         def multiply(rows: jax.Array, matrix: Matrices) -> jax.Array:
-            return matrix.at(layer, expert).multiply(rows)
+            return take(matrix, layer, expert).multiply(rows)
 
         return add_pairs(total, x, routes, pairs, is_pair, multiply, matrices)
 

@@ -13,7 +13,9 @@ def project(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
 
 def to_latent(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
     """[tokens, heads, width] -> [tokens, heads, in], by each head's first `width` rows."""
-    return einsum("thd,hdr->thr", x, by_head(x, matrices, layer)[:, : x.shape[2]]).astype(x.dtype)
+    rows = by_head(x, matrices, layer)[:, : x.shape[2]]
+    # With `x` first, jax 0.11 makes a product that a CPU cannot run in bfloat16.
+    return einsum("hdr,thd->thr", rows, x).astype(x.dtype)
 
 
 def from_latent(x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:

@@ -14,7 +14,7 @@ from jax import lax
 from glm_jax.batch import Batch
 from glm_jax.forward import QUERY_TILE
 from glm_jax.kernels import dense_mla, experts, indexer, linear
-from glm_jax.kernels.cpu import mla, streamed
+from glm_jax.kernels.cpu import mla, packed, streamed
 from glm_jax.kernels.experts import Routes
 from glm_jax.kernels.matrices import Index, Matrices
 from glm_jax.kernels.quantized import Quantized, Rows
@@ -111,23 +111,25 @@ class CpuKernels(Kernels):
         if tokens_per_expert <= FEW_ROWS:
             return streamed.experts(x, routes, matrices, layer)
         x = self._widen(x, tokens_per_expert, matrices[0])
-        return experts.tiled(x, routes, matrices, layer, tokens_per_expert)
+        return experts.tiled(x, routes, matrices, layer, tokens_per_expert, packed.take)
 
     def project(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
         if len(x) <= FEW_ROWS:
             return streamed.project(x, matrices, layer)
-        return linear.project(self._widen(x, len(x), matrices), matrices, layer)
+        return packed.take(matrices, layer).multiply(self._widen(x, len(x), matrices))
 
     def to_latent(self, x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
+        matrices = packed.one_layer(matrices, layer)
         if len(x) == 1:
-            return streamed.to_latent(x, matrices, layer)
-        return linear.to_latent(self._widen(x, len(x), matrices), matrices, layer).astype(x.dtype)
+            return streamed.to_latent(x, matrices, 0)
+        return linear.to_latent(self._widen(x, len(x), matrices), matrices, 0).astype(x.dtype)
 
     def from_latent(self, x: jax.Array, matrices: Matrices, layer: Index, width: int) -> jax.Array:
+        matrices = packed.one_layer(matrices, layer)
         if len(x) <= FEW_ROWS:
-            return streamed.from_latent(x, matrices, layer, width)
+            return streamed.from_latent(x, matrices, 0, width)
         widened = self._widen(x, len(x), matrices)
-        return linear.from_latent(widened, matrices, layer, width).astype(x.dtype)
+        return linear.from_latent(widened, matrices, 0, width).astype(x.dtype)
 
     def _widen(self, x: jax.Array, rows: int, matrices: Matrices) -> jax.Array:
         """`x` in float32 where that is faster: for many rows, without bfloat16 instructions.

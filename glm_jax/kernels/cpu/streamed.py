@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from glm_jax.kernels.cpu import packed
 from glm_jax.kernels.experts import Routes, add_pairs
 from glm_jax.kernels.linear import by_head
 from glm_jax.kernels.matrices import Index, Matrices
@@ -40,8 +41,10 @@ def score(queries: jax.Array, weights: jax.Array, keys: jax.Array) -> jax.Array:
 
 
 def project(x: jax.Array, matrices: Matrices, layer: Index) -> jax.Array:
+    matrix = packed.take(matrices, layer)
+    if matrix.is_nvfp4:
+        return matrix.scale_rows(packed.nvfp4_product(x, matrix))
     # With the tokens innermost, a row of the matrix is read from memory once.
-    matrix = matrices.at(layer)
     return matrix.scale_rows(dot(x, matrix.expand(x.dtype)[:, None]).T)
 
 
@@ -67,11 +70,10 @@ def experts(x: jax.Array, routes: Routes, matrices: Sequence[Matrices], layer: I
     def add(pairs: jax.Array, total: jax.Array) -> jax.Array:
         pair_experts = jnp.sum(routes.bounds[1:-1, None] <= pairs, 0)
 
-        def gather(array: jax.Array) -> jax.Array:
-            return array.at[layer, pair_experts].get(mode="clip")
-
         def multiply(rows: jax.Array, matrix: Matrices) -> jax.Array:
-            matrix = jax.tree.map(gather, matrix)
+            matrix = packed.take(matrix, layer, pair_experts)
+            if matrix.is_nvfp4:
+                return matrix.scale_rows(packed.nvfp4_product(rows, matrix))
             return matrix.scale_rows(dot(rows[:, None], matrix.expand(x.dtype)))
 
         return add_pairs(total, x, routes, pairs, pairs < num_local_pairs, multiply, matrices)

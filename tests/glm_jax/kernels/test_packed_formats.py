@@ -14,7 +14,9 @@ from jax.experimental import pallas as pl
 from jax.sharding import AbstractMesh
 
 from glm_jax.kernels import weight_trials
-from glm_jax.kernels.matrices import Matrices
+from glm_jax.kernels.cpu import streamed
+from glm_jax.kernels.experts import sort_routes
+from glm_jax.kernels.matrices import Matrices, matrices_like
 from glm_jax.kernels.tpu import nvfp4
 from glm_jax.kernels.trials import LOCAL_LAYER
 from glm_jax.kernels.work import MATMUL_ROWS
@@ -33,6 +35,7 @@ from tests.glm_jax.kernels.test_matmuls import (
     nvfp4_values,
 )
 from tests.glm_jax.kernels.versions import (
+    CPU,
     FP8_PALLAS,
     GLM,
     PALLAS,
@@ -72,12 +75,43 @@ def test_every_pair_of_codes_times_every_scale_is_exact(has_float4):
     np.testing.assert_array_equal(np.asarray(values, np.float32), nvfp4_values(codes, scales))
 
 
+def test_on_a_cpu_too_with_every_finite_scale():
+    scales = np.arange(256, dtype=np.uint8).view(FP8)
+    scales = scales[np.isfinite(scales.astype(np.float32))][None].repeat(32, 0)
+    codes = np.arange(256, dtype=np.uint8)[:, None].repeat(scales.shape[1], 1)
+    matrices = Matrices(codes[None], scales[None], np.ones((1, 1, scales.shape[1]), np.float32))
+    values = jax.jit(streamed.project)(np.eye(512, dtype=np.float32), matrices, 0)
+    np.testing.assert_array_equal(values, nvfp4_values(codes, scales))
+
+
+@slow
+@pytest.mark.parametrize("format", [NVFP4, FP8_BY_ROW, FP8_BY_BLOCK], ids=lambda each: each.kind)
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_a_cpu_copies_no_stack_to_read_a_layer_of_it(format, tokens):
+    def temporary_bytes(layers):
+        def all_layers(x, routes, stack):
+            def one_layer(layer, x):
+                return CPU.experts(x, routes, [stack] * 3, layer, tokens)
+
+            return jax.lax.fori_loop(0, layers, one_layer, x)
+
+        stack = matrices_like(format, (layers, 4, 256, 256), jnp.float32)
+        routes = sort_routes(jnp.zeros((tokens, 2), int), jnp.ones((tokens, 2)), 4)
+        lowered = jax.jit(all_layers).lower(jnp.ones((tokens, 256)), routes, stack)
+        return lowered.compile(dict(CPU.compiler_options)).memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(200) == temporary_bytes(20)
+
+
 @pytest.mark.parametrize(
     ("kernels", "config", "name", "tokens"),
     [
         (PALLAS, all_in(NVFP4), "kv_a", 3),  # 576 rows are four tiles of lanes and a half.
         (PALLAS, all_in(FP8_BY_ROW), "kv_a", 3),
         (XLA, all_in(NVFP4), "kv_a", 3),
+        (CPU, all_in(NVFP4), "kv_a", 3),
+        (CPU, all_in(FP8_BY_ROW), "kv_a", 3),
+        (CPU, all_in(NVFP4), "kv_a", 40),
         # Several tiles for each core, and several steps and panels in each.
         pytest.param(TWO_CORES, all_in(NVFP4, hidden_size=4096), "q_a", 17, marks=slow),
         pytest.param(TWO_CORES, all_in(FP8_BY_ROW, hidden_size=4096), "q_a", 17, marks=slow),
@@ -136,6 +170,7 @@ def test_each_expert_has_its_own_values_and_scales(kernels, config):
     ("kernels", "format", "heads", "tokens", "dtype"),
     [
         (PALLAS, NVFP4, 4, 3, "float32"),
+        (CPU, NVFP4, 4, 3, "float32"),
         pytest.param(PALLAS, FP8_BY_ROW, 4, 3, "float32", marks=slow),
         # A step takes five heads, so every other one starts in the middle of a pair.
         pytest.param(TWO_CORES, NVFP4, 20, 1, "bfloat16", marks=slow),
