@@ -18,6 +18,7 @@ from glm_jax.checkpoint.files import MANIFEST, metadata_folder, store_of
 from glm_jax.checkpoint.load import load
 from glm_jax.convert import convert
 from glm_jax.errors import SetupError
+from glm_jax.weights import weights_of
 from serving.routing.model import read_model
 from sharding.mesh import make_mesh
 from tests.glm_jax.checkpoints import (
@@ -87,6 +88,14 @@ def test_format_version_1_still_opens(caplog):
     """The fixture is never made again: a new format gets a new one beside it."""
     assert_holds(load(str(VERSION_1), mesh=make_mesh(2, 2)), tensors_of(VERSION_1.parent))
     assert not caplog.text  # Which would name any tensor that was left out.
+
+
+def test_so_does_one_with_nvfp4_in_both_layouts_and_fp8_by_channel_and_by_block():
+    fixture = REFERENCE / "converted-v1-packed"
+    model = load(str(fixture / "checkpoint"))
+    assert_holds(model, tensors_of(fixture))
+    kinds = {part.format.kind for weight in weights_of(model) for part in weight.substacks}
+    assert kinds == {"plain", "nvfp4", "fp8_row", "fp8_block"}
 
 
 def test_orbax_itself_restores_it(converted):
