@@ -48,6 +48,7 @@ class MockHub(ThreadingHTTPServer):
         self.partial_downloads = []
         self.honours_ranges = True
         self.ranges_to_break_off = 0
+        self.info_has_sizes = True
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     @property
@@ -85,7 +86,10 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             self._reply(json.dumps(entries).encode())
         elif path.startswith(f"/api/models/{MODEL_ID}"):
-            siblings = [{"rfilename": name} for name in sizes]
+            siblings = [
+                {"rfilename": name, "size": size if hub.info_has_sizes else None}
+                for name, size in sizes.items()
+            ]
             self._reply(
                 json.dumps({"id": MODEL_ID, "sha": hub.commit, "siblings": siblings}).encode()
             )

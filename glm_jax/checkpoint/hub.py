@@ -46,7 +46,15 @@ def fetch_small_files(model_id: str, names: Sequence[str]) -> Path:
 
 
 def _file_sizes(model_id: str, commit: str) -> dict[str, int]:
-    entries = HfApi().list_repo_tree(model_id, revision=commit, recursive=True)
+    """The model's info comes first, because without a network it fails at once."""
+    api = HfApi()
+    info = api.model_info(model_id, revision=commit, files_metadata=True, timeout=TIMEOUT)
+    files = info.siblings or []
+    sizes = {file.rfilename: file.size for file in files if file.size is not None}
+    if len(sizes) == len(files):
+        return sizes
+    # A mirror may leave the sizes out there.
+    entries = api.list_repo_tree(model_id, revision=commit, recursive=True)
     return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 

@@ -129,6 +129,11 @@ def test_the_headers_settle_the_formats_with_no_download_and_then_with_no_hub(
     assert inspect_config(MODEL_ID) == expected
 
 
+def test_a_mirror_whose_info_has_no_sizes(hub):
+    hub.info_has_sizes = False
+    assert inspect_config(MODEL_ID) == inspect_config(GLM5)
+
+
 def test_a_header_that_breaks_off_is_fetched_again_but_not_for_ever(hub):
     hub.serve(NVFP4)
     hub.ranges_to_break_off = 5
