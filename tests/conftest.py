@@ -7,6 +7,7 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 import hypothesis
 import jax
+import pytest
 
 from tests.mock_hub import hub  # noqa: F401 - a fixture
 
@@ -26,3 +27,11 @@ def pytest_configure(config):
     os.environ["XDG_CACHE_HOME"] = str(user_cache)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = programs
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Between modules, when no server is running that would have to compile again."""
+    from tests.serving.workers.harness import make_room_for_programs  # JAX is set up by now.
+
+    make_room_for_programs()

@@ -10,6 +10,7 @@ import math
 import threading
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -27,9 +28,11 @@ from tests.models import GLM52, TOLERANCE, assert_matches, cases
 PAGE = 16
 # No deadline passes unless a test sets it, however slow the machine.
 PATIENT = Timing(silence=1e6, lease=1e6, offer=1e6, tombstone=1e6, hung_pull=1e6, command=1e6)
-
-
 # A compiled runner takes about 2,000 memory mappings, and Linux allows a process 65,530.
+MAPPINGS = Path("/proc/self/maps")
+MOST_MAPPINGS = 35_000
+
+
 @functools.lru_cache(8)
 def _runner(roles, model, shape, dtype, options):
     gc.collect()
@@ -43,8 +46,10 @@ def _runner(roles, model, shape, dtype, options):
     return ModelRunner(config, make_mesh(*shape, devices), roles)
 
 
-def forget_runners():
+def make_room_for_programs():
     """JAX's own caches keep a program's mappings even after its runner has gone."""
+    if not MAPPINGS.exists() or MAPPINGS.read_bytes().count(b"\n") < MOST_MAPPINGS:
+        return
     _runner.cache_clear()
     jax.clear_caches()
     gc.collect()

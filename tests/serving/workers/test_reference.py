@@ -17,7 +17,7 @@ from tests.serving.workers.harness import (
     decode_runner,
     deploy,
     evict_device_tiers,
-    forget_runners,
+    make_room_for_programs,
     prefill_runner,
     together,
 )
@@ -50,11 +50,8 @@ def every_way_to_serve(model, in_ci):
 
 
 @pytest.fixture(autouse=True)
-def room_for_more_programs(request):
-    """The soak's settings together would take more memory mappings than a process may have."""
-    yield
-    if request.node.get_closest_marker("soak"):
-        forget_runners()
+def room_for_each_setting():
+    make_room_for_programs()
 
 
 @pytest.fixture(scope="module")
