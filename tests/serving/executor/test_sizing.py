@@ -17,7 +17,7 @@ from sharding.layer_split import LayerSplit
 from sharding.mesh import make_mesh
 from tests.glm_jax.checkpoints import copy_of, tensors_of, unquantized
 from tests.mock_hub import MODEL_ID
-from tests.models import GLM5, GLM52, shared
+from tests.models import FLASH, GLM5, GLM52, shared
 
 MB = 10**6
 GB = 10**9
@@ -204,3 +204,12 @@ def test_only_layer_split_on_an_accelerator_has_broadcast_buckets():
 def test_an_absurd_step_is_refused_although_memory_would_hold_it(role, flag, limit):
     with pytest.raises(SetupError, match=f"--{flag} is 100000; the limit is {limit} for each"):
         size(role, read_config(GLM5), 1, 1, SizeOptions(**{flag: 100000}), Machine(1000 * GB))
+
+
+@pytest.mark.parametrize(("model", "has_buffers"), [(FLASH, True), (GLM52, False)])
+def test_only_xlas_dense_attention_gets_room_for_its_blocks(model, has_buffers):
+    def working_bytes(streams_rows):
+        machine = Machine(10**10, device_bytes=2 * 10**9, streams_rows=streams_rows)
+        return size("prefill", read_config(model), 1, 1, SizeOptions(), machine).working_bytes
+
+    assert (working_bytes(False) > working_bytes(True)) == has_buffers
