@@ -32,7 +32,7 @@ from tests.glm_jax.checkpoints import (
     with_last_value,
 )
 from tests.glm_jax.quantization_settings import FP4, FP8_BLOCK, FP8_CHANNEL, compressed_tensors
-from tests.models import FLASH, NVFP4, REFERENCE, random_prompt
+from tests.models import FLASH, NVFP4, REFERENCE, random_prompt, write_variant
 
 EXPERT = "model.layers.2.mlp.experts.5.up_proj.weight"
 FP8 = ml_dtypes.float8_e4m3fn
@@ -262,6 +262,18 @@ def test_a_global_scale_of_zero_stops_a_conversion(tmp_path):
     source = copy_of(NVFP4, tmp_path / "m", tensors, quantization_config=compressed_tensors(FP4))
     with pytest.raises(SetupError, match=f"{EXPERT}_global_scale is 0"):
         convert(source, str(tmp_path / "out"))
+
+
+def test_a_packed_matrix_that_ends_inside_a_group_is_refused(tmp_path):
+    model = write_variant(tmp_path / "plain", moe_intermediate_size=24)
+    name = "model.layers.1.mlp.experts.0.down_proj.weight"
+    tensors = tensors_of(model)
+    rows = len(tensors[name])
+    tensors[name] = np.zeros((rows, 12), np.uint8)
+    tensors[f"{name}_scale"] = np.ones((rows, 1), FP8)
+    tensors[f"{name}_scale_2"] = np.ones((), np.float32)
+    message = refusal(copy_of(model, tmp_path / "m", tensors))
+    assert f"{name} is packed, and its 24 columns are not whole groups of 16" in message
 
 
 def test_a_tp_size_that_cuts_a_group_of_codes_is_refused(tmp_path):

@@ -180,6 +180,12 @@ def test_a_large_file_that_is_no_shard_is_not_fetched_as_a_header(hub):
     assert hub.partial_downloads.count(SHARDS[1]) == 1
 
 
+def test_a_mirror_that_ignores_the_range_is_not_read_to_the_end():
+    shard = iter([b"abcd"] * 1000)
+    assert hub_module._at_most(6, shard) == b"abcdab"
+    assert len(list(shard)) == 998
+
+
 def test_a_cache_that_another_program_filled_needs_no_hub(hub, tmp_path):
     first = load(MODEL_ID)
     (kept,) = tmp_path.glob("hub/*/glm-jax")
