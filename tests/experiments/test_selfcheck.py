@@ -94,7 +94,7 @@ def test_a_rate_that_could_not_be_measured_is_shown_as_that_beside_the_assumed_o
     assert {"HBM 3100 3100 GB/s", "interconnect not measured 200 GB/s"} < set(rows)
 
 
-@slow
+@pytest.mark.soak
 def test_the_tpus_versions_are_each_checked():
     results = on_device(PALLAS)
     assert {verdict for name, verdict in results.items() if not name.endswith(", xla")} == {

@@ -60,7 +60,7 @@ def with_every_layer_on_each_rank(pool):
     ("path", "ranks", "tp"),
     [
         pytest.param(GLM52, 2, 1, marks=pytest.mark.soak),
-        pytest.param(GLM52, 1, 1, marks=pytest.mark.slow),
+        pytest.param(GLM52, 1, 1, marks=pytest.mark.soak),
         pytest.param(GLM52, 1, 2, marks=pytest.mark.soak),
         pytest.param(FLASH, 1, 1, marks=pytest.mark.soak),
         pytest.param(FLASH, 2, 1, marks=pytest.mark.soak),

@@ -45,7 +45,7 @@ def live_buffers(device):
     }
 
 
-@pytest.mark.parametrize("shape", [(1, 1), pytest.param((2, 2), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shape", [(1, 1), pytest.param((2, 2), marks=pytest.mark.soak)])
 def test_the_devices_hold_the_weights_once(shape, monkeypatch):
     monkeypatch.setattr(ModelRunner, "_warm_up", lambda _: None)
     mesh = make_mesh(*shape, jax.devices()[12:])  # No other test's runner uses these devices.

@@ -67,7 +67,7 @@ def verdicts(server):
 ON_MESHES = {"decode_mesh": (2, 2), "kv_cache_dtype": "fp8"}
 SETTINGS = [
     pytest.param({}, id="plain", marks=slow),
-    pytest.param(ON_MESHES | {"colocate": True}, id="colocated with an fp8 cache", marks=slow),
+    pytest.param(ON_MESHES | {"colocate": True}, id="colocated with an fp8 cache", marks=soak),
     pytest.param(ON_MESHES | {"prefill_mesh": (2, 1)}, id="an fp8 cache on meshes", marks=soak),
 ]
 
